@@ -1,0 +1,51 @@
+"""A distributed trainer for TensorFlow that survives the loss of any process."""
+
+import importlib
+from typing import Any
+
+# Names load on first use, because TensorFlow takes seconds to import and `--help` must not.
+_PUBLIC = {
+    "Trainer": "training",
+    "Result": "result",
+    "TaskSpec": "cluster",
+    "Devices": "devices",
+    "Model": "model",
+    "Context": "model",
+    "Metric": "metrics",
+    "Schema": "schema",
+    "Feature": "schema",
+    "Hook": "hooks",
+    "Report": "hooks",
+    "EarlyStopping": "hooks",
+    "WarmStart": "warm_start",
+    "BatchQueue": "pipeline.batch_queue",
+    "SGD": "optimizers",
+    "Momentum": "optimizers",
+    "Adagrad": "optimizers",
+    "Adam": "optimizers",
+    "Ftrl": "optimizers",
+    "ExponentialDecay": "schedules",
+    "CosineDecay": "schedules",
+    "PiecewiseConstant": "schedules",
+    "Source": "sources.base",
+    "ArraySource": "sources.arrays",
+    "DigitsSource": "sources.digits",
+    "IdxSource": "sources.idx",
+    "MLP": "models.images",
+    "CNN": "models.images",
+    "TrainerError": "errors",
+    "ConfigError": "errors",
+    "DataError": "errors",
+}
+
+__all__ = sorted(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trainer.{_PUBLIC[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

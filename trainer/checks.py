@@ -1,0 +1,66 @@
+"""Checks of constructor arguments. Gin passes on values of any type."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.errors import ConfigError, suggestion
+
+
+def whole(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int. A float such as 1e5 is accepted when it is whole."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ConfigError(f"{name} is {value!r}. Give a whole number, {minimum} or more.")
+    return int(value)
+
+
+def optional_whole(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else whole(name, value, minimum)
+
+
+def number(name: str, value: Any, minimum: float = 0.0, below: float = math.inf) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not minimum <= float(value) < below
+    ):
+        limit = f" and below {below:g}" if below < math.inf else ""
+        raise ConfigError(f"{name} is {value!r}. Give a number, {minimum:g} or more{limit}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ConfigError(f"{name} is {value!r}. Give a number above 0.")
+    return float(value)
+
+
+def optional_positive(name: str, value: Any) -> float | None:
+    return None if value is None else positive(name, value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} is {value!r}. Give True or False.")
+    return value
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ConfigError(
+            f"{name} is {value!r}. Give one of {', '.join(options)}."
+            + suggestion(str(value), options)
+        )
+    return value
+
+
+def instance(name: str, value: Any, methods: Sequence[str], example: str) -> None:
+    """Requires an object that has `methods`, and not the class of such objects."""
+    if isinstance(value, type) or not all(callable(getattr(value, m, None)) for m in methods):
+        raise ConfigError(
+            f"{name} is {value!r}. Give an object with {' and '.join(methods)}, such as "
+            f"{example}() in Python or @{example}() in gin, parentheses included."
+        )

@@ -1,0 +1,42 @@
+"""Errors, each with the exit code that the command line gives it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TrainerError(Exception):
+    """Training failed."""
+
+    exit_code = 1
+
+
+class ConfigError(TrainerError):
+    """The config, cluster or storage is unusable."""
+
+    exit_code = 2
+
+
+class DataError(TrainerError):
+    """The data is unusable."""
+
+    exit_code = 2
+
+
+class PeerLost(TrainerError):
+    """Another task was lost or never came. Restarting this one may help."""
+
+    exit_code = 200
+
+
+class Stopped(TrainerError):
+    """A signal stopped this task, after it saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing when none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

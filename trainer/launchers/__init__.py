@@ -1,0 +1,1 @@
+"""Ways to start a cluster: on this machine, or through a platform's launch files."""

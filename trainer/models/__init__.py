@@ -1,0 +1,1 @@
+"""Built-in models, written against the public interface only."""

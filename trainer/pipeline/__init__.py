@@ -1,0 +1,1 @@
+"""The order of rows, and the queue that carries them to the training step."""

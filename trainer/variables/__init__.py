@@ -1,0 +1,1 @@
+"""Where a model's variables live, and how a step reads them."""
