@@ -1,10 +1,15 @@
 """The one command line that every launcher gives a task."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from trainer.errors import TrainerError
 
 # Set by a platform to a value that is new for each submission and the same across restarts.
 LAUNCH_ID_VARIABLE = "TRAINER_LAUNCH_ID"
+# Set by a platform to how often it has restarted this task, and how often it may.
+RESTARTS_VARIABLE = "TRAINER_RESTARTS"
+MAX_RESTARTS_VARIABLE = "TRAINER_MAX_RESTARTS"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,9 +37,29 @@ def task_arguments(
     arguments = [f"--job={job}", f"--task={index}", f"--worker_hosts={','.join(worker_hosts)}"]
     if ps_hosts:
         arguments.append(f"--ps_hosts={','.join(ps_hosts)}")
-    arguments.append(f"--train_dir={spec.train_dir}")
+    return arguments + job_arguments(spec)
+
+
+def job_arguments(spec: JobSpec) -> list[str]:
+    """A task's arguments where the platform tells it its role and its peers."""
+    arguments = [f"--train_dir={spec.train_dir}"]
     arguments += [f"--gin_file={path}" for path in spec.gin_files]
     arguments += [f"--gin_bindings={binding}" for binding in spec.gin_bindings]
     if spec.start_new_model:
         arguments.append("--start_new_model")
     return arguments
+
+
+def check_restarts(environ: Mapping[str, str], task: object) -> None:
+    """Fails a task that has used up its restarts.
+
+    A task that was killed cannot tell the others that it will not return. So a platform starts it
+    once more, and this error ends the whole job.
+    """
+    restarts, limit = environ.get(RESTARTS_VARIABLE, ""), environ.get(MAX_RESTARTS_VARIABLE, "")
+    if restarts.isdecimal() and limit.isdecimal() and int(restarts) > int(limit):
+        raise TrainerError(
+            f"Task {task} was killed or lost a peer {restarts} times, and may restart only "
+            f"{limit} times. Its earlier logs hold the cause, which is often too little memory. "
+            "Submit the job again to resume it."
+        )
