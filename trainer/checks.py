@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trainer.errors import ConfigError, suggestion
@@ -64,3 +66,23 @@ def instance(name: str, value: Any, methods: Sequence[str], example: str) -> Non
             f"{name} is {value!r}. Give an object with {' and '.join(methods)}, such as "
             f"{example}() in Python or @{example}() in gin, parentheses included."
         )
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise ConfigError(f"{name} is {value!r}. Give a list, such as [{value!r}].")
+    return list(value)
+
+
+def patterns(name: str, value: Any) -> list[re.Pattern[str]]:
+    """One regular expression, or a list of them."""
+    try:
+        return [re.compile(p) for p in ([value] if isinstance(value, str) else listed(name, value))]
+    except (re.error, TypeError) as error:
+        raise ConfigError(f"{name} is {value!r}. Give regular expressions: {error}.") from None
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ConfigError(f"{name} is {value!r}. Give a path.")
+    return os.path.expanduser(value)

@@ -1,0 +1,1 @@
+"""Writing, checking, restoring and pruning ordinary TensorFlow checkpoints."""

@@ -1,0 +1,154 @@
+"""Which checkpoints a folder has, and which of them can be trusted."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer import storage
+from trainer.checkpoints import bundle
+from trainer.errors import ConfigError
+from trainer.pipeline.plan import Position
+from trainer.variables.inventory import VariableSpec
+
+_log = logging.getLogger(__name__)
+_FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
+_SLOT = re.compile(r"(.+)/(Momentum|Adagrad|Adam|Adam_1|Ftrl|Ftrl_1)")
+# The step; the data position, as the frontier and then each gap's start and stop; and the number
+# of tensors, because a reader silently skips a damaged block of the index.
+_STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "trainer/tensors")
+
+
+def bookkeeping(position: Position, variables: int) -> list[bundle.Entry]:
+    """The trainer's own entries in a checkpoint that has `variables` other tensors."""
+    places = [position.frontier, *(edge for gap in position.gaps for edge in gap)]
+    values = (position.step, places, variables + len(BOOKKEEPING))
+    return [(n, "", np.array(v, np.int64)) for n, v in zip(BOOKKEEPING, values, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    prefix: str
+    position: Position
+    tensors: Mapping[str, VariableSpec]
+
+    def check_fits(self, specs: Sequence[VariableSpec]) -> None:
+        saved = {
+            name: _describe(tensor)
+            for name, tensor in self.tensors.items()
+            if name not in BOOKKEEPING
+            and not ((slot := _SLOT.fullmatch(name)) and slot[1] in self.tensors)
+        }
+        wanted = {spec.name: _describe(spec) for spec in specs}
+        differences = [
+            f"{name} is {saved.get(name, 'absent')} in the checkpoint and "
+            f"{wanted.get(name, 'absent')} in the model"
+            for name in sorted(saved.keys() | wanted.keys())
+            if saved.get(name) != wanted.get(name)
+        ]
+        if differences:
+            raise ConfigError(
+                f"The model differs from the one in {self.prefix}: {'; '.join(differences)}. "
+                "Restore the model's settings, or use another --train_dir or --start_new_model. "
+                "Trainer.warm_start can carry the variables that match into a new run."
+            )
+
+
+def _describe(variable: VariableSpec) -> str:
+    return f"{variable.dtype.name}{list(variable.shape)}"
+
+
+class Catalog:
+    """The files are the truth. The `checkpoint` file is written for other tools, and never read."""
+
+    def __init__(self, folder: str, config: Any) -> None:
+        self.folder = folder
+        self.config = config
+        self._verified: dict[int, Checkpoint] = {}
+
+    def prefix(self, step: int) -> str:
+        return os.path.join(self.folder, f"model.ckpt-{step}")
+
+    def steps(self) -> list[int]:
+        """The steps of the checkpoints that were completed, oldest first."""
+        return sorted(step for step, kind, _ in self._files() if kind == "index")
+
+    def files(self, step: int) -> list[str]:
+        """The names of a checkpoint's files, the index last."""
+        return [name for found, _, name in self._files() if found == step]
+
+    def open(self, step: int, *, verify: bool = True) -> Checkpoint:
+        if step in self._verified:
+            return self._verified[step]
+        reader = bundle.Reader(self.prefix(step), self.config)
+        if reader.read(_COUNT) != len(reader.tensors) or reader.read(_STEP) != step:
+            raise ValueError("its index does not match its contents")
+        frontier, *edges = reader.read(_POSITION).tolist()
+        gaps = tuple(zip(edges[::2], edges[1::2], strict=True))
+        checkpoint = Checkpoint(reader.prefix, Position(step, frontier, gaps), reader.tensors)
+        if verify:
+            for name, tensor in reader.tensors.items():
+                for rows in bundle.ranges(tensor):
+                    reader.read(name, rows)
+            self._verified = {step: checkpoint}
+        return checkpoint
+
+    def newest_good(self, *, expected: bool = False) -> Checkpoint | None:
+        """None only when the folder shows no sign of a checkpoint, and none is `expected`."""
+        problems = []
+        for step in sorted({step for step, _, _ in self._files()}, reverse=True):
+            try:
+                checkpoint = self.open(step)
+            except Exception as error:  # A damaged file raises anything, IndexError included.
+                cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]
+                problems.append(f"{self.prefix(step)} is damaged or incomplete ({cause[0]})")
+                continue
+            for problem in problems:
+                _log.warning("%s. Using the checkpoint of step %d.", problem, step)
+            return checkpoint
+        if expected or self.steps() or storage.exists(os.path.join(self.folder, "checkpoint")):
+            raise ConfigError(
+                f"{self.folder} has no usable checkpoint: {'; '.join(problems) or 'all are gone'}. "
+                "Restore the files from a backup, or start over with --start_new_model."
+            )
+        return None
+
+    def roll_back_to(self, step: int) -> None:
+        """Sets aside the damaged checkpoints after `step`, and clears abandoned drafts."""
+        for found, _, name in self._files():
+            if found > step:
+                storage.makedirs(os.path.join(self.folder, "damaged"))
+                storage.rename(
+                    os.path.join(self.folder, name), os.path.join(self.folder, "damaged", name)
+                )
+        for name in storage.listdir(self.folder):
+            if name.startswith(bundle.DRAFT_PREFIX):
+                storage.remove(os.path.join(self.folder, name))
+        self.announce(self.steps())
+
+    def publish(self, draft: str, step: int, keep: int, spare: Collection[int] = ()) -> None:
+        """Makes a draft the newest checkpoint, then prunes all but `keep` and those to `spare`."""
+        bundle.merge(draft, self.prefix(step), self.config)
+        steps = self.steps()
+        self.prune([found for found in steps if found in steps[-keep:] or found in spare])
+
+    def prune(self, kept: Sequence[int]) -> None:
+        self.announce(kept)
+        for step, _, name in reversed(self._files()):
+            if step not in kept:
+                storage.remove(os.path.join(self.folder, name))
+
+    def announce(self, steps: Iterable[int]) -> None:
+        # Relative names let the folder be moved or copied.
+        names = [os.path.basename(self.prefix(step)) for step in steps]
+        lines = [f'model_checkpoint_path: "{names[-1]}"']
+        lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
+        storage.write_text(os.path.join(self.folder, "checkpoint"), "\n".join(lines) + "\n")
+
+    def _files(self) -> list[tuple[int, str, str]]:
+        matches = (_FILE.fullmatch(name) for name in storage.listdir(self.folder))
+        return [(int(match[1]), match[2], match[0]) for match in matches if match]

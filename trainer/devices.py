@@ -1,0 +1,221 @@
+"""Device and thread settings, and the ConfigProto that they make."""
+
+import copy
+import fractions
+import inspect
+import json
+import math
+import os
+import pathlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+
+from trainer import checks, storage
+from trainer.errors import ConfigError, suggestion
+
+_SWITCHES = (
+    "allow_growth",
+    "force_gpu_compatible",
+    "require_gpu",
+    "allow_soft_placement",
+    "log_device_placement",
+    "xla",
+    "layout_optimizer",
+)
+
+
+class Devices:
+    """How a task uses its machine. None leaves a setting to `json_file`, then to its default.
+
+    `config_proto` is a ConfigProto in text format, merged in last, for any other field.
+    """
+
+    def __init__(
+        self,
+        *,
+        gpu_memory_fraction: float | str | None = None,
+        visible_device_list: str | int | Sequence[int] | None = None,
+        allow_growth: bool | None = None,
+        allocator_type: str | None = None,
+        force_gpu_compatible: bool | None = None,
+        device_count: Mapping[str, int] | None = None,
+        require_gpu: bool | None = None,
+        allow_soft_placement: bool | None = None,
+        log_device_placement: bool | None = None,
+        intra_op_threads: int | None = None,
+        inter_op_threads: int | None = None,
+        xla: bool | None = None,
+        layout_optimizer: bool | None = None,
+        config_proto: str | None = None,
+        json_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in _setting_names()}
+        loaded = _load(os.fspath(json_file)) if json_file is not None else {}
+        self._settings = {
+            name: value for name, value in [*loaded.items(), *given.items()] if value is not None
+        }
+        for name in _SWITCHES:
+            checks.boolean(f"Devices.{name}", self._settings.get(name, False))
+        self._config("worker", 1)
+
+    @property
+    def _xla(self) -> bool | None:
+        return self._settings.get("xla")
+
+    def _config(self, job: str, local_tasks: int) -> tf.compat.v1.ConfigProto:
+        """The ConfigProto for a task of `job` that shares its machine's CPUs with others."""
+        get = self._settings.get
+        config = tf.compat.v1.ConfigProto(
+            allow_soft_placement=get("allow_soft_placement", True),
+            log_device_placement=get("log_device_placement", False),
+        )
+        threads = max(available_cpus() // local_tasks, 1)
+        for kind in ("intra", "inter"):
+            count = checks.whole(f"Devices.{kind}_op_threads", get(f"{kind}_op_threads", threads), 0)
+            setattr(config, f"{kind}_op_parallelism_threads", count)
+
+        gpu = config.gpu_options
+        gpu.allow_growth = get("allow_growth", False)
+        gpu.force_gpu_compatible = get("force_gpu_compatible", False)
+        if "allocator_type" in self._settings:
+            allocators = ("BFC", "cuda_malloc_async")
+            gpu.allocator_type = checks.choice(
+                "Devices.allocator_type", get("allocator_type"), allocators
+            )
+        if "gpu_memory_fraction" in self._settings:
+            gpu.per_process_gpu_memory_fraction = _fraction(get("gpu_memory_fraction"))
+        if "visible_device_list" in self._settings:
+            gpu.visible_device_list = _device_list(get("visible_device_list"))
+        counts = _device_counts(get("device_count", {}))
+        if job == "ps" or (job == "evaluator" and not get("require_gpu")):
+            counts.setdefault("GPU", 0)
+        config.device_count.update(counts)
+        if get("require_gpu") and job != "ps" and counts.get("GPU") == 0:
+            raise ConfigError("Devices.require_gpu is set, but device_count has GPU 0. Drop one.")
+
+        graph = config.graph_options
+        if get("xla") is not None:
+            levels = graph.optimizer_options
+            levels.global_jit_level = levels.ON_1 if get("xla") else levels.OFF
+        if get("layout_optimizer") is not None:
+            rewrites = graph.rewrite_options
+            rewrites.layout_optimizer = rewrites.ON if get("layout_optimizer") else rewrites.OFF
+        try:
+            text_format.Merge(str(get("config_proto", "")), config)
+        except text_format.ParseError as error:
+            raise ConfigError(
+                f"Devices.config_proto is not a ConfigProto in text format: {error}"
+            ) from None
+        return config
+
+    def _count_gpus(self, job: str, config: tf.compat.v1.ConfigProto) -> int:
+        """The GPUs that `config` gives this task. Looking creates no device."""
+        if config.device_count.get("GPU") == 0:
+            return 0
+        present = len(tf.config.list_physical_devices("GPU"))
+        listed = [int(i) for i in config.gpu_options.visible_device_list.split(",") if i]
+        if self._settings.get("require_gpu") and job != "ps" and not present:
+            raise ConfigError(
+                "Devices.require_gpu is set, but TensorFlow sees no GPU. Check nvidia-smi and "
+                "CUDA_VISIBLE_DEVICES, install tensorflow[and-cuda], or drop require_gpu."
+            )
+        if present and listed and max(listed) >= present:
+            raise ConfigError(
+                f"Devices.visible_device_list names GPU {max(listed)}, but this machine has "
+                f"{present}. Number them from 0."
+            )
+        return min(present, len(listed) or present, config.device_count.get("GPU", present))
+
+
+def without_gpus(config: tf.compat.v1.ConfigProto) -> tf.compat.v1.ConfigProto:
+    """The config for a side session that only moves tensors between files and memory."""
+    config = copy.deepcopy(config)
+    config.device_count["GPU"] = 0
+    config.log_device_placement = False
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    del config.device_filters[:]
+    config.experimental.ClearField("collective_group_leader")
+    return config
+
+
+def available_cpus(root: str = "/") -> int:
+    """The CPUs this process may use: its affinity, capped by any cgroup's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min([cpus, *(max(math.ceil(quota), 1) for quota in _quotas(pathlib.Path(root)))])
+
+
+def _quotas(root: pathlib.Path) -> Iterator[float]:
+    def words(path: pathlib.Path) -> list[str]:
+        try:
+            return path.read_text().split()
+        except OSError:
+            return []
+
+    # A limit may be set on any ancestor, and a container sees its own group as the root.
+    own = [pathlib.Path(line.split(":")[-1]) for line in words(root / "proc/self/cgroup")]
+    for group in {pathlib.Path("/"), *own, *(parent for path in own for parent in path.parents)}:
+        relative = str(group).lstrip("/")
+        v1, v2 = root / "sys/fs/cgroup/cpu" / relative, root / "sys/fs/cgroup" / relative
+        limit = words(v2 / "cpu.max") or (
+            words(v1 / "cpu.cfs_quota_us") + words(v1 / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and limit[0].isdecimal():
+            yield int(limit[0]) / int(limit[1])
+
+
+def _setting_names() -> list[str]:
+    parameters = inspect.signature(Devices.__init__).parameters
+    return [name for name in parameters if name not in ("self", "json_file")]
+
+
+def _load(path: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(storage.read_bytes(path))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Devices.json_file, {path}, cannot be read as JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f'{path} must hold one JSON object, such as {{"allow_growth": true}}.')
+    for name in settings:
+        if name not in _setting_names():
+            raise ConfigError(
+                f"{path} sets {name!r}, which Devices does not have."
+                + suggestion(name, _setting_names())
+            )
+    return settings
+
+
+def _fraction(value: Any) -> float:
+    try:
+        share = float(fractions.Fraction(str(value).replace(" ", "")))
+    except (ValueError, ZeroDivisionError):
+        share = math.nan
+    if not 0 < share <= 1:
+        raise ConfigError(
+            f"Devices.gpu_memory_fraction is {value!r}. Give a number above 0 and up to 1, or a "
+            "share such as '1/3'."
+        )
+    return share
+
+
+def _device_list(value: Any) -> str:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    ids = [str(part).strip() for part in parts if str(part).strip()]
+    if not all(part.isdecimal() for part in ids) or len(set(ids)) < len(ids):
+        raise ConfigError(
+            f"Devices.visible_device_list is {value!r}. Give distinct GPU numbers, such as '0,2'."
+        )
+    return ",".join(ids)
+
+
+def _device_counts(value: Any) -> dict[str, int]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"Devices.device_count is {value!r}. Give a dict, such as {{'GPU': 0}}.")
+    counts = {}
+    for kind, count in value.items():
+        kind = checks.choice("A key of Devices.device_count", str(kind).upper(), ("CPU", "GPU"))
+        counts[kind] = checks.whole(f"Devices.device_count[{kind!r}]", count, int(kind == "CPU"))
+    return counts

@@ -1,0 +1,136 @@
+"""The thread that keeps the training queue full."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.pipeline.batches import BatchInput, Stamp, row_bytes
+from trainer.pipeline.order import RowOrder
+from trainer.pipeline.plan import Plan, share
+from trainer.schema import Schema
+from trainer.sources.base import Rows, read_rows
+
+_QUEUE_BYTES = 32 << 20
+_QUICK_READ_SECS = 0.1
+_POLL_SECS = 0.05
+# A feeder that was given up on may still be inside `read` when its successor starts.
+_READING = threading.Lock()
+
+
+class Feeder:
+    """Reads many batches at a time and enqueues them in ticket order.
+
+    It acts as a QueueRunner, so MonitoredSession and Supervisor start it, stop it and carry its
+    errors. It holds no position: a new one is built with each session, from committed updates.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: Any,
+        schema: Schema,
+        order: RowOrder,
+        batch_size: int,
+        replica: tuple[int, int],
+        most_batches: int,
+        synthetic: bool = False,
+    ) -> None:
+        self._source = source
+        self._schema = schema
+        self._order = order
+        self._replica = replica
+        self._synthetic = synthetic
+        self._sample: Rows | None = None
+        batch_bytes = row_bytes(schema) * -(-batch_size // replica[1])
+        self.capacity = max(4, min(most_batches, _QUEUE_BYTES // batch_bytes))
+        # A run takes at most half, and a read adds at most half, so neither waits for the other.
+        self.burst = self.capacity // 2
+        self.input = BatchInput(schema, self.capacity)
+        self.ready = 0
+        self._close = self.input.queue.close(cancel_pending_enqueues=True)
+        self._changed = threading.Condition()
+        self.error: Exception | None = None
+        tf.compat.v1.add_to_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS, self)
+
+    def assign(self, plan: Plan, take: Callable[[int], Sequence[int]]) -> None:
+        """`take(n)` gives up to n further tickets of `plan`; none, when there are none just now."""
+        self._plan = plan
+        self._take = take
+
+    def create_threads(
+        self, sess: Any, coord: Any = None, daemon: bool = True, start: bool = True
+    ) -> list[threading.Thread]:
+        thread = threading.Thread(target=self._run, args=(sess, coord), name="feeder", daemon=True)
+        coord.register_thread(thread)
+        thread.start()
+        return [thread]
+
+    def wait(self) -> int:
+        """The number of batches in the queue, after a short wait when there are none."""
+        if not self.ready:
+            with self._changed:
+                self._changed.wait_for(lambda: self.ready > 0, _POLL_SECS)
+        return max(self.ready, 0)
+
+    def consumed(self, batches: int) -> None:
+        with self._changed:
+            self.ready -= batches
+            if self.ready <= self.burst:
+                self._changed.notify_all()
+
+    def _run(self, session: Any, coord: Any) -> None:
+        try:
+            self._fill(session, coord)
+        except Exception as error:
+            if not coord.should_stop():
+                self.error = error
+                coord.request_stop()
+                # Wakes a step that is waiting inside TensorFlow.
+                with coord.stop_on_exception():
+                    session.run(self._close)
+
+    def _fill(self, session: Any, coord: Any) -> None:
+        count = 1
+        while not coord.should_stop():
+            with self._changed:
+                if not self._changed.wait_for(lambda: self.ready <= self.burst, _POLL_SECS):
+                    continue
+            tickets = self._take(count)
+            if not tickets:
+                coord.wait_for_stop(_POLL_SECS)
+                continue
+            stamps = [self._stamp(ticket) for ticket in tickets]
+            started = time.monotonic()
+            rows = self._read(stamps)
+            # A slow source gets small reads, so that training starts and stops promptly.
+            quick = time.monotonic() - started < _QUICK_READ_SECS
+            count = min(count * 4, self.burst) if quick else max(count // 2, 1)
+            self.input.put(session, rows, stamps)
+            with self._changed:
+                self.ready += len(stamps)
+                self._changed.notify_all()
+
+    def _read(self, stamps: Sequence[Stamp]) -> Rows:
+        if self._synthetic:
+            # One read stands in for all later ones: real values, at no cost in reading.
+            spans = [(0, self.burst * -(-self._plan.batch_size // self._replica[1]))]
+        else:
+            spans = [(s.position, s.position + max(s.own_rows, 1)) for s in stamps]
+        if self._sample:
+            return self._sample
+        indices = np.concatenate([self._order.rows_at(*span) for span in spans])
+        with _READING:
+            rows = read_rows(self._source, indices, self._schema)
+        self._sample = rows if self._synthetic else None
+        return rows
+
+    def _stamp(self, ticket: int) -> Stamp:
+        start, stop = self._plan.span(ticket)
+        first, last = share(stop - start, *self._replica)
+        # A worker with no share borrows the batch's first row, and gives it no weight.
+        position = start + first if last > first else start
+        return Stamp(ticket, self._plan.origin.step + ticket, position, last - first, stop - start)

@@ -1,0 +1,42 @@
+"""What a finished job reports."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """The contents of result.json. `goodput` is time in kept steps over elapsed time."""
+
+    step: int
+    examples: int
+    metrics: Mapping[str, float]
+    examples_per_second: float = 0.0
+    restarts: int = 0
+    steps_redone: int = 0
+    goodput: float = 0.0
+    limited_by: str = ""
+
+    def _to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "metrics": metrics_to_json(self.metrics)}
+
+    @classmethod
+    def _from_json(cls, value: Mapping[str, Any]) -> "Result":
+        known = {f.name: value[f.name] for f in dataclasses.fields(cls) if f.name in value}
+        return cls(**{**known, "metrics": metrics_from_json(value["metrics"])})
+
+
+def metrics_to_json(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN, so a score that is not finite is written as null."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def metrics_from_json(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in metrics.items()}
+
+
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    scores = ", ".join(f"{name} {v:.4f}" for name, v in metrics.items() if name != "examples")
+    return f"{scores} on {metrics['examples']:,} examples"

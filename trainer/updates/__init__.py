@@ -1,0 +1,1 @@
+"""The update rules. No code outside this package asks which one is in use."""

@@ -1,0 +1,192 @@
+"""Each ps task's record of the batches that it has applied.
+
+A ps applies a batch and records it under one lock, and ignores a batch that it has recorded. So
+anyone may repeat any batch at any time, and no worker's death needs noticing for the weights to
+be right. The first ps admits a batch before any other sees it, so closing its gate brings them all
+to rest at the same set of batches.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.coordination.generation import Generation
+from trainer.pipeline.batch_queue import locked
+from trainer.variables.inventory import scratch_variable
+
+v1 = tf.compat.v1
+# Slot `t % RING` holds the last ticket applied in it. A ticket waits for the one RING before it.
+RING = 1 << 14
+_SETTLE_SECS = 1.0
+# A gate reopens by itself, so a master that dies with it closed holds up nobody for long.
+_PAUSE_SECS = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Page:
+    """What one ps has recorded."""
+
+    lineage: int
+    generation: int
+    step: int
+    begun: int  # ahead of `step` when an update was cut short
+    ring: np.ndarray
+
+
+def outstanding(rings: Sequence[np.ndarray]) -> tuple[int, np.ndarray]:
+    """One past the highest ticket applied everywhere, and the lower ones that are not."""
+    common = np.min(rings, axis=0)
+    reached = int(common.max()) + 1
+    following = common + RING
+    return reached, np.sort(following[following < reached])
+
+
+def empty_ring() -> np.ndarray:
+    return np.arange(RING, dtype=np.int64) - RING
+
+
+class _Shard:
+    def __init__(self, index: int) -> None:
+        def variable(name: str, shape: list[int], dtype: tf.DType = tf.int64) -> tf.Variable:
+            with tf.name_scope(f"ledger/{index}/"):
+                return scratch_variable(shape, dtype, name)
+
+        self.mutex = tf.raw_ops.MutexV2(shared_name="ledger_lock")
+        self.lineage = variable("lineage", [])
+        self.generation = variable("generation", [])
+        self.step = variable("step", [])
+        self.begun = variable("begun", [])
+        self.ring = variable("ring", [RING])
+        self.reserved = variable("reserved", [])
+        self.closed_until = variable("closed_until", [], tf.float64)
+
+    def write(self, **values: Any) -> list[tf.Tensor]:
+        def assign() -> list[tf.Tensor]:
+            done = [getattr(self, n).assign(v, read_value=False) for n, v in values.items()]
+            with tf.control_dependencies(done):
+                return [tf.constant(True)]
+
+        return locked(self.mutex, assign)
+
+    def read(self) -> list[tf.Tensor]:
+        fields = dataclasses.fields(Page)
+        return locked(self.mutex, lambda: [getattr(self, f.name).read_value() for f in fields])
+
+
+class Ledger:
+    def __init__(self, devices: Sequence[str], generation_id: int) -> None:
+        self._devices = devices
+        self._id = generation_id
+        self._number = v1.placeholder(tf.int64, [])
+        self._lineage = v1.placeholder(tf.int64, [])
+        self._secs = v1.placeholder(tf.float64, [])
+        self._shards, self._pages, self._steps, self._exists = [], [], [], []
+        self._disown, self._open = [], []
+        for index, device in enumerate(devices):
+            with tf.device(device):
+                shard = _Shard(index)
+                self._shards.append(shard)
+                self._pages.append(shard.read())
+                self._steps.append(shard.step.read_value())
+                self._exists.append(shard.ring.is_initialized())
+                self._disown.append(shard.write(lineage=0, generation=0))
+                self._open.append(
+                    shard.write(
+                        lineage=self._lineage,
+                        generation=generation_id,
+                        step=self._number,
+                        begun=self._number,
+                        ring=tf.range(RING, dtype=tf.int64) - RING,
+                        reserved=0,
+                        closed_until=0.0,
+                    )
+                )
+        first = self._shards[0]
+        with tf.device(devices[0]):
+            self._gate = first.write(closed_until=tf.timestamp() + self._secs)
+            self._is_open = tf.timestamp() >= first.closed_until
+            self._reserve = locked(first.mutex, self._take_tickets)
+
+    def _take_tickets(self) -> list[tf.Tensor]:
+        first = self._shards[0]
+        # A worker of an older generation must not use up this one's tickets.
+        count = self._number * tf.cast(tf.equal(first.generation, self._id), tf.int64)
+        with tf.control_dependencies([first.reserved.assign_add(count, read_value=False)]):
+            return [first.reserved - count]
+
+    def commit(
+        self, index: int, ticket: tf.Tensor, inputs: Sequence[Any], apply: Callable[[Any], Any]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Applies a batch on one ps unless it has it: gives the ticket, or -1 if refused, and the step.
+
+        The lock is taken only once all `inputs` are on the ps, so it never waits on a worker.
+        """
+        shard = self._shards[index]
+
+        def guarded() -> list[tf.Tensor]:
+            slot = ticket % RING
+            last, step = shard.ring.sparse_read(slot), shard.step.read_value()
+            admitted = tf.equal(shard.generation, self._id) & (ticket >= 0)
+            admitted &= last >= ticket - RING
+            if index == 0:
+                admitted &= tf.timestamp() >= shard.closed_until
+            unchanged, current = tf.raw_ops.Switch(data=step, pred=admitted & (last < ticket))
+            following = current + 1
+            with tf.control_dependencies([shard.begun.assign(following, read_value=False)]):
+                applied = apply(current)
+            with tf.control_dependencies([following, *applied]):
+                recorded = [
+                    tf.raw_ops.ResourceScatterUpdate(
+                        resource=shard.ring.handle, indices=slot, updates=ticket
+                    ),
+                    shard.step.assign(following, read_value=False),
+                ]
+            with tf.control_dependencies(recorded):
+                step, _ = tf.raw_ops.Merge(inputs=[unchanged, tf.identity(following)])
+            return [tf.where(admitted, ticket, tf.constant(-1, tf.int64)), step]
+
+        with tf.device(self._devices[index]), tf.control_dependencies([ticket, *inputs]):
+            passed, step = locked(shard.mutex, guarded)
+        return passed, step
+
+    def pages(self, session: Any) -> list[Page]:
+        return [Page(*values) for values in session.run(self._pages)]
+
+    def step(self, session: Any) -> int:
+        return int(min(session.run(self._steps)))
+
+    def exists(self, session: Any) -> bool:
+        return all(session.run(self._exists))
+
+    def is_open(self, session: Any) -> bool:
+        return bool(session.run(self._is_open))
+
+    def reserve(self, session: Any, count: int) -> int:
+        """The first of `count` tickets that nobody else has been given."""
+        return int(session.run(self._reserve, {self._number: count})[0])
+
+    def pause(self, session: Any, secs: float = _PAUSE_SECS) -> None:
+        """Closes the gate, and waits briefly for batches that have reached only some ps tasks."""
+        session.run(self._gate, {self._secs: secs})
+        deadline = time.monotonic() + _SETTLE_SECS
+        while len(self._shards) > 1 and time.monotonic() < deadline:
+            if len(set(session.run(self._steps))) == 1:
+                break
+            time.sleep(0.001)
+
+    def resume(self, session: Any) -> None:
+        session.run(self._gate, {self._secs: -1e6})
+
+    def disown(self, session: Any) -> None:
+        """Refuses every batch from now on, and marks the weights as nobody's."""
+        session.run(self._disown)
+
+    def open(self, session: Any, generation: Generation) -> None:
+        feed = {self._lineage: generation.lineage, self._number: generation.plan.origin.step}
+        # The first ps admits batches, so it opens last.
+        session.run(self._open[1:], feed)
+        session.run(self._open[0], feed)
