@@ -1,0 +1,167 @@
+"""Turns files, folders, globs and lists of them into a list of files, local or remote."""
+
+import contextlib
+import dataclasses
+import glob
+import io
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from trainer import storage
+from trainer.errors import ConfigError, DataError, suggestion
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A data file. `identity` changes whenever the file does."""
+
+    path: str
+    size: int
+    identity: tuple[Any, ...]
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """A seekable stream of the file's bytes. A failure to read it is a DataError."""
+        try:
+            if storage.is_local(self.path):
+                with open(self.path, "rb") as stream:
+                    yield stream
+            else:
+                with io.BufferedReader(_RemoteStream(self), 1 << 20) as stream:
+                    yield stream
+        except OSError as error:
+            raise DataError(
+                f"Cannot read {self.path}: {error.strerror or error}. Check that the file is "
+                "whole and that this user may read it."
+            ) from None
+
+
+def patterns(name: str, value: Any) -> tuple[str, ...]:
+    """Validates a constructor's path argument, and opens nothing."""
+    values = value if isinstance(value, list | tuple) else [value]
+    if not values or not all(isinstance(v, str | os.PathLike) and os.fspath(v) for v in values):
+        raise ConfigError(f"{name} is {value!r}. Give a file, a folder, a glob or a list of them.")
+    return tuple(os.fspath(v) for v in values)
+
+
+def find(paths: Sequence[str], suffixes: Sequence[str] = ()) -> list[File]:
+    """The files that `paths` name, each once, sorted by name within a folder or a glob.
+
+    A folder gives every file below it except names that start with "." or "_". When some of
+    those end in one of `suffixes`, compressed or not, it gives only these.
+    """
+    found: dict[tuple[Any, ...], File] = {}
+    for pattern in paths:
+        try:
+            files = [_stat(path) for path in _expand(pattern, suffixes)]
+        except OSError as error:
+            raise DataError(
+                f"Cannot read {error.filename or pattern}: {error.strerror or error}. Check the "
+                "path and its permissions."
+            ) from None
+        for file in files:
+            if file.size == 0:
+                raise no_rows(file.path)
+            found.setdefault(file.identity, file)
+    return list(found.values())
+
+
+def no_rows(path: str) -> DataError:
+    return DataError(f"{path} has no rows. Write it again, or leave it out of the data's path.")
+
+
+def _expand(pattern: str, suffixes: Sequence[str]) -> list[str]:
+    storage.check_scheme(pattern)
+    pattern = os.path.expanduser(pattern)
+    # A name that exists is literal, whatever brackets or commas it holds.
+    matches = [pattern] if storage.exists(pattern) else _glob(pattern)
+    parts = [part.strip() for part in pattern.split(",") if part.strip()]
+    if not matches and "," in pattern and parts:
+        return [path for part in parts for path in _expand(part, suffixes)]
+    paths = []
+    for match in matches:
+        paths += _preferred(list(_walk(match)), suffixes) if _is_folder(match) else [match]
+    if not paths:
+        folder, name = os.path.split(pattern)
+        nearest = "" if matches else suggestion(name, storage.listdir(folder or "."))
+        raise DataError(
+            f"No data file matches {pattern!r}. Give a file, a folder or a glob that every "
+            f"task can read.{nearest}"
+        )
+    return paths
+
+
+def _glob(pattern: str) -> list[str]:
+    if storage.is_local(pattern):
+        matches = glob.glob(pattern, recursive=True)
+    else:
+        with storage._gfile() as gfile:
+            matches = gfile.glob(pattern)
+    wanted = os.path.basename(pattern).startswith(("_", "."))
+    return sorted(m for m in matches if wanted or not os.path.basename(m).startswith(("_", ".")))
+
+
+def _walk(folder: str) -> Iterator[str]:
+    for name in storage.listdir(folder):
+        if not name.startswith((".", "_")):
+            path = os.path.join(folder, name)
+            yield from _walk(path) if _is_folder(path) else [path]
+
+
+def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
+    endings = tuple(suffix + packed for suffix in suffixes for packed in ("", *_COMPRESSED))
+    return [path for path in paths if path.lower().endswith(endings)] or paths
+
+
+def _is_folder(path: str) -> bool:
+    if storage.is_local(path):
+        return os.path.isdir(path)
+    with storage._gfile() as gfile:
+        return bool(gfile.isdir(path))
+
+
+def _stat(path: str) -> File:
+    if not storage.is_local(path):
+        with storage._gfile() as gfile:
+            remote = gfile.stat(path)
+        return File(path, remote.length, (path, remote.length, remote.mtime_nsec))
+    status = os.stat(path)
+    if not os.path.isfile(path):
+        raise DataError(f"{path} is a pipe or a device. Save the data to a file and give that.")
+    identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return File(path, status.st_size, identity)
+
+
+class _RemoteStream(io.RawIOBase):
+    """A GFile with the interface that gzip and pyarrow expect."""
+
+    def __init__(self, file: File) -> None:
+        self._size = file.size
+        self._position = 0
+        with storage._gfile() as gfile:
+            self._file = gfile.GFile(file.path, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        with storage._gfile():
+            self._file.seek(self._position)
+            data = self._file.read(min(len(buffer), self._size - self._position))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
