@@ -68,6 +68,16 @@ def instance(name: str, value: Any, methods: Sequence[str], example: str) -> Non
         )
 
 
+def of_class(name: str, value: Any, kind: type, example: str) -> Any:
+    """`value`, which is None or an instance of `kind`."""
+    if value is not None and not isinstance(value, kind):
+        raise ConfigError(
+            f"{name} is {value!r}. Give an object such as trainer.{example}() in Python or "
+            f"@{example}() in gin, parentheses included."
+        )
+    return value
+
+
 def listed(name: str, value: Any) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise ConfigError(f"{name} is {value!r}. Give a list, such as [{value!r}].")

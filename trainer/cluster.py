@@ -87,6 +87,23 @@ class Topology:
             return ""
         return self.addresses.get(self.ps[0] if self.ps else self.master, "")
 
+    def shares_job(self, identity: str, task: TaskSpec | None = None) -> bool:
+        """Whether a task with that identity is in this job. An evaluator may know no cluster."""
+        if self.task.type == "evaluator" and not self.identity:
+            return True
+        return identity == self.identity or bool(task and task.type == "evaluator" and not identity)
+
+    def local_tasks(self) -> int:
+        """How many of the cluster's tasks share this one's machine."""
+
+        def machine(task: TaskSpec) -> str:
+            host, _ = split_address(self.addresses[task])
+            return "localhost" if is_loopback(host) else host.lower()
+
+        if self.task not in self.addresses:
+            return max(sum(machine(task) == "localhost" for task in self.addresses), 1)
+        return sum(machine(task) == machine(self.task) for task in self.addresses)
+
     def jobs(self) -> dict[str, dict[int, str]]:
         """The tasks that run a TensorFlow server, in the form that ClusterSpec takes."""
         jobs: dict[str, dict[int, str]] = {}

@@ -55,6 +55,15 @@ def defines(hook: Any, method: str) -> bool:
     return callable(bound) and getattr(bound, "__func__", None) is not getattr(Hook, method)
 
 
+def checked(hooks: Any) -> list[Any]:
+    hooks = checks.listed("Trainer.hooks", hooks)
+    for hook in hooks:
+        method = "after_step" if hasattr(hook, "after_step") else "after_evaluation"
+        checks.instance("A hook in Trainer.hooks", hook, [method], "EarlyStopping")
+        checks.whole(f"{type(hook).__name__}.every_steps", getattr(hook, "every_steps", 1))
+    return hooks
+
+
 class Criterion:
     """A metric and its better direction. "max:NAME" or "min:NAME" states the direction."""
 

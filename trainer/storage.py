@@ -49,6 +49,17 @@ def _gfile() -> Iterator[Any]:
         raise OSError(error.message) from error
 
 
+@contextlib.contextmanager
+def writing(train_dir: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to {train_dir}: {error.strerror or error}. Give a --train_dir that is "
+            "a writable folder with free space."
+        ) from None
+
+
 def exists(path: str) -> bool:
     if is_local(path):
         return os.path.exists(path)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,11 @@ def _describe(variable: VariableSpec) -> str:
     return f"{variable.dtype.name}{list(variable.shape)}"
 
 
+def _damage(prefix: str, error: Exception) -> str:
+    cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]
+    return f"{prefix} is damaged or incomplete ({cause[0]})"
+
+
 class Catalog:
     """The files are the truth. The `checkpoint` file is written for other tools, and never read."""
 
@@ -69,6 +74,7 @@ class Catalog:
         self.folder = folder
         self.config = config
         self._verified: dict[int, Checkpoint] = {}
+        self._warned: set[str] = set()
 
     def prefix(self, step: int) -> str:
         return os.path.join(self.folder, f"model.ckpt-{step}")
@@ -97,25 +103,47 @@ class Catalog:
             self._verified = {step: checkpoint}
         return checkpoint
 
-    def newest_good(self, *, expected: bool = False) -> Checkpoint | None:
-        """None only when the folder shows no sign of a checkpoint, and none is `expected`."""
+    def require_newest(self) -> Checkpoint:
+        """The newest checkpoint that reads whole."""
         problems = []
         for step in sorted({step for step, _, _ in self._files()}, reverse=True):
             try:
                 checkpoint = self.open(step)
             except Exception as error:  # A damaged file raises anything, IndexError included.
-                cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]
-                problems.append(f"{self.prefix(step)} is damaged or incomplete ({cause[0]})")
+                problems.append(_damage(self.prefix(step), error))
                 continue
-            for problem in problems:
+            if not step and max(self.steps()):
+                # Going back from a completed checkpoint to the first values is a fresh start.
+                break
+            for problem in set(problems) - self._warned:
                 _log.warning("%s. Using the checkpoint of step %d.", problem, step)
+            self._warned.update(problems)
             return checkpoint
-        if expected or self.steps() or storage.exists(os.path.join(self.folder, "checkpoint")):
+        raise ConfigError(
+            f"{self.folder} has no usable checkpoint: {'; '.join(problems) or 'all are gone'}. "
+            "Restore the files from a backup, or start over with --start_new_model."
+        )
+
+    def choose(self, which: str | int) -> Checkpoint:
+        """The checkpoint that a user names: "latest", "best" or a step."""
+        if which == "latest":
+            return self.require_newest()
+        catalog = self
+        if which == "best":
+            catalog = Catalog(os.path.join(self.folder, "best"), self.config)
+            best = storage.read_json(os.path.join(catalog.folder, "metrics.json"))
+            if not best:
+                raise ConfigError(f"{self.folder} has no best checkpoint. Set Trainer.keep_best.")
+            which = best["step"]
+        if not str(which).isdecimal() or int(which) not in catalog.steps():
             raise ConfigError(
-                f"{self.folder} has no usable checkpoint: {'; '.join(problems) or 'all are gone'}. "
-                "Restore the files from a backup, or start over with --start_new_model."
+                f"The checkpoint is {which!r}. Give latest, best, or one of the steps "
+                f"{catalog.steps()}."
             )
-        return None
+        try:
+            return catalog.open(int(which))
+        except Exception as error:
+            raise ConfigError(f"{_damage(catalog.prefix(int(which)), error)}. Use another.") from None
 
     def roll_back_to(self, step: int) -> None:
         """Sets aside the damaged checkpoints after `step`, and clears abandoned drafts."""
@@ -133,13 +161,16 @@ class Catalog:
     def publish(self, draft: str, step: int, keep: int, spare: Collection[int] = ()) -> None:
         """Makes a draft the newest checkpoint, then prunes all but `keep` and those to `spare`."""
         bundle.merge(draft, self.prefix(step), self.config)
-        steps = self.steps()
+        steps = [found for found in self.steps() if found or not step]
         self.prune([found for found in steps if found in steps[-keep:] or found in spare])
 
     def prune(self, kept: Sequence[int]) -> None:
         self.announce(kept)
+        self.remove_files(lambda step: step not in kept)
+
+    def remove_files(self, is_doomed: Callable[[int], bool]) -> None:
         for step, _, name in reversed(self._files()):
-            if step not in kept:
+            if is_doomed(step):
                 storage.remove(os.path.join(self.folder, name))
 
     def announce(self, steps: Iterable[int]) -> None:

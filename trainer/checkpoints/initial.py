@@ -20,15 +20,19 @@ from trainer.errors import ConfigError
 from trainer.model import stable_seed
 from trainer.pipeline.plan import Position
 from trainer.variables.inventory import Inventory, VariableSpec
-from trainer.warm_start import WarmStart
 
 v1 = tf.compat.v1
 
 
 def write_initial(
-    catalog: Catalog, inventory: Inventory, seed: int, warm_start: WarmStart | None
+    catalog: Catalog,
+    inventory: Inventory,
+    seed: int,
+    warm: tuple[bundle.Reader, Mapping[str, str]] | None,
 ) -> None:
-    reader, sources = warm_start._match(inventory.specs, catalog.config) if warm_start else (None, {})
+    """`warm` is a checkpoint, and its name for each variable that it supplies."""
+    reader, sources = warm or (None, {})
+    catalog.remove_files(lambda step: True)
     with bundle.draft(catalog.folder) as draft:
         bundle.write_parts(
             draft, _entries(inventory, seed, catalog.config, reader, sources), catalog.config

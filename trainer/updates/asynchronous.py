@@ -1,7 +1,6 @@
 """Each worker trains whole batches at its own pace."""
 
 import collections
-import math
 import threading
 import time
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from trainer.coordination.generation import Generation
+from trainer.coordination.work import Interrupted
 from trainer.job import Job
 from trainer.pipeline.plan import Plan, Position
-from trainer.updates.base import Advance, Superseded
+from trainer.updates.base import Advance
 from trainer.updates.gradients import clip
 from trainer.updates.ledger import RING, Ledger, outstanding
 from trainer.updates.served import Served, Shipment
@@ -43,7 +43,7 @@ class Asynchronous(Served):
     def join(self, session: Any, generation: Generation) -> None:
         super().join(session, generation)
         if any(page.generation != generation.id for page in self.ledger.pages(session)):
-            raise Superseded
+            raise Interrupted("A ps holds other weights than this task expected.")
         self._tickets = Tickets(session, self.ledger, self.plan, self.workers)
         self.feeder.assign(self.plan, self._tickets.take)
 
@@ -62,9 +62,7 @@ class Asynchronous(Served):
 
     def cut(self, session: Any, *, last: bool) -> Position:
         assert self.snapshot
-        # The gate stays shut for as long as the copy takes, however large the tables are.
-        patience = math.inf if last else self.job.settings.peer_timeout_secs
-        self.ledger.pause(session, patience)
+        self.ledger.pause(session)
         reached, skipped = outstanding([page.ring for page in self.ledger.pages(session)])
         session.run(self.snapshot.take)
         if not last:

@@ -28,10 +28,6 @@ class Advance:
     communication_secs: float = 0.0
 
 
-class Superseded(Exception):
-    """The master has started a new generation, or the state that this one needs is gone."""
-
-
 class Updates:
     """One task's training graph for one generation. Build it with that graph as the default."""
 
@@ -110,6 +106,13 @@ class Updates:
 
     def next_batch(self) -> Batch:
         return Batch.of(self.feeder.input.queue.dequeue())
+
+    def peek_batch(self) -> Batch:
+        return Batch.of(self.feeder.input.queue.peek())
+
+    def examples(self, step: int) -> int:
+        """The rows trained by `step`, if batches were taken in their order."""
+        return self.plan.position(step - self.plan.origin.step).examples
 
     def _call(self, session: Any, fetches: list[Any], trace: Any, feed: Any = None) -> Any:
         """Runs the step's fetches, skipping Session.run's parsing when nothing is fed or traced."""

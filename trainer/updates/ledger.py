@@ -22,15 +22,12 @@ v1 = tf.compat.v1
 # Slot `t % RING` holds the last ticket applied in it. A ticket waits for the one RING before it.
 RING = 1 << 14
 _SETTLE_SECS = 1.0
-# A gate reopens by itself, so a master that dies with it closed holds up nobody for long.
-_PAUSE_SECS = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Page:
     """What one ps has recorded."""
 
-    lineage: int
     generation: int
     step: int
     begun: int  # ahead of `step` when an update was cut short
@@ -56,13 +53,12 @@ class _Shard:
                 return scratch_variable(shape, dtype, name)
 
         self.mutex = tf.raw_ops.MutexV2(shared_name="ledger_lock")
-        self.lineage = variable("lineage", [])
         self.generation = variable("generation", [])
         self.step = variable("step", [])
         self.begun = variable("begun", [])
         self.ring = variable("ring", [RING])
         self.reserved = variable("reserved", [])
-        self.closed_until = variable("closed_until", [], tf.float64)
+        self.is_open = variable("is_open", [], tf.bool)
 
     def write(self, **values: Any) -> list[tf.Tensor]:
         def assign() -> list[tf.Tensor]:
@@ -82,8 +78,6 @@ class Ledger:
         self._devices = devices
         self._id = generation_id
         self._number = v1.placeholder(tf.int64, [])
-        self._lineage = v1.placeholder(tf.int64, [])
-        self._secs = v1.placeholder(tf.float64, [])
         self._shards, self._pages, self._steps, self._exists = [], [], [], []
         self._disown, self._open = [], []
         for index, device in enumerate(devices):
@@ -93,22 +87,22 @@ class Ledger:
                 self._pages.append(shard.read())
                 self._steps.append(shard.step.read_value())
                 self._exists.append(shard.ring.is_initialized())
-                self._disown.append(shard.write(lineage=0, generation=0))
+                self._disown.append(shard.write(generation=0))
                 self._open.append(
                     shard.write(
-                        lineage=self._lineage,
                         generation=generation_id,
                         step=self._number,
                         begun=self._number,
                         ring=tf.range(RING, dtype=tf.int64) - RING,
                         reserved=0,
-                        closed_until=0.0,
+                        is_open=True,
                     )
                 )
         first = self._shards[0]
         with tf.device(devices[0]):
-            self._gate = first.write(closed_until=tf.timestamp() + self._secs)
-            self._is_open = tf.timestamp() >= first.closed_until
+            self._close_gate = first.write(is_open=False)
+            self._open_gate = first.write(is_open=True)
+            self._is_open = first.is_open & tf.equal(first.generation, generation_id)
             self._reserve = locked(first.mutex, self._take_tickets)
 
     def _take_tickets(self) -> list[tf.Tensor]:
@@ -133,7 +127,7 @@ class Ledger:
             admitted = tf.equal(shard.generation, self._id) & (ticket >= 0)
             admitted &= last >= ticket - RING
             if index == 0:
-                admitted &= tf.timestamp() >= shard.closed_until
+                admitted &= shard.is_open
             unchanged, current = tf.raw_ops.Switch(data=step, pred=admitted & (last < ticket))
             following = current + 1
             with tf.control_dependencies([shard.begun.assign(following, read_value=False)]):
@@ -169,9 +163,9 @@ class Ledger:
         """The first of `count` tickets that nobody else has been given."""
         return int(session.run(self._reserve, {self._number: count})[0])
 
-    def pause(self, session: Any, secs: float = _PAUSE_SECS) -> None:
+    def pause(self, session: Any) -> None:
         """Closes the gate, and waits briefly for batches that have reached only some ps tasks."""
-        session.run(self._gate, {self._secs: secs})
+        session.run(self._close_gate)
         deadline = time.monotonic() + _SETTLE_SECS
         while len(self._shards) > 1 and time.monotonic() < deadline:
             if len(set(session.run(self._steps))) == 1:
@@ -179,14 +173,14 @@ class Ledger:
             time.sleep(0.001)
 
     def resume(self, session: Any) -> None:
-        session.run(self._gate, {self._secs: -1e6})
+        session.run(self._open_gate)
 
     def disown(self, session: Any) -> None:
         """Refuses every batch from now on, and marks the weights as nobody's."""
         session.run(self._disown)
 
     def open(self, session: Any, generation: Generation) -> None:
-        feed = {self._lineage: generation.lineage, self._number: generation.plan.origin.step}
+        feed = {self._number: generation.plan.origin.step}
         # The first ps admits batches, so it opens last.
         session.run(self._open[1:], feed)
         session.run(self._open[0], feed)

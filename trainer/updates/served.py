@@ -1,6 +1,5 @@
 """What the two rules that keep variables on parameter servers have in common."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -66,9 +65,9 @@ class Served(Updates):
     def live_position(self, session: Any, previous: Generation) -> Position | None:
         if not self.ledger.exists(session):
             return None
-        self.ledger.pause(session, math.inf)
+        self.ledger.pause(session)
         pages = self.ledger.pages(session)
-        if any(page.lineage != previous.lineage for page in pages):
+        if any(page.generation not in (previous.id, *previous.ancestors) for page in pages):
             return None
         if self.lock_step and len({n for page in pages for n in (page.step, page.begun)}) > 1:
             return None

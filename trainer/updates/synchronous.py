@@ -4,8 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.coordination.work import Interrupted
 from trainer.job import Job
-from trainer.updates.base import Advance, Superseded
+from trainer.updates.base import Advance
 from trainer.updates.gradients import Contribution, add, clip
 from trainer.updates.served import Served, Shipment
 
@@ -28,7 +29,7 @@ class Synchronous(Served):
         (loss, *commit), waited = self._timed(session, self._fetches, trace)
         self.step += 1
         if not self.rank and set(commit[1:]) != {self.step}:
-            raise Superseded
+            raise Interrupted("A ps holds other weights than this task expected.")
         return Advance(self.step, 1, float(loss), waited)
 
     def _queue(self, kind: str, rank: int, dtype: tf.DType) -> tf.queue.FIFOQueue:

@@ -58,6 +58,15 @@ class Store:
             for index, group in enumerate(self.groups)
         }
 
+    def free(self) -> list[tf.Operation]:
+        """Ops that give back the store's memory, which a ps would otherwise keep for ever."""
+        ops = []
+        for shards in self.state.values():
+            for shard, variables in enumerate(shards):
+                with self.on(shard):
+                    ops += [tf.raw_ops.DestroyResourceOp(resource=v.handle) for v in variables]
+        return ops
+
     def slots_of(self, group: Group) -> Mapping[str, float]:
         return self.slots if group.rule is Rule.GRADIENT else {}
 

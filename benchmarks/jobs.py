@@ -1,0 +1,112 @@
+"""Models, sources and a hook for the trainer's side, written as a user would and bound from gin."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+import trainer
+from benchmarks import data
+from benchmarks.order import TARGET_ACCURACY
+
+get_variable = tf.compat.v1.get_variable
+
+
+def dense_logits(values: tf.Tensor, widths: tuple[int, ...]) -> tf.Tensor:
+    for index, width in enumerate(widths):
+        kernel = get_variable(f"dense{index}/kernel", [values.shape[-1], width])
+        bias = get_variable(f"dense{index}/bias", [width], initializer=tf.zeros_initializer())
+        values = tf.nn.bias_add((tf.nn.relu(values) if index else values) @ kernel, bias)
+    return values
+
+
+@gin.configurable
+class ClickModel(trainer.Model):
+    """A table and a lookup for each of 26 columns, under a small MLP."""
+
+    def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
+        initializer = tf.compat.v1.random_normal_initializer(stddev=0.05)
+        vectors = []
+        for name in data.COLUMNS:
+            table = get_variable(name, [data.TABLE_ROWS, data.TABLE_WIDTH], initializer=initializer)
+            vectors.append(tf.nn.embedding_lookup(table, features[name]))
+        return {"logits": dense_logits(tf.concat(vectors, axis=1), (*data.CLICK_HIDDEN, 1))[:, 0]}
+
+    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor) -> tf.Tensor:
+        labels = tf.cast(labels, tf.float32)
+        return tf.nn.sigmoid_cross_entropy_with_logits(labels, outputs["logits"])
+
+
+@gin.configurable
+class WaitingModel(trainer.Model):
+    """The MLP's variables and traffic, with a timed wait between its pull and its push.
+
+    Each process notes when its waits end in a file of its own in `folder`.
+    """
+
+    def __init__(self, seconds: float, folder: str) -> None:
+        self._seconds, self._folder = seconds, folder
+
+    def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
+        (images,) = features.values()
+        pixels = tf.cast(tf.reshape(images, [-1, data.MLP_WIDTHS[0]]), tf.float32) / 255
+        logits = dense_logits(pixels, data.MLP_WIDTHS[1:])
+        if context.training:
+            zero = tf.numpy_function(self._wait, [tf.stop_gradient(logits)], tf.float32)
+            logits += tf.ensure_shape(zero, [])
+        return {"logits": logits}
+
+    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor) -> tf.Tensor:
+        labels = tf.cast(labels, tf.int32)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, outputs["logits"])
+
+    def _wait(self, logits: np.ndarray) -> np.float32:
+        time.sleep(self._seconds)
+        with Path(self._folder, f"{os.getpid()}.waits").open("a") as file:
+            print(time.monotonic(), file=file)
+        return np.float32(0)
+
+
+@gin.configurable
+class StopAtAccuracy(trainer.Hook):
+    def after_evaluation(self, report: trainer.Report) -> None:
+        if report.metrics["accuracy"] >= TARGET_ACCURACY:
+            report.request_stop()
+
+
+@gin.configurable
+def click_source(folder: str, kind: str, decode_report: str) -> trainer.Source:
+    """The embedding workload's rows, from "memory", "csv", "parquet" or "tfrecord"."""
+    if kind == "memory":
+        ids, labels = data.clicks(folder)
+        return trainer.ArraySource(dict(zip(data.COLUMNS, ids.T, strict=True)), labels)
+    files = f"{folder}/*.{kind}"
+    if kind == "tfrecord":
+        source = trainer.TFRecordSource(files, label="label")
+    else:
+        source = trainer.TableSource(files, label="label", types=dict.fromkeys(data.COLUMNS, "id"))
+    _time_decoding(source, Path(decode_report))
+    return source
+
+
+def _time_decoding(source: trainer.Source, report: Path) -> None:
+    """Records how long a source takes to scan and decode its files, before the first step."""
+    durations = []
+
+    def timed(method: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            start = time.monotonic()
+            answer = method(*arguments)
+            durations.append(time.monotonic() - start)
+            report.write_text(json.dumps({"decode_seconds": sum(durations)}))
+            return answer
+
+        return call
+
+    for name in ("_describe", "_bind"):
+        setattr(source, name, timed(getattr(source, name)))

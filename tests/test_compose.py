@@ -1,0 +1,94 @@
+"""The Compose file, as `docker-compose config` resolves it."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests import launching, netns
+from tests.launching import AWKWARD, ROOT, eventually, manifest
+from trainer import config
+
+
+@pytest.fixture(autouse=True)
+def compose_is_installed():
+    launching.need_programs("docker-compose")
+
+
+def resolve(text, folder):
+    done = subprocess.run(
+        ["docker-compose", "--file=-", "config", "--format=json"],
+        input=text,
+        capture_output=True,
+        text=True,
+        cwd=folder,
+        env={"PATH": os.environ["PATH"], "HOME": str(folder)},
+        timeout=60,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    # The answer is itself a Compose file, in which every resolved $ is doubled again.
+    return json.loads(done.stdout.replace("$$", "$"))
+
+
+def project(folder, *flags):
+    return resolve(manifest("--format=compose", "--workers=2", *flags), folder)
+
+
+def test_the_example_publishes_only_tensorboard_and_only_on_loopback(tmp_path):
+    services = resolve((ROOT / "launch/compose.yaml").read_text(), tmp_path)["services"]
+    tensorboard = services.pop("tensorboard")
+    assert [port["host_ip"] for port in tensorboard["ports"]] == ["127.0.0.1"]
+    assert sorted(services) == ["evaluator-0", "ps-0", "worker-0", "worker-1"]
+    for service in services.values():
+        assert "ports" not in service
+        assert not service["networks"].keys() & tensorboard["networks"].keys()
+
+
+def test_awkward_text_and_resources_reach_the_service(tmp_path):
+    binding = f"NOTE = {AWKWARD!r}"
+    resolved = project(
+        tmp_path,
+        f"--train_dir=/runs/{AWKWARD}",
+        f"--gin_bindings={binding}",
+        f"--volume=./{AWKWARD}:/data:ro",
+        "--resources=worker:cpu=1.5,memory=2Gi,gpu=1",
+    )
+    worker = resolved["services"]["worker-1"]
+    assert f"--train_dir=/runs/{AWKWARD}" in worker["command"]
+    assert resolved["configs"]["gin"]["content"] == config.flatten([], [binding])
+    mounts = {mount["target"]: mount for mount in worker["volumes"]}
+    assert mounts["/data"]["source"] == str(tmp_path / AWKWARD)
+    assert mounts["/data"]["read_only"] and f"/runs/{AWKWARD}" in mounts
+    assert (worker["cpus"], int(worker["mem_limit"])) == (1.5, 2**31)
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 1
+    assert "deploy" not in resolved["services"]["ps-0"]
+
+
+def test_the_services_train_on_separate_hosts_and_survive_the_loss_of_one(tmp_path):
+    launching.need_hosts_and_fashion()
+    mounted = str(tmp_path / "it's a $RUN")
+    resolved = project(tmp_path, f"--train_dir={mounted}", *launching.FASHION_JOB)
+    containers = {
+        name: launching.Container(
+            service["hostname"],
+            service["entrypoint"] + service["command"],
+            service["environment"],
+            {c["target"]: resolved["configs"][c["source"]]["content"] for c in service["configs"]},
+            {mounted: tmp_path / v["source"] for v in service["volumes"] if v["target"] == mounted},
+        )
+        for name, service in resolved["services"].items()
+    }
+    run = containers["worker-0"].mounts[mounted]
+    with netns.Network(containers) as network, launching.Engine(network, tmp_path) as engine:
+        processes = {name: engine.start(container) for name, container in containers.items()}
+        eventually(lambda: list(run.glob("*-[1-9]*.index")), 240, engine.logs)
+        network.cut("worker-0")
+        launching.kill(processes["worker-0"])
+        assert not (run / "result.json").exists()
+        processes["worker-0"] = engine.start(containers["worker-0"])
+        network.heal("worker-0")
+        eventually(lambda: None not in [p.poll() for p in processes.values()], 240, engine.logs)
+        assert [process.returncode for process in processes.values()] == [0] * 3, engine.logs()
+        assert all(network.traffic(host)[0] > 10**7 for host in containers)
+    launching.assert_trained(run)

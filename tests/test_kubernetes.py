@@ -1,0 +1,187 @@
+"""The Kubernetes manifests, on a real API server and Job controller."""
+
+import json
+
+import pytest
+import yaml
+
+from tests import kube, launching, netns
+from tests.launching import AWKWARD, ROOT, eventually, manifest
+from trainer import config
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with kube.control_plane(tmp_path_factory.mktemp("kube")) as plane:
+        yield plane
+
+
+@pytest.fixture
+def namespace(plane):
+    return kube.Namespace(plane)
+
+
+def jobs(*flags):
+    return manifest("--format=kubernetes", "--name=job", "--workers=2", "--train_dir=run", *flags)
+
+
+def selects(selector, pod):
+    return selector.items() <= pod["metadata"]["labels"].items()
+
+
+def test_the_examples_are_accepted_and_a_misspelt_field_is_not(namespace):
+    example = (ROOT / "launch/kubernetes.yaml").read_text()
+    refusal = namespace.try_apply(example.replace("subdomain:", "subDomain:"))
+    assert "unknown field" in refusal.stderr
+    namespace.apply((ROOT / "launch/claim.yaml").read_text())
+    namespace.apply(example)
+    hosts = {f"fashion-{task}" for task in ("worker-0", "worker-1", "ps-0", "evaluator-0")}
+    eventually(lambda: namespace.waiting_pods().keys() == hosts)
+    (claim,) = namespace.items("persistentvolumeclaims")
+    volumes = namespace.pod("fashion-ps-0")["spec"]["volumes"]
+    assert {"claimName": claim["metadata"]["name"]} in [
+        volume.get("persistentVolumeClaim") for volume in volumes
+    ]
+
+
+def test_each_role_gets_its_resources_and_only_its_peers_may_connect(namespace):
+    asked = ["--resources=worker:cpu=0.5,memory=1.5Gi,gpu=2", "--resources=ps:memory=16G"]
+    namespace.apply(jobs(*asked, "--tensorboard", "--volume=data:/a:ro", "--volume=data:/b"))
+    namespace.apply(jobs("--name=y"))
+    worker, ps, stranger = map(namespace.pod, ["job-worker-1", "job-ps-0", "y-ps-0"])
+    assert [pod["spec"]["containers"][0]["resources"]["requests"] for pod in (worker, ps)] == [
+        {"cpu": "500m", "memory": "1536Mi", "nvidia.com/gpu": "2"},
+        {"cpu": "2", "memory": "16Gi"},
+    ]
+    (tensorboard,) = namespace.items("deployments", "apis/apps/v1")
+    pods = [worker, ps, stranger, tensorboard["spec"]["template"]]
+    policy = namespace.items("networkpolicies", "apis/networking.k8s.io/v1")[0]["spec"]
+    (rule,) = policy["ingress"]
+    (source,) = rule["from"]
+    assert list(source) == ["podSelector"]
+    for selector in (policy["podSelector"], source["podSelector"]):
+        assert [selects(selector["matchLabels"], p) for p in pods] == [True, True, False, False]
+
+
+def test_awkward_text_reaches_the_pod_unchanged(namespace):
+    binding = f"NOTE = {AWKWARD!r}"
+    namespace.apply(jobs(f"--train_dir=/runs/{AWKWARD}", f"--gin_bindings={binding}"))
+    command, _ = kube.resolve(namespace.pod("job-worker-1"))
+    assert {"--task=1", f"--train_dir=/runs/{AWKWARD}"} <= set(command)
+    (stored,) = namespace.items("configmaps")
+    assert stored["data"]["config.gin"] == config.flatten([], [binding])
+
+
+@pytest.mark.parametrize("code", [1, 2])
+def test_a_real_error_fails_the_job_at_once(namespace, code):
+    namespace.apply(jobs())
+    namespace.report_exit(namespace.pod("job-worker-1"), code)
+    assert eventually(namespace.outcomes) == {"job-worker": "PodFailurePolicy"}
+    assert list(namespace.waiting_pods()) == ["job-ps-0"]
+
+
+def test_a_lost_peer_is_retried_within_a_limit_that_preemption_does_not_use_up(namespace):
+    namespace.apply(jobs("--max_restarts=1"))
+    counts = []
+    for code, preempted in [(143, True), (200, False), (2, True), (137, False), (200, False)]:
+        pod = namespace.pod("job-ps-0")
+        counts.append(kube.resolve(pod)[1]["TRAINER_RESTARTS"])
+        namespace.report_exit(pod, code, preempted)
+    assert counts == ["0", "0", "1", "1", "2"]
+    assert eventually(namespace.outcomes) == {"job-ps": "MaxFailedIndexesExceeded"}
+
+
+def test_a_tfjobs_pods_and_other_objects_are_accepted(namespace):
+    text = manifest("--format=tfjob", "--workers=2", "--evaluator", f"--train_dir={AWKWARD}")
+    *others, tfjob = yaml.safe_load_all(text)
+    replicas = tfjob["spec"]["tfReplicaSpecs"]
+    assert {role: (r["replicas"], r["restartPolicy"]) for role, r in replicas.items()} == {
+        "Worker": (2, "ExitCode"),
+        "PS": (1, "ExitCode"),
+        "Evaluator": (1, "ExitCode"),
+    }
+    for role, replica in replicas.items():
+        replica["template"]["metadata"]["name"] = role.lower()
+        others.append({"apiVersion": "v1", "kind": "Pod", **replica["template"]})
+    namespace.apply(json.dumps({"apiVersion": "v1", "kind": "List", "items": others}))
+    commands = [kube.resolve(pod)[0][3:] for pod in namespace.items("pods")]
+    assert commands == [[f"--train_dir={AWKWARD}", "--gin_file=/etc/trainer/config.gin"]] * 3
+
+
+class Kubelet:
+    """Starts the pods that the Job controller makes, and reports how they end."""
+
+    def __init__(self, namespace, engine, claims):
+        self._namespace, self._engine, self._claims = namespace, engine, claims
+        self.processes = {}
+        self.exits = []
+
+    def tend(self):
+        for host, pod in self._namespace.waiting_pods().items():
+            if host not in self.processes:
+                self.processes[host] = self._engine.start(self._container(host, pod))
+            elif (code := self.processes[host].poll()) is not None:
+                del self.processes[host]
+                self.exits.append((host, code if code >= 0 else 128 - code))
+                self._namespace.report_exit(pod, self.exits[-1][1])
+
+    def run_until(self, condition):
+        return eventually(lambda: self.tend() or condition(), 240, self._engine.logs)
+
+    def _container(self, host, pod):
+        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        maps = {m["metadata"]["name"]: m["data"] for m in self._namespace.items("configmaps")}
+        files, mounts = {}, {}
+        for mount in pod["spec"]["containers"][0]["volumeMounts"]:
+            volume, path = volumes[mount["name"]], mount["mountPath"]
+            if "configMap" in volume:
+                files |= {f"{path}/{k}": v for k, v in maps[volume["configMap"]["name"]].items()}
+            elif claim := volume.get("persistentVolumeClaim"):
+                mounts[path] = self._claims / claim["claimName"] / mount.get("subPath", "")
+        return launching.Container(host, *kube.resolve(pod), files, mounts)
+
+
+def dns_names(namespace, count):
+    """Each pod's name in the cluster's DNS, by Kubernetes' rule for a headless Service."""
+    (service,) = namespace.items("services")
+    name, spec = service["metadata"]["name"], service["spec"]
+    assert spec["clusterIP"] == "None" and spec["publishNotReadyAddresses"]
+    eventually(lambda: len(namespace.waiting_pods()) == count)
+    return {
+        host: [f"{host}.{name}"]
+        for host, pod in namespace.waiting_pods().items()
+        if pod["spec"]["subdomain"] == name and selects(spec["selector"], pod)
+    }
+
+
+def test_the_pods_train_on_separate_hosts_and_survive_the_loss_of_one(namespace, tmp_path):
+    launching.need_hosts_and_fashion()
+    mounted = tmp_path / "it's a $RUN"
+    run = tmp_path / "claims/trainer-runs" / mounted.relative_to("/")
+    namespace.apply(jobs(f"--train_dir={mounted}", "--start_new_model", *launching.FASHION_JOB))
+    names = dns_names(namespace, 3)
+    with netns.Network(names, names) as network, launching.Engine(network, tmp_path) as engine:
+        kubelet = Kubelet(namespace, engine, tmp_path / "claims")
+        kubelet.run_until(lambda: list(run.glob("*-[1-9]*.index")))
+        assert not (run / "result.json").exists()
+        network.cut("job-ps-0")
+        launching.kill(kubelet.processes["job-ps-0"])
+        kubelet.run_until(lambda: kubelet.exits and "job-ps-0" in kubelet.processes)
+        network.heal("job-ps-0")
+        kubelet.run_until(lambda: len(namespace.outcomes()) == 2)
+        assert set(namespace.outcomes().values()) == {"CompletionsReached"}, engine.logs()
+        assert kubelet.exits[0] == ("job-ps-0", 137)
+        assert all(network.traffic(host)[0] > 10**7 for host in names)
+    launching.assert_trained(run)
+
+
+def test_a_role_that_runs_out_of_restarts_ends_the_others(namespace, tmp_path):
+    launching.need_hosts_and_fashion()
+    namespace.apply(jobs(f"--train_dir={tmp_path / 'run'}", "--workers=1", "--max_restarts=0"))
+    names = dns_names(namespace, 2)
+    namespace.report_exit(namespace.pod("job-ps-0"), 137)
+    with netns.Network(names, names) as network, launching.Engine(network, tmp_path) as engine:
+        kubelet = Kubelet(namespace, engine, tmp_path / "claims")
+        kubelet.run_until(lambda: len(namespace.outcomes()) == 2)
+    assert sorted(kubelet.exits) == [("job-ps-0", 1), ("job-worker-0", 1)]
+    assert "ps-0 was killed" in (tmp_path / "job-worker-0.log").read_text()

@@ -1,0 +1,112 @@
+"""`manifest` on the command line: its examples, its refusals, and what its formats share."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.launching import ROOT, manifest, try_manifest
+from trainer.launchers import yaml_text
+
+RUN = ["--workers=2", "--train_dir=runs/a"]
+
+
+def pod_of(text):
+    job = next(document for document in yaml.safe_load_all(text) if document["kind"] == "Job")
+    return job["spec"]["template"]["spec"]
+
+
+def test_the_examples_are_what_manifest_prints(tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+    subprocess.run(["sh", ROOT / "launch/examples.sh", tmp_path], env=environment, check=True)
+    printed = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert len(printed) == 4
+    kept = {name: (ROOT / "launch" / name).read_text() for name in printed}
+    assert kept == printed, "Run launch/examples.sh."
+
+
+def test_a_users_gin_files_travel_in_the_manifest(tmp_path):
+    (tmp_path / "base.gin").write_text("import only_in_the_image\nTrainer.seed = 41\n")
+    (tmp_path / "job.gin").write_text("include 'base.gin'\nTrainer.epochs = 42\n")
+    text = manifest(*RUN, "--gin_file=job.gin", "--gin.Trainer.max_steps=43", cwd=tmp_path)
+    (config,) = (d["data"]["config.gin"] for d in yaml.safe_load_all(text) if "data" in d)
+    parts = ["import only_in_the_image", "seed = 41", "epochs = 42", "max_steps = 43"]
+    assert sorted(parts, key=config.index) == parts
+    gin_flags = [a for a in pod_of(text)["containers"][0]["args"] if a.startswith("--gin")]
+    assert gin_flags == ["--gin_file=/etc/trainer/config.gin"]
+
+
+def test_starting_over_gives_all_roles_one_launch_id_that_is_new_each_time():
+    def ids(*flags):
+        services = yaml.safe_load(manifest("--format=compose", *RUN, *flags))["services"]
+        return {service["environment"].get("TRAINER_LAUNCH_ID") for service in services.values()}
+
+    (first,), (second,) = ids("--start_new_model"), ids("--start_new_model")
+    assert first and second and first != second
+    assert ids() == {None}
+
+
+@pytest.mark.parametrize(
+    ("flags", "mounts"),
+    [
+        ([], [("trainer-runs", "/work/runs/a", "runs/a")]),
+        (["--train_dir=/mnt/x/"], [("trainer-runs", "/mnt/x", "mnt/x")]),
+        (["--train_dir=/mnt/x", "--volume=mine:/mnt"], [("mine", "/mnt", None)]),
+        (
+            ["--train_dir=/mnt2", "--volume=mine:/mnt"],
+            [("mine", "/mnt", None), ("trainer-runs", "/mnt2", "mnt2")],
+        ),
+        (["--train_dir=file:///elsewhere"], []),
+    ],
+)
+def test_train_dir_is_on_a_shared_volume_unless_it_is_a_url(flags, mounts):
+    pod = pod_of(manifest(*RUN, *flags))
+    claims = {v["name"]: v.get("persistentVolumeClaim") for v in pod["volumes"]}
+    assert mounts == [
+        (claims[mount["name"]]["claimName"], mount["mountPath"], mount.get("subPath"))
+        for mount in pod["containers"][0]["volumeMounts"]
+        if claims[mount["name"]]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rule"),
+    [
+        (["--format=helm"], "kubernetes|tfjob|compose|slurm"),
+        (["--name=My_Job"], "lower-case letters, digits and hyphens"),
+        (["--name=job\n"], "lower-case letters, digits and hyphens"),
+        (["--format=tfjob", f"--name={'a' * 51}"], "at most 50"),
+        (["--format=compose", "--name=a $b"], "Compose takes"),
+        (["--format=slurm", "--name=a\n#SBATCH -N9"], "#SBATCH lines"),
+        (["--format=slurm", "--tensorboard"], "login node"),
+        (["--image=a b"], "registry/repository:tag"),
+        (["--resources=wroker:cpu=1"], "Did you mean 'worker'"),
+        (["--resources=worker:gpus=1"], "Did you mean 'gpu'"),
+        (["--resources=worker:memory=8"], "with its unit"),
+        (["--resources=evaluator:cpu=1"], "Add --evaluator"),
+        (["--volume=data"], "SOURCE:/PATH"),
+        (["--volume=./data:/data"], "PersistentVolumeClaim"),
+        (["--volume=a:/data", "--volume=b:/data/"], "Two volumes"),
+        (["--volume=a:/work/runs:ro"], "read-only"),
+        (["--train_dir=/runs/12:30"], "colon"),
+        (["--train_dir=/"], "folder of its own"),
+        ([b"--train_dir=caf\xe9"], "not UTF-8"),
+        (["--train_dir=s3://bucket/run"], "Mount that storage"),
+        (["--max_restarts=-1"], "max_restarts"),
+    ],
+)
+def test_what_a_platform_cannot_take_is_refused_with_its_rule(flags, rule):
+    done = try_manifest(*RUN, *flags)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert rule in done.stderr and "Traceback" not in done.stderr
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text())
+@example(" indented\n---\n\ttab \r\n\x85\u2028\n\n")
+def test_any_text_survives_yaml(text):
+    assert yaml.safe_load(yaml_text.dump("comment", [{"key": text}])) == {"key": text}

@@ -1,0 +1,53 @@
+"""Prints the file that launches a job on Kubernetes, Kubeflow, Docker Compose or Slurm."""
+
+import importlib
+import logging
+import sys
+import uuid
+
+from absl import flags as absl_flags
+
+from trainer.cli import flags
+from trainer.errors import ConfigError
+from trainer.launchers.deployment import Deployment, parse_resources, parse_volumes
+
+_FORMATS = ("kubernetes", "tfjob", "compose", "slurm")
+
+FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", _FORMATS, "The platform to print for.")
+IMAGE = absl_flags.DEFINE_string("image", "trainer", "The container image that every task runs.")
+NAME = absl_flags.DEFINE_string("name", "trainer", "The job's name on the platform.")
+RESOURCES = absl_flags.DEFINE_multi_string(
+    "resources", [], "What each task of a role gets, like worker:cpu=4,memory=8Gi,gpu=1."
+)
+VOLUMES = absl_flags.DEFINE_multi_string(
+    "volume", [], "A claim, volume or folder for every task to mount, as SOURCE:/PATH[:ro]."
+)
+TENSORBOARD = absl_flags.DEFINE_bool("tensorboard", False, "Also run TensorBoard on the run.")
+
+_log = logging.getLogger(__name__)
+
+
+def run() -> None:
+    from trainer import config
+
+    job = flags.job_spec()
+    deployment = Deployment(
+        job=job,
+        name=NAME.value,
+        image=IMAGE.value,
+        config=config.flatten(job.gin_files, job.gin_bindings),
+        max_restarts=flags.MAX_RESTARTS.value,
+        # A failure is final for its launch id, so a file that has one cannot simply be used again.
+        launch_id=uuid.uuid4().hex if job.start_new_model else None,
+        resources=parse_resources(RESOURCES.value),
+        volumes=parse_volumes(VOLUMES.value),
+        tensorboard=TENSORBOARD.value,
+    )
+    for role in deployment.resources.keys() - job.roles().keys():
+        raise ConfigError(f"--resources names {role}, but the job has none. Add --{role}.")
+    text = importlib.import_module(f"trainer.launchers.{FORMAT.value}").render(deployment)
+    if FORMAT.value == "slurm" and IMAGE.present:
+        _log.warning("The Slurm script runs the Python on its PATH, and does not use --image.")
+    if FORMAT.value in ("kubernetes", "tfjob") and not IMAGE.present:
+        _log.warning("Give --image, naming an image that the cluster's nodes can pull.")
+    sys.stdout.buffer.write(text.encode())

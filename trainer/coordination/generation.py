@@ -1,0 +1,29 @@
+"""The master's announcement of one unbroken stretch of training."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from trainer.pipeline.plan import Plan
+from trainer.run_dir import RunDir
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generation:
+    """Any fault among its `members` ends a generation, and the master announces another."""
+
+    id: int
+    # Earlier generations whose weights this one took over on the ps tasks, with no restore.
+    ancestors: Sequence[int]
+    plan: Plan
+    # Each task that it cannot do without, and that task's incarnation.
+    members: Mapping[str, str]
+    checkpoint_step: int
+    fingerprint: str
+
+    def publish(self, run_dir: RunDir) -> None:
+        run_dir.write("generation", {**vars(self), "plan": self.plan.to_json()})
+
+    @classmethod
+    def read(cls, run_dir: RunDir) -> "Generation | None":
+        saved = run_dir.read("generation")
+        return cls(**{**saved, "plan": Plan.from_json(saved["plan"])}) if saved else None

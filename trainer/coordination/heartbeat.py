@@ -1,0 +1,104 @@
+"""The file in which each task says that it is alive, and what it is doing.
+
+Heartbeats go through the run's directory, not through TensorFlow, because a call to a frozen or
+missing peer ignores its time-out.
+"""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from typing import Any
+
+from trainer import storage
+from trainer.run_dir import RunDir
+
+_FINAL_CODES = (0, 1, 2, 130)
+
+
+def period_secs(run_dir: RunDir) -> float:
+    # An object store takes about one write a second to each name.
+    return 0.25 if storage.is_local(run_dir.path) else 2.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Beat:
+    task: str
+    cluster: str = ""
+    is_master: bool = False
+    incarnation: str = ""  # new for each process
+    pid: int = 0
+    train_dir: str = ""
+    patience: float = 0.0  # the seconds of silence after which it counts as lost
+    restarts: int = 0
+    time: float = 0.0
+    state: str = "starting"
+    step: int | None = None
+    serving: bool = False
+    prepared: bool = False  # the master has checked or written the run's record
+    generation: int = 0  # the one it is training in
+    opened: int = 0  # the last one that the master has made ready to join
+    abandoned: int = 0  # the last one it gave up on
+    leaving: bool = False  # it has been told to stop, and waits for the master to save
+    code: int | None = None  # once it has exited
+
+    @property
+    def ended_for_good(self) -> bool:
+        """False for a task that a scheduler would restart."""
+        return self.code in _FINAL_CODES
+
+
+def read_beat(run_dir: RunDir, task: object) -> Beat | None:
+    try:
+        saved = run_dir.read(f"tasks/{task}")
+    except OSError:
+        # NFS fails a read that races with the file's replacement.
+        return None
+    names = {field.name for field in dataclasses.fields(Beat)}
+    return Beat(**{name: saved[name] for name in names & saved.keys()}) if saved else None
+
+
+def read_beats(run_dir: RunDir) -> list[Beat]:
+    names = storage.listdir(run_dir.join("state", "tasks"))
+    beats = (read_beat(run_dir, n.removesuffix(".json")) for n in names if n.endswith(".json"))
+    return [beat for beat in beats if beat]
+
+
+class Heartbeat:
+    """Writes a task's beat from a thread of its own: regularly, and at once on `announce`."""
+
+    def __init__(self, run_dir: RunDir, first: Beat) -> None:
+        self.beat = first
+        self._run_dir = run_dir
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._write()
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        self._thread.start()
+
+    def note(self, **fields: Any) -> None:
+        with self._lock:
+            if self.beat.code is None:
+                self.beat = dataclasses.replace(self.beat, **fields)
+
+    def announce(self, **fields: Any) -> None:
+        self.note(**fields)
+        self._changed.set()
+
+    def end(self, code: int) -> None:
+        self.announce(state="exited", code=code)
+        self._thread.join(5 * period_secs(self._run_dir) + 2)
+
+    def _run(self) -> None:
+        ended = False
+        while not ended:
+            self._changed.wait(period_secs(self._run_dir))
+            self._changed.clear()
+            ended = self.beat.code is not None
+            # A full disk is reported by the checkpoint that meets it.
+            with contextlib.suppress(OSError):
+                self._write()
+
+    def _write(self) -> None:
+        beat = {**vars(self.beat), "time": time.time()}
+        self._run_dir.write(f"tasks/{self.beat.task}", beat, durable=False)

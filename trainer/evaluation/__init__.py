@@ -1,0 +1,1 @@
+"""Scoring checkpoints on the whole evaluation set, and keeping the scores."""

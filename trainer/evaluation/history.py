@@ -1,0 +1,62 @@
+"""A run's evaluations so far, and its best checkpoint."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from trainer import storage
+from trainer.checkpoints.catalog import Catalog
+from trainer.hooks import Criterion
+from trainer.reporting.events import Events
+from trainer.result import metrics_from_json, metrics_to_json
+from trainer.run_dir import RunDir
+
+
+class History:
+    """One file an evaluation, so the master and the evaluator can both add to it."""
+
+    def __init__(self, run_dir: RunDir, catalog: Catalog, keep_best: Criterion | None) -> None:
+        self._run_dir = run_dir
+        self._catalog = catalog
+        self._keep_best = keep_best
+
+    def steps(self) -> list[int]:
+        names = storage.listdir(self._run_dir.join("state", "evaluations"))
+        return sorted(int(name[:-5]) for name in names if name.endswith(".json"))
+
+    def metrics(self, step: int) -> dict[str, float] | None:
+        saved = self._run_dir.read(f"evaluations/{step}")
+        return metrics_from_json(saved["metrics"]) if saved else None
+
+    def before(self, step: int) -> list[dict[str, float]]:
+        found = (self.metrics(earlier) for earlier in self.steps() if earlier < step)
+        return [metrics for metrics in found if metrics]
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        record = {"step": step, "metrics": metrics_to_json(metrics)}
+        with storage.writing(self._run_dir.path):
+            if self._keep_best:
+                self._keep_if_best(step, self._keep_best, record)
+            with Events(self._run_dir.join("eval"), step) as events:
+                events.scalars(step, {n: v for n, v in metrics.items() if n != "examples"})
+            self._run_dir.write(f"evaluations/{step}", record)
+
+    def roll_back_to(self, step: int) -> None:
+        for later in self.steps():
+            if later > step:
+                self._run_dir.remove(f"evaluations/{later}")
+
+    def _keep_if_best(self, step: int, criterion: Criterion, record: Mapping[str, Any]) -> None:
+        best = Catalog(self._run_dir.join("best"), self._catalog.config)
+        path = os.path.join(best.folder, "metrics.json")
+        saved = storage.read_json(path)
+        to_beat = criterion.score(metrics_from_json(saved["metrics"])) if saved else -math.inf
+        if criterion.score(metrics_from_json(record["metrics"])) <= to_beat:
+            return
+        storage.makedirs(best.folder)
+        for name in self._catalog.files(step):
+            storage.copy(self._run_dir.join(name), os.path.join(best.folder, name))
+        # This file says which checkpoint is the best, so a kill at any point leaves a whole one.
+        storage.write_json(path, record)
+        best.prune([step])

@@ -1,0 +1,82 @@
+"""How features are stored in Example and SequenceExample records, for training and for serving.
+
+Floats are a float_list, integers an int64_list and strings a bytes_list, except that an array of
+uint8 is one bytes value. A sequence is a feature list, or a plain list when its steps are scalars.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+
+_MISSING_CELL = {"float32": math.nan, "string": "", "int64": -1}
+
+
+def step_shape(feature: Feature) -> list[Any]:
+    """The shape of a fixed feature, or of one step of a sequence."""
+    return list(feature.shape[1:] if feature.is_sequence else feature.shape)
+
+
+def is_packed(feature: Feature) -> bool:
+    return feature.dtype == "uint8" and bool(step_shape(feature))
+
+
+def stored_type(feature: Feature) -> tf.DType:
+    if feature.dtype == "string" or is_packed(feature):
+        return tf.string
+    return tf.float32 if tf.as_dtype(feature.dtype).is_floating else tf.int64
+
+
+def without_lengths(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    lengths = {name + LENGTH_SUFFIX for name, feature in features.items() if feature.is_sequence}
+    return {name: feature for name, feature in features.items() if name not in lengths}
+
+
+def parse(
+    serialized: tf.Tensor, features: Mapping[str, Feature], *, fill_missing: bool = False
+) -> dict[str, tf.Tensor | tf.RaggedTensor]:
+    """Each feature in its stored type, and ragged when it is a sequence."""
+    plain: dict[str, Any] = {}
+    listed: dict[str, Any] = {}
+    for name, feature in features.items():
+        shape, dtype = [] if is_packed(feature) else step_shape(feature), stored_type(feature)
+        if not feature.is_sequence:
+            default = _MISSING_CELL[feature.dtype] if fill_missing else None
+            plain[name] = tf.io.FixedLenFeature(shape, dtype, default)
+            continue
+        listed[name] = tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
+        if not step_shape(feature):
+            plain[name] = tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
+    if listed:
+        # On the wire an Example is a SequenceExample with no feature lists, so this reads both.
+        parsed, padded, lengths = tf.io.parse_sequence_example(serialized, plain, listed)
+    else:
+        parsed = tf.io.parse_example(serialized, plain)
+    for name in listed:
+        steps = tf.RaggedTensor.from_tensor(padded[name], lengths[name])
+        parsed[name] = tf.concat([parsed[name], steps], 1) if name in plain else steps
+    for name, feature in features.items():
+        if is_packed(feature):
+            parsed[name] = tf.ragged.map_flat_values(_unpack, parsed[name], step_shape(feature))
+    return parsed
+
+
+def parse_padded(serialized: tf.Tensor, schema: Schema) -> dict[str, tf.Tensor]:
+    """The schema's raw features. Only a table's cells may be absent, as missing values."""
+    raw = schema.raw_features()
+    stored = raw if schema.table else without_lengths(raw)
+    features = {}
+    for name, value in parse(serialized, stored, fill_missing=bool(schema.table)).items():
+        if raw[name].is_sequence:
+            if not schema.table:
+                features[name + LENGTH_SUFFIX] = tf.cast(value.row_lengths(), tf.int32)
+            value = value.to_tensor()
+        features[name] = tf.ensure_shape(tf.cast(value, raw[name].dtype), (None, *raw[name].shape))
+    return {name: features[name] for name in raw}
+
+
+def _unpack(values: tf.Tensor, shape: list[int]) -> tf.Tensor:
+    return tf.reshape(tf.io.decode_raw(values, tf.uint8), [tf.size(values), *shape])

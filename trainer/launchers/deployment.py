@@ -1,0 +1,172 @@
+"""What every manifest is printed from: a job, and what a platform must give it."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+
+from trainer import storage
+from trainer.errors import ConfigError, suggestion
+from trainer.launchers.command import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE, JobSpec
+
+PORT = 2222
+TENSORBOARD_PORT = 6006
+# A task saves within 10 s of SIGTERM. The rest is for large checkpoints and slow storage.
+GRACE_SECS = 60
+CONFIG_PATH = "/etc/trainer/config.gin"
+# These two are the Dockerfile's.
+WORKING_DIR = "/work"
+USER_ID = 10001
+
+TRAINER = ("python", "-m", "trainer")
+KEEPER = ("python", "-m", "trainer.launchers.keeper")
+
+_ROLES = ("worker", "ps", "evaluator")
+_AMOUNTS = {
+    "cpu": (r"\d{1,6}(\.\d{1,3})?", "a number of CPUs, like 4 or 0.5"),
+    "memory": (r"\d{1,9}(\.\d{1,3})?[MGT]i?B?", "a size with its unit, like 512Mi or 8Gi"),
+    "gpu": (r"\d{1,6}", "a whole number of GPUs"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    """What one task of a role asks for. Zero leaves it to the platform."""
+
+    cpu: float = 0
+    memory_mib: int = 0
+    gpu: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Volume:
+    """Storage that every task mounts at `path`. A source of None is the format's default."""
+
+    source: str | None
+    path: str
+    read_only: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Deployment:
+    job: JobSpec
+    name: str
+    image: str
+    config: str
+    max_restarts: int
+    launch_id: str | None = None
+    resources: Mapping[str, Resources] = dataclasses.field(default_factory=dict)
+    volumes: Sequence[Volume] = ()
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        job = self.job
+        paths = [text for volume in self.volumes for text in (volume.source or "", volume.path)]
+        for text in (job.train_dir, *job.gin_files, *job.gin_bindings, *paths, self.config):
+            if re.search("[\0\ud800-\udfff]", text):
+                raise ConfigError(
+                    f"{text[:200]!r} is not UTF-8 text, or holds a NUL, so a manifest cannot "
+                    "carry it. Rename or retype it."
+                )
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*", self.image):
+            raise ConfigError(
+                f"The image is {self.image!r}. An image is named like registry/repository:tag, "
+                "in letters, digits and . _ - / : @."
+            )
+
+    def container_job(self) -> JobSpec:
+        """The job as a container sees it, with all of its gin in one mounted file."""
+        return dataclasses.replace(self.job, gin_files=[CONFIG_PATH], gin_bindings=())
+
+    def environment(self) -> dict[str, str]:
+        launch = {LAUNCH_ID_VARIABLE: self.launch_id} if self.launch_id else {}
+        return {MAX_RESTARTS_VARIABLE: str(self.max_restarts), **launch}
+
+    def mounts(self) -> list[Volume]:
+        """The user's volumes, and a default one for train_dir when none of them holds it."""
+        if not storage.is_local(self.job.train_dir):
+            return list(self.volumes)
+        train_dir = _in_container(self.job.train_dir)
+        holders = [volume for volume in self.volumes if _holds(volume.path, train_dir)]
+        if not holders:
+            return [*self.volumes, Volume(None, _mount_point(train_dir, "--train_dir"))]
+        holder = max(holders, key=lambda volume: len(volume.path))
+        if holder.read_only:
+            raise ConfigError(
+                f"The volume at {holder.path} is read-only, but holds --train_dir. Drop its :ro, "
+                "or train somewhere else."
+            )
+        return list(self.volumes)
+
+    def tensorboard_command(self, host: str) -> list[str]:
+        logdir = f"--logdir={self.job.train_dir}"
+        return ["tensorboard", logdir, f"--host={host}", f"--port={TENSORBOARD_PORT}"]
+
+
+def parse_resources(texts: Sequence[str]) -> dict[str, Resources]:
+    """Reads values like `worker:cpu=4,memory=8Gi,gpu=1`. Later ones add to earlier ones."""
+    resources: dict[str, Resources] = {}
+    for text in texts:
+        role, _, amounts = (part.strip() for part in text.partition(":"))
+        if role not in _ROLES:
+            raise ConfigError(
+                f"--resources={text} names no role. Start it with worker, ps or evaluator, like "
+                "worker:cpu=4,memory=8Gi,gpu=1." + suggestion(role, _ROLES)
+            )
+        for amount in amounts.split(","):
+            kind, _, value = (part.strip() for part in amount.partition("="))
+            resources[role] = _with_amount(resources.get(role, Resources()), kind, value)
+    return resources
+
+
+def _with_amount(resources: Resources, kind: str, value: str) -> Resources:
+    if kind not in _AMOUNTS:
+        raise ConfigError(
+            f"--resources asks for {kind!r}. Give cpu, memory or gpu." + suggestion(kind, _AMOUNTS)
+        )
+    pattern, wanted = _AMOUNTS[kind]
+    if not re.fullmatch(pattern, value):
+        raise ConfigError(f"--resources has {kind}={value!r}. Give {wanted}.")
+    if kind == "memory":
+        number = value.rstrip("MGTiB")
+        mib = float(number) * 1024 ** "MGT".index(value[len(number)])
+        return dataclasses.replace(resources, memory_mib=round(mib))
+    if kind == "cpu":
+        return dataclasses.replace(resources, cpu=float(value))
+    return dataclasses.replace(resources, gpu=int(value))
+
+
+def parse_volumes(texts: Sequence[str]) -> list[Volume]:
+    """Reads values like `datasets:/data:ro`."""
+    volumes: dict[str, Volume] = {}
+    for text in texts:
+        match = re.fullmatch(r"([^:]+):(/[^:]*)(?::(ro|rw))?", text)
+        if not match:
+            raise ConfigError(
+                f"--volume is {text!r}. Write it as SOURCE:/PATH or SOURCE:/PATH:ro, with no "
+                "other colon."
+            )
+        path = _mount_point(_in_container(match[2]), "--volume")
+        if path in volumes:
+            raise ConfigError(f"Two volumes are mounted at {path}. Give each a path of its own.")
+        volumes[path] = Volume(match[1], path, match[3] == "ro")
+    return list(volumes.values())
+
+
+def _in_container(path: str) -> str:
+    return "/" + posixpath.normpath(posixpath.join(WORKING_DIR, path)).lstrip("/")
+
+
+def _holds(folder: str, path: str) -> bool:
+    return posixpath.commonpath([folder, path]) == folder
+
+
+def _mount_point(path: str, flag: str) -> str:
+    if ":" in path:
+        raise ConfigError(f"{flag} is mounted at {path!r}, and a mount path cannot hold a colon.")
+    if path == "/tmp" or _holds(path, CONFIG_PATH):
+        raise ConfigError(
+            f"{flag} would be mounted over {path}, which the container needs. Give a folder of "
+            "its own, like /runs/first."
+        )
+    return path

@@ -1,0 +1,104 @@
+"""Calls a Keras model on the trainer's variables.
+
+In a graph, Keras would silently leave batch statistics as they are and repeat one dropout mask.
+Called statelessly, it hands back every change, and takes its seeds from the trainer.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+
+from trainer.errors import ConfigError
+from trainer.model import Context
+from trainer.models.keras_build import Built, Vocabulary, Weight
+
+v1 = tf.compat.v1
+
+
+def call(built: Built, features: dict[str, tf.Tensor], context: Context) -> Any:
+    variables = [_get_variable(weight) for weight in built.weights]
+    values = [_value(*pair) for pair in zip(built.weights, variables, strict=True)]
+    state = [(weight.variable, value) for weight, value in zip(built.weights, values, strict=True)]
+    state += [(v, tf.zeros(v.shape, v.dtype)) for v in built.model.metrics_variables]
+    seeds = [v for v in built.model.variables if v.name == "seed_generator_state"]
+    for index, seed in enumerate([*seeds, built.global_seeds.state]):
+        # Keras adds 1 for each draw, which without this hash would be the next batch's seed.
+        hashed = tf.random.stateless_uniform([2], context.seed(f"keras/{index}"), 0, 2**30, tf.int64)
+        state.append((seed, hashed))
+
+    scope = keras.StatelessScope(state, collect_losses=True, initialize_variables=False)
+    with _in_graph(built), scope:
+        inputs = keras.tree.map_structure(features.__getitem__, built.inputs)
+        outputs = built.model(inputs, training=context.training)
+
+    losses = list(scope.losses)
+    for weight, variable, value in zip(built.weights, variables, values, strict=True):
+        latest = scope.get_current_value(weight.variable)
+        if weight.variable.trainable:
+            if weight.variable.regularizer is not None:
+                losses.append(weight.variable.regularizer(value))
+        elif context.training and latest is not value:
+            update = variable.assign(latest, read_value=False)
+            v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
+    for loss in losses:
+        total = tf.reduce_sum(tf.cast(loss, tf.float32))
+        v1.add_to_collection(v1.GraphKeys.REGULARIZATION_LOSSES, total)
+    return outputs
+
+
+def _get_variable(weight: Weight) -> Any:
+    variable = weight.variable
+    return v1.get_variable(
+        weight.name,
+        shape=variable.shape.as_list() if callable(weight.initial) else None,
+        dtype=tf.as_dtype(variable.dtype),
+        initializer=weight.initial,
+        trainable=variable.trainable,
+    )
+
+
+def _value(weight: Weight, variable: Any) -> tf.Tensor:
+    value = tf.convert_to_tensor(variable)
+    if weight.variable.constraint is None or not weight.variable.trainable:
+        return value
+    # Only the optimizer may write a weight, so the constraint applies as it is read.
+    return tf.stop_gradient(weight.variable.constraint(value)) + (value - tf.stop_gradient(value))
+
+
+@contextlib.contextmanager
+def _in_graph(built: Built) -> Iterator[None]:
+    """Replaces, for one call, the eager state that a graph cannot read."""
+    originals = [vars(layer)[attribute] for layer, attribute, _ in built.captured]
+    original_seeds = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
+    try:
+        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, built.global_seeds)
+        for layer, attribute, value in built.captured:
+            vars(layer)[attribute] = (
+                _table(value) if isinstance(value, Vocabulary) else tf.constant(value)
+            )
+        yield
+    except RuntimeError as error:
+        if "EagerTensor" not in str(error):
+            raise
+        raise ConfigError(
+            "The Keras model holds an eager tensor that the training graph cannot read. Keep it "
+            f"as a NumPy array, a weight, or a direct attribute of its layer. {error}"
+        ) from error
+    finally:
+        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, original_seeds)
+        for (layer, attribute, _), original in zip(built.captured, originals, strict=True):
+            vars(layer)[attribute] = original
+
+
+def _table(vocabulary: Vocabulary) -> Any:
+    with tf.init_scope():
+        contents = tf.lookup.KeyValueTensorInitializer(vocabulary.keys, vocabulary.values)
+        table = tf.lookup.StaticHashTable(contents, vocabulary.default)
+    # Lookup layers compare the size in Python.
+    table.size = lambda: len(vocabulary.keys)
+    return table

@@ -1,0 +1,57 @@
+"""Keeps TensorFlow's start-up and deprecation notices away from the user."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+
+# Whoever sets TensorFlow's own variable wants its messages.
+_LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
+
+
+def import_tensorflow() -> None:
+    """For the command line, which owns its process. A failed import shows all that it printed."""
+    if "tensorflow" in sys.modules:
+        return
+    os.environ.setdefault(_LEVEL_VARIABLE, "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if os.environ[_LEVEL_VARIABLE] == "0":
+        import tensorflow
+    else:
+        # Some notices are written to the descriptor before any log level is read.
+        with _held_stderr(), warnings.catch_warnings(action="ignore"):
+            import tensorflow  # noqa: F401
+
+
+@contextlib.contextmanager
+def quiet_tensorflow() -> Iterator[None]:
+    """Hides the deprecation warnings of the graph-mode classes that the trainer is built on."""
+    loggers = [logging.getLogger(name) for name in ("tensorflow", "absl")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers if os.environ.get(_LEVEL_VARIABLE) != "0" else ():
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _held_stderr() -> Iterator[None]:
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,1 @@
+"""What a run tells people: progress lines, TensorBoard events, timelines and accounts."""

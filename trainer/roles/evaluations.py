@@ -1,0 +1,179 @@
+"""The master's side of evaluation: when it happens, who does it, and what hooks make of it."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trainer import hooks
+from trainer.checkpoints.catalog import Catalog, Checkpoint
+from trainer.checkpoints.saver import Saver
+from trainer.cluster import TaskSpec, device_of
+from trainer.coordination.member import Member
+from trainer.evaluation.history import History
+from trainer.evaluation.scorer import Scorer
+from trainer.job import Job
+from trainer.loop import Every, Observer, Tick
+from trainer.reporting.accounts import Meter
+from trainer.reporting.progress import Progress
+from trainer.result import describe_metrics
+from trainer.roles.attempts import Runtime
+from trainer.variables.layout import SLICE_BYTES
+
+_log = logging.getLogger(__name__)
+EVALUATOR = TaskSpec("evaluator")
+_DEFAULT_SECS = 600.0
+_DELIVERY_SECS = 0.5
+
+
+class Evaluations:
+    def __init__(
+        self,
+        member: Member,
+        runtime: Runtime,
+        job: Job,
+        catalog: Catalog,
+        progress: Progress,
+        stop: Callable[[int], None],
+    ) -> None:
+        self.catalog = catalog
+        self.history = History(member.run_dir, catalog, job.settings.keep_best)
+        self._member = member
+        self._runtime = runtime
+        self._job = job
+        self._progress = progress
+        self._stop = stop
+        self._hooks = [h for h in job.settings.hooks if hooks.defines(h, "after_evaluation")]
+        self._delivered = set(self.history.steps())
+        self._scorer: Scorer | None = None
+        tables = [spec for spec in job.inventory.specs if spec.is_table]
+        large = sum(math.prod(spec.shape) * spec.dtype.size for spec in tables) > SLICE_BYTES
+        # Large tables are scored where they are trained, so that no worker holds them.
+        self.ps = job.topology.ps if large and job.settings.eval_data is not None else []
+
+    def cadence(self) -> tuple[int | None, float | None]:
+        settings = self._job.settings
+        if settings.eval_data is None:
+            return None, None
+        if settings.eval_steps or settings.eval_secs:
+            return settings.eval_steps, settings.eval_secs
+        if self._hooks or settings.keep_best:
+            return -(-self._job.rows // settings.batch_size), None
+        return None, _DEFAULT_SECS
+
+    def has_evaluator(self) -> bool:
+        return self._member.peers.beat(EVALUATOR) is not None
+
+    def in_use(self) -> list[int]:
+        """The steps of the checkpoints that the evaluator may be reading."""
+        beat = self._member.peers.beat(EVALUATOR)
+        return [*self.catalog.steps()[-1:], *filter(None, [beat.step])] if beat else []
+
+    def evaluate(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
+        step = checkpoint.position.step
+        self._member.heartbeat.announce(state="evaluating")
+        # An evaluation that is given up on may never return its scorer.
+        scorer, self._scorer = self._scorer or self._new_scorer(), None
+        metrics = scorer.score(checkpoint, check)
+        check()
+        if self.ps:
+            scorer.close()
+        else:
+            self._scorer = scorer
+        # Hooks come first: a master killed between the two evaluates again, and misses no stop.
+        self._deliver(step, checkpoint.position.examples, metrics)
+        self.history.add(step, metrics)
+        return metrics
+
+    def deliver_news(self) -> None:
+        """Passes on what the evaluator has scored since the last call."""
+        for step in sorted(set(self.history.steps()) - self._delivered):
+            if metrics := self.history.metrics(step):
+                self._deliver(step, self._progress.examples, metrics)
+
+    def final(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
+        step, settings = checkpoint.position.step, self._job.settings
+        if settings.eval_data is None:
+            return {}
+        deadline = time.monotonic() + settings.startup_timeout_secs
+        while self.has_evaluator() and not self.history.metrics(step):
+            check()
+            if time.monotonic() > deadline:
+                _log.warning("The evaluator has not scored step %d, so the master will.", step)
+                break
+            time.sleep(0.05)
+        self.deliver_news()
+        return self.history.metrics(step) or self.evaluate(checkpoint, check)
+
+    def close(self) -> None:
+        if self._scorer:
+            self._scorer.close()
+
+    def _new_scorer(self) -> Scorer:
+        job, runtime = self._job, self._runtime
+        remote: dict[str, Any] = {"target": runtime.target, "device": runtime.device}
+        remote["shards"] = [f"{device_of(task)}/device:CPU:0" for task in self.ps]
+        return Scorer(
+            job.settings, job.schema, job.inventory, runtime.config, **(remote if self.ps else {})
+        )
+
+    def _deliver(self, step: int, examples: int, metrics: Mapping[str, float]) -> None:
+        self._delivered.add(step)
+        _log.info("Evaluated step %s: %s.", f"{step:,}", describe_metrics(metrics))
+        for hook in self._hooks:
+            report = hooks.Report(
+                step=step,
+                examples=examples,
+                loss=math.nan if self._progress.loss is None else self._progress.loss,
+                is_master=True,
+                metrics=dict(metrics),
+                history=[*self.history.before(step), dict(metrics)],
+                _stop=lambda: self._stop(step),
+            )
+            hook.after_evaluation(report)
+
+
+class PeriodicEvaluation(Observer):
+    """Takes a checkpoint when an evaluation is due, and scores it unless an evaluator will."""
+
+    def __init__(
+        self,
+        evaluations: Evaluations,
+        saver: Saver,
+        meter: Meter,
+        steps: range,
+        check: Callable[[], None],
+    ) -> None:
+        self._evaluations = evaluations
+        self._saver = saver
+        self._meter = meter
+        self._last_step = steps.stop
+        self._check = check
+        self._every = Every(steps.start, *evaluations.cadence())
+        self._news = Every(steps.start, None, _DELIVERY_SECS)
+        period, _ = evaluations.cadence()
+        step = steps.start
+        # The master was killed between this checkpoint and its evaluation.
+        if period and step and step % period == 0 and not evaluations.history.metrics(step):
+            self._evaluate()
+
+    def limit(self, step: int) -> int | None:
+        return self._every.next_step
+
+    def after(self, tick: Tick) -> None:
+        if self._every.is_due(tick.step) and tick.step < self._last_step:
+            self._every.restart(self._evaluate())
+        if self._news.is_due(tick.step) and self._evaluations.has_evaluator():
+            self._news.restart(tick.step)
+            self._evaluations.deliver_news()
+
+    def _evaluate(self) -> int:
+        evaluations = self._evaluations
+        step = self._saver.save(last=False).step
+        if not evaluations.has_evaluator():
+            with self._meter.paused():
+                self._saver.wait()
+                if not evaluations.history.metrics(step):
+                    evaluations.evaluate(evaluations.catalog.open(step, verify=False), self._check)
+        return step

@@ -1,0 +1,58 @@
+"""Rows from NumPy .npz files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trainer.errors import ConfigError
+from trainer.schema import Feature
+from trainer.sources.archives import open_archive
+from trainer.sources.files import File, Paths
+from trainer.sources.spool import Chunk
+from trainer.sources.spooled import SpooledSource
+
+
+class NpzSource(SpooledSource):
+    """Reads arrays that have one entry a row. `label` is an array's name, or None for no label.
+
+    `features` is a list of arrays, or a dict of feature name to array name; by default all.
+    """
+
+    _suffixes = (".npz",)
+
+    def __init__(
+        self,
+        files: Paths,
+        *,
+        label: str | None = "label",
+        features: Sequence[str] | Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(files, label)
+        arrays: Any = features
+        if isinstance(features, list | tuple):
+            arrays = dict(zip(map(str, features), features, strict=True))
+        if arrays is not None and not (
+            isinstance(arrays, Mapping) and all(isinstance(n, str) for n in arrays.values())
+        ):
+            raise ConfigError(
+                f"NpzSource.features is {features!r}. Give a list of array names, or a dict such "
+                "as {'pixels': 'x_train'}."
+            )
+        self._arrays: dict[str, str] | None = None if arrays is None else dict(arrays)
+
+    def _settings(self) -> Any:
+        return self._arrays
+
+    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+        with open_archive(files[0]) as archive:
+            label = {self._label: archive.feature(self._label)} if self._label else {}
+            if label_only:
+                return label
+            arrays = self._arrays or {name: name for name in archive.names_with_rows()}
+            return {**{name: archive.feature(array) for name, array in arrays.items()}, **label}
+
+    def _decode(
+        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Chunk]:
+        for file in files:
+            with open_archive(file) as archive:
+                yield from archive.chunks(columns, self._arrays or {})

@@ -1,0 +1,1 @@
+"""The parts of reading TFRecord files: framing, inspection and parsing."""

@@ -1,0 +1,147 @@
+"""Looks inside records one at a time: to infer features, and to explain a failure to parse."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from trainer import examples
+from trainer.errors import DataError, suggestion
+from trainer.schema import Feature
+from trainer.sources.records.framing import Batch
+
+_SAMPLE_RECORDS = 1000
+_DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What a record holds under one key: `counts` has the sizes of its list, or of its steps."""
+
+    dtype: str | None
+    counts: frozenset[int]
+    steps: int | None = None
+    value_bytes: frozenset[int] = frozenset()
+
+    def __str__(self) -> str:
+        sizes = "/".join(map(str, sorted(self.counts)))
+        text = f"{self.dtype or 'empty'}[{sizes}]"
+        if len(self.value_bytes) == 1:
+            text += f" of {min(self.value_bytes)} bytes"
+        return text if self.steps is None else f"{self.steps} steps of {text}"
+
+
+def decode(batch: Batch, index: int) -> Any:
+    try:
+        return tf.train.SequenceExample.FromString(batch.records[index])
+    except DecodeError:
+        raise DataError(
+            f"{batch.place(index)} is neither an Example nor a SequenceExample. Read other "
+            "kinds of record through DatasetSource."
+        ) from None
+
+
+def values(stored: Any) -> Any:
+    """The list inside a tf.train.Feature."""
+    kind = stored.WhichOneof("kind")
+    return getattr(stored, kind).value if kind else []
+
+
+def entries(batch: Batch, index: int) -> dict[str, Entry]:
+    record = decode(batch, index)
+    found = {name: _entry([stored], None) for name, stored in record.context.feature.items()}
+    for name, steps in record.feature_lists.feature_list.items():
+        found[name] = _entry(steps.feature, len(steps.feature))
+    return dict(sorted(found.items()))
+
+
+def _entry(lists: Any, steps: int | None) -> Entry:
+    dtypes = {_DTYPES.get(stored.WhichOneof("kind")) for stored in lists} - {None}
+    dtype = "/".join(sorted(map(str, dtypes))) or None
+    sizes = {len(value) for s in lists for value in values(s)} if dtype == "string" else ()
+    return Entry(dtype, frozenset(len(values(stored)) for stored in lists), steps, frozenset(sizes))
+
+
+def infer(batch: Batch, names: Collection[str] | None) -> dict[str, Feature]:
+    """The features `names`, or all there are, as a sample of the batch suggests them."""
+    seen: dict[str, list[Entry]] = {}
+    for index in range(0, len(batch.records), -(-len(batch.records) // _SAMPLE_RECORDS)):
+        for name, entry in entries(batch, index).items():
+            if entry.dtype:
+                seen.setdefault(name, []).append(entry)
+    for name in names or ():
+        if name not in seen:
+            raise DataError(
+                f"{batch.place(0)} lacks {name!r}, as do the records after it. Found "
+                f"{_listed(entries(batch, 0))}. Name keys that the records have."
+                + suggestion(name, seen)
+            )
+    chosen = sorted(seen) if names is None else names
+    return {name: _feature(batch.path, name, seen[name]) for name in chosen}
+
+
+def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
+    counts = sorted(set().union(*(entry.counts for entry in seen)))
+    dtype, step = str(seen[0].dtype), () if counts == [1] else (counts[-1],)
+    if seen[0].steps is None:
+        return Feature(dtype=dtype, shape=step if len(counts) == 1 and counts[0] else (None,))
+    if len(counts) > 1 or "/" in dtype:
+        raise DataError(
+            f"The steps of {name!r} in {path} differ: they hold {counts} values of {dtype}. Give "
+            "every step one type and size, or leave that key out of the source's `features`."
+        )
+    return Feature(dtype=dtype, shape=(None, *step))
+
+
+def explain(
+    batch: Batch, features: Mapping[str, Feature], cause: str, *, optional: bool = False
+) -> DataError:
+    """The error for a batch that did not parse, naming the first record that does not fit."""
+    for index in range(len(batch.records)):
+        found = entries(batch, index)
+        for name, feature in features.items():
+            if not (optional and name not in found) and not _fits(found.get(name), feature):
+                return mismatch(batch, index, name, features)
+    return DataError(f"{batch.place(0)} or one soon after, cannot be used: {cause}")
+
+
+def mismatch(batch: Batch, index: int, name: str, features: Mapping[str, Feature]) -> DataError:
+    found = entries(batch, index)
+    problem = f"has {name!r} as {found[name]}" if name in found else f"lacks {name!r}"
+    return DataError(
+        f"{batch.place(index)} {problem}.\n"
+        f"  Expected: {_listed({key: describe(f) for key, f in features.items()})}\n"
+        f"  Found: {_listed(found)}\n"
+        "Give files that hold the expected keys, or declare the source's `features`: a list "
+        "whose length varies has the shape (None,)."
+    )
+
+
+def describe(feature: Feature) -> str:
+    count = math.prod(examples.step_shape(feature))
+    text = f"{examples.stored_type(feature).name}[{count}]"
+    if examples.is_packed(feature):
+        text = f"string[1] of {count} bytes"
+    return f"any number of steps of {text}" if feature.is_sequence else text
+
+
+def _fits(entry: Entry | None, feature: Feature) -> bool:
+    if entry is None or entry.dtype is None:
+        return feature.is_sequence
+    if entry.dtype != examples.stored_type(feature).name:
+        return False
+    if feature.is_sequence and entry.steps is None:
+        return not examples.step_shape(feature)
+    if not feature.is_sequence and entry.steps is not None:
+        return False
+    count = math.prod(examples.step_shape(feature))
+    if examples.is_packed(feature):
+        return entry.counts == {1} and entry.value_bytes == {count}
+    return entry.counts == {count}
+
+
+def _listed(items: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}: {item}" for name, item in items.items()) or "no keys"

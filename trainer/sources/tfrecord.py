@@ -1,0 +1,121 @@
+"""Rows from TFRecord files of Examples or SequenceExamples."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from trainer import checks, examples
+from trainer.errors import ConfigError
+from trainer.schema import Feature
+from trainer.sources.files import File, Paths, no_rows
+from trainer.sources.records import framing, inspection
+from trainer.sources.records.parsing import parse_batches
+from trainer.sources.spool import Chunk, Ragged
+from trainer.sources.spooled import SpooledSource
+
+
+class TFRecordSource(SpooledSource):
+    """Reads plain or compressed records. `label` is a key, or None for no label.
+
+    `features` is a list of keys, or a dict of key to Feature; what it leaves open is inferred.
+    Up to `max_corrupt_records` damaged records are skipped, with a warning.
+    """
+
+    _suffixes = framing.SUFFIXES
+
+    def __init__(
+        self,
+        files: Paths,
+        *,
+        label: str | None = "label",
+        features: Sequence[str] | Mapping[str, Feature | None] | None = None,
+        max_corrupt_records: int = 0,
+    ) -> None:
+        super().__init__(files, label)
+        self._declared = None if features is None else _declarations(features)
+        self._max_corrupt = checks.whole(
+            f"{self._name}.max_corrupt_records", max_corrupt_records, minimum=0
+        )
+
+    def _settings(self) -> Any:
+        return self._max_corrupt
+
+    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+        wanted = {} if label_only else dict(self._declared or {})
+        if self._label:
+            wanted[self._label] = (self._declared or {}).get(self._label)
+        batch = self._first_batch(files)
+        found = inspection.infer(batch, [name for name in wanted if wanted[name] is None])
+        if self._declared is None and not label_only:
+            return inspection.infer(batch, None)
+        return {name: feature or found[name] for name, feature in wanted.items()}
+
+    def _decode(
+        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Chunk]:
+        damage = self._damage()
+        batches = itertools.chain.from_iterable(framing.batches(file, damage) for file in files)
+        # An absent sequence parses as an empty one, which is right only while other records have it.
+        unseen = {name for name, column in columns.items() if column.is_sequence}
+        batch = None
+        for batch, chunk in parse_batches(batches, columns):
+            for name, values in chunk.items():
+                if not isinstance(values, Ragged):
+                    continue
+                if len(values.values):
+                    unseen.discard(name)
+                elif examples.step_shape(columns[name]):
+                    _require(batch, [name], columns)
+            yield chunk
+        if batch is not None:
+            _require(batch, sorted(unseen), columns)
+        notes["skipped"] = damage.places
+
+    def _first_batch(self, files: list[File]) -> framing.Batch:
+        damage = self._damage()
+        for file in files:
+            for batch in framing.batches(file, damage):
+                return batch
+        raise no_rows(files[0].path)
+
+    def _damage(self) -> framing.Damage:
+        remedy = f"Write the file again, or raise {self._name}.max_corrupt_records to skip some."
+        return framing.Damage(self._max_corrupt, remedy)
+
+
+def _require(batch: framing.Batch, names: Sequence[str], columns: Mapping[str, Feature]) -> None:
+    for name in names:
+        if name not in inspection.entries(batch, 0):
+            raise inspection.mismatch(batch, 0, name, columns)
+
+
+def _declarations(features: Any) -> dict[str, Feature | None]:
+    declared = dict.fromkeys(features) if isinstance(features, list | tuple) else features
+    if not isinstance(declared, Mapping) or not all(
+        isinstance(name, str) and (feature is None or _is_valid(feature))
+        for name, feature in declared.items()
+    ):
+        raise ConfigError(
+            f"TFRecordSource.features is {features!r}. Give a list of keys, or a dict such as "
+            "{'tokens': Feature(dtype='int64', shape=(None,))}; only a first size may be None."
+        )
+    return {
+        name: feature and dataclasses.replace(feature, shape=tuple(feature.shape))
+        for name, feature in declared.items()
+    }
+
+
+def _is_valid(feature: Any) -> bool:
+    try:
+        sizes = list(feature.shape)
+        dtype = tf.as_dtype(feature.dtype)
+    except (AttributeError, TypeError):
+        return False
+    return (
+        isinstance(feature.dtype, str)
+        and (dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.string))
+        and all(isinstance(n, int) and n > 0 for n in sizes[sizes[:1] == [None] :])
+    )

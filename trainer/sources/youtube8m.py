@@ -1,0 +1,64 @@
+"""YouTube-8M's video-level and frame-level records."""
+
+from typing import Any
+
+import numpy as np
+
+from trainer import checks
+from trainer.errors import DataError
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.sources.base import Rows
+from trainer.sources.files import File, Paths
+from trainer.sources.records import inspection
+from trainer.sources.tfrecord import TFRecordSource
+
+_LABEL = "labels"
+_LABEL_IDS = Feature(dtype="int32", shape=(None,))
+_VIDEO = {
+    "mean_rgb": Feature(dtype="float32", shape=(1024,)),
+    "mean_audio": Feature(dtype="float32", shape=(128,)),
+}
+_FRAMES = {
+    "rgb": Feature(dtype="uint8", shape=(None, 1024)),
+    "audio": Feature(dtype="uint8", shape=(None, 128)),
+}
+
+
+class YouTube8MSource(TFRecordSource):
+    """Reads either level, whichever the files hold. The label is a 0/1 vector of `classes`."""
+
+    def __init__(self, files: Paths, *, classes: int = 3862, max_corrupt_records: int = 0) -> None:
+        super().__init__(files, label=_LABEL, max_corrupt_records=max_corrupt_records)
+        self._classes = checks.whole("YouTube8MSource.classes", classes)
+
+    def read(self, indices: np.ndarray) -> Rows:
+        features = self._opened().read(indices)
+        ids, counts = features.pop(_LABEL), features.pop(_LABEL + LENGTH_SUFFIX)
+        rows, places = np.nonzero(np.arange(ids.shape[1]) < counts[:, None])
+        labels = np.zeros((len(ids), self._classes), np.uint8)
+        labels[rows, ids[rows, places]] = 1
+        return features, labels
+
+    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+        first = inspection.entries(self._first_batch(files), 0)
+        frames = any(entry.steps is not None for entry in first.values())
+        return {**(_FRAMES if frames else _VIDEO), _LABEL: _LABEL_IDS}
+
+    def _schema(
+        self, features: dict[str, Feature], label: Feature | None, notes: dict[str, Any]
+    ) -> Schema:
+        return Schema(features=features, label=Feature(dtype="uint8", shape=(self._classes,)))
+
+    def _stored_label(self, files: list[File], schema: Schema) -> Feature:
+        return _LABEL_IDS
+
+    def _check_labels(self, schema: Schema, notes: dict[str, Any]) -> None:
+        if schema.label and schema.label.shape:
+            self._classes = schema.label.shape[0] or self._classes
+        low, high = notes.get("label_range", (0, 0))
+        if low < 0 or high >= self._classes:
+            raise DataError(
+                f"{', '.join(self._patterns)} has labels from {low} to {high}, and the run has "
+                f"{self._classes} classes. Start a run with YouTube8MSource.classes set to the "
+                "size of that release's vocabulary."
+            )
