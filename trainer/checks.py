@@ -84,6 +84,10 @@ def listed(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
+def sizes(name: str, value: Any) -> list[int]:
+    return [whole(f"An entry of {name}", size) for size in listed(name, value)]
+
+
 def patterns(name: str, value: Any) -> list[re.Pattern[str]]:
     """One regular expression, or a list of them."""
     try:

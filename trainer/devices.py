@@ -53,7 +53,7 @@ class Devices:
         json_file: str | os.PathLike[str] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _setting_names()}
-        loaded = _load(os.fspath(json_file)) if json_file is not None else {}
+        loaded = _load(checks.path("Devices.json_file", json_file)) if json_file is not None else {}
         self._settings = {
             name: value for name, value in [*loaded.items(), *given.items()] if value is not None
         }
@@ -61,9 +61,11 @@ class Devices:
             checks.boolean(f"Devices.{name}", self._settings.get(name, False))
         self._config("worker", 1)
 
-    @property
-    def _xla(self) -> bool | None:
-        return self._settings.get("xla")
+    def _changed(self, changes: Mapping[str, Any]) -> "Devices":
+        """These settings, with a role's own on top."""
+        path = changes.get("json_file")
+        loaded = _load(checks.path("Devices.json_file", path)) if path is not None else {}
+        return Devices(**{**self._settings, **loaded, **changes, "json_file": None})
 
     def _config(self, job: str, local_tasks: int) -> tf.compat.v1.ConfigProto:
         """The ConfigProto for a task of `job` that shares its machine's CPUs with others."""

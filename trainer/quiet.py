@@ -18,12 +18,10 @@ def import_tensorflow() -> None:
         return
     os.environ.setdefault(_LEVEL_VARIABLE, "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    if os.environ[_LEVEL_VARIABLE] == "0":
-        import tensorflow
-    else:
-        # Some notices are written to the descriptor before any log level is read.
-        with _held_stderr(), warnings.catch_warnings(action="ignore"):
-            import tensorflow  # noqa: F401
+    # Some notices are written to the descriptor before any log level is read.
+    held = _held_stderr() if os.environ[_LEVEL_VARIABLE] != "0" else contextlib.nullcontext()
+    with held, _keras_deferred(), warnings.catch_warnings(action="ignore"):
+        import tensorflow  # noqa: F401
 
 
 @contextlib.contextmanager
@@ -38,6 +36,17 @@ def quiet_tensorflow() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _keras_deferred() -> Iterator[None]:
+    """TensorFlow tries to preload Keras, which doubles its import. `tf.keras` loads it on use."""
+    blocked = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if blocked:
+            del sys.modules["keras"]
 
 
 @contextlib.contextmanager

@@ -7,10 +7,12 @@ import uuid
 
 from absl import flags as absl_flags
 
+from trainer import config
 from trainer.cli import flags
 from trainer.errors import ConfigError
 from trainer.launchers.deployment import Deployment, parse_resources, parse_volumes
 
+SHARED = flags.WHOLE_JOB
 _FORMATS = ("kubernetes", "tfjob", "compose", "slurm")
 
 FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", _FORMATS, "The platform to print for.")
@@ -28,8 +30,6 @@ _log = logging.getLogger(__name__)
 
 
 def run() -> None:
-    from trainer import config
-
     job = flags.job_spec()
     deployment = Deployment(
         job=job,

@@ -54,7 +54,7 @@ class Scorer:
             del self._config.device_filters[:]
             self._config.experimental.ClearField("collective_group_leader")
         self._session: Any = None
-        self._handles: list[tuple[bytes, ...]] = []
+        self._handles: list[tuple[str, ...]] = []
         self._graph = tf.Graph()
         self._graph.seed = settings.seed
         with self._graph.as_default(), tf.device(device):

@@ -170,17 +170,16 @@ class Resident:
 
         self._release = tf.while_loop(lambda index: index < tf.size(self._doomed), delete, [0])
 
-    def hold(self, session: Any) -> tuple[bytes, ...]:
+    def hold(self, session: Any) -> tuple[str, ...]:
         """Dequeues an element, keeps it in the session, and returns its handle."""
-        # Session.run wraps these fetches in TensorHandle objects, which build their deleters
-        # late and fail under a finalized graph. Fetching copies of the names avoids the wrapper,
-        # and running the ops as targets would not keep the tensors.
-        return tuple(session.run(self._hold))
+        # A TensorHandle builds its deleter on first use, which fails under a finalized graph.
+        # Taking the raw name turns that off, and leaves the deleting to `release`.
+        return tuple(handle.get_raw_handle() for handle in session.run(self._hold))
 
-    def feed(self, handle: tuple[bytes, ...]) -> dict[tf.Tensor, Any]:
+    def feed(self, handle: tuple[str, ...]) -> dict[tf.Tensor, Any]:
         return {self._handle: np.array(handle, object)}
 
-    def release(self, session: Any, handles: Iterable[tuple[bytes, ...]]) -> None:
+    def release(self, session: Any, handles: Iterable[tuple[str, ...]]) -> None:
         """Frees any number of held elements in one run."""
         names = [name for handle in handles for name in handle]
         session.run(self._release, {self._doomed: np.array(names, object)})

@@ -25,7 +25,7 @@ class SummaryOps:
         self._rate = self._optimizer._rate(self._step)
         batch = updates.peek_batch()
         self.images, self.rows = [], {}
-        with tf.name_scope(None):
+        with v1.get_default_graph().name_scope(None):
             for name, values in batch.features.items():
                 if (images := _as_images(name, values[:_SAMPLES])) is not None:
                     self.images.append(v1.summary.image(f"input/{name}", images, _SAMPLES, []))

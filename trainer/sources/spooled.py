@@ -1,4 +1,4 @@
-"""What TFRecord and .npz sources share: files decoded once into a spool, and a label among them."""
+"""What TFRecord, .npz and IDX sources share: files decoded once into a spool, and a label among them."""
 
 import dataclasses
 import logging
@@ -34,6 +34,9 @@ class SpooledSource(Source):
         self._spool: Spool | None = None
         self._class_ids: dict[bytes, int] | None = None
 
+    def _files(self) -> list[File]:
+        return data_files.find(self._patterns, self._suffixes)
+
     def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
         """The stored columns, with the label under its own name."""
         raise NotImplementedError
@@ -61,7 +64,7 @@ class SpooledSource(Source):
         return self._opened().locality()
 
     def _describe(self) -> Schema:
-        files = data_files.find(self._patterns, self._suffixes)
+        files = self._files()
         columns = self._infer(files)
         features = {name: column for name, column in columns.items() if name != self._label}
         if not features:
@@ -99,7 +102,7 @@ class SpooledSource(Source):
                 f"The run trains on a table, which {self._name} cannot match. Use TableSource "
                 "for the evaluation data too."
             )
-        files = data_files.find(self._patterns, self._suffixes)
+        files = self._files()
         columns = dict(schema.features)
         if self._label and schema.label:
             columns[self._label] = self._stored_label(files, schema)

@@ -13,10 +13,6 @@ from trainer.updates.synchronous import Synchronous
 _RULES = {"async": Asynchronous, "sync": Synchronous, "allreduce": AllReduce}
 
 
-def default_ps_tasks(mode: str | None) -> int:
-    return 0 if mode == "allreduce" else 1
-
-
 def choose(mode: str | None, topology: Topology) -> tuple[str, Any]:
     """The rule's name and class. In one process, all modes are the same thing."""
     if mode is not None:
@@ -24,7 +20,7 @@ def choose(mode: str | None, topology: Topology) -> tuple[str, Any]:
     if not topology.is_distributed:
         return "one process", Local
     mode = mode or ("async" if topology.ps else "allreduce")
-    if bool(topology.ps) != bool(default_ps_tasks(mode)):
+    if bool(topology.ps) == (mode == "allreduce"):
         raise ConfigError(
             "Trainer.mode is 'allreduce', which uses no ps tasks. Remove them, or use 'sync'."
             if topology.ps

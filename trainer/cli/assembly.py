@@ -1,0 +1,59 @@
+"""Builds the Trainer that a command needs, from the flags or from a run's saved config."""
+
+import os
+from typing import Any
+
+from trainer import storage
+from trainer.cli import flags
+from trainer.cluster import TaskSpec, Topology
+from trainer.config import ConfigText
+from trainer.discovery import discover
+from trainer.errors import ConfigError
+from trainer.quiet import import_tensorflow
+from trainer.run_dir import RunDir
+
+
+def from_flags(text: ConfigText) -> tuple[Any, Any]:
+    """This task's Trainer, and its Config."""
+    cluster, task = discover(
+        job=flags.JOB.value,
+        task=flags.TASK.value,
+        master_host=flags.MASTER_HOST.value,
+        worker_hosts=flags.WORKER_HOSTS.value,
+        ps_hosts=flags.PS_HOSTS.value,
+        environ=os.environ,
+    )
+    # A bad cluster is refused before the seconds that TensorFlow takes to load.
+    topology, train_dir = Topology(cluster, task), flags.train_dir()
+    config = _load(text, [])
+    if cluster:
+        cluster = {}
+        for member, address in topology.addresses.items():
+            cluster.setdefault(member.type, {})[member.index] = address
+    return config.trainer(cluster, task, train_dir), config
+
+
+def from_run(task: TaskSpec) -> Any:
+    """A Trainer for an existing run. Gin flags are applied on top of its saved config."""
+    run_dir = RunDir(flags.train_dir())
+    run_dir.require_record()
+    saved = [path for path in [run_dir.join("config.gin")] if storage.exists(path)]
+    if not saved and not flags.GIN_FILES.value:
+        raise ConfigError(
+            f"{run_dir.path} has no config.gin, as when a run is started from Python. Give "
+            "--gin_file, or call Trainer.evaluate() or Trainer.export()."
+        )
+    text = ConfigText([*saved, *flags.GIN_FILES.value], flags.bindings())
+    folders = [folder for folder in run_dir.read("folders") or [] if os.path.isdir(folder)]
+    # Paths in the saved config are relative to where the run was started.
+    if folders and not (flags.GIN_FILES.value or flags.GIN_BINDINGS.value):
+        folders.append(os.getcwd())
+        os.chdir(folders[0])
+    return _load(text, folders).trainer(None, task, run_dir.path)
+
+
+def _load(text: ConfigText, folders: list[str]) -> Any:
+    import_tensorflow()
+    from trainer.config.loading import Config
+
+    return Config(text, folders)

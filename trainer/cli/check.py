@@ -1,0 +1,14 @@
+"""Validates the cluster, config, devices, data, model and storage, and trains nothing."""
+
+from trainer.cli import assembly, flags
+
+SHARED = flags.ONE_TASK
+
+
+def run() -> None:
+    trainer, config = assembly.from_flags(flags.config_text())
+    from trainer.preflight import inspect
+
+    for subject, finding in inspect(trainer, config.operative, flags.START_NEW_MODEL.value):
+        print(f"{subject:<9}{finding}", flush=True)
+    print("Everything is in order.")

@@ -1,0 +1,58 @@
+"""Scores a checkpoint on the whole evaluation set, and prints one JSON object."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from absl import flags as absl_flags
+
+from trainer.cli import assembly, flags
+from trainer.cluster import TaskSpec
+from trainer.errors import ConfigError, PeerLost
+from trainer.result import metrics_to_json
+from trainer.run_dir import RunDir
+
+SHARED = (flags.TRAIN_DIR, flags.CHECKPOINT, *flags.GIN)
+FOLLOW = absl_flags.DEFINE_bool("follow", False, "Scores each new checkpoint until the job ends.")
+_POLL_SECS = 0.2
+
+
+def run() -> None:
+    if FOLLOW.value and flags.CHECKPOINT.present:
+        raise ConfigError("--follow always takes the newest checkpoint. Drop --checkpoint.")
+    trainer = assembly.from_run(TaskSpec("evaluator"))
+    if FOLLOW.value:
+        _follow(trainer)
+    else:
+        _print(trainer.evaluate(flags.CHECKPOINT.value))
+
+
+def _print(scores: Mapping[str, float]) -> None:
+    print(json.dumps(metrics_to_json(scores)), flush=True)
+
+
+def _follow(trainer: Any) -> None:
+    from trainer.checkpoints.catalog import Catalog
+    from trainer.evaluation.reviewer import Reviewer
+    from trainer.quiet import quiet_tensorflow
+
+    run_dir = RunDir(trainer.train_dir)
+    catalog = Catalog(run_dir.path, trainer.config)
+    patience = trainer._settings.startup_timeout_secs
+    scored, progress, heard = None, None, time.monotonic()
+    with quiet_tensorflow():
+        reviewer = Reviewer(trainer._settings, run_dir, catalog)
+        while True:
+            finished = run_dir.result()
+            step = max(catalog.steps(), default=0)
+            if step and step != scored and (scores := reviewer.try_score(step, lambda: None)):
+                scored = step
+                _print({"step": step, **scores})
+            if finished:
+                return
+            if progress != (progress := run_dir.read("progress")):
+                heard = time.monotonic()
+            if time.monotonic() - heard > patience:
+                raise PeerLost(f"Nothing has trained in {run_dir.path} for {patience:g} s. Resume it.")
+            time.sleep(_POLL_SECS)

@@ -1,0 +1,109 @@
+"""The flags that several commands share. Flags say who and where; gin says what to train."""
+
+import os
+from collections.abc import Sequence
+
+from absl import flags
+
+from trainer import storage
+from trainer.config import ConfigText, binding_from_flag
+from trainer.config.text import DEFAULT_FILE
+from trainer.errors import ConfigError, suggestion
+from trainer.launchers.command import JobSpec
+
+JOB = flags.DEFINE_string("job", None, "This task's job: master (or chief), worker, ps or evaluator.")
+TASK = flags.DEFINE_integer("task", None, "This task's index in its job.")
+MASTER_HOST = flags.DEFINE_string("master_host", None, "The master's host:port, if not worker 0.")
+WORKER_HOSTS = flags.DEFINE_string(
+    "worker_hosts", None, "host:port,... With no hosts, TF_CONFIG or Slurm gives the cluster."
+)
+PS_HOSTS = flags.DEFINE_string("ps_hosts", None, "The parameter servers' host:port,...")
+TRAIN_DIR = flags.DEFINE_string(
+    "train_dir", None, "The run's directory. An existing run resumes. Default: runs/CONFIG_NAME."
+)
+START_NEW_MODEL = flags.DEFINE_bool("start_new_model", False, "Sets the run aside and starts over.")
+GIN_FILES = flags.DEFINE_multi_string(
+    "gin_file", [], f"A path or a shipped config. Repeatable; later wins. Default: {DEFAULT_FILE}."
+)
+GIN_BINDINGS = flags.DEFINE_multi_string(
+    "gin_bindings", [], "An override, like 'A.b=1'. Also written --gin.A.b=1 or --gin.MACRO=text."
+)
+WORKERS = flags.DEFINE_integer("workers", 1, "Training tasks, the master included.", lower_bound=1)
+PS = flags.DEFINE_integer("ps", None, "Parameter servers. Default: 1, or 0 under allreduce.", 0)
+EVALUATOR = flags.DEFINE_bool("evaluator", False, "Adds a task that evaluates checkpoints.")
+MAX_RESTARTS = flags.DEFINE_integer("max_restarts", 25, "How often a task may restart.", 0)
+CHECKPOINT = flags.DEFINE_string("checkpoint", "latest", "Which one: latest, best or a step.")
+
+GIN = (GIN_FILES, GIN_BINDINGS)
+ONE_TASK = (JOB, TASK, MASTER_HOST, WORKER_HOSTS, PS_HOSTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
+WHOLE_JOB = (WORKERS, PS, EVALUATOR, MAX_RESTARTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
+
+
+def parse(arguments: Sequence[str], command: str, accepted: Sequence[str]) -> None:
+    def unknown(name: str) -> ConfigError:
+        return ConfigError(
+            f"{command} has no flag --{name}. See `python -m trainer {command} --help`."
+            + suggestion(name, accepted)
+        )
+
+    flags.FLAGS.unparse_flags()
+    try:
+        _, *extra = flags.FLAGS(["trainer", *_expand_gin_flags(arguments)])
+    except flags.UnrecognizedFlagError as error:
+        raise unknown(error.flagname) from None
+    except flags.Error as error:
+        raise ConfigError(f"{error}. See `python -m trainer {command} --help`.") from None
+    if extra:
+        raise ConfigError(
+            f"{extra[0]!r} is not a flag. Put the command first, write flags as --name=value, "
+            "and quote a pattern so that the shell leaves it alone."
+        )
+    for name in flags.FLAGS:
+        if flags.FLAGS[name].present and name not in accepted:
+            raise unknown(name)
+
+
+def bindings() -> list[str]:
+    return [binding_from_flag(text) for text in GIN_BINDINGS.value]
+
+
+def config_text() -> ConfigText:
+    return ConfigText(GIN_FILES.value, bindings())
+
+
+def train_dir() -> str:
+    if TRAIN_DIR.value == "":
+        raise ConfigError("--train_dir is empty. Give a folder.")
+    name = os.path.basename((GIN_FILES.value or [DEFAULT_FILE])[-1]).removesuffix(".gin")
+    path = os.path.expanduser(TRAIN_DIR.value or os.path.join("runs", name))
+    storage.check_scheme(path)
+    return path
+
+
+def job_spec() -> JobSpec:
+    mode = config_text().value("Trainer.mode")
+    return JobSpec(
+        workers=WORKERS.value,
+        ps=int(mode != "allreduce") if PS.value is None else PS.value,
+        evaluator=EVALUATOR.value,
+        train_dir=train_dir(),
+        gin_files=GIN_FILES.value,
+        gin_bindings=bindings(),
+        start_new_model=START_NEW_MODEL.value,
+    )
+
+
+def _expand_gin_flags(arguments: Sequence[str]) -> list[str]:
+    """Rewrites --gin.NAME=VALUE in place, so that all overrides keep their order."""
+    expanded, remaining = [], iter(arguments)
+    for argument in remaining:
+        if argument.startswith("--gin."):
+            binding = argument.removeprefix("--gin.")
+            if "=" not in binding:
+                value = next(remaining, "--")
+                if value.startswith("--"):
+                    raise ConfigError(f"{argument} has no value. Write {argument}=VALUE.")
+                binding += f"={value}"
+            argument = f"--gin_bindings={binding}"
+        expanded.append(argument)
+    return expanded

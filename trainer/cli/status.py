@@ -1,0 +1,63 @@
+"""Shows a run's progress and speed, and each task's health."""
+
+import time
+
+from trainer.cli import flags
+from trainer.coordination.heartbeat import Beat, period_secs, read_beats
+from trainer.errors import ConfigError
+from trainer.reporting.progress import Progress
+from trainer.result import describe_metrics
+from trainer.run_dir import RunDir
+
+SHARED = (flags.TRAIN_DIR,)
+
+
+def run() -> None:
+    run_dir = RunDir(flags.train_dir())
+    run_dir.check_format()
+    earlier = {beat.task: beat for beat in read_beats(run_dir)}
+    if not earlier:
+        run_dir.require_record()
+    # Two looks tell life from death with no common clock.
+    if any(beat.code is None for beat in earlier.values()):
+        time.sleep(3 * period_secs(run_dir))
+    beats = read_beats(run_dir)
+    if not beats:
+        raise ConfigError(f"{run_dir.path} has no record of any task. Run the job first.")
+    newest = max(beats, key=lambda beat: (beat.is_master, beat.time))
+    beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
+    alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
+    print(f"{run_dir.path}: {_verdict(run_dir, bool(alive))}")
+    if progress := Progress.read(run_dir):
+        result = run_dir.result()
+        if result:
+            progress.steps_per_second = 0
+        speed = f", {result.examples_per_second:,.0f} examples/s" if result else ""
+        print(progress.line() + speed)
+        print(
+            f"{sum(beat.restarts for beat in read_beats(run_dir))} restarts, "
+            f"{progress.steps_redone:,} steps redone, goodput {progress.goodput:.0%}"
+        )
+        if result and result.metrics:
+            print(describe_metrics(result.metrics))
+    print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
+    for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
+        name = beat.task + " (master)" * beat.is_master
+        step = "" if beat.step is None else f"{beat.step:,}"
+        health = _health(beat, beat.task in alive)
+        print(f"{name:<22}{beat.pid:>8}{step:>12}{beat.restarts:>10}  {health}")
+
+
+def _verdict(run_dir: RunDir, is_running: bool) -> str:
+    if run_dir.result():
+        return "finished"
+    if is_running:
+        return "running"
+    failure = run_dir.read("failure")
+    return f"failed in {failure['task']}: {failure['message']}" if failure else "stopped"
+
+
+def _health(beat: Beat, is_alive: bool) -> str:
+    if beat.code is not None:
+        return f"exited with {beat.code}"
+    return beat.state if is_alive else f"silent for {max(time.time() - beat.time, 0):,.0f} s"

@@ -1,0 +1,37 @@
+"""Runs one task of a cluster or, with no cluster, the whole job."""
+
+import hashlib
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from trainer.cli import assembly, flags
+
+SHARED = flags.ONE_TASK
+
+
+def run() -> None:
+    started = time.time()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _leave)
+    text = flags.config_text()
+    trainer, config = assembly.from_flags(text)
+    from trainer.settings import Invocation
+
+    invocation = Invocation(
+        started=started,
+        environ=os.environ,
+        start_new_model=flags.START_NEW_MODEL.value,
+        config_digest=hashlib.sha256(text.text.encode(errors="replace")).hexdigest(),
+        folders=config.folders,
+        operative_config=config.operative,
+    )
+    trainer._run(invocation)
+
+
+def _leave(number: int, frame: Any) -> None:
+    """Before the job is joined there is nothing to save. A container's first process needs this."""
+    sys.stderr.flush()
+    os._exit(128 + number)

@@ -1,0 +1,112 @@
+"""Registers the public names with gin, builds a Trainer, and records the operative config."""
+
+import copy
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+
+import trainer
+from trainer.cluster import TaskSpec, Topology
+from trainer.config import audit
+from trainer.config.text import ConfigText
+from trainer.errors import ConfigError, DataError, TrainerError
+
+_NOT_CONFIGURABLE = {
+    *("BatchQueue", "Context", "Feature", "Hook", "Metric", "Model", "Report", "Result"),
+    *("Schema", "Source", "TaskSpec", "ConfigError", "DataError", "TrainerError"),
+}
+_FROM_FLAGS = ["cluster", "task", "train_dir"]
+
+
+@functools.cache
+def _register() -> dict[str, Any]:
+    # Unlike the decorator, this leaves direct calls from Python alone.
+    return {
+        name: gin.external_configurable(
+            getattr(trainer, name),
+            module="trainer",
+            denylist=_FROM_FLAGS if name == "Trainer" else None,
+        )
+        for name in trainer.__all__
+        if name not in _NOT_CONFIGURABLE
+    }
+
+
+class Config:
+    """Gin's state is global, so a process has one of these."""
+
+    def __init__(self, text: ConfigText, folders: Sequence[str] = ()) -> None:
+        self._text = text
+        self._classes = _register()
+        self.folders = list(dict.fromkeys([os.getcwd(), *folders, *text.folders]))
+        sys.path[:0] = self.folders
+        for module, place in text.imports.items():
+            self._import(module, place)
+        audit.check_names(text)
+        gin.clear_config()
+        try:
+            gin.parse_config(text.text)
+        except (ValueError, SyntaxError, ImportError, AttributeError, NameError) as error:
+            raise ConfigError(f"The gin config cannot be used: {error}") from None
+        self._operative: str | None = None
+
+    def trainer(self, cluster: Any, task: TaskSpec, train_dir: str) -> Any:
+        topology = Topology(cluster, task)
+        job = "worker" if topology.is_master else topology.task.type
+        try:
+            bound = gin.get_bindings("trainer.Trainer", resolve_references=False).get("devices")
+            common = copy.deepcopy(bound) or self._classes["Devices"]()
+            # Every task checks every role's settings, so that all of them refuse a bad one.
+            for role in audit.ROLES:
+                _for_roles(common, [role])
+            devices = _for_roles(common, [job, *["master", "chief"] * topology.is_master])
+            return self._classes["Trainer"](cluster, task, train_dir, devices=devices)
+        except TrainerError as error:
+            # Gin appends the chain of calls to a copy of the exception.
+            kind = DataError if isinstance(error, DataError) else ConfigError
+            raise kind(str(error).split("\n  In call to")[0]) from None
+        except (TypeError, ValueError, RuntimeError, OSError, RecursionError) as error:
+            words = " ".join(str(error).split("\n  In call to")[:2])
+            raise ConfigError(
+                f"The gin config cannot be built: {' '.join(words.split())[:600]}. Check that "
+                "binding's name and value."
+            ) from None
+
+    def operative(self) -> str:
+        """Call this once the model is built. It refuses bindings that nothing has used."""
+        if self._operative is None:
+            lines = [
+                f"{binding.name} = {gin.query_parameter(binding.name)!r}"
+                for binding in self._text.bindings
+                if audit.is_per_role(binding) or binding.name.endswith("Trainer.devices")
+            ]
+            audit.check_used(self._text)
+            roles = "".join(f"{line}\n" for line in dict.fromkeys(lines))
+            self._operative = gin.operative_config_str() + (roles and f"\n# Devices by role:\n{roles}")
+        return self._operative
+
+    def _import(self, module: str, place: str) -> None:
+        if module.startswith("__gin__"):
+            raise ConfigError(
+                f"{place} asks for gin's dynamic registration, which is not supported. Mark your "
+                "classes with @gin.configurable, and import their module."
+            )
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"{place} imports {module}, but there is no module {error.name!r}. Install it, or "
+                f"put it in {' or '.join(self.folders)}."
+            ) from None
+
+
+def _for_roles(devices: Any, roles: Sequence[str]) -> Any:
+    for role in roles:
+        changes = gin.get_bindings(f"{role}/trainer.Devices", inherit_scopes=False)
+        devices = devices._changed(changes) if changes and hasattr(devices, "_changed") else devices
+    return devices

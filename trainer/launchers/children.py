@@ -1,0 +1,126 @@
+"""Starts tasks on this machine as children that cannot outlive their launcher."""
+
+import contextlib
+import ctypes
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from trainer.errors import ConfigError
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+# Below the ports that the kernel hands to outgoing connections.
+_PORTS = range(20000, 32000)
+
+
+def reserve_port() -> socket.socket:
+    """A bound socket, which keeps other launchers off its port while a task restarts."""
+    for port in random.SystemRandom().sample(_PORTS, 500):
+        holder = socket.socket()
+        try:
+            holder.bind(("127.0.0.1", port))
+        except OSError:
+            holder.close()
+            continue
+        # From here on, a server that sets this option too may listen on the port.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return holder
+    raise ConfigError(f"No port from {_PORTS.start} to {_PORTS.stop} is free. Free a few.")
+
+
+class Child:
+    """`python -m trainer` with these arguments, in a process group of its own.
+
+    With `fork`, it is a copy of this process, which spares it seconds of importing TensorFlow. That
+    is safe only while this process has run no op and opened no remote file.
+    """
+
+    def __init__(
+        self, name: str, arguments: Sequence[str], environ: Mapping[str, str], log: str, fork: bool
+    ) -> None:
+        self.code: int | None = None
+        launcher = os.getpid()
+        with open(log, "ab") as output:
+            if not fork:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", "trainer", *arguments],
+                    env=environ,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    preexec_fn=lambda: _detach(name, launcher),
+                )
+                self.pid = self._process.pid
+                return
+            sys.stdout.flush()
+            sys.stderr.flush()
+            # A signal that arrives before the child has dropped our handlers must wait for that.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+            self.pid = os.fork()
+            if not self.pid:
+                _become_task(name, launcher, arguments, environ, output.fileno())
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def poll(self) -> int | None:
+        """The exit code, with 128 added to a signal's number."""
+        if self.code is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                code = os.waitstatus_to_exitcode(status)
+                self.code = code if code >= 0 else 128 - code
+                # Ends whatever the user's code started.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.pid, signal.SIGKILL)
+        return self.code
+
+    def is_stopped(self) -> bool:
+        options = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+        with contextlib.suppress(ChildProcessError, AttributeError):
+            return os.waitid(os.P_PID, self.pid, options) is not None
+        return False
+
+    def send(self, number: int) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+
+def _detach(name: str, launcher: int) -> None:
+    os.setsid()
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc.prctl(_PR_SET_NAME, name.encode())
+    if os.getppid() != launcher:
+        os._exit(1)
+
+
+def _become_task(
+    name: str, launcher: int, arguments: Sequence[str], environ: Mapping[str, str], log: int
+) -> NoReturn:
+    try:
+        import numpy as np
+
+        from trainer import cli
+
+        _detach(name, launcher)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        os.environ.clear()
+        os.environ.update(environ)
+        np.random.seed()
+        cli.main(arguments)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

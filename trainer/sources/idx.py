@@ -1,0 +1,139 @@
+"""Arrays in the IDX format of MNIST and Fashion-MNIST, gzipped or not."""
+
+import contextlib
+import gzip
+import math
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trainer import checks, storage
+from trainer.errors import ConfigError, DataError
+from trainer.schema import Feature
+from trainer.sources import files as data_files
+from trainer.sources.files import File
+from trainer.sources.spool import Chunk
+from trainer.sources.spooled import SpooledSource
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_PREFIXES = {"train": ("train",), "eval": ("t10k", "test")}
+_CHUNK_BYTES = 8 << 20
+MAX_ROW_BYTES = 256 << 20
+
+
+class IdxSource(SpooledSource):
+    """The feature `pixels`, and its labels.
+
+    Give a `folder` that has MNIST's file names and the `split`, or else `images` and `labels`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        split: str = "train",
+        *,
+        images: str | os.PathLike[str] | None = None,
+        labels: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if (folder is None) == (images is None):
+            raise ConfigError("IdxSource needs a folder, or else images and labels. Give one.")
+        self._split = checks.choice("IdxSource.split", split, list(_PREFIXES))
+        self._folder = None if folder is None else checks.path("IdxSource.folder", folder)
+        given = [path for path in (self._folder, images, labels) if path is not None]
+        super().__init__(given, "label" if self._folder or labels else None)
+
+    def _files(self) -> list[File]:
+        if self._folder is None:
+            files = super()._files()
+            if len(files) != len(self._patterns):
+                raise DataError("IdxSource takes one file of images and one of labels. Name each.")
+            return files
+        storage.check_scheme(self._folder)
+        names = storage.listdir(self._folder)
+        paths = []
+        for kind in ("images", "labels"):
+            marks = [f"{prefix}-{kind}" for prefix in _PREFIXES[self._split]]
+            found = [name for name in names if any(mark in name.lower() for mark in marks)]
+            found = [name for name in found if not name.startswith(".")]
+            if not found:
+                raise DataError(
+                    f"{self._folder} has no file named like {marks[0]}-idx*-ubyte. Give the folder "
+                    "that holds the four IDX files; Debian's dataset-fashion-mnist puts them in "
+                    "/usr/share/datasets/fashion-mnist."
+                )
+            paths.append(os.path.join(self._folder, found[0]))
+        return data_files.find(paths)
+
+    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+        columns = {}
+        for name, file in zip(("pixels", "label"), files, strict=False):
+            with _opened(file) as (_, dtype, shape):
+                wide = "float32" if dtype.kind == "f" else "int64" if name == "label" else None
+                columns[name] = Feature(dtype=wide or dtype.name, shape=shape[1:])
+        return columns
+
+    def _decode(
+        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Chunk]:
+        found = self._infer(files)
+        for name, feature in columns.items():
+            if name not in found or found[name].shape != feature.shape:
+                raise DataError(
+                    f"{files[0].path} does not give {name} of shape {feature.shape}, as the run "
+                    "needs. Give data that is shaped like the training data."
+                )
+        rows = max(_CHUNK_BYTES // max(math.prod(found["pixels"].shape), 1), 1)
+        readers = [_chunks(file, rows) for file in files]
+        counts = [next(reader) for reader in readers]
+        if len(set(counts)) > 1:
+            raise DataError(
+                f"{files[0].path} has {counts[0]:,} rows, but {files[1].path} has {counts[1]:,}. "
+                "Give the labels that belong to these images."
+            )
+        for arrays in zip(*readers, strict=True):
+            yield dict(zip(found, arrays, strict=True))
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[tuple[BinaryIO, np.dtype, tuple[int, ...]]]:
+    """The stream after its header, and the array's type and shape."""
+    with file.open() as raw:
+        # Browsers unpack a download and keep its name, so the name says nothing.
+        packed = raw.read(2) == b"\x1f\x8b"
+        raw.seek(0)
+        stream: Any = gzip.GzipFile(fileobj=raw) if packed else raw
+        try:
+            magic = stream.read(4)
+            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not magic[3]:
+                raise DataError(f"{file.path} is not an IDX file. Download it again.")
+            shape = tuple(np.frombuffer(_exactly(stream, 4 * magic[3]), ">u4").tolist())
+            dtype = np.dtype(_TYPES[magic[2]])
+            if not 0 < math.prod(shape[1:]) * dtype.itemsize <= MAX_ROW_BYTES:
+                raise DataError(
+                    f"{file.path} has rows of shape {shape[1:]}, and a row may hold from 1 byte "
+                    f"to {MAX_ROW_BYTES >> 20} MiB. Check that the file is whole."
+                )
+            yield stream, dtype, shape
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{file.path} is cut short or damaged ({error}). Download it again.") from None
+
+
+def _chunks(file: File, rows: int) -> Iterator[Any]:
+    """The number of rows, and then the rows."""
+    with _opened(file) as (stream, dtype, (count, *shape)):
+        yield count
+        for start in range(0, count, rows):
+            data = _exactly(stream, min(rows, count - start) * math.prod(shape) * dtype.itemsize)
+            yield np.frombuffer(data, dtype).reshape(-1, *shape)
+        # Reaching the end is what makes gzip check its checksum.
+        if stream.read(1):
+            raise DataError(f"{file.path} holds more than its header's {count:,} rows. Write it again.")
+
+
+def _exactly(stream: BinaryIO, size: int) -> bytes:
+    if len(data := stream.read(size)) < size:
+        raise EOFError("it ends before its header says")
+    return data
