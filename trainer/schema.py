@@ -36,7 +36,7 @@ class Column:
     these are 0 for a missing value. An "id" is kept when it is below `limit`, and otherwise becomes
     `limit`. The "label" and a column to "ignore" give no feature.
 
-    `format` is how cells are written: a number's unit, a date's pattern or a list's separator.
+    `format` is how cells are written: a date's pattern or a list's separator.
     """
 
     name: str

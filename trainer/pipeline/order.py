@@ -65,7 +65,7 @@ class RowOrder:
         return np.where(slot < whole, (slot * stride + key) % whole, slot) * size + offset
 
 
-def _mix(values: np.ndarray, key: int) -> np.ndarray:
+def scramble(values: np.ndarray, key: int) -> np.ndarray:
     """The SplitMix64 finaliser: a one-to-one scramble of 64-bit integers."""
     values = values + np.uint64(key * 0x9E3779B97F4A7C15 % 2**64)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -76,7 +76,7 @@ def _mix(values: np.ndarray, key: int) -> np.ndarray:
 def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
     """Where a keyed permutation of range(size) sends `places`."""
     if size <= _PAGE:
-        return np.argsort(_mix(np.arange(size, dtype=np.uint64), key))[places]
+        return np.argsort(scramble(np.arange(size, dtype=np.uint64), key))[places]
     # A Feistel network permutes a power of four; results past `size` go through it again.
     half = np.uint64(((size - 1).bit_length() + 1) // 2)
     mask = np.uint64((1 << int(half)) - 1)
@@ -85,7 +85,7 @@ def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask
         for turn in range(4):
-            left, right = right, left ^ (_mix(right, 4 * key + turn) & mask)
+            left, right = right, left ^ (scramble(right, 4 * key + turn) & mask)
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= size]
     return result.astype(np.int64)

@@ -1,0 +1,161 @@
+"""Rows from CSV, TSV and Parquet files."""
+
+import codecs
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer import checks
+from trainer.errors import ConfigError, DataError
+from trainer.pipeline.order import scramble
+from trainer.schema import Schema
+from trainer.sources import files as data_files
+from trainer.sources.base import Locality, Rows, Source
+from trainer.sources.files import File, Paths
+from trainer.sources.spool import Spool, open_spool
+
+_log = logging.getLogger(__name__)
+_TYPES = ("number", "category", "list", "date", "id", "ignore")
+_SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
+_HELD_OUT = 5
+
+
+class TableSource(Source):
+    """A table in one file or many. What is not set is inferred; docs/tables.md has the rules.
+
+    With `split="train"` or `"eval"`, it is that part of a data set whose evaluation rows are
+    `eval_files` or, with none, a fixed fifth of `files`.
+    """
+
+    def __init__(
+        self,
+        files: Paths,
+        *,
+        label: str | int | None = None,
+        split: str | None = None,
+        eval_files: Paths | None = None,
+        task: str | None = None,
+        types: Mapping[str | int, str] | None = None,
+        missing: Sequence[str] = (),
+        max_vocabulary: int = 50_000,
+        hash_buckets: int | None = None,
+        separator: str | None = None,
+        header: bool | None = None,
+        skip_lines: int | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
+    ) -> None:
+        self._patterns = data_files.patterns("TableSource.files", files)
+        self._part = split and checks.choice("TableSource.split", split, ("train", "eval"))
+        if eval_files is not None:
+            held_out = data_files.patterns("TableSource.eval_files", eval_files)
+            self._patterns, self._part = held_out if split == "eval" else self._patterns, None
+        if isinstance(label, bool) or not isinstance(label, str | int | None):
+            raise ConfigError(f"TableSource.label is {label!r}. Give a name or a position.")
+        if not isinstance(types, Mapping | None):
+            raise ConfigError(f"TableSource.types is {types!r}. Give a dict like {{'zip': 'category'}}.")
+        self._choices: dict[str, Any] = {
+            "label": label,
+            "task": task and checks.choice("TableSource.task", task, ("classification", "regression")),
+            "types": {
+                key: checks.choice(f"TableSource.types[{key!r}]", kind, _TYPES)
+                for key, kind in (types or {}).items()
+            },
+            "missing": [str(mark).strip() for mark in checks.listed("TableSource.missing", missing)],
+            "max_vocabulary": checks.whole("TableSource.max_vocabulary", max_vocabulary, 0),
+            "hash_buckets": checks.optional_whole("TableSource.hash_buckets", hash_buckets),
+            "options": _options(separator, header, skip_lines, encoding, decimal, date_format),
+        }
+        self._spool: Spool | None = None
+
+    def __len__(self) -> int:
+        return len(self._opened())
+
+    def read(self, indices: np.ndarray) -> Rows:
+        features = self._opened().read(indices)
+        return features, features.pop(self._label_key)
+
+    def _locality(self) -> Locality | None:
+        return self._opened().locality()
+
+    def _describe(self) -> Schema:
+        # Imported on use, because only tasks that read a table should pay for Arrow's memory.
+        from trainer.sources.tables import inference
+
+        return inference.describe(self._files(), inference.Choices(**self._choices), self._is_used)
+
+    def _bind(self, schema: Schema) -> None:
+        import pyarrow
+
+        from trainer.sources.tables import decoding
+
+        if schema.table is None or schema.label is None:
+            raise ConfigError(
+                "The run does not train on a table, so TableSource cannot match its features. Use "
+                "one kind of source for training and evaluation."
+            )
+        table = dataclasses.replace(schema.table, options=self._choices["options"])
+        schema, files = dataclasses.replace(schema, table=table), self._files()
+        self._label_key = decoding.LABEL
+        self._spool = spool = open_spool(
+            ["TableSource", 1, [file.identity for file in files], self._part, schema.to_json()],
+            {**schema.features, decoding.LABEL: schema.label},  # type: ignore[dict-item]
+            lambda notes: decoding.decode(files, schema, self._is_used, notes),
+        )
+        pyarrow.default_memory_pool().release_unused()
+        if not len(spool):
+            raise DataError(
+                f"{files[0].path} has too few labelled rows{' to hold any out' * bool(self._part)}. "
+                "Give more rows, or separate evaluation data."
+            )
+        for path, notes in spool.notes["files"].items():
+            _log.info("%s: %s.", path, "; ".join(notes))
+        if count := spool.notes["unlabelled"]:
+            _log.warning("Skipped %s rows of %s that have no label.", f"{count:,}", files[0].path)
+
+    def _files(self) -> list[File]:
+        return data_files.find(self._patterns, _SUFFIXES)
+
+    def _opened(self) -> Spool:
+        if self._spool is None:
+            self._bind(self._describe())
+        assert self._spool is not None
+        return self._spool
+
+    def _is_used(self, first: int, count: int) -> np.ndarray:
+        """One row of each five in a row is held out, so a sorted file is split evenly."""
+        if self._part is None:
+            return np.ones(count, bool)
+        group, place = np.divmod(np.arange(first, first + count, dtype=np.uint64), _HELD_OUT)
+        return np.asarray((scramble(group, 1) % _HELD_OUT == place) == (self._part == "eval"))
+
+
+def _options(
+    separator: Any, header: Any, skip_lines: Any, encoding: Any, decimal: Any, date_format: Any
+) -> dict[str, Any]:
+    separator = {"\\t": "\t", "tab": "\t"}.get(str(separator), separator)
+    if separator is not None and not (
+        isinstance(separator, str) and len(separator.encode()) == 1 and separator not in '"\r\n'
+    ):
+        raise ConfigError(f"TableSource.separator is {separator!r}. Give one character, like ';'.")
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except (LookupError, TypeError):
+        raise ConfigError(
+            f"TableSource.encoding is {encoding!r}. Give one that Python knows, like 'shift_jis'."
+        ) from None
+    if date_format is not None and "%" not in str(date_format):
+        raise ConfigError(f"TableSource.date_format is {date_format!r}. Give one like '%d/%m/%Y'.")
+    options = {
+        "separator": separator,
+        "header": None if header is None else checks.boolean("TableSource.header", header),
+        "skip_lines": checks.optional_whole("TableSource.skip_lines", skip_lines, 0),
+        "encoding": encoding,
+        "decimal": decimal and checks.choice("TableSource.decimal", decimal, (".", ",")),
+        "date_format": date_format,
+    }
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,79 @@
+"""Turns a table's files into the features that a schema describes."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from trainer import encoding
+from trainer.schema import Schema
+from trainer.sources.files import File
+from trainer.sources.spool import Chunk, Ragged
+from trainer.sources.tables import cells, labels, values
+from trainer.sources.tables.inference import Selector, batches
+from trainer.sources.tables.reading import Batch
+
+# No feature has this name, since a column's name is trimmed.
+LABEL = " label"
+_DECODERS = 2
+
+
+def decode(
+    files: Sequence[File], schema: Schema, is_used: Selector, notes: dict[str, Any]
+) -> Iterator[Chunk]:
+    """The rows in file order. Batches are encoded in other threads while the next is parsed."""
+    table = schema.table
+    assert table
+    encoder = _Encoder(schema)
+    pending: collections.deque[Future[tuple[Chunk, int]]] = collections.deque()
+    notes.update(unlabelled=0, files={})
+
+    def finished() -> Chunk:
+        chunk, unlabelled = pending.popleft().result()
+        notes["unlabelled"] += unlabelled
+        return chunk
+
+    with ThreadPoolExecutor(_DECODERS, "decoder") as pool:
+        position = 0
+        for batch, places in batches(files, table, [*table.inputs, table.label]):
+            pending.append(pool.submit(encoder.encode, batch, places, is_used(position, len(batch))))
+            position += len(batch)
+            if skipped := [note for note in batch.file.notes if note.startswith("skipped")]:
+                notes["files"][batch.file.path] = skipped
+            if len(pending) > _DECODERS:
+                yield finished()
+        while pending:
+            yield finished()
+
+
+class _Encoder:
+    def __init__(self, schema: Schema) -> None:
+        assert schema.table
+        self._table, self._classes = schema.table, schema.classes
+        words = [column for column in self._table.inputs if column.type in ("category", "list")]
+        self._vocabularies = {column.name: encoding.Vocabulary(column) for column in words}
+
+    def encode(self, batch: Batch, places: dict[str, int], used: np.ndarray) -> tuple[Chunk, int]:
+        """The `used` rows that have a label, and how many had none."""
+        table = self._table
+        targets = labels.encode(batch, places[table.label.name], table, self._classes)
+        kept = used & np.isfinite(targets)
+        chunk: dict[str, Any] = {LABEL: targets[kept]}
+        for column in table.inputs:
+            name, place = column.name, places[column.name]
+            if column.type == "category":
+                words, found = cells.distinct_text(batch.columns[place], table.missing)
+                chunk[name] = self._vocabularies[name].ids(values.fingerprints(words))[found[kept]]
+            elif column.type == "list":
+                written = batch.columns[place].filter(kept)
+                words, lengths = cells.lists(written, column.format, table.missing)
+                ids = self._vocabularies[name].ids(values.fingerprints(words))
+                chunk[name] = Ragged(ids, lengths)
+            elif column.type == "id":
+                chunk[name] = encoding.encode_ids(column, values.raw(batch, place, column, table)[kept])
+            else:
+                numbers = values.raw(batch, place, column, table)[kept]
+                chunk.update(encoding.encode_numbers(column, numbers))
+        return chunk, int(used.sum() - kept.sum())

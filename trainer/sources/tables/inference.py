@@ -1,0 +1,222 @@
+"""Reads the training table once, and describes it as a Schema."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import ConfigError, DataError, suggestion
+from trainer.schema import Column, Feature, Schema, Table
+from trainer.sources.files import File, no_rows
+from trainer.sources.tables import cells, guessing, labels, values
+from trainer.sources.tables.layout import plain_name
+from trainer.sources.tables.reading import Batch, TableFile, open_table
+from trainer.sources.tables.survey import Numbers, Words
+
+_log = logging.getLogger(__name__)
+_COLUMNS_SHOWN = 60
+# With fewer rows than this, a different value in each says little.
+_ROWS_TO_TELL_A_KEY = 50
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What the user has decided. `options` are for reading files."""
+
+    label: str | int | None
+    task: str | None
+    types: Mapping[str | int, str]
+    missing: Sequence[str]
+    max_vocabulary: int
+    hash_buckets: int | None
+    options: Mapping[str, Any]
+
+
+# Which of `count` rows, from a position in all the files, are for training.
+Selector = Callable[[int, int], np.ndarray]
+
+
+def batches(
+    files: Sequence[File], table: Table, needed: Sequence[Column]
+) -> Iterator[tuple[Batch, dict[str, int]]]:
+    """Each batch of each file, and the places of the table's columns in it."""
+    names = [column.name for column in table.columns] if table.has_header else []
+    for file in files:
+        opened = open_table(file, table.options, names)
+        places = values.locate(opened, table, needed)
+        batch = None
+        for batch in opened.batches():
+            yield batch, places
+        if batch is None:
+            raise no_rows(file.path)
+
+
+def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Schema:
+    named = [name for name in (choices.label, *choices.types) if isinstance(name, str)]
+    first = open_table(files[0], choices.options, named)
+    names = values.names_of(first)
+    label = _find("TableSource.label", -1 if choices.label is None else choices.label, names)
+    given = {_find("TableSource.types", key, names): kind for key, kind in choices.types.items()}
+    reasons = {name: "as set" for name, kind in given.items() if kind == "ignore"}
+    if first.has_header and not first.names[0] and names[0] not in (label, *given):
+        reasons[names[0]] = "it has no name, like a row index"
+    kinds = {**dict.fromkeys(reasons, "ignore"), label: "label"}
+    outline = Table(
+        columns=tuple(Column(name=name, type=kinds.get(name, "")) for name in names),
+        rows=0,
+        has_header=first.has_header,
+        missing=(*cells.MISSING, *choices.missing),
+        options=choices.options,
+    )
+    words: set[str] = set()
+    while True:
+        scan = _Scan(outline, choices, {**dict.fromkeys(words, "category"), **given})
+        scan.run(files, is_used)
+        # Numbers at the top of a column, and mostly words further down.
+        if not (misjudged := scan.misjudged() - given.keys()):
+            break
+        words |= misjudged
+    schema = scan.schema(reasons, given)
+    _log.info("%s", _report(schema, first, len(files), reasons, scan.unlabelled))
+    return schema
+
+
+class _Scan:
+    def __init__(self, outline: Table, choices: Choices, types: Mapping[str, str]) -> None:
+        self._outline, self._choices, self._types = outline, choices, types
+        self._label = labels.LabelSurvey(outline.label, outline, choices.task)
+        self._surveys: dict[str, Numbers | Words] = {}
+        self._unusable: set[str] = set()
+        self._rows = self.unlabelled = 0
+
+    def run(self, files: Sequence[File], is_used: Selector) -> None:
+        outline, position = self._outline, 0
+        for batch, places in batches(files, outline, [*outline.inputs, outline.label]):
+            used = is_used(position, len(batch))
+            position += len(batch)
+            place = places[outline.label.name]
+            if not labels.is_usable(batch.columns[place]):
+                raise DataError(f"The label {outline.label.name!r} holds lists. Give another.")
+            labelled = self._label.add(batch, place, used)
+            self.unlabelled += int((~labelled).sum())
+            used = used & labelled
+            self._rows += int(used.sum())
+            for name in (column.name for column in outline.inputs):
+                if survey := self._surveys.get(name) or self._begin(batch, places[name], name):
+                    survey.add(batch, places[name], used)
+        if not self._rows:
+            raise DataError(
+                f"No training row of {files[0].path} has a value in the label column, "
+                f"{outline.label.name!r}. Set TableSource.label, or LABEL in tabular.gin."
+            )
+
+    def misjudged(self) -> set[str]:
+        numeric = {name: s for name, s in self._surveys.items() if isinstance(s, Numbers)}
+        return {name for name, survey in numeric.items() if survey.strays * 9 > survey.count}
+
+    def schema(self, reasons: dict[str, str], given: Mapping[str, str]) -> Schema:
+        """Adds to `reasons` why each further column is ignored."""
+        label, classes = self._label.result()
+        columns = []
+        for name in (column.name for column in self._outline.columns):
+            survey = self._surveys.get(name)
+            if isinstance(survey, Numbers) and survey.stray:
+                raise survey.stray
+            if name != label.name and name not in reasons:
+                if not (survey and survey.count):
+                    reasons[name] = guessing.UNUSABLE if name in self._unusable else "it is empty"
+                elif name not in given and _is_key(survey):
+                    reasons[name] = "nearly every row has a value of its own"
+            if name == label.name:
+                columns.append(label)
+            else:
+                is_input = survey and name not in reasons
+                columns.append(survey.result() if survey and is_input else Column(name=name, type="ignore"))
+        table = dataclasses.replace(self._outline, columns=tuple(columns), rows=self._rows)
+        features = [item for column in table.inputs for item in column.features().items()]
+        if not features:
+            raise DataError(
+                f"The table has no column to train on besides its label, {label.name!r}. Check "
+                "TableSource.separator, and name the columns to use in TableSource.types."
+            )
+        if len(dict(features)) < len(features):
+            raise DataError(
+                "A column has the name of another's feature, ending in _length or /bucket. Rename "
+                "it, or set it to 'ignore' in TableSource.types."
+            )
+        target = Feature(dtype="int64" if classes else "float32")
+        return Schema(features=dict(features), label=target, classes=classes, table=table)
+
+    def _begin(self, batch: Batch, place: int, name: str) -> Numbers | Words | None:
+        column = guessing.guess(batch, place, name, self._types.get(name), self._outline)
+        if column is None:
+            return None
+        if column.type == "ignore":
+            self._unusable.add(name)
+        elif column.type in ("category", "list"):
+            limits = (self._choices.max_vocabulary, self._choices.hash_buckets)
+            self._surveys[name] = Words(column, self._outline, *limits)
+        else:
+            self._surveys[name] = Numbers(column, self._outline)
+        return self._surveys.get(name)
+
+
+def _is_key(survey: Numbers | Words) -> bool:
+    if not isinstance(survey, Words) or survey.column.type != "category":
+        return False
+    return survey.count >= _ROWS_TO_TELL_A_KEY and survey.distinct > 0.9 * survey.count
+
+
+def _find(setting: str, key: str | int, names: list[str]) -> str:
+    if str(key) in names and isinstance(key, str):
+        return key
+    if isinstance(key, int) or key.lstrip("-").isdecimal():
+        if -len(names) <= int(key) < len(names):
+            return names[int(key)]
+        if str(key) not in names:
+            raise ConfigError(
+                f"{setting} has the position {key}, but the table has {len(names)} columns. Count "
+                "from 0, or from -1 for the last."
+            )
+    for name in names:
+        if plain_name(name) == plain_name(str(key)):
+            return name
+    raise ConfigError(
+        f"{setting} names {key!r}, but the table's columns are {', '.join(names[:50])}. Give one "
+        "of them, or a position from 0." + suggestion(str(key), names)
+    )
+
+
+def _report(
+    schema: Schema, first: TableFile, files: int, reasons: Mapping[str, str], unlabelled: int
+) -> str:
+    table = schema.table
+    assert table
+    notes = [f"{table.rows:,} training rows", *first.notes]
+    notes += [f"skipped {unlabelled:,} rows with no label"] * bool(unlabelled)
+    lines = [f"{first.path}{f' and {files - 1} more' * (files > 1)}: {'; '.join(notes)}."]
+    shown = [c for i, c in enumerate(table.columns) if i < _COLUMNS_SHOWN or c.type == "label"]
+    width = max(len(column.name) for column in shown)
+    for column in shown:
+        detail = reasons.get(column.name) or _detail(column, schema)
+        lines.append(f"  {column.name:<{width}}  {column.type:<8}  {detail}")
+    lines += [f"  and {len(table.columns) - len(shown)} more"] * (len(shown) < len(table.columns))
+    return "\n".join([*lines, "To change these, set TableSource.types, label or task."])
+
+
+def _detail(column: Column, schema: Schema) -> str:
+    if column.type == "label":
+        classes = schema.classes or ()
+        listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
+        return f"{schema.task}{f': {listed}' if classes else ''}"
+    if column.type == "id":
+        return f"from 0 to {column.limit - 1:,}"
+    if column.type == "number":
+        buckets = len(column.boundaries) + 1
+        return f"mean {column.mean:.6g}, deviation {column.scale:.6g}, {buckets} buckets"
+    if column.type == "date":
+        return column.format
+    hashed = f", and {column.hash_buckets:,} hash buckets" * (column.hash_buckets > 1)
+    return f"{len(column.vocabulary):,} values{hashed}" + f", split at {column.format!r}" * bool(column.format)

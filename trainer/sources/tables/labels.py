@@ -1,0 +1,99 @@
+"""A table's label: whether it names classes or is a number, and each row's value."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.errors import DataError
+from trainer.schema import Column, Table
+from trainer.sources.spooled import MAX_CLASSES
+from trainer.sources.tables import cells, values
+from trainer.sources.tables.reading import Batch
+from trainer.sources.tables.survey import Numbers
+
+# A label of whole numbers with more values than this is taken for a quantity.
+_MOST_NUMBERED_CLASSES = 20
+
+
+def class_names(batch: Batch, place: int, table: Table) -> tuple[list[str], np.ndarray]:
+    """The distinct labels, in one spelling each and "" for none, and each row's place among them."""
+    words, places = cells.distinct_text(batch.columns[place], table.missing)
+    found, _ = cells.numbers(words, batch.file.decimal(place), table.missing)
+    names = [
+        _spelled(number) if np.isfinite(number) else word.removesuffix(".") or word
+        for word, number in zip(words.to_pylist(), found.tolist(), strict=True)
+    ]
+    return names, places
+
+
+class LabelSurvey:
+    """`task` is "classification", "regression" or None."""
+
+    def __init__(self, column: Column, table: Table, task: str | None) -> None:
+        self._column, self._table, self._task = column, table, task
+        self._numbers = Numbers(column, table)
+        self._counts: collections.Counter[str] | None = collections.Counter()
+
+    def add(self, batch: Batch, place: int, used: np.ndarray) -> np.ndarray:
+        """Which rows have a label. Rows that are not `used` still count towards the classes."""
+        self._numbers.add(batch, place, used)
+        if self._task == "regression" or self._counts is None:
+            return np.isfinite(values.numbers(batch, place, self._column, self._table))
+        names, places = class_names(batch, place, self._table)
+        for name, count in zip(names, np.bincount(places).tolist(), strict=True):
+            self._counts[name] += count
+        del self._counts[""]
+        if len(self._counts) > MAX_CLASSES:
+            if self._task or self._numbers.strays > self._numbers.count:
+                raise DataError(
+                    f"The label {self._column.name!r} has over {MAX_CLASSES:,} different values. "
+                    "Check that it is the label: set TableSource.label, or LABEL in tabular.gin."
+                )
+            self._counts = None
+        return np.array([name != "" for name in names])[places]
+
+    def result(self) -> tuple[Column, tuple[str, ...] | None]:
+        """The label's column, and its classes unless it is a quantity."""
+        counts, numbers, name = self._counts or {}, self._numbers, self._column.name
+        if numbers.stray and numbers.strays * 10 < numbers.count and not self._task:
+            raise numbers.stray
+        is_whole = all(word.lstrip("-").isdecimal() for word in counts)
+        is_few = 0 < len(counts) <= (_MOST_NUMBERED_CLASSES if is_whole else 2)
+        if self._task == "regression" or not (self._task or numbers.strays or is_few):
+            measured = numbers.result()
+            return Column(name=name, type="label", mean=measured.mean, scale=measured.scale), None
+        if len(counts) < 2 or (len(counts) > 50 and len(counts) > 0.9 * sum(counts.values())):
+            found = f"only the value {next(iter(counts))!r}" if len(counts) == 1 else "few repeats"
+            raise DataError(
+                f"The label {name!r} has {found}, so there is nothing to learn. Check that it is "
+                "the label: set TableSource.label, or LABEL in tabular.gin."
+            )
+        return self._column, tuple(sorted(counts, key=str if numbers.strays else float))
+
+
+def encode(batch: Batch, place: int, table: Table, classes: Sequence[str] | None) -> np.ndarray:
+    """Each row's quantity or class number as a float, and NaN for a row with no label."""
+    if classes is None:
+        return values.numbers(batch, place, table.label, table)
+    names, places = class_names(batch, place, table)
+    folded = collections.Counter(name.casefold() for name in classes)
+    ids = {n.casefold(): float(i) for i, n in enumerate(classes) if folded[n.casefold()] == 1}
+    ids.update({"": np.nan, **{name: float(index) for index, name in enumerate(classes)}})
+    found = np.array([ids.get(name, ids.get(name.casefold(), -1.0)) for name in names])[places]
+    if (unknown := found < 0).any():
+        row = int(unknown.argmax())
+        raise DataError(
+            f"{batch.place(row)}, has the label {names[places[row]]!r}, which is none of the "
+            f"training classes {list(classes[:20])}. Correct it, or train on that class too."
+        )
+    return found
+
+
+def is_usable(column: pa.Array) -> bool:
+    return not pa.types.is_nested(column.type)
+
+
+def _spelled(number: float) -> str:
+    return str(int(number)) if number.is_integer() else repr(number)

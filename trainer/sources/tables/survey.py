@@ -1,0 +1,135 @@
+"""Gathers each column's statistics in one pass and in bounded memory."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.errors import DataError
+from trainer.pipeline.order import scramble
+from trainer.schema import Column, Table
+from trainer.sources.tables import cells, values
+from trainer.sources.tables.reading import Batch
+
+# A number with no more values than this gets a bucket for each.
+_FEW_VALUES = 256
+_QUANTILES = 32
+_SAMPLE = 1 << 15
+_SKETCH = 1 << 12
+_MOST_HASH_BUCKETS = 1 << 20
+_MOST_IDS = 2**31 - 2
+
+
+class Numbers:
+    """A survey of a number, a date or an id. `stray` is the first cell that was none."""
+
+    def __init__(self, column: Column, table: Table) -> None:
+        self.column = column
+        self._table = table
+        self.count = self.strays = 0
+        self.stray: DataError | None = None
+        self.distinct: np.ndarray | None = np.empty(0)
+        self._mean = self._squares = self._largest = 0.0
+        self._ranks, self._sample = np.empty(0, np.uint64), np.empty(0)
+
+    def add(self, batch: Batch, place: int, used: np.ndarray) -> None:
+        found, strays = values.try_numbers(batch, place, self.column, self._table)
+        if self.column.type == "id" and (bad := (found % 1 > 0) | (found >= _MOST_IDS)).any():
+            raise DataError(
+                f"{batch.place(int(bad.argmax()))}, has {found[bad][0]:g} in {self.column.name!r}. "
+                f"An id is a whole number below {_MOST_IDS:,}. Make the column a 'category'."
+            )
+        if strays.any():
+            self.strays += int(strays.sum())
+            row = int(strays.argmax())
+            self.stray = self.stray or values.stray_error(batch, place, row, self.column)
+        found = found[used & (np.abs(found) <= np.finfo(np.float32).max)]
+        if len(found):
+            self._largest = max(self._largest, found.max())
+            if self.column.type != "id":
+                self._measure(found)
+            self.count += len(found)
+
+    def result(self) -> Column:
+        if self.column.type == "id":
+            return dataclasses.replace(self.column, limit=int(self._largest) + 1)
+        deviation = math.sqrt(self._squares / max(self.count, 1))
+        if self.distinct is not None:
+            edges = self.distinct[1:] / 2 + self.distinct[:-1] / 2
+        else:
+            # Quantiles of the distinct values too, or a column of mostly zeros would get none.
+            shares = np.linspace(0, 1, _QUANTILES + 1)[1:-1]
+            pools = (self._sample, np.unique(self._sample))
+            edges = np.concatenate([np.quantile(pool, shares) for pool in pools])
+        return dataclasses.replace(
+            self.column,
+            mean=float(np.float32(self._mean)),
+            scale=float(np.float32(deviation)) if deviation > 1e-30 else 1.0,
+            boundaries=tuple(np.unique(edges.astype(np.float32)).tolist()),
+        )
+
+    def _measure(self, found: np.ndarray) -> None:
+        total, shift = self.count + len(found), found.mean() - self._mean
+        self._squares += found.var() * len(found) + shift**2 * self.count * len(found) / total
+        self._mean += shift * len(found) / total
+        if self.distinct is not None:
+            merged = np.union1d(self.distinct, found)
+            self.distinct = merged if len(merged) <= _FEW_VALUES else None
+        # Rows are ranked by position, so the sample does not depend on the size of a batch.
+        ranks = np.append(self._ranks, scramble(np.arange(self.count, total, dtype=np.uint64), 1))
+        kept = np.argpartition(ranks, min(_SAMPLE, len(ranks)) - 1)[:_SAMPLE]
+        self._ranks, self._sample = ranks[kept], np.append(self._sample, found)[kept]
+
+
+class Words:
+    """A survey of a category, or of the values in a list. It counts the `most` commonest."""
+
+    def __init__(self, column: Column, table: Table, most: int, hash_buckets: int | None) -> None:
+        self.column = column
+        self._table = table
+        self._most = most
+        self._hash_buckets = hash_buckets
+        self.count = 0
+        self._counts = pa.table({"value": pa.array([], "string"), "count": pa.array([], "int64")})
+        self._smallest = np.empty(0, np.uint64)
+
+    def add(self, batch: Batch, place: int, used: np.ndarray) -> None:
+        written, missing = batch.columns[place].filter(used), self._table.missing
+        if self.column.type == "list":
+            written, _ = cells.lists(written, self.column.format, missing)
+        words, places = cells.distinct_text(written, missing)
+        counts = pa.table({"value": words, "count": np.bincount(places, minlength=len(words))})
+        counts = counts.filter(pc.not_equal(words, ""))
+        self.count += pc.sum(counts["count"]).as_py() or 0
+        keys = values.fingerprints(counts["value"].combine_chunks()).astype(np.uint64)
+        self._smallest = np.union1d(self._smallest, scramble(keys, 1))[:_SKETCH]
+        merged = pa.concat_tables([self._counts, counts]).group_by("value", use_threads=False)
+        self._counts = merged.aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})
+        self._counts = self._counts.select(["value", "count"])
+        if len(self._counts) > 4 * max(self._most, _FEW_VALUES):
+            self._counts = self._commonest(2 * max(self._most, _FEW_VALUES))
+
+    @property
+    def distinct(self) -> int:
+        """Exact up to a few thousand, and then estimated from the smallest hashes."""
+        if len(self._smallest) < _SKETCH:
+            return len(self._smallest)
+        return round((_SKETCH - 1) * 2.0**64 / float(self._smallest[-1]))
+
+    def result(self) -> Column:
+        kept = self._commonest(self._most)
+        if self.distinct > _FEW_VALUES:
+            # Values seen once train the hash buckets that unseen values will use.
+            kept = kept.filter(pc.greater(kept["count"], 1))
+        rest = max(self.distinct - len(kept), 0)
+        return dataclasses.replace(
+            self.column,
+            vocabulary=tuple(kept["value"].to_pylist()),
+            hash_buckets=self._hash_buckets or min(max(rest, 1), _MOST_HASH_BUCKETS),
+        )
+
+    def _commonest(self, count: int) -> pa.Table:
+        order = pc.sort_indices(self._counts, [("count", "descending"), ("value", "ascending")])
+        return self._counts.take(order[:count])
