@@ -61,7 +61,9 @@ class RunningCluster:
         while not condition():
             for name, task in self.tasks.items():
                 if task.exitcode:
-                    raise failure(f"{name} exited with {task.exitcode}", self.folder / f"{name}.log")
+                    raise failure(
+                        f"{name} exited with {task.exitcode}", self.folder / f"{name}.log"
+                    )
             if time.monotonic() > deadline:
                 raise failure("The cluster made no progress", self.folder / "worker0.log")
             time.sleep(0.05)

@@ -18,7 +18,9 @@ Rows = Iterator[Sequence[str]]
 def markdown(results: Results) -> str:
     accuracy = f"Seconds to {TARGET_ACCURACY:.0%}"
     tables = [
-        _table("Speed against the targets", "Workload|Comparison|Ratio|Target|Met", _ratios(results)),
+        _table(
+            "Speed against the targets", "Workload|Comparison|Ratio|Target|Met", _ratios(results)
+        ),
         _table(
             "Every contender",
             f"Workload|Contender|Thousand examples a second|{accuracy}|Thousand examples to it",
@@ -55,7 +57,9 @@ def _table(title: str, header: str, rows: Rows) -> str:
 def _cell(spread: Spread | None, digits: int = 1, unit: float = 1) -> str:
     if spread is None:
         return MISSING
-    median, low, high = (f"{v / unit:,.{digits}f}" for v in (spread.median, spread.low, spread.high))
+    median, low, high = (
+        f"{v / unit:,.{digits}f}" for v in (spread.median, spread.low, spread.high)
+    )
     return median if low == high else f"{median} ({low} to {high})"
 
 
@@ -98,7 +102,15 @@ def _memory(results: Results) -> Rows:
             if ratio := results.ratio(workload.name, ours, [peer], figure):
                 sizes = [_cell(results.spread(workload.name, n, figure), 0) for n in (ours, peer)]
                 verdict = _verdict(ratio.median <= MOST_MEMORY)
-                yield [workload.title, task, sizes[0], peer, sizes[1], f"{ratio.median:.2f}", verdict]
+                yield [
+                    workload.title,
+                    task,
+                    sizes[0],
+                    peer,
+                    sizes[1],
+                    f"{ratio.median:.2f}",
+                    verdict,
+                ]
 
 
 def _scaling(results: Results) -> Rows:

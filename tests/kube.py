@@ -19,7 +19,9 @@ _LONG_AGO = "2020-01-01T00:00:00Z"
 @contextlib.contextmanager
 def control_plane(folder):
     need_programs("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "openssl")
-    store, peer, url = (f"{s}://127.0.0.1:{p}" for s, p in zip(("http", "http", "https"), _ports(3), strict=True))
+    store, peer, url = (
+        f"{s}://127.0.0.1:{p}" for s, p in zip(("http", "http", "https"), _ports(3), strict=True)
+    )
     token = secrets.token_hex()
     (folder / "tokens").write_text(f"{token},test,test,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", "key", "2048"], cwd=folder, check=True)
@@ -44,7 +46,9 @@ def control_plane(folder):
 
 def _ports(count):
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [server.getsockname()[1] for server in servers]
 
 
@@ -147,7 +151,9 @@ def resolve(pod):
 
     def expand(text):
         return re.sub(
-            r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text
+            r"\$\$|\$\(([^)]*)\)",
+            lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]),
+            text,
         )
 
     for variable in container.get("env", []):

@@ -136,7 +136,9 @@ class Engine(contextlib.ExitStack):
             command = [*self._network.prefix(container.host), "mount", *map(str, arguments)]
             subprocess.run(command, check=True, timeout=60)
 
-        hosts = subprocess.check_output([*self._network.prefix(container.host), "cat", "/etc/hosts"])
+        hosts = subprocess.check_output(
+            [*self._network.prefix(container.host), "cat", "/etc/hosts"]
+        )
         for path, text in {**container.files, "/etc/hosts": hosts.decode()}.items():
             file = home / "etc" / Path(path).relative_to("/etc")
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -147,7 +147,13 @@ class Image:
     def run(self, log, *arguments):
         """Given root, it runs as the image's user, and as process 1 of a PID namespace."""
         variables = [f"{name}={value}" for name, value in self.environment.items()]
-        command = ["env", "-i", *variables, *self.entrypoint, *(arguments or self.default_arguments)]
+        command = [
+            "env",
+            "-i",
+            *variables,
+            *self.entrypoint,
+            *(arguments or self.default_arguments),
+        ]
         if netns.available() is None and shutil.which("setpriv"):
             (self.root / "tmp").chmod(0o1777)
             command = ["unshare", "--pid", "--fork", *launching.AS_CONTAINER_USER, *command]

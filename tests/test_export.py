@@ -87,7 +87,9 @@ def test_a_large_table_is_copied_in_slices(tmp_path, monkeypatch):
     features = {"ids": Feature(dtype="int32", shape=(None,)), "ids_length": Feature(dtype="int32")}
     weights = {"table": table, "count": np.int64(3)}
     path = export(tmp_path, Lookup(), Schema(features=features), weights)
-    np.testing.assert_array_equal(tf.train.load_variable(f"{path}/variables/variables", "table"), table)
+    np.testing.assert_array_equal(
+        tf.train.load_variable(f"{path}/variables/variables", "table"), table
+    )
     assert len(os.listdir(f"{path}/variables")) == 1 + 11 + 1  # the index, the slices, the rest
     records = [example({"ids": [1000, 99]}), example({}, {"ids": [100, 5, 0]}), example({})]
     expected = [table[[1000, 99]].sum(0), table[[100, 5, 0]].sum(0), np.zeros(4)]

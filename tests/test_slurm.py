@@ -114,7 +114,7 @@ def test_awkward_text_reaches_python_unchanged(tmp_path):
     srun.write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv))")
     srun.chmod(0o755)
     binding = "NOTE = '''" + AWKWARD + "\r\n#SBATCH --exclusive\n'''"
-    flags = ["--train_dir=it's \"$HOME\" `id` é", f"--gin_bindings={binding}"]
+    flags = ['--train_dir=it\'s "$HOME" `id` é', f"--gin_bindings={binding}"]
     script = manifest("--format=slurm", "--workers=2", *flags)
     assert "\r" not in script and "\n#SBATCH --exclusive" not in script
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}

@@ -145,7 +145,9 @@ class Topology:
                 )
             return
         # The two names of the master's job mean the same task.
-        alias = TaskSpec({"master": "chief", "chief": "master"}.get(task.type, task.type), task.index)
+        alias = TaskSpec(
+            {"master": "chief", "chief": "master"}.get(task.type, task.type), task.index
+        )
         if alias not in self.addresses:
             raise ConfigError(
                 f"Task {task} is not in the cluster, which has "

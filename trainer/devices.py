@@ -76,7 +76,9 @@ class Devices:
         )
         threads = max(available_cpus() // local_tasks, 1)
         for kind in ("intra", "inter"):
-            count = checks.whole(f"Devices.{kind}_op_threads", get(f"{kind}_op_threads", threads), 0)
+            count = checks.whole(
+                f"Devices.{kind}_op_threads", get(f"{kind}_op_threads", threads), 0
+            )
             setattr(config, f"{kind}_op_parallelism_threads", count)
 
         gpu = config.gpu_options

@@ -22,7 +22,9 @@ _DRAFT_PREFIX = ".draft-"
 _ABANDONED_SECS = 3600
 
 
-def export_model(*, model: Model, schema: Schema, checkpoint: str, train_dir: str, seed: int) -> str:
+def export_model(
+    *, model: Model, schema: Schema, checkpoint: str, train_dir: str, seed: int
+) -> str:
     """Exports the weights at the prefix `checkpoint`, and returns the new export's folder."""
     try:
         reader = tf.train.load_checkpoint(checkpoint)

@@ -80,7 +80,9 @@ class RunDir:
 
     def exports(self) -> list[str]:
         """The complete exports, oldest first."""
-        numbers = sorted((n for n in storage.listdir(self.join("export")) if n.isdecimal()), key=int)
+        numbers = sorted(
+            (n for n in storage.listdir(self.join("export")) if n.isdecimal()), key=int
+        )
         folders = (self.join("export", number) for number in numbers)
         return [f for f in folders if storage.exists(os.path.join(f, "saved_model.pb"))]
 

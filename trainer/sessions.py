@@ -78,7 +78,9 @@ def _monitored(target: str, config: Any, prepare: Callable[[v1.Session], None]) 
 
 
 @contextlib.contextmanager
-def _supervised(target: str, config: Any, prepare: Callable[[v1.Session], None]) -> Iterator[Driver]:
+def _supervised(
+    target: str, config: Any, prepare: Callable[[v1.Session], None]
+) -> Iterator[Driver]:
     supervisor = v1.train.Supervisor(
         init_op=v1.tables_initializer(),
         init_fn=prepare,

@@ -125,6 +125,16 @@ def write_text(path: str, text: str, *, durable: bool = True) -> None:
         raise
 
 
+@contextlib.contextmanager
+def open_for_writing(path: str) -> Iterator[Any]:
+    if is_local(path):
+        with open(path, "wb") as file:
+            yield file
+    else:
+        with _gfile() as gfile, gfile.GFile(path, "wb") as file:
+            yield file
+
+
 def write_json(path: str, value: Any, *, durable: bool = True) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n", durable=durable)
 

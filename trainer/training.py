@@ -113,7 +113,9 @@ class Trainer:
             eval_steps=checks.optional_whole("Trainer.eval_steps", eval_steps),
             eval_secs=checks.optional_positive("Trainer.eval_secs", eval_secs),
             keep_best=(
-                None if keep_best is None else hook_support.Criterion("Trainer.keep_best", keep_best)
+                None
+                if keep_best is None
+                else hook_support.Criterion("Trainer.keep_best", keep_best)
             ),
             summary_steps=checks.whole("Trainer.summary_steps", summary_steps),
             trace_steps=[
@@ -126,7 +128,9 @@ class Trainer:
             transfer_dtype=transfer_dtype and tf.as_dtype(transfer_dtype),
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
-            startup_timeout_secs=checks.positive("Trainer.startup_timeout_secs", startup_timeout_secs),
+            startup_timeout_secs=checks.positive(
+                "Trainer.startup_timeout_secs", startup_timeout_secs
+            ),
             peer_timeout_secs=checks.number("Trainer.peer_timeout_secs", peer_timeout_secs, 1),
         )
         self._check_evaluation_has_data()

@@ -61,7 +61,9 @@ class Reader:
         if not spec:
             return np.asarray(self._reader.get_tensor(name))
         return np.asarray(
-            run_once(self._config, lambda: (restore(self.prefix, [(name, spec, tensor.dtype)]), {}))[0]
+            run_once(
+                self._config, lambda: (restore(self.prefix, [(name, spec, tensor.dtype)]), {})
+            )[0]
         )
 
 

@@ -143,7 +143,9 @@ class Catalog:
         try:
             return catalog.open(int(which))
         except Exception as error:
-            raise ConfigError(f"{_damage(catalog.prefix(int(which)), error)}. Use another.") from None
+            raise ConfigError(
+                f"{_damage(catalog.prefix(int(which)), error)}. Use another."
+            ) from None
 
     def roll_back_to(self, step: int) -> None:
         """Sets aside the damaged checkpoints after `step`, and clears abandoned drafts."""

@@ -45,7 +45,9 @@ class Restorer:
                 with store.on(shard):
                     if isinstance(group, TableGroup):
                         value = self._table_shard(group, shard, suffix, filler)
-                    assigned.append(store.state[group][shard][index].assign(value, read_value=False))
+                    assigned.append(
+                        store.state[group][shard][index].assign(value, read_value=False)
+                    )
         self._restore = assigned
 
     def restore(self, session: Any, prefix: str) -> None:

@@ -84,5 +84,10 @@ def _help(name: str | None, command: ModuleType) -> str:
         lines += ["", "COMMAND --help lists a command's flags. Those of train, the default:"]
     for flag in (absl_flags.FLAGS[each] for each in _flags_of(command)):
         default = f" Default: {flag.default}." if flag.default else ""
-        lines += [f"  --{flag.name}", *textwrap.wrap(flag.help + default, 94, initial_indent=" " * 6, subsequent_indent=" " * 6)]
+        lines += [
+            f"  --{flag.name}",
+            *textwrap.wrap(
+                flag.help + default, 94, initial_indent=" " * 6, subsequent_indent=" " * 6
+            ),
+        ]
     return "\n".join(lines)

@@ -54,5 +54,7 @@ def _follow(trainer: Any) -> None:
             if progress != (progress := run_dir.read("progress")):
                 heard = time.monotonic()
             if time.monotonic() - heard > patience:
-                raise PeerLost(f"Nothing has trained in {run_dir.path} for {patience:g} s. Resume it.")
+                raise PeerLost(
+                    f"Nothing has trained in {run_dir.path} for {patience:g} s. Resume it."
+                )
             time.sleep(_POLL_SECS)

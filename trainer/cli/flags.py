@@ -11,7 +11,9 @@ from trainer.config.text import DEFAULT_FILE
 from trainer.errors import ConfigError, suggestion
 from trainer.launchers.command import JobSpec
 
-JOB = flags.DEFINE_string("job", None, "This task's job: master (or chief), worker, ps or evaluator.")
+JOB = flags.DEFINE_string(
+    "job", None, "This task's job: master (or chief), worker, ps or evaluator."
+)
 TASK = flags.DEFINE_integer("task", None, "This task's index in its job.")
 MASTER_HOST = flags.DEFINE_string("master_host", None, "The master's host:port, if not worker 0.")
 WORKER_HOSTS = flags.DEFINE_string(

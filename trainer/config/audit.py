@@ -57,7 +57,8 @@ def check_used(text: ConfigText) -> None:
             ends = [
                 end
                 for user, end in retired.items()
-                if end > index and any(_configures(bindings[index], r) for r in bindings[user].references())
+                if end > index
+                and any(_configures(bindings[index], r) for r in bindings[user].references())
             ]
             if ends:
                 retired[index] = max(ends)

@@ -87,7 +87,9 @@ class Config:
             ]
             audit.check_used(self._text)
             roles = "".join(f"{line}\n" for line in dict.fromkeys(lines))
-            self._operative = gin.operative_config_str() + (roles and f"\n# Devices by role:\n{roles}")
+            self._operative = gin.operative_config_str() + (
+                roles and f"\n# Devices by role:\n{roles}"
+            )
         return self._operative
 
     def _import(self, module: str, place: str) -> None:

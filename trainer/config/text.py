@@ -143,7 +143,9 @@ def _find(name: str, beside: str, including: tuple[str, ...]) -> str:
     if fresh := [path for path in paths if path not in including]:
         return fresh[0]
     if paths:
-        raise ConfigError(f"{paths[0]} includes itself, by way of {including[-1]}. Drop an include.")
+        raise ConfigError(
+            f"{paths[0]} includes itself, by way of {including[-1]}. Drop an include."
+        )
     shipped = storage.listdir(str(SHIPPED))
     near = [*shipped, *storage.listdir(os.path.dirname(places[0]) or ".")]
     raise ConfigError(

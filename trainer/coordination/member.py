@@ -176,7 +176,9 @@ class Member:
             pid=os.getpid(),
             train_dir=run_dir.path,
             patience=self.settings.peer_timeout_secs,
-            restarts=previous.restarts + (not previous.ended_for_good) if previous and counted else 0,
+            restarts=previous.restarts + (not previous.ended_for_good)
+            if previous and counted
+            else 0,
         )
         self.heartbeat = Heartbeat(run_dir, first)
 

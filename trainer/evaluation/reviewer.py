@@ -38,7 +38,11 @@ class Reviewer:
             return None
         try:
             return self.score(checkpoint, check)
-        except (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+        except (
+            tf.errors.NotFoundError,
+            tf.errors.DataLossError,
+            tf.errors.OutOfRangeError,
+        ) as error:
             self._skip(step, error)
             return None
 
@@ -48,4 +52,6 @@ class Reviewer:
     def _skip(self, step: int, error: Exception) -> None:
         if step not in self._unreadable and step in self._catalog.steps():
             self._unreadable.add(step)
-            _log.warning("The checkpoint of step %d cannot be read (%s).", step, type(error).__name__)
+            _log.warning(
+                "The checkpoint of step %d cannot be read (%s).", step, type(error).__name__
+            )

@@ -53,7 +53,11 @@ class LocalCluster:
         self._run_dir = RunDir(spec.train_dir)
         self._launch = os.environ.get(command.LAUNCH_ID_VARIABLE) or uuid.uuid4().hex
         self._is_local = storage.is_local(spec.train_dir)
-        self._fork = sys.platform == "linux" and self._is_local and all(map(storage.is_local, spec.gin_files))
+        self._fork = (
+            sys.platform == "linux"
+            and self._is_local
+            and all(map(storage.is_local, spec.gin_files))
+        )
         self._display = Display()
         self._signal = 0
         self._slots: list[_Slot] = []

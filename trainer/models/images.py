@@ -41,7 +41,9 @@ class _Classifier(Model):
     def _head(self, values: tf.Tensor, context: Context) -> dict[str, tf.Tensor]:
         label, name = context.schema.label, type(self).__name__
         if label is None or label.shape not in ((), (1,)) or label.dtype.startswith(("float", "s")):
-            raise ConfigError(f"{name} needs one whole-number label a row, and the data has {label}.")
+            raise ConfigError(
+                f"{name} needs one whole-number label a row, and the data has {label}."
+            )
         classes = self._classes or len(context.schema.classes or ())
         if not classes:
             raise ConfigError(f"The data does not say how many classes it has. Set {name}.classes.")

@@ -28,7 +28,9 @@ def call(built: Built, features: dict[str, tf.Tensor], context: Context) -> Any:
     seeds = [v for v in built.model.variables if v.name == "seed_generator_state"]
     for index, seed in enumerate([*seeds, built.global_seeds.state]):
         # Keras adds 1 for each draw, which without this hash would be the next batch's seed.
-        hashed = tf.random.stateless_uniform([2], context.seed(f"keras/{index}"), 0, 2**30, tf.int64)
+        hashed = tf.random.stateless_uniform(
+            [2], context.seed(f"keras/{index}"), 0, 2**30, tf.int64
+        )
         state.append((seed, hashed))
 
     scope = keras.StatelessScope(state, collect_losses=True, initialize_variables=False)

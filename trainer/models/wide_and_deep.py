@@ -62,7 +62,9 @@ class WideAndDeep(Model):
             wide.append(_lookup(f"wide/{slug}", rows, width, 0.0, values, lengths))
             # The network gets a number itself, which it cannot memorise as it could its buckets.
             if self._hidden and not name.endswith(BUCKET_SUFFIX):
-                deep.append(_lookup(f"deep/{slug}", rows, self._embedding_size, 0.05, values, lengths))
+                deep.append(
+                    _lookup(f"deep/{slug}", rows, self._embedding_size, 0.05, values, lengths)
+                )
         for index, cross in enumerate(self._crosses):
             ids, rows = self._cross(cross, features, schema)
             wide.append(_lookup(f"wide/cross/{index}", rows, width, 0.0, ids, None))
@@ -78,7 +80,9 @@ class WideAndDeep(Model):
         if schema.task != "regression":
             return {"logits": scores}
         # Learning in units of the label's deviation lets one learning rate suit any label.
-        mean, scale = (schema.table.label.mean, schema.table.label.scale) if schema.table else (0, 1)
+        mean, scale = (
+            (schema.table.label.mean, schema.table.label.scale) if schema.table else (0, 1)
+        )
         return {"prediction": mean + scale * scores[:, 0], "_scale": tf.constant(float(scale))}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
@@ -86,7 +90,9 @@ class WideAndDeep(Model):
             return tf.square((outputs["prediction"] - labels) / outputs["_scale"])
         logits = outputs["logits"]
         if logits.shape[1] == 1:
-            return tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(labels, tf.float32), logits[:, 0])
+            return tf.nn.sigmoid_cross_entropy_with_logits(
+                tf.cast(labels, tf.float32), logits[:, 0]
+            )
         return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int64), logits)
 
     def metrics(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> dict[str, Any]:

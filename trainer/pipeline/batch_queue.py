@@ -91,7 +91,9 @@ class BatchQueue:
                 missing = tf.reduce_max(shapes, axis=0) - shapes
                 paddings = tf.stack([tf.zeros_like(missing), missing], axis=-1)
                 zero = tf.zeros([], spec.dtype)
-                values = [tf.pad(v, paddings[i], constant_values=zero) for i, v in enumerate(values)]
+                values = [
+                    tf.pad(v, paddings[i], constant_values=zero) for i, v in enumerate(values)
+                ]
                 if spec.shape[0] is None:
                     stacked[name + LENGTH_SUFFIX] = shapes[:, 0]
             shape = tf.TensorShape([count]).concatenate(spec.shape)

@@ -20,7 +20,12 @@ class Timelines(Observer):
     """Traces each chosen step, or the first that this task takes once the cluster is past it."""
 
     def __init__(
-        self, steps: Sequence[int], step: int, run_dir: RunDir, task: TaskSpec, events: Events | None
+        self,
+        steps: Sequence[int],
+        step: int,
+        run_dir: RunDir,
+        task: TaskSpec,
+        events: Events | None,
     ) -> None:
         self._pending = sorted({chosen for chosen in steps if chosen > step})
         self._run_dir = run_dir
@@ -31,7 +36,9 @@ class Timelines(Observer):
         return max(self._pending[0] - 1, step + 1) if self._pending else None
 
     def trace(self, step: int) -> Any:
-        return tf.compat.v1.RunMetadata() if self._pending and self._pending[0] <= step + 1 else None
+        return (
+            tf.compat.v1.RunMetadata() if self._pending and self._pending[0] <= step + 1 else None
+        )
 
     def after(self, tick: Tick) -> None:
         if tick.trace is None or not tick.batches:

@@ -110,7 +110,9 @@ def _gist(error: Any) -> str:
     return re.split(r"\n\s*(?:Original stack trace|Additional GRPC error)", text)[0].strip()
 
 
-def missing_member(member: Member, members: Mapping[str, str], tasks: Sequence[TaskSpec]) -> str | None:
+def missing_member(
+    member: Member, members: Mapping[str, str], tasks: Sequence[TaskSpec]
+) -> str | None:
     """Why one of `tasks` can no longer play its part in the generation that has these members."""
     for task in tasks:
         beat = member.peers.beat(task)

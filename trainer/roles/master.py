@@ -84,7 +84,9 @@ class Master:
         member = self._member
         self._read_stop_request()
         checkpoint = self._catalog.require_newest()
-        while checkpoint.position.step < min(self._plan(checkpoint.position).last_step, self._stop_step):
+        while checkpoint.position.step < min(
+            self._plan(checkpoint.position).last_step, self._stop_step
+        ):
             member.wait_for(self._unready)
             members = self._members(self._needs)
             number = secrets.randbits(62) + 1
@@ -197,7 +199,9 @@ class Master:
                 fingerprint=self._job.fingerprint,
             )
             begin = functools.partial(self._open, updates, draft, work)
-            driver = stack.enter_context(LOOPS[settings.loop](runtime.target, runtime.config, begin))
+            driver = stack.enter_context(
+                LOOPS[settings.loop](runtime.target, runtime.config, begin)
+            )
             events = stack.enter_context(Events(self._run_dir.path, updates.step + 1))
             if not self._described:
                 self._described = True
@@ -270,7 +274,9 @@ class Master:
             observers: list[Observer] = [
                 meter,
                 Summaries(updates, ops, session, events, self._accounts),
-                Timelines(settings.trace_steps, steps.start, self._run_dir, member.topology.task, events),
+                Timelines(
+                    settings.trace_steps, steps.start, self._run_dir, member.topology.task, events
+                ),
                 attempts.StepHooks(member, updates, work, self._request_stop),
                 PeriodicEvaluation(self._evaluations, saver, meter, steps, check),
                 saver,

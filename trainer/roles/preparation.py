@@ -57,7 +57,9 @@ def check_evaluation(job: Job) -> None:
 
 def record_of(job: Job) -> Record:
     locality = job.locality and dataclasses.asdict(job.locality)
-    return Record(schema=job.schema, rows=job.rows, seed=job.settings.seed, locality=locality or None)
+    return Record(
+        schema=job.schema, rows=job.rows, seed=job.settings.seed, locality=locality or None
+    )
 
 
 def prepare(member: Member, towers: Sequence[str], catalog: Catalog, work: Work[Any]) -> Job:

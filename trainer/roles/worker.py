@@ -133,4 +133,10 @@ def unprepared(member: Member) -> dict[TaskSpec, str]:
     """Empty once the run's record is the one that the master will use."""
     master = member.topology.master
     beat = member.peers.beat(master)
-    return member.absent([master]) if beat is None else {} if beat.prepared else {master: "is preparing"}
+    return (
+        member.absent([master])
+        if beat is None
+        else {}
+        if beat.prepared
+        else {master: "is preparing"}
+    )

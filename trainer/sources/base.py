@@ -148,7 +148,9 @@ def _read(source: Any, indices: np.ndarray) -> tuple[dict[str, Any], Any]:
             f"{type(source).__name__}.read failed at {place}: {type(cause).__name__}: {cause}. "
             "Repair the row or the reader, then run again to resume."
         ) from cause
-    if not (isinstance(answer, tuple | list) and len(answer) == 2 and isinstance(answer[0], Mapping)):
+    if not (
+        isinstance(answer, tuple | list) and len(answer) == 2 and isinstance(answer[0], Mapping)
+    ):
         raise DataError(
             f"{type(source).__name__}.read returned a {type(answer).__name__}. Return "
             "(features, labels): a dict of arrays, and an array or None."

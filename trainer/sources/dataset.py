@@ -36,7 +36,9 @@ class DatasetSource(Source):
             )
         self._function = function
         self._rows = checks.optional_whole("DatasetSource.rows", rows)
-        self._batched = batched if batched is None else checks.boolean("DatasetSource.batched", batched)
+        self._batched = (
+            batched if batched is None else checks.boolean("DatasetSource.batched", batched)
+        )
         self._reader: _Reader | None = None
         # Callers may be inside a graph. A thread of its own keeps the dataset in eager mode.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dataset")
@@ -186,7 +188,9 @@ def _schema(features: dict[str, tf.TensorSpec], label: dict[str, tf.TensorSpec])
                 f"DatasetSource's {name!r} has the shape {shape}. Only a feature's first axis "
                 "may vary: fix the others with tf.ensure_shape, or check DatasetSource.batched."
             )
-        return Feature(dtype="float32" if spec.dtype == tf.float64 else spec.dtype.name, shape=shape)
+        return Feature(
+            dtype="float32" if spec.dtype == tf.float64 else spec.dtype.name, shape=shape
+        )
 
     described = {name: describe(name, spec, 1) for name, spec in features.items()}
     for name in [name for name, feature in described.items() if feature.is_sequence]:

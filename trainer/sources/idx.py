@@ -86,7 +86,7 @@ class IdxSource(SpooledSource):
                     "needs. Give data that is shaped like the training data."
                 )
         rows = max(_CHUNK_BYTES // max(math.prod(found["pixels"].shape), 1), 1)
-        readers = [_chunks(file, rows) for file in files]
+        readers = [chunks(file, rows) for file in files]
         counts = [next(reader) for reader in readers]
         if len(set(counts)) > 1:
             raise DataError(
@@ -118,10 +118,12 @@ def _opened(file: File) -> Iterator[tuple[BinaryIO, np.dtype, tuple[int, ...]]]:
                 )
             yield stream, dtype, shape
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise DataError(f"{file.path} is cut short or damaged ({error}). Download it again.") from None
+            raise DataError(
+                f"{file.path} is cut short or damaged ({error}). Download it again."
+            ) from None
 
 
-def _chunks(file: File, rows: int) -> Iterator[Any]:
+def chunks(file: File, rows: int) -> Iterator[Any]:
     """The number of rows, and then the rows."""
     with _opened(file) as (stream, dtype, (count, *shape)):
         yield count
@@ -130,7 +132,9 @@ def _chunks(file: File, rows: int) -> Iterator[Any]:
             yield np.frombuffer(data, dtype).reshape(-1, *shape)
         # Reaching the end is what makes gzip check its checksum.
         if stream.read(1):
-            raise DataError(f"{file.path} holds more than its header's {count:,} rows. Write it again.")
+            raise DataError(
+                f"{file.path} holds more than its header's {count:,} rows. Write it again."
+            )
 
 
 def _exactly(stream: BinaryIO, size: int) -> bytes:

@@ -57,15 +57,20 @@ class TableSource(Source):
         if isinstance(label, bool) or not isinstance(label, str | int | None):
             raise ConfigError(f"TableSource.label is {label!r}. Give a name or a position.")
         if not isinstance(types, Mapping | None):
-            raise ConfigError(f"TableSource.types is {types!r}. Give a dict like {{'zip': 'category'}}.")
+            raise ConfigError(
+                f"TableSource.types is {types!r}. Give a dict like {{'zip': 'category'}}."
+            )
         self._choices: dict[str, Any] = {
             "label": label,
-            "task": task and checks.choice("TableSource.task", task, ("classification", "regression")),
+            "task": task
+            and checks.choice("TableSource.task", task, ("classification", "regression")),
             "types": {
                 key: checks.choice(f"TableSource.types[{key!r}]", kind, _TYPES)
                 for key, kind in (types or {}).items()
             },
-            "missing": [str(mark).strip() for mark in checks.listed("TableSource.missing", missing)],
+            "missing": [
+                str(mark).strip() for mark in checks.listed("TableSource.missing", missing)
+            ],
             "max_vocabulary": checks.whole("TableSource.max_vocabulary", max_vocabulary, 0),
             "hash_buckets": checks.optional_whole("TableSource.hash_buckets", hash_buckets),
             "options": _options(separator, header, skip_lines, encoding, decimal, date_format),

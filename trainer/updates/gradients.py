@@ -26,7 +26,10 @@ class Contribution:
     changes: Changes
 
     def tensors(self) -> list[tf.Tensor]:
-        return [self.loss, *(c.values if isinstance(c, Sparse) else c for c in self.changes.values())]
+        return [
+            self.loss,
+            *(c.values if isinstance(c, Sparse) else c for c in self.changes.values()),
+        ]
 
 
 def contribute(job: Job, weights: Weights, batch: Batch, *, leads: bool = True) -> Contribution:
@@ -80,7 +83,10 @@ def clip(optimizer: Any, parts: Sequence[Changes], store: Store | None = None) -
         for shard, part in enumerate(parts):
             with store.on(shard) if store else contextlib.nullcontext():
                 results.append(
-                    {g: _map(function, c) if g.rule is Rule.GRADIENT else c for g, c in part.items()}
+                    {
+                        g: _map(function, c) if g.rule is Rule.GRADIENT else c
+                        for g, c in part.items()
+                    }
                 )
         return results
 

@@ -21,7 +21,11 @@ class Parcel:
     def open(self, data: tf.Tensor) -> list[tf.Tensor]:
         """The tensors in `data`, which is this parcel's or that of one built the same way."""
         count = len(self._varying)
-        sizes = tf.unstack(tf.bitcast(tf.reshape(data[-8 * count :], [count, 8]), tf.int64)) if count else []
+        sizes = (
+            tf.unstack(tf.bitcast(tf.reshape(data[-8 * count :], [count, 8]), tf.int64))
+            if count
+            else []
+        )
         varying = dict(zip(self._varying, sizes, strict=True))
         tensors, start = [], tf.constant(0, tf.int64)
         for index, spec in enumerate(self._specs):

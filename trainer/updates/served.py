@@ -22,7 +22,9 @@ from trainer.variables.store import Changes, Sparse, Store
 class Shipment:
     """One ps task's part of a contribution, and a few numbers, as a single tensor."""
 
-    def __init__(self, store: Store, changes: Changes, notes: Sequence[tf.Tensor], keys: bool) -> None:
+    def __init__(
+        self, store: Store, changes: Changes, notes: Sequence[tf.Tensor], keys: bool
+    ) -> None:
         """Without `keys`, the ps reuses the row numbers that this step's lookup sent it."""
         self._changes = changes
         self._keys = keys
@@ -97,7 +99,9 @@ class Served(Updates):
             inputs = [
                 tensor
                 for change in part.values()
-                for tensor in ((change.keys, change.values) if isinstance(change, Sparse) else (change,))
+                for tensor in (
+                    (change.keys, change.values) if isinstance(change, Sparse) else (change,)
+                )
             ]
             with self.store.on(shard):
                 # A control edge from another task says only that the tensor exists there.

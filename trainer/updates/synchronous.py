@@ -63,7 +63,9 @@ class Synchronous(Served):
             with self.store.on(shard):
                 parcels = [shipment.data]
                 for rank in range(1, self.workers):
-                    with tf.control_dependencies([self._queue("signal", rank, tf.bool).enqueue(True)]):
+                    with tf.control_dependencies(
+                        [self._queue("signal", rank, tf.bool).enqueue(True)]
+                    ):
                         parcels.append(self._queue("inbox", rank, tf.uint8).dequeue())
                 opened = [shipment.open(parcel) for parcel in parcels]
                 totals.append(add([Contribution(loss, part) for part, (_, loss) in opened]))

@@ -85,7 +85,9 @@ class Inventory:
         if name in self._stand_ins:
             return self._stand_ins[name]
         if name == "global_step" or name.startswith("trainer/"):
-            raise ConfigError(f"The name {name!r} is the trainer's. Use context.step, or rename it.")
+            raise ConfigError(
+                f"The name {name!r} is the trainer's. Use context.step, or rename it."
+            )
         if rest.get("constraint"):
             raise ConfigError(
                 f"Variable {name!r} has a constraint, which is not supported. Apply it to the "

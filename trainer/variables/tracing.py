@@ -101,7 +101,9 @@ def _metric(model: Any, name: str, value: Any) -> Any:
 
 def _per_example(model: Any, what: str, value: Any) -> tf.Tensor:
     value = tf.convert_to_tensor(value)
-    if value.shape.rank is not None and (value.shape.rank == 0 or value.shape[1:].num_elements() != 1):
+    if value.shape.rank is not None and (
+        value.shape.rank == 0 or value.shape[1:].num_elements() != 1
+    ):
         raise ConfigError(
             f"{type(model).__name__}.{what} has shape {value.shape}. Return one value for each "
             "example, with shape [batch]; the trainer takes the mean."

@@ -54,9 +54,7 @@ class Damage:
         self.places.append(f"{path} at byte offset {offset}")
         if len(self.places) > self._limit:
             beyond = f" That is more than the {self._limit} allowed." if self._limit else ""
-            raise DataError(
-                f"Corrupt record in {self.places[-1]}: {cause}.{beyond} {self._remedy}"
-            )
+            raise DataError(f"Corrupt record in {self.places[-1]}: {cause}.{beyond} {self._remedy}")
 
 
 def is_tfrecord(file: File) -> bool:

@@ -27,7 +27,10 @@ def parse_batches(
     parser = _Parser(features)
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
     # Not `with session`, which would make its graph the default while this generator waits.
-    with contextlib.closing(parser.session), concurrent.futures.ThreadPoolExecutor(threads, "parse") as pool:
+    with (
+        contextlib.closing(parser.session),
+        concurrent.futures.ThreadPoolExecutor(threads, "parse") as pool,
+    ):
         for batch in batches:
             pending.append(pool.submit(parser.parse, batch))
             if len(pending) > threads:

@@ -38,7 +38,9 @@ def decode(
     with ThreadPoolExecutor(_DECODERS, "decoder") as pool:
         position = 0
         for batch, places in batches(files, table, [*table.inputs, table.label]):
-            pending.append(pool.submit(encoder.encode, batch, places, is_used(position, len(batch))))
+            pending.append(
+                pool.submit(encoder.encode, batch, places, is_used(position, len(batch)))
+            )
             position += len(batch)
             if skipped := [note for note in batch.file.notes if note.startswith("skipped")]:
                 notes["files"][batch.file.path] = skipped
@@ -72,7 +74,9 @@ class _Encoder:
                 ids = self._vocabularies[name].ids(values.fingerprints(words))
                 chunk[name] = Ragged(ids, lengths)
             elif column.type == "id":
-                chunk[name] = encoding.encode_ids(column, values.raw(batch, place, column, table)[kept])
+                chunk[name] = encoding.encode_ids(
+                    column, values.raw(batch, place, column, table)[kept]
+                )
             else:
                 numbers = values.raw(batch, place, column, table)[kept]
                 chunk.update(encoding.encode_numbers(column, numbers))

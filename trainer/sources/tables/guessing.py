@@ -21,7 +21,9 @@ def guess(batch: Batch, place: int, name: str, given: str | None, table: Table) 
     written = batch.columns[place]
     kind = written.type
     if pa.types.is_list(kind):
-        is_words = not (pa.types.is_floating(kind.value_type) or pa.types.is_nested(kind.value_type))
+        is_words = not (
+            pa.types.is_floating(kind.value_type) or pa.types.is_nested(kind.value_type)
+        )
         return Column(name=name, type="list" if is_words else "ignore", format="|")
     if pa.types.is_nested(kind) or pa.types.is_duration(kind) or pa.types.is_time(kind):
         return Column(name=name, type="ignore")
@@ -32,7 +34,9 @@ def guess(batch: Batch, place: int, name: str, given: str | None, table: Table) 
     if not len(words):
         return None
     if given == "list":
-        return Column(name=name, type="list", format=_list_separator(words.to_pylist(), True) or "|")
+        return Column(
+            name=name, type="list", format=_list_separator(words.to_pylist(), True) or "|"
+        )
     if pa.types.is_temporal(kind):
         return Column(name=name, type="date", format=cells.DATE_FORMATS[0])
     found, strays = cells.numbers(words, batch.file.decimal(place), table.missing)
@@ -47,7 +51,9 @@ def guess(batch: Batch, place: int, name: str, given: str | None, table: Table) 
     else:
         is_dated = has_digits and bool(values.date_formats(sample, table.missing))
     if given or is_dated:
-        return Column(name=name, type="date", format=values.date_format(batch.file, place, dated, table))
+        return Column(
+            name=name, type="date", format=values.date_format(batch.file, place, dated, table)
+        )
     separator = _list_separator(words.to_pylist(), False)
     return Column(name=name, type="list" if separator else "category", format=separator)
 

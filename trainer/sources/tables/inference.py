@@ -133,7 +133,9 @@ class _Scan:
                 columns.append(label)
             else:
                 is_input = survey and name not in reasons
-                columns.append(survey.result() if survey and is_input else Column(name=name, type="ignore"))
+                columns.append(
+                    survey.result() if survey and is_input else Column(name=name, type="ignore")
+                )
         table = dataclasses.replace(self._outline, columns=tuple(columns), rows=self._rows)
         features = [item for column in table.inputs for item in column.features().items()]
         if not features:
@@ -219,4 +221,6 @@ def _detail(column: Column, schema: Schema) -> str:
     if column.type == "date":
         return column.format
     hashed = f", and {column.hash_buckets:,} hash buckets" * (column.hash_buckets > 1)
-    return f"{len(column.vocabulary):,} values{hashed}" + f", split at {column.format!r}" * bool(column.format)
+    return f"{len(column.vocabulary):,} values{hashed}" + f", split at {column.format!r}" * bool(
+        column.format
+    )

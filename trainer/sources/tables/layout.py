@@ -80,7 +80,8 @@ def detect(
         header=[*top, ""][:width] if has_header else None,
         width=width,
         sample=body,
-        is_loose=separator == " " or bool(re.search(f'(?m)(^|{re.escape(separator)}) +"\\w', start)),
+        is_loose=separator == " "
+        or bool(re.search(f'(?m)(^|{re.escape(separator)}) +"\\w', start)),
     )
 
 
@@ -91,7 +92,9 @@ def plain_name(name: str) -> str:
 
 def _sample(start: str, separator: str, skip_lines: int) -> list[_Row]:
     reader = rows_of(itertools.islice(io.StringIO(start, newline=""), skip_lines, None), separator)
-    rows = (_Row([c.strip(PADDING + "\x1a") for c in r], skip_lines + reader.line_num) for r in reader)
+    rows = (
+        _Row([c.strip(PADDING + "\x1a") for c in r], skip_lines + reader.line_num) for r in reader
+    )
     return list(itertools.islice((row for row in rows if any(row.cells)), _SAMPLE_ROWS))
 
 

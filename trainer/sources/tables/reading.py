@@ -155,7 +155,9 @@ class _Text(TableFile):
         self.has_header = found.header is not None
         self.names = [_tidy(name) for name in found.header or [""] * found.width]
         # A separator at the end of each line makes a column that nobody meant.
-        while len(self.names) > 1 and not self.names[-1] and not any(self.sample(len(self.names) - 1)):
+        while (
+            len(self.names) > 1 and not self.names[-1] and not any(self.sample(len(self.names) - 1))
+        ):
             self.names.pop()
         self.notes += [f"skipped the line {title[:60]!r}" for title in found.titles]
         self.notes += ["no header"] * (not self.has_header)
@@ -201,7 +203,9 @@ class _Text(TableFile):
         else:
             start = "".join(map(_decoded, data.splitlines(keepends=True)))
         if re.search("[\x01-\x08]", start[:4096]) and "separator" not in self._options:
-            raise DataError(f"{self.path} is not text. Give CSV, TSV or Parquet, or set the separator.")
+            raise DataError(
+                f"{self.path} is not text. Give CSV, TSV or Parquet, or set the separator."
+            )
         if not is_whole:
             start = start[: max(start.rfind("\n"), start.rfind("\r")) + 1]
             if not start:
@@ -235,7 +239,7 @@ class _Text(TableFile):
                 column_names=names, use_threads=False, block_size=4 * MAX_ROW_BYTES
             ),
             "parse_options": pyarrow.csv.ParseOptions(
-                self._layout.separator, newlines_in_values=True, invalid_row_handler=judge
+                delimiter=self._layout.separator, newlines_in_values=True, invalid_row_handler=judge
             ),
             "convert_options": pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.binary())
@@ -246,7 +250,9 @@ class _Text(TableFile):
             table = pyarrow.csv.read_csv(pa.py_buffer(block), **settings)
             for row in misfits:
                 offset = max(block.find(row.text.encode()), 0)
-                raise self._misfit(line + block.count(b"\n", 0, offset) + 1, row.actual_columns, row.text)
+                raise self._misfit(
+                    line + block.count(b"\n", 0, offset) + 1, row.actual_columns, row.text
+                )
             line += block.count(b"\n")
             yield [column.combine_chunks() for column in table.columns]
 

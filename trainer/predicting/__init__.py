@@ -1,0 +1,1 @@
+"""The `predict` command: rows in, through an export, and rows out."""
