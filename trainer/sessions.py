@@ -95,6 +95,7 @@ def _supervised(
     )
     session = supervisor.prepare_or_wait_for_session(target, config, start_standard_services=False)
     try:
+        supervisor.start_queue_runners(session)
         yield _Supervised(supervisor, session)
     finally:
         with contextlib.suppress(tf.errors.OpError):

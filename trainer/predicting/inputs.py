@@ -116,13 +116,16 @@ def _arrays(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
 
 def _images(file: File, schema: Schema) -> Iterator[Request]:
     ((name, feature),) = schema.features.items()
-    for images in idx.chunks(file, 2048):
+    chunks = idx.chunks(file, 2048)
+    total, done = next(chunks), 0
+    for images in chunks:
+        done += len(images)
         if images.shape[1:] != feature.shape:
             raise DataError(
                 f"{file.path} holds arrays of shape {images.shape[1:]}, and the model takes "
                 f"{feature.shape}. Give a file like the one that it was trained on."
             )
-        yield Request({name: images})
+        yield Request({name: images}, progress=done / total)
 
 
 def _records(file: File, key: str | None) -> Iterator[Request]:

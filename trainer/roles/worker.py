@@ -107,7 +107,7 @@ class Worker:
         member, runtime, settings = self._member, self._runtime, job.settings
         with runtime.graph(settings.seed):
             updates = runtime.rule(job, generation.id)
-            if not member.topology.ps:
+            if updates.holds_weights:
                 catalog = Catalog(member.run_dir.path, runtime.config)
                 updates.prepare_restore(catalog.open(generation.checkpoint_step, verify=False))
 

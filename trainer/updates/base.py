@@ -35,6 +35,8 @@ class Updates:
     lock_step = True
     # A task can join a new generation without restarting its process.
     recovers_in_place = True
+    # Each worker has its own copy of the weights, which it restores for itself.
+    holds_weights = True
     queue_batches = 128
 
     def __init__(self, job: Job, generation_id: int, devices: Sequence[str]) -> None:

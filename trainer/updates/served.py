@@ -54,6 +54,8 @@ class Shipment:
 
 
 class Served(Updates):
+    holds_weights = False
+
     def __init__(self, job: Job, generation_id: int) -> None:
         devices = [f"{device_of(task)}/device:CPU:0" for task in job.topology.ps]
         super().__init__(job, generation_id, devices)

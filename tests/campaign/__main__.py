@@ -1,0 +1,86 @@
+"""The full campaign: `python -m tests.campaign`. Partitions need root."""
+
+import argparse
+import collections
+import itertools
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from tests import harness, netns
+from tests.campaign.sites import Hosts, Launched
+from tests.campaign.trial import Shape, Trial, unbroken_weights
+
+RECOVERY_LIMIT_SECS = 10
+SHAPES = [
+    Shape("async", 2, 1),
+    Shape("sync", 3, 2),
+    Shape("allreduce", 3),
+    Shape("async", 3, 2, evaluator=True),
+    Shape(None),
+    Shape("sync", 2, 1, evaluator=True),
+    Shape("allreduce", 2, evaluator=True),
+]
+
+
+def plans():
+    """Every shape at each site and under each loop, for ever."""
+    if reason := netns.available():
+        print(f"No partitions, because {reason}.")
+    for turn in itertools.count():
+        for index, shape in enumerate(SHAPES):
+            on_hosts = turn % 2 and shape.mode and not reason
+            loop = ("monitored", "supervisor")[(turn // 2 + turn + index) % 2]
+            yield shape, Hosts if on_hosts else Launched, loop
+
+
+def summary(faults, repeats):
+    for field in ("kind", "moment", "task"):
+        counts = collections.Counter(getattr(fault, field) for fault in faults)
+        print(f"By {field}: " + ", ".join(f"{name} {n}" for name, n in sorted(counts.items())))
+    print(f"Rows repeated in async: {repeats}")
+    times = [fault.recovery_secs for fault in faults if fault.recovery_secs] or [0]
+    print(
+        f"Seconds from a kill to training, of {len(times)}: median "
+        f"{statistics.median(times):.1f}, longest {max(times):.1f}"
+    )
+    return max(times)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.campaign", description=__doc__)
+    parser.add_argument("--faults", type=int, default=110, help="inject at least this many")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first job to run")
+    options = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="campaign-"))
+    faults, repeats, failed, unbroken = [], 0, 0, {}
+    for number, (shape, site, loop) in itertools.islice(enumerate(plans()), options.first, None):
+        if len(faults) >= options.faults:
+            break
+        if shape.mode != "async" and shape not in unbroken:
+            unbroken[shape] = unbroken_weights(folder / f"unbroken-{shape}", shape)
+        began, verdict = time.monotonic(), "passed"
+        with harness.Shell(folder / str(number)) as shell:
+            trial = Trial(shell, shape, site, loop, f"{options.seed}/{number}")
+            try:
+                trial.run(8)
+                repeats += trial.check(unbroken.get(shape))
+            except AssertionError:
+                (shell.folder / "failure.txt").write_text(f"{trial.faults}\n{traceback.format_exc()}")
+                failed, verdict = failed + 1, f"FAILED, see {shell.folder}"
+        faults += trial.faults
+        took = f"{len(trial.faults)} faults in {time.monotonic() - began:.0f} s"
+        print(f"Job {number}: {shape}, {site.__name__}, {loop}, {took}: {verdict}", flush=True)
+    print(f"{len(faults)} faults; {failed} jobs failed.")
+    if summary(faults, repeats) > RECOVERY_LIMIT_SECS or failed:
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Where a job runs: under `launch`, or on separate hosts under a scheduler's restart rule."""
+
+import contextlib
+import os
+import signal
+
+from tests import harness, netns
+
+
+class Launched:
+    kinds = ("kill", "kill", "term", "freeze")
+
+    def __init__(self, shell, shape, flags):
+        self._shell = shell
+        roles = [f"--workers={shape.workers}", f"--ps={shape.ps}", "--max_restarts=100"]
+        self._launcher = shell.start("launch", *roles, *["--evaluator"] * shape.evaluator, *flags)
+        self.seen = set(harness.wait_until(shell.pids, explain=shell.logs).values())
+
+    def pid(self, task):
+        return self._shell.pids()[task]
+
+    def is_finished(self):
+        self.seen.update(self._shell.pids().values())
+        assert self._launcher.code in (None, 0), self._shell.logs()
+        return self._launcher.code == 0
+
+
+class Hosts:
+    kinds = ("cut", "cut", "cut", "kill", "term", "freeze")
+
+    def __init__(self, shell, shape, flags):
+        self._shell = shell
+        self.network = shell.enter_context(netns.Network(shape.tasks))
+        hosts = [[f"{t}:2222" for t in shape.tasks if t.startswith(job)] for job in ("w", "p")]
+        roles = harness.cluster_flags(*hosts)
+        roles["evaluator-0"] = ["--job=evaluator", *roles["worker-0"][1:]]
+        self._flags = {task: [*roles[task], *flags] for task in shape.tasks}
+        self._tasks, self.seen = {}, set()
+        for task in shape.tasks:
+            self._start(task)
+
+    def pid(self, task):
+        return self._tasks[task].pid
+
+    def is_finished(self):
+        for task, command in self._tasks.items():
+            assert not 0 < (command.code or 0) < 128, self._shell.logs()
+            if command.code:
+                self._start(task)
+        return all(command.code == 0 for command in self._tasks.values())
+
+    def _start(self, task):
+        self._tasks[task] = self._shell.start(*self._flags[task], host=self.network.name(task))
+        self.seen.add(self._tasks[task].pid)
+
+
+def send(pid, number):
+    """Whether the process was there to receive the signal."""
+    with contextlib.suppress(ProcessLookupError):
+        if harness.is_alive(pid):
+            os.kill(pid, number)
+            return True
+    return False
+
+
+SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}

@@ -1,0 +1,156 @@
+"""One job, the faults that it meets, and the checks on how it ends."""
+
+import dataclasses
+import random
+import signal
+import time
+
+from tests import harness, jobs
+from tests.campaign import sites
+
+ROWS, BATCH, EPOCHS = 1024, 16, 8
+STEPS = ROWS // BATCH * EPOCHS
+PEER_TIMEOUT_SECS = 3
+HANG_SECS = 90
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    mode: str | None
+    workers: int = 1
+    ps: int = 0
+    evaluator: bool = False
+
+    @property
+    def tasks(self):
+        counts = {"worker": self.workers, "ps": self.ps, "evaluator": self.evaluator}
+        return [f"{job}-{index}" for job, count in counts.items() for index in range(count)]
+
+    def __str__(self):
+        return f"{self.mode or 'single'}-{self.workers}w{self.ps}p{'e' * self.evaluator}"
+
+
+@dataclasses.dataclass
+class Fault:
+    kind: str
+    task: str
+    moment: str
+    recovery_secs: float | None = None
+
+
+def job_flags(shape, loop):
+    bindings = {"Rows__count": ROWS, "Witness__rows": ROWS, "Witness__dropout": 0.25}
+    bindings |= {"epochs": EPOCHS, "loop": loop, "mode": shape.mode, "eval_data": "@Rows()"}
+    if shape.mode != "async":
+        bindings["optimizer"] = "@Adam()"
+    return jobs.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
+
+
+def unbroken_weights(folder, shape):
+    """With no faults, no periodic checkpoints and no pauses."""
+    with harness.Shell(folder) as shell:
+        roles = [f"--workers={shape.workers}", f"--ps={shape.ps}"]
+        shell.run("launch", *roles, *job_flags(shape, "monitored"))
+        return jobs.weights(shell.train_dir)
+
+
+class Trial:
+    def __init__(self, shell, shape, site, loop, seed):
+        self._shell, self._shape = shell, shape
+        self._random = random.Random(seed)
+        self._diary = shell.folder / "diary"
+        self._diary.touch()
+        # Reading is slowed, so that the job is still running when each fault is due.
+        secs = 0.008 / BATCH * shape.workers
+        watched = jobs.flags(
+            hooks="[@Diary()]", Diary__path=self._diary, checkpoint_steps=40, export=True
+        )
+        slowed = [f"--gin.train/Rows.secs={secs}", "--gin.Trainer.train_data=@train/Rows()"]
+        self._site = site(shell, shape, [*job_flags(shape, loop), *watched[1:], *slowed])
+        self.faults = []
+
+    def run(self, count):
+        """Injects about `count` faults, and waits for the job to finish by itself."""
+        choose, tasks = self._random, self._shape.tasks
+        victims = [task for _ in range(count) for task in choose.sample(tasks, len(tasks))]
+        steps = sorted(choose.randrange(5, STEPS * 3 // 4) for _ in range(count))
+        for index, (step, task) in enumerate(zip(steps, victims, strict=False)):
+            moment = choose.choice(["step", "step", "checkpoint", "recovery"])
+            if index in (0, count - 1) and choose.random() < 0.7:
+                moment = "shutdown" if index else "start-up"
+            self._await(moment, step)
+            self._inject(Fault(choose.choice(self._site.kinds), task, moment))
+        self._wait(lambda: False)
+        harness.wait_until(lambda: not any(map(harness.is_alive, self._site.seen)), 10)
+
+    def check(self, unbroken):
+        """Returns how many rows were trained more often than once an epoch."""
+        result = self._shell.result()
+        assert (result["examples"], result["metrics"]["examples"]) == (ROWS * EPOCHS, ROWS)
+        assert list(self._shell.train_dir.glob("export/*/saved_model.pb"))
+        if unbroken:
+            jobs.assert_same_weights(jobs.weights(self._shell.train_dir), unbroken)
+            return 0
+        counts = jobs.times_seen(self._shell.train_dir, BATCH)
+        assert counts.min() >= EPOCHS, f"{(counts < EPOCHS).sum()} rows were lost"
+        repeats = int((counts - EPOCHS).sum())
+        assert repeats <= len(self.faults) * self._shape.workers * BATCH
+        return repeats
+
+    def _await(self, moment, step):
+        if moment in ("start-up", "recovery"):
+            self._pause(self._random.uniform(0, 2))
+        elif moment == "shutdown":
+            self._wait(lambda: any(entry[2] > STEPS - 5 for entry in self._entries()))
+            self._pause(self._random.uniform(0, 0.5))
+        else:
+            since = time.monotonic()
+            self._wait(lambda: any(at > since and done >= step for at, _, done in self._entries()))
+            if moment == "checkpoint":
+                self._wait(lambda: any(self._shell.train_dir.glob(".saving-*")))
+
+    def _inject(self, fault):
+        site, pid = self._site, self._site.pid(fault.task)
+        # Shorter than the time-out, so that it passes unnoticed, or longer.
+        secs = self._random.choice([0.3, 2]) * PEER_TIMEOUT_SECS
+        if fault.kind == "cut" and harness.is_alive(pid):
+            site.network.cut(fault.task)
+            self._pause(secs)
+            site.network.heal(fault.task)
+        elif fault.kind == "cut" or not sites.send(pid, sites.SIGNALS[fault.kind]):
+            return
+        elif fault.kind == "freeze":
+            self._pause(secs)
+            sites.send(pid, signal.SIGCONT)
+        elif fault.kind == "kill" and fault.moment in ("step", "checkpoint"):
+            if isinstance(site, sites.Launched) and fault.task != "evaluator-0":
+                fault.recovery_secs = self._time_recovery(fault.task, pid)
+        self.faults.append(fault)
+
+    def _time_recovery(self, task, old_pid):
+        """Until the restarted worker has taken steps, or anyone has on the restarted ps."""
+        killed = time.monotonic()
+        self._wait(lambda: self._site.pid(task) != old_pid)
+        self._wait(lambda: self._shell.beat(task).get("pid") == self._site.pid(task))
+        back, pid = time.monotonic(), self._site.pid(task)
+
+        def resumed():
+            own = (e for e in self._entries() if e[1] == pid or task.startswith("ps"))
+            return next((at - killed for at, _, _ in own if at > back), None)
+
+        self._wait(resumed)
+        return resumed()
+
+    def _entries(self):
+        lines = self._diary.read_text().split("\n")[:-1]
+        return [(float(at), int(pid), int(step)) for at, pid, step in map(str.split, lines[-60:])]
+
+    def _pause(self, secs):
+        end = time.monotonic() + secs
+        self._wait(lambda: time.monotonic() > end)
+
+    def _wait(self, condition):
+        def explain():
+            return f"The job hangs after {self.faults}.\n{self._shell.logs()}"
+
+        harness.wait_until(lambda: self._site.is_finished() or condition(), HANG_SECS, explain)

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+from tests import harness
+from trainer.quiet import import_tensorflow
+
+import_tensorflow()
+# For the fork server and other child interpreters.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(harness.ROOT), os.environ.get("PYTHONPATH", "")])
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TRAINER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with harness.Shell(tmp_path) as opened:
+        yield opened
+
+
+@pytest.fixture
+def messages(caplog):
+    """The trainer's log, which does not reach the root logger."""
+    import logging
+
+    logger = logging.getLogger("trainer")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "trainer"):
+        yield caplog
+    logger.removeHandler(caplog.handler)

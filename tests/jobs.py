@@ -1,0 +1,125 @@
+"""A job whose weights are a record of what was trained, written as a user's module would be."""
+
+import os
+import time
+from pathlib import Path
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+import trainer
+
+v1 = tf.compat.v1
+CONFIG = Path(__file__).with_name("witness.gin")
+
+
+@gin.configurable
+class Rows(trainer.Source):
+    """Numbered rows, each of which takes `secs` to read."""
+
+    def __init__(self, count=256, secs=0.0, bad_row=None):
+        random = np.random.default_rng(0)
+        self.x = random.normal(size=(count, 4)).astype(np.float32)
+        self.y = self.x @ np.array([1, -2, 3, 0.5], np.float32) + np.arange(count) % 3
+        self._secs, self._bad_row = secs, bad_row
+
+    def __len__(self):
+        return len(self.x)
+
+    def read(self, indices):
+        if self._bad_row is not None and self._bad_row in indices:
+            raise ValueError("the sensor was off")
+        time.sleep(self._secs * len(indices))
+        return {"x": self.x[indices], "row": indices}, self.y[indices].astype(np.float32)
+
+
+@gin.configurable
+class Witness(trainer.Model):
+    """A small network with an embedding, and the table `seen`.
+
+    Each row's loss falls by its entry of `seen`, so plain SGD adds rate / batch to that entry each
+    time the row's gradient is applied.
+    """
+
+    def __init__(self, rows=256, dropout=0.0, width=8, nan_from=None):
+        self._rows, self._dropout, self._width, self._nan_from = rows, dropout, width, nan_from
+
+    def forward(self, features, context):
+        seen = v1.get_variable("seen", [self._rows], initializer=v1.zeros_initializer())
+        table = v1.get_variable("table", [30, self._width])
+        hidden = features["x"] @ v1.get_variable("first", [4, self._width])
+        hidden = tf.tanh(hidden + tf.nn.embedding_lookup(table, features["row"] % 30))
+        if context.training and self._dropout:
+            noise = tf.random.stateless_uniform(tf.shape(hidden), context.seed("dropout"))
+            hidden *= tf.cast(noise >= self._dropout, tf.float32)
+        value = (hidden @ v1.get_variable("second", [self._width, 1]))[:, 0]
+        if self._nan_from is not None:
+            value *= tf.where(context.step >= self._nan_from, np.nan, 1.0)
+        return {"value": value, "seen": tf.gather(seen, features["row"])}
+
+    def loss(self, outputs, labels):
+        return tf.square(outputs["value"] - labels) - outputs["seen"]
+
+    def metrics(self, outputs, labels):
+        return {"mae": tf.abs(outputs["value"] - labels)}
+
+
+@gin.configurable
+class Diary(trainer.Hook):
+    """Appends the time, the process and the step to a file."""
+
+    def __init__(self, path, every_steps=5):
+        self._path, self.every_steps = path, every_steps
+
+    def after_step(self, report):
+        with open(self._path, "a") as file:
+            file.write(f"{time.monotonic()} {os.getpid()} {report.step}\n")
+
+
+@gin.configurable
+class At(trainer.Hook):
+    """From `step` on, on the master or off it: "stop", "raise", or "wait" while `path` exists."""
+
+    def __init__(self, step, action, on_master=True, path=None):
+        self._step, self._action, self._on_master, self._path = step, action, on_master, path
+
+    def after_step(self, report):
+        if report.step < self._step or report.is_master != self._on_master:
+            return
+        if self._action == "raise":
+            raise RuntimeError("the hook broke")
+        if self._action == "stop":
+            report.request_stop()
+        while self._action == "wait" and os.path.exists(self._path):
+            time.sleep(0.01)
+
+
+def flags(**bindings):
+    """The witness job's flags. `Rows__secs=1` binds Rows.secs, and a bare name is Trainer's."""
+    names = (n.replace("__", ".") if "__" in n else f"Trainer.{n}" for n in bindings)
+    pairs = zip(names, bindings.values(), strict=True)
+    return [f"--gin_file={CONFIG}", *(f"--gin.{name}={value}" for name, value in pairs)]
+
+
+def train(folder, **settings):
+    """The witness job, in this process."""
+    defaults = {"model": Witness(), "train_data": Rows(), "optimizer": trainer.SGD(1 / 64)}
+    settings = {**defaults, "batch_size": 16, "export": False, **settings}
+    return trainer.Trainer(None, trainer.TaskSpec("worker", 0), folder, **settings).run()
+
+
+def weights(train_dir):
+    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(str(train_dir)))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def times_seen(train_dir, batch_size=16):
+    """How often each row's gradient was applied. Powers of two keep this exact."""
+    return weights(train_dir)["seen"] * 64 * batch_size
+
+
+def assert_same_weights(found, expected, tolerance=0):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], 0, tolerance, err_msg=name)
