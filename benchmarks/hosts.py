@@ -21,7 +21,7 @@ def preload() -> None:
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "grpc_state=2"}
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
-    from trainer.cli import quiet
+    from trainer import quiet
 
     quiet.import_tensorflow()
     import benchmarks.jobs  # noqa: F401

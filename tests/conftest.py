@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -24,8 +25,6 @@ def shell(tmp_path):
 @pytest.fixture
 def messages(caplog):
     """The trainer's log, which does not reach the root logger."""
-    import logging
-
     logger = logging.getLogger("trainer")
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, "trainer"):

@@ -1,0 +1,181 @@
+"""What is measured: each workload's contenders, their settings, and the targets."""
+
+import dataclasses
+from typing import Any
+
+from benchmarks.peer import Peer
+from benchmarks.product import Product
+
+MOST_MEMORY = 1.2
+OURS = "trainer"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Our speed over that of the fastest of `others` should be at `least` this."""
+
+    label: str
+    others: tuple[str, ...]
+    least: float | None
+    ours: str = OURS
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`memory` names our contender and the TensorFlow peer whose memory it is held to."""
+
+    name: str
+    title: str
+    contenders: tuple[Product | Peer, ...]
+    targets: tuple[Target, ...]
+    memory: tuple[str, str]
+    to_accuracy: tuple[str, ...] = ()
+
+
+def _against(name: str, least: float) -> Target:
+    return Target(name, (name,), least)
+
+
+_ONEDNN = ({"TF_ENABLE_ONEDNN_OPTS": 0}, {"TF_ENABLE_ONEDNN_OPTS": 1})
+_THREADS: tuple[dict[str, Any], ...] = (
+    {"intra": 0, "inter": 0},
+    {"intra": 1, "inter": 1},
+    {"intra": 1, "inter": 2},
+    {"intra": 2, "inter": 1},
+)
+_XLA = ({"xla": False}, {"xla": True})
+_KERAS, _TORCH = "Keras, tuned", "PyTorch"
+_PS, _MIRRORED, _SYNC = (
+    "ParameterServerStrategy",
+    "MultiWorkerMirroredStrategy",
+    "SyncReplicasOptimizer",
+)
+_ONE_EACH = {"intra": 1, "inter": 1, "xla": False}
+
+WORKLOADS = (
+    Workload(
+        "mlp",
+        "MLP, one process",
+        (
+            Product(OURS, "mlp", 60_000),
+            Product("trainer, no input", "mlp", 60_000, None, ("Trainer.synthetic_input = True",)),
+            Peer("Keras, defaults", "keras_fit", {"model": "mlp"}),
+            Peer(_KERAS, "keras_fit", {"model": "mlp", "steps": 50, "xla": True}, _XLA + _THREADS + _ONEDNN),
+            Peer(
+                _TORCH,
+                "pytorch",
+                {"model": "mlp", "threads": 2, "compile": False},
+                ({"threads": 1}, {"compile": True}),
+                "torch",
+            ),
+        ),
+        (
+            _against("Keras, defaults", 1.5),
+            _against(_KERAS, 1.3),
+            _against(_TORCH, 1.3),
+            Target("the same step with no input", ("trainer, no input",), 0.95),
+        ),
+        (OURS, _KERAS),
+        (OURS, _KERAS, _TORCH),
+    ),
+    Workload(
+        "cnn",
+        "CNN, one process",
+        (
+            Product(OURS, "cnn", 4_000),
+            Peer(_KERAS, "keras_fit", {"model": "cnn", "steps": 10, "xla": False}, _XLA + _THREADS + _ONEDNN),
+            Peer(
+                _TORCH,
+                "pytorch",
+                {"model": "cnn", "threads": 2, "compile": False, "channels_last": True},
+                ({"channels_last": False}, {"compile": True}),
+                "torch",
+            ),
+        ),
+        (Target("the faster of Keras and PyTorch", (_KERAS, _TORCH), 1.1),),
+        (OURS, _KERAS),
+        (OURS, _KERAS, _TORCH),
+    ),
+    Workload(
+        "async",
+        "MLP, async, 1 ps and 2 workers",
+        (
+            Product(OURS, "mlp", 30_000, "async"),
+            Peer(
+                _PS,
+                "parameter_server",
+                {**_ONE_EACH, "steps": 20, "unroll": False},
+                ({"unroll": True}, {"xla": True}, *_THREADS, *_ONEDNN),
+            ),
+        ),
+        (_against(_PS, 2),),
+        (OURS, _PS),
+        (OURS, _PS),
+    ),
+    Workload(
+        "allreduce",
+        "MLP, all-reduce, 2 workers",
+        (
+            Product(OURS, "mlp", 40_000, "allreduce"),
+            Peer(_MIRRORED, "multi_worker", {**_ONE_EACH, "steps": 25}, ({"xla": True}, *_THREADS, *_ONEDNN)),
+            Peer(
+                "PyTorch DDP",
+                "pytorch",
+                {"model": "mlp", "threads": 1, "compile": False, "distributed": True, "static_graph": True},
+                ({"static_graph": False}, {"compile": True}),
+                "torch",
+            ),
+        ),
+        (_against(_MIRRORED, 2.5), _against("PyTorch DDP", 1.2)),
+        (OURS, _MIRRORED),
+        (OURS, _MIRRORED, "PyTorch DDP"),
+    ),
+    Workload(
+        "sync",
+        "MLP, sync, 1 ps and 2 workers",
+        (
+            Product(OURS, "mlp", 30_000, "sync"),
+            Peer(_SYNC, "sync_replicas", _ONE_EACH, ({"xla": True}, *_THREADS, *_ONEDNN)),
+        ),
+        (_against(_SYNC, 1.5),),
+        (OURS, _SYNC),
+        (OURS, _SYNC),
+    ),
+    Workload(
+        "embeddings",
+        "26 tables, async, 1 ps and 2 workers",
+        (
+            Product(OURS, "memory", 50_000, "async"),
+            Peer("Estimator", "estimator", {"intra": 1, "inter": 1}, _THREADS + _ONEDNN, "estimator"),
+        ),
+        (_against("Estimator", 1.5),),
+        (OURS, "Estimator"),
+    ),
+    Workload(
+        "files",
+        "26 tables, one process, by source",
+        (
+            *(Product(f"trainer, {kind}", kind.lower(), 100_000) for kind in ("memory", "CSV", "Parquet", "TFRecord")),
+            *(
+                Peer(
+                    f"tf.data, {kind}",
+                    "tf_data",
+                    {"format": kind.lower(), "parallel": True, "cache": True},
+                    ({"cache": False}, {"parallel": False}, *_THREADS),
+                )
+                for kind in ("CSV", "TFRecord")
+            ),
+        ),
+        (
+            *(
+                Target(f"{kind} over memory", ("trainer, memory",), 0.9, f"trainer, {kind}")
+                for kind in ("CSV", "Parquet", "TFRecord")
+            ),
+            *(
+                Target(f"{kind} over tf.data", (f"tf.data, {kind}",), 1, f"trainer, {kind}")
+                for kind in ("CSV", "TFRecord")
+            ),
+        ),
+        ("trainer, CSV", "tf.data, CSV"),
+    ),
+)

@@ -1,0 +1,131 @@
+"""Clusters of real processes, without faults."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import trainer
+from tests import harness, jobs, netns
+
+UNEVEN = {"Rows__count": 50, "batch_size": 7, "max_steps": 20}
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    optimizer = trainer.Momentum(0.01, clip_norm=2)
+    jobs.train(folder, train_data=jobs.Rows(50), optimizer=optimizer, batch_size=7, max_steps=20)
+    return jobs.weights(folder)
+
+
+@pytest.mark.parametrize(
+    ("mode", "workers", "ps"),
+    [("sync", 1, 1), ("sync", 2, 1), ("sync", 3, 2), ("allreduce", 2, 0), ("allreduce", 3, 0), ("async", 1, 2)],
+)
+def test_workers_agree_with_one_process(shell, one_process, mode, workers, ps):
+    """The last batch of each epoch has one row, so some workers have none."""
+    flags = jobs.flags(**UNEVEN, mode=mode, optimizer="@Momentum()", Momentum__clip_norm=2)
+    shell.run("launch", f"--workers={workers}", f"--ps={ps}", *flags)
+    jobs.assert_same_weights(jobs.weights(shell.train_dir), one_process, 1e-5)
+    assert not any(map(harness.is_alive, shell.pids().values()))
+
+
+@pytest.mark.parametrize("mode", ["sync", "allreduce"])
+def test_half_precision_transfer_stays_close(shell, one_process, mode):
+    flags = jobs.flags(**UNEVEN, mode=mode, optimizer="@Momentum()", Momentum__clip_norm=2)
+    shell.run("launch", "--workers=2", *flags, "--gin.Trainer.transfer_dtype=bfloat16")
+    found = jobs.weights(shell.train_dir)
+    jobs.assert_same_weights(found, one_process, 0.03)
+    assert not np.array_equal(found["first"], one_process["first"])
+
+
+def test_tasks_start_in_any_order_and_a_late_one_trains_nothing(shell):
+    tasks, flags = shell.cluster(3, 1), jobs.flags(epochs=3, Rows__secs=0.002)
+    worker = shell.start(*tasks["worker-1"], *flags)
+    worker.wait_for_text("Waiting for worker-0 at localhost")
+    master = shell.start(*tasks["worker-0"], *flags)
+    master.wait_for_text("Waiting for ps-0")
+    for command in (shell.start(*tasks["ps-0"], *flags), master, worker):
+        command.wait()
+    assert "already finished" in shell.run(*tasks["worker-2"], *flags).stderr
+    assert set(jobs.times_seen(shell.train_dir)) == {3}
+
+
+def test_a_slow_worker_holds_nobody_up_and_rows_count_once(shell):
+    """Worker 1 stays in its hook, holding batches, until the job has ended."""
+    hold = jobs.flags(hooks="[@At()]", At__step=1, At__action="wait", At__on_master=False)
+    flags = [*hold, f"--gin.At.path={shell.folder}", "--gin.Rows.secs=0.002"]
+    shell.run("launch", "--workers=2", "--ps=2", *flags, "--gin.Trainer.epochs=5")
+    assert shell.beat("worker-1")["step"] < 80
+    assert set(jobs.times_seen(shell.train_dir)) == {5}
+
+
+def test_a_run_moves_between_shapes_and_modes(shell):
+    shapes = [("async", 2, 2, 9), ("sync", 2, 3, 21), ("allreduce", 2, 0, 27), ("sync", 1, 0, 48)]
+    for mode, workers, ps, steps in shapes:
+        flags = jobs.flags(mode=mode, max_steps=steps)
+        shell.run("launch", f"--workers={workers}", f"--ps={ps}", *flags)
+    assert set(jobs.times_seen(shell.train_dir)) == {3}
+
+
+def test_every_id_keeps_its_vector_and_slots_when_the_shards_change(shell):
+    for ps, steps in ((2, 9), (3, 20), (1, 30)):
+        flags = jobs.flags(optimizer="@Adam()", max_steps=steps, export=True)
+        shell.run("launch", f"--ps={ps}", *flags)
+    jobs.train(shell.folder / "whole", optimizer=trainer.Adam(), max_steps=30)
+    expected = jobs.weights(shell.folder / "whole")
+    assert {"table/Adam", "table/Adam_1"} <= expected.keys()
+    jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-5)
+
+
+def test_tf_config_with_a_chief_and_an_evaluator_that_stops_every_role(shell):
+    jobs_ = dict(zip(("chief", "worker", "ps"), ([a] for a in shell.addresses(3)), strict=True))
+    flags = jobs.flags(epochs=10**5, eval_data="@Rows()", eval_steps=20, hooks="[@EarlyStopping()]")
+    flags += ["--gin.EarlyStopping.metric=mae", "--gin.EarlyStopping.min_delta=99"]
+    commands = []
+    for job in ("evaluator", *jobs_):
+        config = {"cluster": jobs_, "task": {"type": job, "index": 0}, "environment": "cloud"}
+        commands.append(shell.start(*flags, env={"TF_CONFIG": json.dumps(config)}))
+    for command in commands:
+        command.wait()
+    assert f"Evaluated step {shell.result()['step']:,}" in commands[0].stderr
+
+
+@pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
+def test_a_workers_hook_stops_the_cluster(shell, mode):
+    flags = jobs.flags(mode=mode, epochs=10**5, hooks="[@At()]", At__step=9, At__action="stop")
+    shell.run("launch", "--workers=2", *flags, "--gin.At.on_master=False")
+    assert 9 <= shell.result()["step"] == jobs.weights(shell.train_dir)["global_step"]
+
+
+def test_a_peer_that_never_comes_is_named(shell):
+    tasks = shell.cluster(1, 1)
+    done = shell.run(*tasks["worker-0"], *jobs.flags(startup_timeout_secs=1), code=200)
+    address = tasks["ps-0"][-1].removeprefix("--ps_hosts=")
+    assert f"ps-0 at {address}, which refuses connections" in done.stderr
+
+
+def test_a_taken_port_is_refused(shell):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        hosts = [f"--worker_hosts={shell.addresses(1)[0]}", f"--ps_hosts=localhost:{holder.getsockname()[1]}"]
+        assert "cannot use port" in shell.refused("--job=ps", *hosts, *jobs.flags())
+
+
+@pytest.mark.skipif(bool(netns.available()), reason=str(netns.available()))
+@pytest.mark.parametrize(("address", "is_open"), [("localhost", False), ("inside", True)])
+def test_a_loopback_task_accepts_only_local_connections(shell, address, is_open):
+    network = shell.enter_context(netns.Network(["inside", "outside"]))
+    flags = harness.cluster_flags([f"{address}:2222"], [f"{address}:2223"])["ps-0"]
+    shell.start(*flags, *jobs.flags(), host=network.name("inside")).wait_for_text("Serving")
+
+    def connects(host, target):
+        program = f"import socket; socket.create_connection(({target!r}, 2223), 5)"
+        command = [*network.prefix(host), sys.executable, "-c", program]
+        return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+
+    assert connects("inside", "localhost")
+    assert connects("outside", "inside") == is_open

@@ -1,0 +1,155 @@
+"""Real signals to real processes, judged by the weights."""
+
+import os
+import resource
+import signal
+
+import psutil
+import pytest
+
+from tests import harness, jobs, netns
+from tests.campaign.sites import Hosts, Launched
+from tests.campaign.trial import Shape, Trial, unbroken_weights
+
+ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
+
+
+@pytest.mark.parametrize(
+    ("shape", "site", "loop"),
+    [
+        (Shape(None), Launched, "supervisor"),
+        (Shape("async", 2, 2), Launched, "supervisor"),
+        (Shape("sync", 2, 1), Launched, "monitored"),
+        (Shape("allreduce", 2), Launched, "monitored"),
+        (Shape("async", 2, 1), Hosts, "monitored"),
+    ],
+    ids=str,
+)
+def test_a_short_campaign(shell, shape, site, loop):
+    if site is Hosts and (reason := netns.available()):
+        pytest.skip(reason)
+    unbroken = shape.mode != "async" and unbroken_weights(shell.folder / "unbroken", shape)
+    trial = Trial(shell, shape, site, loop, seed=1)
+    trial.run(4)
+    trial.check(unbroken)
+    assert trial.faults
+
+
+def finish(shell, *arguments):
+    """Runs an endless job on to the end of its next epoch, and checks every row's count."""
+    epochs = int(jobs.weights(shell.train_dir)["global_step"]) // 16 + 9
+    shell.run(*arguments, *jobs.flags(epochs=epochs))
+    assert set(jobs.times_seen(shell.train_dir)) == {epochs}
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [([], signal.SIGTERM), ([], signal.SIGINT), (["launch", "--workers=2"], signal.SIGTERM)],
+)
+def test_a_signal_saves_and_is_never_exit_0(shell, command, number):
+    job = shell.start(*command, *jobs.flags(**ENDLESS))
+    shell.wait_for_step(20)
+    job.send(number)
+    job.wait(128 + number)
+    assert jobs.weights(shell.train_dir)["global_step"] >= 20
+    assert "stopped" in shell.run("status").stdout
+    finish(shell)
+
+
+def test_a_restarted_master_keeps_the_progress_on_the_ps(shell):
+    tasks, flags = shell.cluster(2, 1), jobs.flags(**ENDLESS)
+    master, *_ = (shell.start(*role, *flags) for role in tasks.values())
+    shell.wait_for_step(50)
+    master.kill()
+    assert jobs.weights(shell.train_dir)["global_step"] == 0
+    master = shell.start(*tasks["worker-0"], *flags)
+    master.wait_for_text("from the weights on the ps tasks")
+    assert "1 restarts, 0 steps redone" in shell.run("status").stdout
+    master.send(signal.SIGTERM)
+    master.wait(143)
+    assert jobs.weights(shell.train_dir)["global_step"] >= 50
+
+
+def test_another_runs_weights_on_the_ps_are_never_adopted(shell):
+    tasks = shell.cluster(1, 1)
+    master, _ = (shell.start(*role, *jobs.flags(**ENDLESS)) for role in tasks.values())
+    shell.wait_for_step(50)
+    master.kill()
+    shell.run(*tasks["worker-0"], *jobs.flags(epochs=1), "--start_new_model")
+    assert set(jobs.times_seen(shell.train_dir)) == {1}
+
+
+def test_a_lost_ps_rolls_weights_and_position_back_together(shell):
+    gate = shell.folder / "gate"
+    gate.touch()
+    hold = jobs.flags(hooks="[@At()]", At__step=45, At__action="wait", At__path=gate)
+    job = shell.start("launch", *hold, "--gin.Trainer.epochs=4", "--gin.Trainer.checkpoint_steps=30")
+    shell.wait_for_step(45)
+    harness.wait_until((shell.train_dir / "model.ckpt-30.index").exists)
+    os.kill(shell.pids()["ps-0"], signal.SIGKILL)
+    gate.unlink()
+    job.wait()
+    assert set(jobs.times_seen(shell.train_dir)) == {4}
+    result = shell.result()
+    assert (result["restarts"], result["steps_redone"]) == (1, 15)
+    assert 0 < result["goodput"] < 1
+
+
+def test_the_rows_of_a_worker_that_never_returns_go_to_the_others(shell):
+    tasks, flags = shell.cluster(2, 1), jobs.flags(epochs=12, Rows__secs=0.002)
+    master, worker, ps = (shell.start(*role, *flags) for role in tasks.values())
+    shell.wait_for_step(1, "worker-1")
+    worker.kill()
+    master.wait()
+    ps.wait()
+    assert set(jobs.times_seen(shell.train_dir)) == {12}
+
+
+def test_a_ps_that_stays_frozen_ends_in_exit_200(shell):
+    tasks, flags = shell.cluster(1, 1), jobs.flags(**ENDLESS, peer_timeout_secs=2)
+    ps = shell.start(*tasks["ps-0"], *flags)
+    ps.wait_for_text("Serving")
+    master = shell.start(*tasks["worker-0"], *flags, "--gin.Trainer.startup_timeout_secs=2")
+    shell.wait_for_step(5)
+    ps.send(signal.SIGSTOP)
+    assert "has been silent" in master.wait(200).stderr
+
+
+@pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
+def test_a_real_error_stops_the_whole_job_with_its_cause(shell, mode):
+    flags = jobs.flags(**ENDLESS, mode=mode, hooks="[@At()]", At__step=5, At__action="raise")
+    done = shell.run("launch", "--workers=2", *flags, "--gin.At.on_master=False", code=1)
+    assert "worker-1 failed: RuntimeError('the hook broke')" in done.stderr
+    assert not any(map(harness.is_alive, shell.pids().values()))
+
+
+def test_restarts_are_bounded(shell):
+    job = shell.start("launch", "--max_restarts=0", *jobs.flags(**ENDLESS))
+    shell.wait_for_step(1)
+    os.kill(shell.pids()["ps-0"], signal.SIGKILL)
+    assert "--max_restarts" in job.wait(200).stderr
+
+
+def test_a_second_job_is_refused_and_a_killed_launcher_blocks_nobody(shell):
+    job = shell.start("launch", *jobs.flags(**ENDLESS))
+    shell.wait_for_step(1)
+    assert "Another job is using" in shell.refused(*jobs.flags(), "--start_new_model")
+    assert "running" in shell.run("status").stdout
+    job.kill()
+    harness.wait_until(lambda: not any(map(harness.is_alive, shell.pids().values())))
+    finish(shell)
+
+
+def test_a_ps_with_another_train_dir_is_refused_before_step_1(shell):
+    tasks, flags = shell.cluster(1, 1), jobs.flags(peer_timeout_secs=2)
+    shell.start(*tasks["ps-0"], *flags, f"--train_dir={shell.folder / 'elsewhere'}")
+    assert "must be shared" in shell.refused(*tasks["worker-0"], *flags)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(shell):
+    job = shell.start(*jobs.flags(**ENDLESS, checkpoint_steps=10, Witness__rows=10**6))
+    shell.wait_for_step(25)
+    psutil.Process(job.pid).rlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20))
+    assert "could not be written" in job.wait(2).stderr
+    assert jobs.weights(shell.train_dir)["global_step"] >= 10
+    assert not list(shell.train_dir.glob(".saving-*"))
