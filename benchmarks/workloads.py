@@ -60,7 +60,12 @@ WORKLOADS = (
             Product(OURS, "mlp", 60_000),
             Product("trainer, no input", "mlp", 60_000, None, ("Trainer.synthetic_input = True",)),
             Peer("Keras, defaults", "keras_fit", {"model": "mlp"}),
-            Peer(_KERAS, "keras_fit", {"model": "mlp", "steps": 50, "xla": True}, _XLA + _THREADS + _ONEDNN),
+            Peer(
+                _KERAS,
+                "keras_fit",
+                {"model": "mlp", "steps": 50, "xla": True},
+                _XLA + _THREADS + _ONEDNN,
+            ),
             Peer(
                 _TORCH,
                 "pytorch",
@@ -83,7 +88,12 @@ WORKLOADS = (
         "CNN, one process",
         (
             Product(OURS, "cnn", 4_000),
-            Peer(_KERAS, "keras_fit", {"model": "cnn", "steps": 10, "xla": False}, _XLA + _THREADS + _ONEDNN),
+            Peer(
+                _KERAS,
+                "keras_fit",
+                {"model": "cnn", "steps": 10, "xla": False},
+                _XLA + _THREADS + _ONEDNN,
+            ),
             Peer(
                 _TORCH,
                 "pytorch",
@@ -117,11 +127,22 @@ WORKLOADS = (
         "MLP, all-reduce, 2 workers",
         (
             Product(OURS, "mlp", 40_000, "allreduce"),
-            Peer(_MIRRORED, "multi_worker", {**_ONE_EACH, "steps": 25}, ({"xla": True}, *_THREADS, *_ONEDNN)),
+            Peer(
+                _MIRRORED,
+                "multi_worker",
+                {**_ONE_EACH, "steps": 25},
+                ({"xla": True}, *_THREADS, *_ONEDNN),
+            ),
             Peer(
                 "PyTorch DDP",
                 "pytorch",
-                {"model": "mlp", "threads": 1, "compile": False, "distributed": True, "static_graph": True},
+                {
+                    "model": "mlp",
+                    "threads": 1,
+                    "compile": False,
+                    "distributed": True,
+                    "static_graph": True,
+                },
                 ({"static_graph": False}, {"compile": True}),
                 "torch",
             ),
@@ -146,7 +167,9 @@ WORKLOADS = (
         "26 tables, async, 1 ps and 2 workers",
         (
             Product(OURS, "memory", 50_000, "async"),
-            Peer("Estimator", "estimator", {"intra": 1, "inter": 1}, _THREADS + _ONEDNN, "estimator"),
+            Peer(
+                "Estimator", "estimator", {"intra": 1, "inter": 1}, _THREADS + _ONEDNN, "estimator"
+            ),
         ),
         (_against("Estimator", 1.5),),
         (OURS, "Estimator"),
@@ -155,7 +178,10 @@ WORKLOADS = (
         "files",
         "26 tables, one process, by source",
         (
-            *(Product(f"trainer, {kind}", kind.lower(), 100_000) for kind in ("memory", "CSV", "Parquet", "TFRecord")),
+            *(
+                Product(f"trainer, {kind}", kind.lower(), 100_000)
+                for kind in ("memory", "CSV", "Parquet", "TFRecord")
+            ),
             *(
                 Peer(
                     f"tf.data, {kind}",

@@ -24,7 +24,14 @@ def one_process(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("mode", "workers", "ps"),
-    [("sync", 1, 1), ("sync", 2, 1), ("sync", 3, 2), ("allreduce", 2, 0), ("allreduce", 3, 0), ("async", 1, 2)],
+    [
+        ("sync", 1, 1),
+        ("sync", 2, 1),
+        ("sync", 3, 2),
+        ("allreduce", 2, 0),
+        ("allreduce", 3, 0),
+        ("async", 1, 2),
+    ],
 )
 def test_workers_agree_with_one_process(shell, one_process, mode, workers, ps):
     """The last batch of each epoch has one row, so some workers have none."""
@@ -111,7 +118,10 @@ def test_a_peer_that_never_comes_is_named(shell):
 
 def test_a_taken_port_is_refused(shell):
     with socket.create_server(("127.0.0.1", 0)) as holder:
-        hosts = [f"--worker_hosts={shell.addresses(1)[0]}", f"--ps_hosts=localhost:{holder.getsockname()[1]}"]
+        hosts = [
+            f"--worker_hosts={shell.addresses(1)[0]}",
+            f"--ps_hosts=localhost:{holder.getsockname()[1]}",
+        ]
         assert "cannot use port" in shell.refused("--job=ps", *hosts, *jobs.flags())
 
 

@@ -82,8 +82,14 @@ def test_start_new_model_sets_aside_only_what_a_run_wrote(shell):
         (["--gin_file=digit.gin"], "Did you mean 'digits.gin'?"),
         (["--task=-1"], "0 or more"),
         (["--job=master", "--task=1"], "exactly one master"),
-        (["--job=ps", "--master_host=localhost:1,localhost:2", "--ps_hosts=localhost:3"], "exactly one master"),
-        (["--job=worker", "--task=2", "--worker_hosts=localhost:1,localhost:2"], "not in the cluster"),
+        (
+            ["--job=ps", "--master_host=localhost:1,localhost:2", "--ps_hosts=localhost:3"],
+            "exactly one master",
+        ),
+        (
+            ["--job=worker", "--task=2", "--worker_hosts=localhost:1,localhost:2"],
+            "not in the cluster",
+        ),
         (["--job=worker", "--worker_hosts=localhost:1", "--ps_hosts=localhost:1"], "same address"),
         (["--gin.Trainer.max_step=5"], "Did you mean 'max_steps'?"),
         (["--gin.Trainer.max_steps=many"], "Trainer.max_steps is 'many'"),

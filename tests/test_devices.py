@@ -16,7 +16,9 @@ CLUSTER = {"chief": ["a:1"], "worker": ["b:1"], "ps": ["c:1"]}
 def config(job="worker", cluster=CLUSTER, **settings):
     job_settings = {"model": jobs.Witness(), "train_data": jobs.Rows(), "eval_data": jobs.Rows()}
     devices, spec = trainer.Devices(**settings), tf.train.ClusterSpec(cluster)
-    return trainer.Trainer(spec, trainer.TaskSpec(job), "unused", devices=devices, **job_settings).config
+    return trainer.Trainer(
+        spec, trainer.TaskSpec(job), "unused", devices=devices, **job_settings
+    ).config
 
 
 def test_every_setting_reaches_the_proto(tmp_path):

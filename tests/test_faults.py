@@ -83,7 +83,9 @@ def test_a_lost_ps_rolls_weights_and_position_back_together(shell):
     gate = shell.folder / "gate"
     gate.touch()
     hold = jobs.flags(hooks="[@At()]", At__step=45, At__action="wait", At__path=gate)
-    job = shell.start("launch", *hold, "--gin.Trainer.epochs=4", "--gin.Trainer.checkpoint_steps=30")
+    job = shell.start(
+        "launch", *hold, "--gin.Trainer.epochs=4", "--gin.Trainer.checkpoint_steps=30"
+    )
     shell.wait_for_step(45)
     harness.wait_until((shell.train_dir / "model.ckpt-30.index").exists)
     os.kill(shell.pids()["ps-0"], signal.SIGKILL)

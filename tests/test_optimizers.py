@@ -45,7 +45,9 @@ def adagrad(w, g, state, rate, step):
 def adam(w, g, state, rate, step):
     m = state["m"] = 0.9 * state.get("m", 0) + 0.1 * g
     v = state["v"] = 0.999 * state.get("v", 0) + 0.001 * g * g
-    return w - rate * np.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1)) * m / (v**0.5 + 1e-7)
+    return w - rate * np.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1)) * m / (
+        v**0.5 + 1e-7
+    )
 
 
 def ftrl(w, g, state, rate, step):

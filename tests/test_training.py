@@ -103,7 +103,9 @@ def flip(path):
 def three_checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     jobs.train(folder, max_steps=15, checkpoint_steps=3, keep_checkpoints=3)
-    assert {p.name for p in folder.glob("*.index")} == {f"model.ckpt-{s}.index" for s in (9, 12, 15)}
+    assert {p.name for p in folder.glob("*.index")} == {
+        f"model.ckpt-{s}.index" for s in (9, 12, 15)
+    }
     return folder
 
 

@@ -71,7 +71,9 @@ def main():
                 trial.run(8)
                 repeats += trial.check(unbroken.get(shape))
             except AssertionError:
-                (shell.folder / "failure.txt").write_text(f"{trial.faults}\n{traceback.format_exc()}")
+                (shell.folder / "failure.txt").write_text(
+                    f"{trial.faults}\n{traceback.format_exc()}"
+                )
                 failed, verdict = failed + 1, f"FAILED, see {shell.folder}"
         faults += trial.faults
         took = f"{len(trial.faults)} faults in {time.monotonic() - began:.0f} s"

@@ -1,0 +1,123 @@
+"""From raw files to predictions, by the commands."""
+
+import csv
+import io
+import json
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import trainer
+from tests import harness, records
+from tests.test_tables import HEADER, ROWS, TOWNS, save, text
+
+ADULT = Path(os.environ.get("ADULT_DIR", harness.ROOT.parent / "shared" / "data" / "adult"))
+NAMES = ["age", "town name", "price (€)", *HEADER[3:]]
+ROW = dict(zip(NAMES, [20, TOWNS[0], -50, ["red", "green"], "2024-03-01"], strict=False))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    with harness.Shell(tmp_path_factory.mktemp("table")) as shell:
+        save(shell.folder, text(header=NAMES))
+        shell.run(
+            "--gin_file=tabular.gin", "--gin.TRAIN_DATA=table.csv", "--gin.EVAL_DATA=table.csv"
+        )
+        yield shell
+
+
+def table(output):
+    return list(csv.DictReader(io.StringIO(output)))
+
+
+@pytest.fixture(scope="module")
+def predictions(trained):
+    return table(trained.run("predict", "--input=table.csv").stdout)
+
+
+def test_predictions_reproduce_the_evaluation(trained, predictions):
+    assert list(predictions[0]) == ["class", "probability_no", "probability_yes"]
+    pairs = list(zip(predictions, ROWS, strict=True))
+    loss = -np.mean([np.log(float(found[f"probability_{row[-1]}"])) for found, row in pairs])
+    accuracy = np.mean([found["class"] == row[-1] for found, row in pairs])
+    metrics = trained.result()["metrics"]
+    assert (loss, accuracy) == pytest.approx((metrics["loss"], metrics["accuracy"]), abs=1e-5)
+
+
+def test_no_label_no_header_and_a_key_that_stays_text(trained, predictions):
+    save(trained.folder, text([row[:-1] for row in ROWS], None), "bare.csv")
+    assert table(trained.run("predict", "--input=bare.csv").stdout) == predictions
+    keys = ["=1+1", "007", "NA", "-5", "@x", *"a" * 35]
+    rows = [[*row[-2::-1], key] for row, key in zip(ROWS, keys, strict=True)]
+    save(trained.folder, text(rows, [*NAMES[-2::-1], "ref"]), "keyed.csv")
+    trained.run("predict", "--input=keyed.csv", "--key=ref", "--output=out/keyed.csv")
+    found = table((trained.folder / "out" / "keyed.csv").read_text())
+    assert [row.pop("ref") for row in found][:5] == ["'=1+1", "007", "NA", "-5", "'@x"]
+    assert found == predictions
+
+
+def test_a_bad_file_leaves_the_earlier_output(trained):
+    save(trained.folder, text(header=NAMES).replace("age", "years"), "bad.csv")
+    output = save(trained.folder, "earlier", "kept.csv")
+    assert "no column 'age'" in trained.refused("predict", "--input=bad.csv", "--output=kept.csv")
+    assert output.read_text() == "earlier"
+
+
+def test_json_lines_are_answered_as_they_come(trained, predictions):
+    command = [sys.executable, "-m", "trainer", "predict", f"--train_dir={trained.train_dir}"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, bufsize=0, **pipes) as process:
+
+        def ask(line):
+            process.stdin.write(line.encode() + b"\n")
+            assert select.select([process.stdout], [], [], 120)[0]
+            return json.loads(process.stdout.readline())
+
+        assert "Line 1" in ask("{oops")["error"]
+        expected = float(predictions[0]["probability_yes"])
+        assert ask(json.dumps(ROW))["probabilities"]["yes"] == pytest.approx(expected, abs=1e-6)
+        process.stdin.close()
+        assert process.wait(60) == 2 and process.stderr.read().startswith(b"Error: 1 line")
+
+
+def test_both_signatures_take_raw_features(trained, predictions):
+    model = tf.saved_model.load(str(next(trained.train_dir.glob("export/*"))))
+    row = {**ROW, "age": 20.0, "price (€)": -50.0, "day": 19783.0}
+    raw = model.signatures["serving_default"](**{n: tf.constant([v]) for n, v in row.items()})
+    parsed = model.signatures["examples"](examples=tf.constant([records.example(row)]))
+    for outputs in (raw, parsed):
+        expected = float(predictions[0]["probability_yes"])
+        assert outputs["probabilities"][0, 1] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_model_of_arrays_reads_npz_csv_records_and_json(shell):
+    shell.run("--gin.Trainer.epochs=3")
+    _, features, labels = records.read_all(trainer.DigitsSource(split="eval"))
+    ((name, pixels),) = features.items()
+    flat = pixels.reshape(len(pixels), -1)
+    np.savez(shell.folder / "a.npz", **features)
+    np.savetxt(shell.folder / "a.csv", np.column_stack([flat, labels]), "%g", ",")
+    records.write_records(shell.folder / "a.tfrecord", [records.example({name: r}) for r in flat])
+    save(shell.folder, "".join(json.dumps({name: r}) + "\n" for r in flat.tolist()), "a.jsonl")
+    for path in shell.folder.glob("a.*"):
+        found = [int(row["class"]) for row in table(shell.run("predict", f"--input={path}").stdout)]
+        assert np.mean(found == labels) == pytest.approx(shell.result()["metrics"]["accuracy"])
+
+
+@pytest.mark.skipif(not ADULT.is_dir(), reason="needs UCI Adult's files in $ADULT_DIR")
+def test_adult_unedited_on_a_cluster(shell):
+    data = [f"--gin.TRAIN_DATA={ADULT / 'adult.data'}", f"--gin.EVAL_DATA={ADULT / 'adult.test'}"]
+    roles = ["--workers=2", "--ps=2", "--evaluator"]
+    shell.start("launch", *roles, "--gin_file=tabular.gin", *data).wait(secs=400)
+    metrics = shell.result()["metrics"]
+    assert metrics["accuracy"] >= 0.865 and metrics["auc"] >= 0.915
+    found = table(shell.run("predict", f"--input={ADULT / 'adult.test'}").stdout)
+    lines = (ADULT / "adult.test").read_text().splitlines()[1:-1]
+    hits = [line.endswith(f" {row['class']}.") for line, row in zip(lines, found, strict=True)]
+    assert (len(hits), np.mean(hits)) == (16_281, pytest.approx(metrics["accuracy"]))
