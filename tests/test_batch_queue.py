@@ -39,10 +39,11 @@ def test_several_dequeues_in_one_run_keep_queue_order(session):
     stacked = queue.dequeue_many(5)
     sixth = queue.dequeue(after=stacked)
     seventh = queue.dequeue(after=sixth)
-    in_threads(producer(session, queue, range(7000)))
+    (thread,) = in_threads(producer(session, queue, range(7000)))
     for run in range(1000):
         found = session.run([stacked["n"], sixth["n"], seventh["n"]])
         assert np.hstack(found).tolist() == list(range(7 * run, 7 * run + 7))
+    thread.join(60)
 
 
 def test_sequences_come_padded_with_their_lengths(session):
@@ -73,11 +74,13 @@ def test_consumers_share_a_queue_and_each_gets_consecutive_elements(session):
 def test_peek_is_always_the_next_dequeue_under_concurrent_producers(session):
     queue = trainer.BatchQueue(NUMBER, capacity=2)
     peek, dequeue, taken = queue.peek()["n"], queue.dequeue()["n"], []
-    in_threads(*(producer(session, queue, range(start, 1500, 3)) for start in range(3)))
+    threads = in_threads(*(producer(session, queue, range(start, 1500, 3)) for start in range(3)))
     for _ in range(1500):
         first, again = session.run(peek), session.run(peek)
         taken.append(session.run(dequeue))
         assert first == again == taken[-1]
+    for thread in threads:
+        thread.join(60)
     assert sorted(taken) == list(range(1500))
 
 

@@ -1,8 +1,8 @@
 """Devices, and the ConfigProto that each role gets."""
 
 import os
-from pathlib import Path
 
+import psutil
 import pytest
 import tensorflow as tf
 
@@ -91,9 +91,10 @@ def test_require_gpu_fails_clearly_with_none(shell):
 
 
 def test_a_roles_settings_reach_its_server(shell):
-    """The ps has only the thread pool that its server made."""
-    flags = [*jobs.flags(), "--gin.ps/Devices.intra_op_threads=23"]
-    ps = shell.start(*shell.cluster(1, 1)["ps-0"], *flags)
-    ps.wait_for_text("Serving")
-    names = [path.read_text() for path in Path(f"/proc/{ps.pid}/task").glob("*/comm")]
-    assert sum("Eige" in name for name in names) == 23
+    threads = []
+    for count in (1, 101):
+        flags = [*jobs.flags(), f"--gin.ps/Devices.intra_op_threads={count}"]
+        ps = shell.start(*shell.cluster(1, 1)["ps-0"], *flags, f"--train_dir={count}")
+        ps.wait_for_text("Serving")
+        threads.append(psutil.Process(ps.pid).num_threads())
+    assert threads[1] - threads[0] >= 95

@@ -206,8 +206,9 @@ def test_a_large_file_sorted_by_class_trains_properly(tmp_path, monkeypatch):
 
 def test_regression_learns_crosses_and_lists(tmp_path):
     random = np.random.default_rng(0)
+    blue = [np.mean(np.array(tags.split("|")) == "blue") for tags in TAGS]
     rows = [
-        [f"a{a}", f"b{b}", TAGS[t], str(5000.5 + 900 * (a == b) + 400 * (TAGS[t] == "blue"))]
+        [f"a{a}", f"b{b}", TAGS[t], str(5000.5 + 900 * (a == b) + 400 * blue[t])]
         for a, b, t in random.integers(0, [3, 3, 8], (2000, 3))
     ]
     source = trainer.TableSource(save(tmp_path, text(rows, ["a", "b", "tags", "y"])))
@@ -223,4 +224,4 @@ def test_regression_learns_crosses_and_lists(tmp_path):
         ).metrics["rmse"]
         for crosses in ([], [["a", "b"]])
     ]
-    assert errors[0] > 400 and errors[1] < 60
+    assert errors[0] > 400 and errors[1] < 30

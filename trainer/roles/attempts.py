@@ -107,7 +107,8 @@ def failure(error: Any) -> TrainerError:
 def _gist(error: Any) -> str:
     """The message, without the stack at which the op was built."""
     text = re.sub(r"(?s)^.*?Detected at node.*?\nNode: '[^\n]*'\n", "", error.message)
-    return re.split(r"\n\s*(?:Original stack trace|Additional GRPC error)", text)[0].strip()
+    text = re.split(r"\n\s*(?:Original stack trace|Additional GRPC error)", text)[0]
+    return " ".join(text.replace("Graph execution error:", "").split())
 
 
 def missing_member(

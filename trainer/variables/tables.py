@@ -94,7 +94,7 @@ def _keys(
 
     # Unchecked, an id past the end of one table would silently read the next.
     outside = (joined < 0) | (joined >= of_table([table.shape[0] for table in tables]))
-    names = [f"{table.name!r}, whose ids run from 0 to {table.shape[0] - 1}" for table in tables]
+    names = [f"{table.name}, whose ids run from 0 to {table.shape[0] - 1}" for table in tables]
 
     def complain() -> tf.Operation:
         first = tf.argmax(outside)

@@ -1,0 +1,371 @@
+# Start with `kubectl apply -f FILE`. To run it again, first `kubectl delete -f FILE`.
+# It needs a ReadWriteMany PersistentVolumeClaim named trainer-runs.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: fashion
+  labels:
+    app.kubernetes.io/name: trainer
+    app.kubernetes.io/instance: fashion
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: trainer
+      app.kubernetes.io/instance: fashion
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/name: trainer
+          app.kubernetes.io/instance: fashion
+    ports:
+    - protocol: TCP
+      port: 2222
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: fashion
+  labels:
+    app.kubernetes.io/name: trainer
+    app.kubernetes.io/instance: fashion
+immutable: true
+data:
+  config.gin: |
+    # A 784-256-128-100-10 network on Fashion-MNIST.
+    #   --gin.DATA_DIR=/usr/share/datasets/fashion-mnist
+    DATA_DIR = %gin.REQUIRED
+
+    Trainer.train_data = @train/IdxSource()
+    Trainer.eval_data = @eval/IdxSource()
+    IdxSource.folder = %DATA_DIR
+    eval/IdxSource.split = 'eval'
+
+    Trainer.model = @MLP()
+    MLP.hidden = [256, 128, 100]
+
+    Trainer.optimizer = @Adam()
+    Adam.learning_rate = @CosineDecay()
+    CosineDecay.initial_rate = 0.001
+    CosineDecay.final_rate = 0.00002
+    CosineDecay.decay_steps = 5628  # 12 epochs of 469 batches
+    Trainer.batch_size = 128
+    Trainer.epochs = 12
+    DATA_DIR = '/data'
+---
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: fashion
+  labels:
+    app.kubernetes.io/name: trainer
+    app.kubernetes.io/instance: fashion
+spec:
+  runPolicy:
+    cleanPodPolicy: Running
+  tfReplicaSpecs:
+    Worker:
+      replicas: 2
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: trainer
+            app.kubernetes.io/instance: fashion
+            app.kubernetes.io/component: worker
+            sidecar.istio.io/inject: 'false'
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: tensorflow
+            image: registry.example.com/trainer:1
+            workingDir: /work
+            command:
+            - python
+            - -m
+            - trainer.launchers.keeper
+            args:
+            - --train_dir=runs/fashion
+            - --gin_file=/etc/trainer/config.gin
+            ports:
+            - name: tfjob-port
+              containerPort: 2222
+            env:
+            - name: TRAINER_MAX_RESTARTS
+              value: '25'
+            terminationMessagePolicy: FallbackToLogsOnError
+            resources:
+              requests:
+                cpu: '4'
+                memory: 4096Mi
+              limits:
+                cpu: '4'
+                memory: 4096Mi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+              readOnlyRootFilesystem: true
+            volumeMounts:
+            - name: tmp
+              mountPath: /tmp
+            - name: volume-0
+              mountPath: /data
+              readOnly: true
+            - name: volume-1
+              mountPath: /work/runs/fashion
+              subPath: runs/fashion
+            - name: config
+              mountPath: /etc/trainer
+              readOnly: true
+          volumes:
+          - name: tmp
+            emptyDir: {}
+          - name: volume-0
+            persistentVolumeClaim:
+              claimName: fashion-mnist
+          - name: volume-1
+            persistentVolumeClaim:
+              claimName: trainer-runs
+          - name: config
+            configMap:
+              name: fashion
+          terminationGracePeriodSeconds: 60
+    PS:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: trainer
+            app.kubernetes.io/instance: fashion
+            app.kubernetes.io/component: ps
+            sidecar.istio.io/inject: 'false'
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: tensorflow
+            image: registry.example.com/trainer:1
+            workingDir: /work
+            command:
+            - python
+            - -m
+            - trainer.launchers.keeper
+            args:
+            - --train_dir=runs/fashion
+            - --gin_file=/etc/trainer/config.gin
+            ports:
+            - name: tfjob-port
+              containerPort: 2222
+            env:
+            - name: TRAINER_MAX_RESTARTS
+              value: '25'
+            terminationMessagePolicy: FallbackToLogsOnError
+            resources:
+              requests:
+                cpu: '2'
+                memory: 4096Mi
+              limits:
+                cpu: '2'
+                memory: 4096Mi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+              readOnlyRootFilesystem: true
+            volumeMounts:
+            - name: tmp
+              mountPath: /tmp
+            - name: volume-0
+              mountPath: /data
+              readOnly: true
+            - name: volume-1
+              mountPath: /work/runs/fashion
+              subPath: runs/fashion
+            - name: config
+              mountPath: /etc/trainer
+              readOnly: true
+          volumes:
+          - name: tmp
+            emptyDir: {}
+          - name: volume-0
+            persistentVolumeClaim:
+              claimName: fashion-mnist
+          - name: volume-1
+            persistentVolumeClaim:
+              claimName: trainer-runs
+          - name: config
+            configMap:
+              name: fashion
+          terminationGracePeriodSeconds: 60
+    Evaluator:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: trainer
+            app.kubernetes.io/instance: fashion
+            app.kubernetes.io/component: evaluator
+            sidecar.istio.io/inject: 'false'
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            fsGroup: 10001
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: tensorflow
+            image: registry.example.com/trainer:1
+            workingDir: /work
+            command:
+            - python
+            - -m
+            - trainer.launchers.keeper
+            args:
+            - --train_dir=runs/fashion
+            - --gin_file=/etc/trainer/config.gin
+            ports:
+            - name: tfjob-port
+              containerPort: 2222
+            env:
+            - name: TRAINER_MAX_RESTARTS
+              value: '25'
+            terminationMessagePolicy: FallbackToLogsOnError
+            resources:
+              requests:
+                cpu: '1'
+                memory: 2048Mi
+              limits:
+                cpu: '1'
+                memory: 2048Mi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+              readOnlyRootFilesystem: true
+            volumeMounts:
+            - name: tmp
+              mountPath: /tmp
+            - name: volume-0
+              mountPath: /data
+              readOnly: true
+            - name: volume-1
+              mountPath: /work/runs/fashion
+              subPath: runs/fashion
+            - name: config
+              mountPath: /etc/trainer
+              readOnly: true
+          volumes:
+          - name: tmp
+            emptyDir: {}
+          - name: volume-0
+            persistentVolumeClaim:
+              claimName: fashion-mnist
+          - name: volume-1
+            persistentVolumeClaim:
+              claimName: trainer-runs
+          - name: config
+            configMap:
+              name: fashion
+          terminationGracePeriodSeconds: 60
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: fashion-tensorboard
+  labels:
+    app.kubernetes.io/name: trainer
+    app.kubernetes.io/instance: fashion
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tensorboard
+      app.kubernetes.io/instance: fashion
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tensorboard
+        app.kubernetes.io/instance: fashion
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: tensorboard
+        image: registry.example.com/trainer:1
+        workingDir: /work
+        command:
+        - tensorboard
+        args:
+        - --logdir=runs/fashion
+        - --host=127.0.0.1
+        - --port=6006
+        resources:
+          requests:
+            cpu: '0.5'
+            memory: 2048Mi
+          limits:
+            cpu: '0.5'
+            memory: 2048Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - name: tmp
+          mountPath: /tmp
+        - name: volume-0
+          mountPath: /data
+          readOnly: true
+        - name: volume-1
+          mountPath: /work/runs/fashion
+          subPath: runs/fashion
+          readOnly: true
+      volumes:
+      - name: tmp
+        emptyDir: {}
+      - name: volume-0
+        persistentVolumeClaim:
+          claimName: fashion-mnist
+      - name: volume-1
+        persistentVolumeClaim:
+          claimName: trainer-runs
