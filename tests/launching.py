@@ -26,10 +26,7 @@ FASHION_JOB = [
 ]
 AWKWARD = """it's "a" $HOME $$ $(JOB_COMPLETION_INDEX) ${X} `id` %j é\\n #x\nline"""
 # Python may be installed in root's home, so the container's user keeps the right to read.
-AS_CONTAINER_USER = (
-    "setpriv --reuid=10001 --regid=10001 --clear-groups --no-new-privs "
-    "--inh-caps=+dac_read_search --ambient-caps=+dac_read_search"
-).split()
+AS_CONTAINER_USER = ["setpriv", "--reuid=10001", "--regid=10001", "--clear-groups", "--no-new-privs", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 
 
 def try_manifest(*flags, cwd=ROOT):

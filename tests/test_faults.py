@@ -23,7 +23,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
         (Shape("allreduce", 2), Launched, "monitored"),
         (Shape("async", 2, 1), Hosts, "monitored"),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_a_short_campaign(shell, shape, site, loop):
     if site is Hosts and (reason := netns.available()):

@@ -93,7 +93,7 @@ def test_both_signatures_take_raw_features(trained, predictions):
     parsed = model.signatures["examples"](examples=tf.constant([records.example(row)]))
     for outputs in (raw, parsed):
         expected = float(predictions[0]["probability_yes"])
-        assert outputs["probabilities"][0, 1] == pytest.approx(expected, abs=1e-6)
+        assert float(outputs["probabilities"][0, 1]) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_model_of_arrays_reads_npz_csv_records_and_json(shell):

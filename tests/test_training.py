@@ -201,7 +201,9 @@ def test_warm_start_from_tensorflow_1_with_a_map_a_filter_and_freezing(tmp_path,
 
 
 def test_an_id_outside_its_table_is_an_error(tmp_path):
-    with pytest.raises(trainer.TrainerError, match="is outside table seen, whose ids run from 0 to 199"):
+    with pytest.raises(
+        trainer.TrainerError, match="is outside table seen, whose ids run from 0 to 199"
+    ):
         jobs.train(tmp_path, model=Witness(rows=200))
 
 

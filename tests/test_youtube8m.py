@@ -36,7 +36,7 @@ def scores(probabilities, truths):
     hits = np.array([hit for _, hit in sorted(pooled)])
     precisions = np.cumsum(hits) / np.arange(1, len(hits) + 1)
     return {
-        "hit_at_1": np.mean([order[0] in truth for order, truth in pairs]),
+        "hit_at_one": np.mean([order[0] in truth for order, truth in pairs]),
         "perr": np.mean([np.isin(order[: len(truth)], truth).mean() for order, truth in pairs]),
         "gap": precisions[hits].sum() / sum(map(len, truths)),
     }

@@ -18,6 +18,13 @@ from trainer.variables.layout import SLICE_BYTES, row_ranges
 
 v1 = tf.compat.v1
 DRAFT_PREFIX = ".saving-"
+# A full disk, a file past its size limit, and no permission.
+_STORAGE_ERRORS = (
+    OSError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.OutOfRangeError,
+    tf.errors.PermissionDeniedError,
+)
 # A tensor's name, its slice spec (empty for all of it), and the value.
 Entry = tuple[str, str, Any]
 
@@ -93,9 +100,10 @@ def draft(train_dir: str) -> Iterator[str]:
     try:
         storage.makedirs(folder)
         yield folder
-    except (OSError, tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
+    except _STORAGE_ERRORS as error:
+        cause = getattr(error, "message", str(error)).split("[[")[0].strip().splitlines()[-1]
         raise ConfigError(
-            f"A checkpoint could not be written in {train_dir}: {getattr(error, 'message', error)}. "
+            f"A checkpoint could not be written in {train_dir}: {cause}. "
             "Free some space or fix the permissions, then run again to resume from the last one."
         ) from None
     finally:

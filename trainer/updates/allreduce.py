@@ -78,7 +78,10 @@ class AllReduce(Local):
             return tf.ensure_shape(gathered, [None, *value.shape[1:]])
 
         keys = gather(tf.cast(change.keys, tf.int64), -1)
-        values = gather(self.store.narrow(group, change.values), 0)
+        values = self.store.narrow(group, change.values)
+        # The gather takes no bfloat16, and does not look at the bits that it carries.
+        carrier = tf.float16 if values.dtype == tf.bfloat16 else values.dtype
+        values = tf.bitcast(gather(tf.bitcast(values, carrier), 0), values.dtype)
         real = tf.where(keys >= 0)[:, 0]
         keys, values = tf.gather(keys, real), tf.gather(values, real)
         return merged(tf.cast(keys, group.key_dtype), tf.cast(values, group.dtype))
