@@ -45,7 +45,7 @@ class Observer:
 
 
 class Every:
-    """Due once a multiple of `steps` is crossed, since async steps are not all seen, or in `secs`."""
+    """Due in `secs`, or once a multiple of `steps` is crossed: async steps are not all seen."""
 
     def __init__(self, step: int, steps: int | None, secs: float | None) -> None:
         self._steps, self._secs = steps, secs

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 
 class Metric:
-    """Gathers `tensors`, one entry an example, over the whole set, then calls `function` on them."""
+    """Gathers `tensors`, one entry an example, over the whole set, and calls `function` on them."""
 
     def __init__(self, function: Callable[..., float], *tensors: tf.Tensor) -> None:
         self.function = function

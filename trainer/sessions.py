@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import tensorflow as tf
 
-v1 = tf.compat.v1
 T = TypeVar("T")
+Session: TypeAlias = tf.compat.v1.Session
 
 _STOP_GRACE_SECS = 1
 
@@ -15,20 +15,20 @@ _STOP_GRACE_SECS = 1
 class Driver(Protocol):
     def should_stop(self) -> bool: ...
 
-    def run(self, action: Callable[[v1.Session], T]) -> T: ...
+    def run(self, action: Callable[[Session], T]) -> T: ...
 
 
-class _Once(v1.train.SessionCreator):
+class _Once(tf.compat.v1.train.SessionCreator):
     """MonitoredSession retries a lost peer for ever, in a graph whose queue is by then stale.
 
     Refusing it a second session hands recovery to the caller, which has deadlines.
     """
 
-    def __init__(self, creator: v1.train.SessionCreator) -> None:
+    def __init__(self, creator: tf.compat.v1.train.SessionCreator) -> None:
         self._creator = creator
         self._used = False
 
-    def create_session(self) -> v1.Session:
+    def create_session(self) -> Session:
         if self._used:
             raise tf.errors.CancelledError(None, None, "The connection to a peer was lost.")
         self._used = True
@@ -36,11 +36,11 @@ class _Once(v1.train.SessionCreator):
 
 
 class _Monitored:
-    def __init__(self, session: v1.train.MonitoredSession) -> None:
+    def __init__(self, session: tf.compat.v1.train.MonitoredSession) -> None:
         self._session = session
         self.should_stop = session.should_stop
 
-    def run(self, action: Callable[[v1.Session], T]) -> T:
+    def run(self, action: Callable[[Session], T]) -> T:
         def step(step_context: Any) -> T:
             return action(step_context.session)
 
@@ -48,27 +48,27 @@ class _Monitored:
 
 
 class _Supervised:
-    def __init__(self, supervisor: v1.train.Supervisor, session: v1.Session) -> None:
+    def __init__(self, supervisor: tf.compat.v1.train.Supervisor, session: Session) -> None:
         self._session = session
         self.should_stop = supervisor.should_stop
 
-    def run(self, action: Callable[[v1.Session], T]) -> T:
+    def run(self, action: Callable[[Session], T]) -> T:
         return action(self._session)
 
 
 @contextlib.contextmanager
-def _monitored(target: str, config: Any, prepare: Callable[[v1.Session], None]) -> Iterator[Driver]:
+def _monitored(target: str, config: Any, prepare: Callable[[Session], None]) -> Iterator[Driver]:
     nothing_missing = tf.constant([], tf.string)
-    scaffold = v1.train.Scaffold(
-        init_op=v1.tables_initializer(),
+    scaffold = tf.compat.v1.train.Scaffold(
+        init_op=tf.compat.v1.tables_initializer(),
         init_fn=lambda _, session: prepare(session),
         ready_op=nothing_missing,
         ready_for_local_init_op=nothing_missing,
         local_init_op=tf.no_op(),
-        saver=v1.train.Saver([], allow_empty=True),
+        saver=tf.compat.v1.train.Saver([], allow_empty=True),
     )
-    creator = _Once(v1.train.ChiefSessionCreator(scaffold, target, config))
-    session = v1.train.MonitoredSession(creator, stop_grace_period_secs=_STOP_GRACE_SECS)
+    creator = _Once(tf.compat.v1.train.ChiefSessionCreator(scaffold, target, config))
+    session = tf.compat.v1.train.MonitoredSession(creator, stop_grace_period_secs=_STOP_GRACE_SECS)
     try:
         yield _Monitored(session)
     finally:
@@ -79,10 +79,10 @@ def _monitored(target: str, config: Any, prepare: Callable[[v1.Session], None]) 
 
 @contextlib.contextmanager
 def _supervised(
-    target: str, config: Any, prepare: Callable[[v1.Session], None]
+    target: str, config: Any, prepare: Callable[[Session], None]
 ) -> Iterator[Driver]:
-    supervisor = v1.train.Supervisor(
-        init_op=v1.tables_initializer(),
+    supervisor = tf.compat.v1.train.Supervisor(
+        init_op=tf.compat.v1.tables_initializer(),
         init_fn=prepare,
         ready_op=None,
         ready_for_local_init_op=None,

@@ -160,7 +160,7 @@ class Trainer:
                 reviewer.close()
 
     def export(self, checkpoint: str | int = "latest") -> str:
-        """Writes a checkpoint ("latest", "best" or a step) as a SavedModel, and returns its folder."""
+        """Writes a checkpoint ("latest", "best" or a step) as a SavedModel. Returns its folder."""
         run_dir, settings = RunDir(self.train_dir), self._settings
         schema = run_dir.require_record().schema
         with quiet_tensorflow():

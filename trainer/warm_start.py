@@ -99,6 +99,6 @@ class WarmStart:
             return Reader(in_folder or path, config)
         except Exception as error:  # A damaged file raises anything.
             raise ConfigError(
-                f"WarmStart.checkpoint, {path}, cannot be read: {getattr(error, 'message', error)}. "
+                f"WarmStart.checkpoint, {path}, is unreadable: {getattr(error, 'message', error)}. "
                 "Give a checkpoint's prefix, its folder, or a SavedModel's folder."
             ) from None

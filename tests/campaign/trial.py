@@ -111,6 +111,7 @@ class Trial:
 
     def _inject(self, fault):
         site, pid = self._site, self._site.pid(fault.task)
+        is_timed = isinstance(site, sites.Launched) and fault.task != "evaluator-0"
         # Shorter than the time-out, so that it passes unnoticed, or longer.
         secs = self._random.choice([0.3, 2]) * PEER_TIMEOUT_SECS
         if fault.kind == "cut" and harness.is_alive(pid):
@@ -122,9 +123,8 @@ class Trial:
         elif fault.kind == "freeze":
             self._pause(secs)
             sites.send(pid, signal.SIGCONT)
-        elif fault.kind == "kill" and fault.moment in ("step", "checkpoint"):
-            if isinstance(site, sites.Launched) and fault.task != "evaluator-0":
-                fault.recovery_secs = self._time_recovery(fault.task, pid)
+        elif fault.kind == "kill" and fault.moment in ("step", "checkpoint") and is_timed:
+            fault.recovery_secs = self._time_recovery(fault.task, pid)
         self.faults.append(fault)
 
     def _time_recovery(self, task, old_pid):

@@ -14,6 +14,7 @@ class _Dumper(yaml.SafeDumper):
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
     # PyYAML leaves y, n, 1e3 and 0o7 bare, and Go's parsers read them as booleans and numbers.
+    style: str | None
     if re.fullmatch(r"[yYnN]|[-+.]?\d[\w.+-]*", text) and not re.fullmatch(r"\d+[MG]i", text):
         style = "'"
     else:

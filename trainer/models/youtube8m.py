@@ -115,7 +115,7 @@ class VideoMixtureOfExperts(_VideoTagger):
 
 
 class FrameLevelModel(_VideoTagger):
-    """A bag of frames: a hidden layer on each frame, mean and max pooling, then a logistic layer."""
+    """A bag of frames: a hidden layer on each frame, mean and max pooling, and a logistic layer."""
 
     def __init__(self, *, hidden_units: int = 1024, l2_penalty: float = 1e-8) -> None:
         super().__init__(l2_penalty=l2_penalty)

@@ -56,7 +56,7 @@ def _table(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
     spans = (
         {}
         if schema.table
-        else _spans(opened, schema, [n for n in names if found[n] != found.get(key)])
+        else _spans(opened, schema, [n for n in names if found[n] != found.get(key or "")])
     )
     for batch in opened.batches():
         inputs = {c.name: values.raw(batch, places[c.name], c, table) for c in table.inputs}

@@ -85,7 +85,7 @@ class IdxSource(SpooledSource):
                     f"{files[0].path} does not give {name} of shape {feature.shape}, as the run "
                     "needs. Give data that is shaped like the training data."
                 )
-        rows = max(_CHUNK_BYTES // max(math.prod(found["pixels"].shape), 1), 1)
+        rows = max(_CHUNK_BYTES // max(math.prod(filter(None, found["pixels"].shape)), 1), 1)
         readers = [chunks(file, rows) for file in files]
         counts = [next(reader) for reader in readers]
         if len(set(counts)) > 1:

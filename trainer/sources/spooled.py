@@ -1,4 +1,4 @@
-"""What TFRecord, .npz and IDX sources share: files decoded once into a spool, and a label among them."""
+"""What TFRecord, .npz and IDX sources share: files decoded once into a spool."""
 
 import dataclasses
 import logging

@@ -114,7 +114,7 @@ class TableSource(Source):
         pyarrow.default_memory_pool().release_unused()
         if not len(spool):
             raise DataError(
-                f"{files[0].path} has too few labelled rows{' to hold any out' * bool(self._part)}. "
+                f"{files[0].path} has too few labelled rows{' to hold out' * bool(self._part)}. "
                 "Give more rows, or separate evaluation data."
             )
         for path, notes in spool.notes["files"].items():

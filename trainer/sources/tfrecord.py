@@ -58,7 +58,7 @@ class TFRecordSource(SpooledSource):
     ) -> Iterator[Chunk]:
         damage = self._damage()
         batches = itertools.chain.from_iterable(framing.batches(file, damage) for file in files)
-        # An absent sequence parses as an empty one, which is right only while other records have it.
+        # An absent sequence parses as an empty one, which is right only if other records have it.
         unseen = {name for name, column in columns.items() if column.is_sequence}
         batch = None
         for batch, chunk in parse_batches(batches, columns):

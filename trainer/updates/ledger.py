@@ -115,7 +115,7 @@ class Ledger:
     def commit(
         self, index: int, ticket: tf.Tensor, inputs: Sequence[Any], apply: Callable[[Any], Any]
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Applies a batch on one ps unless it has it: gives the ticket, or -1 if refused, and the step.
+        """Applies a batch on a ps that lacks it. Gives the ticket (-1 if refused) and the step.
 
         The lock is taken only once all `inputs` are on the ps, so it never waits on a worker.
         """

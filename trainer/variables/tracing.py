@@ -24,7 +24,7 @@ class Trace:
 
 
 def trace(model: Any, batch: Batch, context: Context, supply: Callable[..., Any]) -> Trace:
-    """Builds the model on a batch. `supply(name, **arguments)` answers `get_variable` once a name."""
+    """Builds the model on a batch. `supply(name, **arguments)` answers each `get_variable`."""
     graph = v1.get_default_graph()
     collections = [graph.get_collection_ref(key) for key in _KEYS]
     trainable = graph.get_collection_ref(v1.GraphKeys.TRAINABLE_VARIABLES)

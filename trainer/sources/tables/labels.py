@@ -18,7 +18,7 @@ _MOST_NUMBERED_CLASSES = 20
 
 
 def class_names(batch: Batch, place: int, table: Table) -> tuple[list[str], np.ndarray]:
-    """The distinct labels, in one spelling each and "" for none, and each row's place among them."""
+    """The distinct labels, respelled and "" for none, and each row's place among them."""
     words, places = cells.distinct_text(batch.columns[place], table.missing)
     found, _ = cells.numbers(words, batch.file.decimal(place), table.missing)
     names = [
@@ -56,7 +56,7 @@ class LabelSurvey:
 
     def result(self) -> tuple[Column, tuple[str, ...] | None]:
         """The label's column, and its classes unless it is a quantity."""
-        counts, numbers, name = self._counts or {}, self._numbers, self._column.name
+        counts, numbers, name = dict(self._counts or {}), self._numbers, self._column.name
         if numbers.stray and numbers.strays * 10 < numbers.count and not self._task:
             raise numbers.stray
         is_whole = all(word.lstrip("-").isdecimal() for word in counts)
