@@ -26,7 +26,17 @@ FASHION_JOB = [
 ]
 AWKWARD = """it's "a" $HOME $$ $(JOB_COMPLETION_INDEX) ${X} `id` %j é\\n #x\nline"""
 # Python may be installed in root's home, so the container's user keeps the right to read.
-AS_CONTAINER_USER = ["setpriv", "--reuid=10001", "--regid=10001", "--clear-groups", "--no-new-privs", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+# Without the secure bit, access(2), which TensorFlow uses, would ignore that right.
+AS_CONTAINER_USER = [
+    "setpriv",
+    "--reuid=10001",
+    "--regid=10001",
+    "--clear-groups",
+    "--no-new-privs",
+    "--securebits=+no_setuid_fixup",
+    "--inh-caps=+dac_read_search",
+    "--ambient-caps=+dac_read_search",
+]
 
 
 def try_manifest(*flags, cwd=ROOT):

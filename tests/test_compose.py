@@ -75,7 +75,11 @@ def test_the_services_train_on_separate_hosts_and_survive_the_loss_of_one(tmp_pa
             service["entrypoint"] + service["command"],
             service["environment"],
             {c["target"]: resolved["configs"][c["source"]]["content"] for c in service["configs"]},
-            {v["target"]: tmp_path / v["source"] for v in service["volumes"] if v["target"] == mounted},
+            {
+                v["target"]: tmp_path / v["source"]
+                for v in service["volumes"]
+                if v["target"] == mounted
+            },
         )
         for name, service in resolved["services"].items()
     }

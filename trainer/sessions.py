@@ -78,9 +78,7 @@ def _monitored(target: str, config: Any, prepare: Callable[[Session], None]) -> 
 
 
 @contextlib.contextmanager
-def _supervised(
-    target: str, config: Any, prepare: Callable[[Session], None]
-) -> Iterator[Driver]:
+def _supervised(target: str, config: Any, prepare: Callable[[Session], None]) -> Iterator[Driver]:
     supervisor = tf.compat.v1.train.Supervisor(
         init_op=tf.compat.v1.tables_initializer(),
         init_fn=prepare,

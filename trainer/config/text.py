@@ -110,7 +110,7 @@ def binding_from_flag(text: str) -> str:
     if value.startswith(("'", '"', "@", "%", "[", "(", "{")) or "#" not in value:
         try:
             if all(s.location.line_num == 1 for s in _parse(text, None)) or "\n" in value:
-                return text.strip()
+                return f"{name} = {value}"
         except ConfigError:
             # A glob may start with a bracket, but it does not end with one.
             if value.startswith(("'", '"', "@", "%")) or re.fullmatch(r"[\[({].*[\])}]", value):
