@@ -56,7 +56,9 @@ class _Optimizer:
                     resource=weights.handle, indices=rows, updates=kept
                 )
             )
-        with tf.control_dependencies(decay):
+        # The sparse kernels stall on memory at every row. A gather prefetches, and warms the cache.
+        touched = [] if rows is None else [variable.sparse_read(rows) for variable in state]
+        with tf.control_dependencies([*decay, *touched]):
             return self._update(state, gradient, rows, rate, step)
 
     def _update(

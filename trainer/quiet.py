@@ -1,8 +1,9 @@
-"""Keeps TensorFlow's start-up and deprecation notices away from the user."""
+"""Loads TensorFlow with the trainer's defaults, and without its start-up notices."""
 
 import contextlib
 import logging
 import os
+import platform
 import sys
 import tempfile
 import warnings
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 
 # Whoever sets TensorFlow's own variable wants its messages.
 _LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
+_GRPC_EXPERIMENTS = "-event_engine_client,-event_engine_listener,-event_engine_callback_cq"
 
 
 def import_tensorflow() -> None:
@@ -18,6 +20,11 @@ def import_tensorflow() -> None:
         return
     os.environ.setdefault(_LEVEL_VARIABLE, "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # gRPC's older I/O layer hands each message between fewer threads.
+    os.environ.setdefault("GRPC_EXPERIMENTS", _GRPC_EXPERIMENTS)
+    if platform.machine() == "x86_64":
+        # TensorFlow leaves oneDNN off on most AMD CPUs, where it convolves far faster too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Some notices are written to the descriptor before any log level is read.
     held = _held_stderr() if os.environ[_LEVEL_VARIABLE] != "0" else contextlib.nullcontext()
     with held, _keras_deferred(), warnings.catch_warnings(action="ignore"):

@@ -35,54 +35,50 @@ class Restorer:
     def __init__(self, store: Store, saved: Container[str] = ()) -> None:
         self._prefix = v1.placeholder(tf.string, [])
         self._saved = saved
-        assigned = []
+        self._restore: list[Any] = []
+        last: list[list[Any]] = [[] for _ in store.devices]
         for group, index, suffix, filler in _parts(store):
-            shards: list[Any] = [None] * group.shards
+            variables = [state[index] for state in store.state[group]]
             if isinstance(group, DenseGroup):
-                wanted = [(m.name, suffix, "", m.shape) for m in group.members]
-                shards = group.split(group.pack(self._read(group, wanted, filler), filler))
-            for shard, value in enumerate(shards):
-                with store.on(shard):
+                values = group.split(group.pack(self._read(group, suffix, filler), filler))
+            for shard, variable in enumerate(variables):
+                with store.on(shard), tf.control_dependencies(last[shard]):
                     if isinstance(group, TableGroup):
-                        value = self._table_shard(group, shard, suffix, filler)
-                    assigned.append(
-                        store.state[group][shard][index].assign(value, read_value=False)
-                    )
-        self._restore = assigned
+                        last[shard] = [self._fill_shard(variable, group, shard, suffix, filler)]
+                        self._restore += last[shard]
+                    else:
+                        self._restore.append(variable.assign(values[shard], read_value=False))
 
     def restore(self, session: Any, prefix: str) -> None:
         session.run(self._restore, {self._prefix: prefix})
 
-    def _table_shard(self, group: TableGroup, shard: int, suffix: str, filler: float) -> tf.Tensor:
-        pieces = list(group.pieces(shard))
-        wanted = [
-            (
-                piece.table.name,
-                suffix,
-                bundle.slice_spec(piece.table.shape, piece.start, piece.stop),
-                (piece.stop - piece.start, *group.row_shape),
+    def _fill_shard(
+        self, variable: tf.Variable, group: TableGroup, shard: int, suffix: str, filler: float
+    ) -> tf.Operation:
+        """One piece after another, so that memory holds the shard and a single piece."""
+        with tf.control_dependencies(
+            [tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)]
+        ):
+            done = variable.assign(_fill(group, group.shard_shape, filler), read_value=False)
+        for piece in group.pieces(shard):
+            name = piece.table.name + suffix
+            if suffix and name not in self._saved:
+                continue
+            spec = bundle.slice_spec(piece.table.shape, piece.start, piece.stop)
+            with tf.control_dependencies([done]):
+                (rows,) = bundle.restore(self._prefix, [(name, spec, group.dtype)])
+            done = tf.raw_ops.ResourceScatterUpdate(
+                resource=variable.handle,
+                indices=tf.range(tf.shape(rows, group.key_dtype)[0]) + piece.offset,
+                updates=rows,
             )
-            for piece in pieces
-        ]
-        parts, filled = [], 0
-        for piece, value in zip(pieces, self._read(group, wanted, filler), strict=True):
-            parts += [_fill(group, (piece.offset - filled, *group.row_shape), filler), value]
-            filled = piece.offset + piece.stop - piece.start
-        parts.append(_fill(group, (group.shard_rows - filled, *group.row_shape), filler))
-        return tf.concat(parts, 0)
+        return done
 
-    def _read(self, group: Group, wanted: list[Any], filler: float) -> list[tf.Tensor]:
-        present = [not suffix or name + suffix in self._saved for name, suffix, _, _ in wanted]
-        entries = [
-            (name + suffix, spec, group.dtype)
-            for (name, suffix, spec, _), found in zip(wanted, present, strict=True)
-            if found
-        ]
-        values = iter(bundle.restore(self._prefix, entries))
-        return [
-            next(values) if found else _fill(group, shape, filler)
-            for (*_, shape), found in zip(wanted, present, strict=True)
-        ]
+    def _read(self, group: DenseGroup, suffix: str, filler: float) -> list[tf.Tensor]:
+        present = [m for m in group.members if not suffix or m.name + suffix in self._saved]
+        values = bundle.restore(self._prefix, [(m.name + suffix, "", m.dtype) for m in present])
+        found = dict(zip(present, values, strict=True))
+        return [found[m] if m in found else _fill(group, m.shape, filler) for m in group.members]
 
 
 def _fill(group: Group, shape: tuple[int, ...], filler: float) -> tf.Tensor:

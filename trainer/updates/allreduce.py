@@ -30,6 +30,8 @@ class AllReduce(Local):
         master = topology.master
         leader = f"/job:{master.type}/replica:0/task:{master.index}"
         config.experimental.collective_group_leader = leader
+        # By default, a collective's data is copied into messages of 4 kB.
+        config.experimental.recv_buf_max_chunk = config.experimental.recv_buf_max_chunk or -1
         config.device_filters.append(device_of(topology.task))
 
     def join(self, session: Any, generation: Generation) -> None:
