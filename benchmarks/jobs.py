@@ -43,6 +43,22 @@ class ClickModel(trainer.Model):
 
 
 @gin.configurable
+class OneTable(ClickModel):
+    def __init__(self, shape: list[int]) -> None:
+        self._shape = shape
+
+    def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
+        vectors = tf.nn.embedding_lookup(get_variable("table", self._shape), features["id"])
+        return {"logits": dense_logits(vectors, (1,))[:, 0]}
+
+
+@gin.configurable
+def random_ids(limit: int) -> trainer.Source:
+    ids = np.random.default_rng(0).integers(limit, size=100_000)
+    return trainer.ArraySource({"id": ids}, ids % 2)
+
+
+@gin.configurable
 class WaitingModel(trainer.Model):
     """The MLP's variables and traffic, with a timed wait between its pull and its push.
 

@@ -36,21 +36,14 @@ def _against(name: str, least: float) -> Target:
     return Target(name, (name,), least)
 
 
-_ONEDNN = ({"TF_ENABLE_ONEDNN_OPTS": 0}, {"TF_ENABLE_ONEDNN_OPTS": 1})
-_THREADS: tuple[dict[str, Any], ...] = (
-    {"intra": 0, "inter": 0},
-    {"intra": 1, "inter": 1},
-    {"intra": 1, "inter": 2},
-    {"intra": 2, "inter": 1},
-)
-_XLA = ({"xla": False}, {"xla": True})
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 _KERAS, _TORCH = "Keras, tuned", "PyTorch"
 _PS, _MIRRORED, _SYNC = (
     "ParameterServerStrategy",
     "MultiWorkerMirroredStrategy",
     "SyncReplicasOptimizer",
 )
-_ONE_EACH = {"intra": 1, "inter": 1, "xla": False}
+_SHARING = {"intra": 1, "inter": 0, "xla": False}
 
 WORKLOADS = (
     Workload(
@@ -64,13 +57,13 @@ WORKLOADS = (
                 _KERAS,
                 "keras_fit",
                 {"model": "mlp", "steps": 50, "xla": True},
-                _XLA + _THREADS + _ONEDNN,
+                ({"xla": False, _ONEDNN: 1}, {"inter": 1}),
             ),
             Peer(
                 _TORCH,
                 "pytorch",
                 {"model": "mlp", "threads": 2, "compile": False},
-                ({"threads": 1}, {"compile": True}),
+                ({"threads": 1},),
                 "torch",
             ),
         ),
@@ -87,18 +80,18 @@ WORKLOADS = (
         "cnn",
         "CNN, one process",
         (
-            Product(OURS, "cnn", 4_000),
+            Product(OURS, "cnn", 3_500),
             Peer(
                 _KERAS,
                 "keras_fit",
-                {"model": "cnn", "steps": 10, "xla": False},
-                _XLA + _THREADS + _ONEDNN,
+                {"model": "cnn", "steps": 10, "xla": False, _ONEDNN: 1},
+                ({"xla": True},),
             ),
             Peer(
                 _TORCH,
                 "pytorch",
                 {"model": "cnn", "threads": 2, "compile": False, "channels_last": True},
-                ({"channels_last": False}, {"compile": True}),
+                ({"compile": True},),
                 "torch",
             ),
         ),
@@ -110,12 +103,12 @@ WORKLOADS = (
         "async",
         "MLP, async, 1 ps and 2 workers",
         (
-            Product(OURS, "mlp", 30_000, "async"),
+            Product(OURS, "mlp", 26_000, "async"),
             Peer(
                 _PS,
                 "parameter_server",
-                {**_ONE_EACH, "steps": 20, "unroll": False},
-                ({"unroll": True}, {"xla": True}, *_THREADS, *_ONEDNN),
+                {**_SHARING, "steps": 20, "unroll": False},
+                ({"xla": True}, {_ONEDNN: 1}),
             ),
         ),
         (_against(_PS, 2),),
@@ -126,12 +119,12 @@ WORKLOADS = (
         "allreduce",
         "MLP, all-reduce, 2 workers",
         (
-            Product(OURS, "mlp", 40_000, "allreduce"),
+            Product(OURS, "mlp", 35_000, "allreduce"),
             Peer(
                 _MIRRORED,
                 "multi_worker",
-                {**_ONE_EACH, "steps": 25},
-                ({"xla": True}, *_THREADS, *_ONEDNN),
+                {**_SHARING, "steps": 25},
+                ({"xla": True}, {_ONEDNN: 1}),
             ),
             Peer(
                 "PyTorch DDP",
@@ -143,7 +136,7 @@ WORKLOADS = (
                     "distributed": True,
                     "static_graph": True,
                 },
-                ({"static_graph": False}, {"compile": True}),
+                ({"static_graph": False},),
                 "torch",
             ),
         ),
@@ -155,8 +148,8 @@ WORKLOADS = (
         "sync",
         "MLP, sync, 1 ps and 2 workers",
         (
-            Product(OURS, "mlp", 30_000, "sync"),
-            Peer(_SYNC, "sync_replicas", _ONE_EACH, ({"xla": True}, *_THREADS, *_ONEDNN)),
+            Product(OURS, "mlp", 26_000, "sync"),
+            Peer(_SYNC, "sync_replicas", _SHARING, ({"xla": True}, {_ONEDNN: 1})),
         ),
         (_against(_SYNC, 1.5),),
         (OURS, _SYNC),
@@ -168,7 +161,11 @@ WORKLOADS = (
         (
             Product(OURS, "memory", 50_000, "async"),
             Peer(
-                "Estimator", "estimator", {"intra": 1, "inter": 1}, _THREADS + _ONEDNN, "estimator"
+                "Estimator",
+                "estimator",
+                {"intra": 1, "inter": 1},
+                ({"inter": 0}, {_ONEDNN: 1}),
+                "estimator",
             ),
         ),
         (_against("Estimator", 1.5),),
@@ -179,7 +176,7 @@ WORKLOADS = (
         "26 tables, one process, by source",
         (
             *(
-                Product(f"trainer, {kind}", kind.lower(), 100_000)
+                Product(f"trainer, {kind}", kind.lower(), 80_000)
                 for kind in ("memory", "CSV", "Parquet", "TFRecord")
             ),
             *(
@@ -187,7 +184,7 @@ WORKLOADS = (
                     f"tf.data, {kind}",
                     "tf_data",
                     {"format": kind.lower(), "parallel": True, "cache": True},
-                    ({"cache": False}, {"parallel": False}, *_THREADS),
+                    ({"cache": False}, {_ONEDNN: 1}),
                 )
                 for kind in ("CSV", "TFRecord")
             ),

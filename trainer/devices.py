@@ -104,6 +104,7 @@ class Devices:
         if get("xla") is not None:
             levels = graph.optimizer_options
             levels.global_jit_level = levels.ON_1 if get("xla") else levels.OFF
+            levels.cpu_global_jit = get("xla")
         if get("layout_optimizer") is not None:
             rewrites = graph.rewrite_options
             rewrites.layout_optimizer = rewrites.ON if get("layout_optimizer") else rewrites.OFF

@@ -56,9 +56,7 @@ class _Optimizer:
                     resource=weights.handle, indices=rows, updates=kept
                 )
             )
-        # The sparse kernels stall on memory at every row. A gather prefetches, and warms the cache.
-        touched = [] if rows is None else [variable.sparse_read(rows) for variable in state]
-        with tf.control_dependencies([*decay, *touched]):
+        with tf.control_dependencies(decay):
             return self._update(state, gradient, rows, rate, step)
 
     def _update(
@@ -73,6 +71,20 @@ def _kernel(name: str, rows: Any, **inputs: Any) -> tf.Operation:
     return getattr(tf.raw_ops, f"ResourceSparseApply{name}")(
         indices=rows, use_locking=True, **inputs
     )
+
+
+def _write_rows(state: Sequence[tf.Variable], rows: Any, *values: tf.Tensor) -> tf.Operation:
+    """Gathering, computing and writing back beats the sparse kernels, which go row by row."""
+    # Every value is ready before any is written, so each was computed from the old rows.
+    with tf.control_dependencies(values):
+        return tf.group(
+            [
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=variable.handle, indices=rows, updates=value
+                )
+                for variable, value in zip(state, values, strict=True)
+            ]
+        )
 
 
 class SGD(_Optimizer):
@@ -94,9 +106,7 @@ class SGD(_Optimizer):
         weights = state[0].handle
         if rows is None:
             return _kernel("GradientDescent", None, var=weights, alpha=rate, delta=gradient)
-        return tf.raw_ops.ResourceScatterSub(
-            resource=weights, indices=rows, updates=gradient * rate
-        )
+        return _write_rows(state, rows, state[0].sparse_read(rows) - rate * gradient)
 
 
 class Momentum(_Optimizer):
@@ -157,8 +167,12 @@ class Adagrad(_Optimizer):
     def _update(
         self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
     ) -> tf.Operation:
-        weights, squares = (variable.handle for variable in state)
-        return _kernel("Adagrad", rows, var=weights, accum=squares, lr=rate, grad=gradient)
+        if rows is None:
+            weights, squares = (variable.handle for variable in state)
+            return _kernel("Adagrad", None, var=weights, accum=squares, lr=rate, grad=gradient)
+        squares = state[1].sparse_read(rows) + tf.square(gradient)
+        weights = state[0].sparse_read(rows) - rate * gradient * tf.math.rsqrt(squares)
+        return _write_rows(state, rows, weights, squares)
 
 
 class Adam(_Optimizer):
@@ -208,11 +222,7 @@ class Adam(_Optimizer):
         m = self.beta1 * mean.sparse_read(rows) + (1 - self.beta1) * gradient
         v = self.beta2 * square.sparse_read(rows) + (1 - self.beta2) * tf.square(gradient)
         change = rate * tf.sqrt(1 - power2) / (1 - power1) * m / (tf.sqrt(v) + self.epsilon)
-        return tf.group(
-            tf.raw_ops.ResourceScatterUpdate(resource=mean.handle, indices=rows, updates=m),
-            tf.raw_ops.ResourceScatterUpdate(resource=square.handle, indices=rows, updates=v),
-            tf.raw_ops.ResourceScatterSub(resource=weights.handle, indices=rows, updates=change),
-        )
+        return _write_rows(state, rows, weights.sparse_read(rows) - change, m, v)
 
 
 class Ftrl(_Optimizer):

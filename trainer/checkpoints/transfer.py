@@ -34,6 +34,7 @@ class Restorer:
 
     def __init__(self, store: Store, saved: Container[str] = ()) -> None:
         self._prefix = v1.placeholder(tf.string, [])
+        self._zero = v1.placeholder(tf.int64, [])
         self._saved = saved
         self._restore: list[Any] = []
         last: list[list[Any]] = [[] for _ in store.devices]
@@ -50,7 +51,7 @@ class Restorer:
                         self._restore.append(variable.assign(values[shard], read_value=False))
 
     def restore(self, session: Any, prefix: str) -> None:
-        session.run(self._restore, {self._prefix: prefix})
+        session.run(self._restore, {self._prefix: prefix, self._zero: 0})
 
     def _fill_shard(
         self, variable: tf.Variable, group: TableGroup, shard: int, suffix: str, filler: float
@@ -59,7 +60,11 @@ class Restorer:
         with tf.control_dependencies(
             [tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)]
         ):
-            done = variable.assign(_fill(group, group.shard_shape, filler), read_value=False)
+            # Graph optimisers would compute a constant one too, only to find it too large to keep.
+            shape = tf.constant(group.shard_shape, tf.int64) + self._zero
+            done = variable.assign(
+                tf.fill(shape, tf.constant(filler, group.dtype)), read_value=False
+            )
         for piece in group.pieces(shard):
             name = piece.table.name + suffix
             if suffix and name not in self._saved:
