@@ -1,7 +1,6 @@
 """What is measured: each workload's contenders, their settings, and the targets."""
 
 import dataclasses
-from typing import Any
 
 from benchmarks.peer import Peer
 from benchmarks.product import Product

@@ -189,7 +189,7 @@ def test_sigterm_reaches_the_trainer_which_saves(image, tmp_path):
         first = psutil.Process(process.pid)
         (first.children()[0] if first.name() == "unshare" else first).send_signal(signal.SIGTERM)
         assert process.wait(60) == 143, log.read_text()
-    assert "saved" in log.read_text().lower()
+    assert "after saving step" in log.read_text().lower()
 
 
 def test_the_gpu_variant_asks_for_tensorflows_cuda_extra(tmp_path):

@@ -89,9 +89,11 @@ class Served(Updates):
 
     def _compute(self, batch: Batch, after: Sequence[Any] = ()) -> tuple[Contribution, tf.Tensor]:
         """This worker's contribution, and the seconds from its last read of a ps to having it."""
+        arrivals = self.store.arrivals = []
         weights = Weights(self.store, after)
         own = contribute(self.job, weights, batch, leads=not self.lock_step or self.rank == 0)
-        return own, clock_after(own.tensors()) - clock_after([batch.stamp.step, *weights.fetched])
+        self.store.arrivals = None
+        return own, clock_after(own.tensors()) - tf.reduce_max(arrivals)
 
     def _commit(self, ticket: tf.Tensor, parts: Sequence[Changes]) -> list[tf.Tensor]:
         """The ticket if the first ps admitted it, then each ps task's step."""

@@ -31,8 +31,6 @@ class Weights:
         self.store = store
         self.after = after
         self.packed = {g: store.read(g, after) for g in store.groups if isinstance(g, DenseGroup)}
-        # Everything that the model has taken from the store so far.
-        self.fetched = list(self.packed.values())
         self.values = {
             member.name: value
             for group, packed in self.packed.items()
@@ -68,7 +66,6 @@ class Weights:
         with tf.control_dependencies(loaded):
             built = trace(model, batch, context, supply)
         lookups = tables.connect(self.store, stand_ins, self.after)
-        self.fetched += [lookup.rows for lookup in lookups]
         with tf.control_dependencies([*loaded, *built.updates, built.losses]):
             statistics = {group: _pack(group, copies) for group in written}
         return Bound(built, lookups, statistics)

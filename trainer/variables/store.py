@@ -43,6 +43,8 @@ class Store:
         self.groups = make_groups(specs, len(devices))
         self._wire_dtype = wire_dtype
         self._routes: dict[Any, tuple[list[tf.Tensor], Any]] = {}
+        # While this is a list, it collects the time at which each read reaches this task.
+        self.arrivals: list[tf.Tensor] | None = None
         self.state = self.allocate("live")
 
     def allocate(self, label: str) -> dict[Group, list[list[tf.Variable]]]:
@@ -82,7 +84,7 @@ class Store:
             with self.on(shard, after):
                 value = tf.raw_ops.ReadVariableOp(resource=weights.handle, dtype=group.dtype)
                 parts.append(self.narrow(group, value))
-        return tf.cast(tf.concat(parts, 0) if len(parts) > 1 else parts[0], group.dtype)
+        return self._received(group, tf.concat(parts, 0) if len(parts) > 1 else parts[0])
 
     def gather(self, group: TableGroup, keys: tf.Tensor, after: Sequence[Any] = ()) -> tf.Tensor:
         """The rows with these keys, fetched in one call to each shard."""
@@ -94,7 +96,7 @@ class Store:
         if group.shards > 1:
             places = tf.dynamic_partition(tf.range(tf.size(keys)), owners, group.shards)
             parts = [tf.dynamic_stitch(places, parts)]
-        return tf.cast(parts[0], group.dtype)
+        return self._received(group, parts[0])
 
     def narrow(self, group: Group, value: tf.Tensor) -> tf.Tensor:
         """Weights or gradients in the type that they cross the network in."""
@@ -133,6 +135,15 @@ class Store:
                 else:
                     done.append(state[0].assign(change, read_value=False))
         return done
+
+    def _received(self, group: Group, value: tf.Tensor) -> tf.Tensor:
+        if self.arrivals is not None:
+            with tf.control_dependencies([value]):
+                self.arrivals.append(tf.timestamp())
+            # Otherwise one thread could run the whole model before it reads the clock.
+            with tf.control_dependencies(self.arrivals[-1:]):
+                value = tf.identity(value)
+        return tf.cast(value, group.dtype)
 
     def _route(self, group: TableGroup, keys: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
         """Each shard's row numbers among `keys`, and the shard of each key."""
