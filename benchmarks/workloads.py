@@ -49,8 +49,8 @@ WORKLOADS = (
         "mlp",
         "MLP, one process",
         (
-            Product(OURS, "mlp", 60_000),
-            Product("trainer, no input", "mlp", 60_000, None, ("Trainer.synthetic_input = True",)),
+            Product(OURS, "mlp", 70_000),
+            Product("trainer, no input", "mlp", 70_000, None, ("Trainer.synthetic_input = True",)),
             Peer("Keras, defaults", "keras_fit", {"model": "mlp"}),
             Peer(
                 _KERAS,
@@ -102,7 +102,7 @@ WORKLOADS = (
         "async",
         "MLP, async, 1 ps and 2 workers",
         (
-            Product(OURS, "mlp", 26_000, "async"),
+            Product(OURS, "mlp", 30_000, "async"),
             Peer(
                 _PS,
                 "parameter_server",
@@ -122,8 +122,8 @@ WORKLOADS = (
             Peer(
                 _MIRRORED,
                 "multi_worker",
-                {**_SHARING, "steps": 25},
-                ({"xla": True}, {_ONEDNN: 1}),
+                {**_SHARING, "steps": 25, _ONEDNN: 1},
+                ({"xla": True}, {_ONEDNN: 0}),
             ),
             Peer(
                 "PyTorch DDP",
@@ -147,8 +147,8 @@ WORKLOADS = (
         "sync",
         "MLP, sync, 1 ps and 2 workers",
         (
-            Product(OURS, "mlp", 26_000, "sync"),
-            Peer(_SYNC, "sync_replicas", _SHARING, ({"xla": True}, {_ONEDNN: 1})),
+            Product(OURS, "mlp", 30_000, "sync"),
+            Peer(_SYNC, "sync_replicas", {**_SHARING, _ONEDNN: 1}, ({"xla": True}, {_ONEDNN: 0})),
         ),
         (_against(_SYNC, 1.5),),
         (OURS, _SYNC),
@@ -162,8 +162,8 @@ WORKLOADS = (
             Peer(
                 "Estimator",
                 "estimator",
-                {"intra": 1, "inter": 1},
-                ({"inter": 0}, {_ONEDNN: 1}),
+                {"intra": 1, "inter": 0},
+                ({"inter": 1}, {_ONEDNN: 1}),
                 "estimator",
             ),
         ),
@@ -182,8 +182,8 @@ WORKLOADS = (
                 Peer(
                     f"tf.data, {kind}",
                     "tf_data",
-                    {"format": kind.lower(), "parallel": True, "cache": True},
-                    ({"cache": False}, {_ONEDNN: 1}),
+                    {"format": kind.lower(), "parallel": True, "cache": kind != "CSV", _ONEDNN: 1},
+                    ({"cache": kind == "CSV"}, {_ONEDNN: 0}),
                 )
                 for kind in ("CSV", "TFRecord")
             ),

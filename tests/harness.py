@@ -20,7 +20,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.preload"])
 
 
-def wait_until(condition, secs=90, explain=str):
+def wait_until(condition, secs=120, explain=str):
     """The condition's first true value."""
     deadline = time.monotonic() + secs
     while not (value := condition()):

@@ -8,14 +8,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from tests import netns
+from tests.harness import ROOT
 
-ROOT = Path(__file__).resolve().parent.parent
 FASHION_DIR = "/usr/share/datasets/fashion-mnist"
 EPOCHS = 2
 FASHION_JOB = [
@@ -60,15 +59,6 @@ def need_hosts_and_fashion():
         pytest.skip(reason)
     if not os.path.isdir(FASHION_DIR):
         pytest.skip("needs Debian's dataset-fashion-mnist")
-
-
-def eventually(condition, secs=120, explain=str):
-    """The condition's first true value."""
-    deadline = time.monotonic() + secs
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Still waiting after {secs} s.\n{explain()}"
-        time.sleep(0.05)
-    return value
 
 
 def assert_trained(train_dir):

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from tests import launching, netns
-from tests.launching import AWKWARD, ROOT, eventually, manifest
+from tests.harness import wait_until
+from tests.launching import AWKWARD, ROOT, manifest
 from trainer import config
 
 
@@ -86,13 +87,13 @@ def test_the_services_train_on_separate_hosts_and_survive_the_loss_of_one(tmp_pa
     run = containers["worker-0"].mounts[mounted]
     with netns.Network(containers) as network, launching.Engine(network, tmp_path) as engine:
         processes = {name: engine.start(container) for name, container in containers.items()}
-        eventually(lambda: list(run.glob("*-[1-9]*.index")), 240, engine.logs)
+        wait_until(lambda: list(run.glob("*-[1-9]*.index")), 240, engine.logs)
         network.cut("worker-0")
         launching.kill(processes["worker-0"])
         assert not (run / "result.json").exists()
         processes["worker-0"] = engine.start(containers["worker-0"])
         network.heal("worker-0")
-        eventually(lambda: None not in [p.poll() for p in processes.values()], 240, engine.logs)
+        wait_until(lambda: None not in [p.poll() for p in processes.values()], 240, engine.logs)
         assert [process.returncode for process in processes.values()] == [0] * 3, engine.logs()
         assert all(network.traffic(host)[0] > 10**7 for host in containers)
     launching.assert_trained(run)

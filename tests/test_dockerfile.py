@@ -23,7 +23,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests import launching, netns
-from tests.launching import ROOT, eventually
+from tests.harness import wait_until
+from tests.launching import ROOT
 from trainer.launchers import deployment
 
 FULL_INSTALL = bool(os.environ.get("TRAINER_TEST_FULL_INSTALL"))
@@ -185,7 +186,7 @@ def test_sigterm_reaches_the_trainer_which_saves(image, tmp_path):
     endless = ["--gin.Trainer.epochs=1000000", "--gin.Trainer.checkpoint_steps=100"]
     run, log = image.workdir / "stopped", tmp_path / "log"
     with image.run(log, "--train_dir=stopped", *endless) as process:
-        eventually(lambda: list(run.glob("*-[1-9]*.index")), explain=log.read_text)
+        wait_until(lambda: list(run.glob("*-[1-9]*.index")), explain=log.read_text)
         first = psutil.Process(process.pid)
         (first.children()[0] if first.name() == "unshare" else first).send_signal(signal.SIGTERM)
         assert process.wait(60) == 143, log.read_text()

@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 from tests import kube, launching, netns
-from tests.launching import AWKWARD, ROOT, eventually, manifest
+from tests.harness import wait_until
+from tests.launching import AWKWARD, ROOT, manifest
 from trainer import config
 
 
@@ -36,7 +37,7 @@ def test_the_examples_are_accepted_and_a_misspelt_field_is_not(namespace):
     namespace.apply((ROOT / "launch/claim.yaml").read_text())
     namespace.apply(example)
     hosts = {f"fashion-{task}" for task in ("worker-0", "worker-1", "ps-0", "evaluator-0")}
-    eventually(lambda: namespace.waiting_pods().keys() == hosts)
+    wait_until(lambda: namespace.waiting_pods().keys() == hosts)
     (claim,) = namespace.items("persistentvolumeclaims")
     volumes = namespace.pod("fashion-ps-0")["spec"]["volumes"]
     assert {"claimName": claim["metadata"]["name"]} in [
@@ -76,7 +77,7 @@ def test_awkward_text_reaches_the_pod_unchanged(namespace):
 def test_a_real_error_fails_the_job_at_once(namespace, code):
     namespace.apply(jobs())
     namespace.report_exit(namespace.pod("job-worker-1"), code)
-    assert eventually(namespace.outcomes) == {"job-worker": "PodFailurePolicy"}
+    assert wait_until(namespace.outcomes) == {"job-worker": "PodFailurePolicy"}
     assert list(namespace.waiting_pods()) == ["job-ps-0"]
 
 
@@ -88,7 +89,7 @@ def test_a_lost_peer_is_retried_within_a_limit_that_preemption_does_not_use_up(n
         counts.append(kube.resolve(pod)[1]["TRAINER_RESTARTS"])
         namespace.report_exit(pod, code, preempted)
     assert counts == ["0", "0", "1", "1", "2"]
-    assert eventually(namespace.outcomes) == {"job-ps": "MaxFailedIndexesExceeded"}
+    assert wait_until(namespace.outcomes) == {"job-ps": "MaxFailedIndexesExceeded"}
 
 
 def test_a_tfjobs_pods_and_other_objects_are_accepted(namespace):
@@ -126,7 +127,7 @@ class Kubelet:
                 self._namespace.report_exit(pod, self.exits[-1][1])
 
     def run_until(self, condition):
-        return eventually(lambda: self.tend() or condition(), 240, self._engine.logs)
+        return wait_until(lambda: self.tend() or condition(), 240, self._engine.logs)
 
     def _container(self, host, pod):
         volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
@@ -146,7 +147,7 @@ def dns_names(namespace, count):
     (service,) = namespace.items("services")
     name, spec = service["metadata"]["name"], service["spec"]
     assert spec["clusterIP"] == "None" and spec["publishNotReadyAddresses"]
-    eventually(lambda: len(namespace.waiting_pods()) == count)
+    wait_until(lambda: len(namespace.waiting_pods()) == count)
     return {
         host: [f"{host}.{name}"]
         for host, pod in namespace.waiting_pods().items()

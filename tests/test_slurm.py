@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from tests import launching, netns
-from tests.launching import AWKWARD, ROOT, eventually, manifest
+from tests.harness import wait_until
+from tests.launching import AWKWARD, ROOT, manifest
 
 NODES = ["n01", "n02"]
 # Nothing outside the test's own hosts can reach these daemons, so they need no authentication.
@@ -63,7 +64,7 @@ class Slurm:
         def state():
             return self.run("squeue", "--noheader", "--states=CD,F,CA", f"-j{job}", "--format=%T")
 
-        return eventually(state, 240, self.logs)
+        return wait_until(state, 240, self.logs)
 
     def logs(self):
         return launching.logs(self.folder)
@@ -82,7 +83,7 @@ def slurm(tmp_path_factory):
             log = folder / f"{host}.log"
             stack.enter_context(launching.running(command, log, env=slurm.environment))
         stack.callback(end_steps, network)
-        eventually(lambda: slurm.run("sinfo", "-h", "--format=%t %D") == "idle 2", 60, slurm.logs)
+        wait_until(lambda: slurm.run("sinfo", "-h", "--format=%t %D") == "idle 2", 60, slurm.logs)
         yield slurm
 
 
@@ -125,7 +126,7 @@ def test_awkward_text_reaches_python_unchanged(tmp_path):
 def test_a_job_trains_on_two_nodes_and_a_killed_task_is_restarted(slurm):
     run = slurm.folder / "first run"
     job = slurm.submit("--train_dir=first run", *launching.FASHION_JOB)
-    eventually(lambda: list(run.glob("*-[1-9]*.index")), 240, slurm.logs)
+    wait_until(lambda: list(run.glob("*-[1-9]*.index")), 240, slurm.logs)
     tasks = processes_on(slurm.network, NODES[-1])
     next(task for task in tasks if task.info["cmdline"][1:3] == ["-m", "trainer"]).kill()
     assert slurm.outcome(job) == "COMPLETED", slurm.logs()
@@ -152,7 +153,7 @@ def test_cancelling_leaves_every_task_time_to_save(slurm, tmp_path):
     save = f"trap '' TERM; sleep 2; touch {tmp_path}/saved$SLURM_PROCID; exit 143"
     script = f'trap "{save}" TERM; touch {tmp_path}/up$SLURM_PROCID; while :; do sleep 0.1; done'
     job = slurm.submit("--train_dir=run", python=stand_in(tmp_path, script))
-    eventually(lambda: len(list(tmp_path.glob("up*"))) == 3, 60, slurm.logs)
+    wait_until(lambda: len(list(tmp_path.glob("up*"))) == 3, 60, slurm.logs)
     slurm.run("scancel", job)
     assert slurm.outcome(job) == "CANCELLED"
     assert len(list(tmp_path.glob("saved*"))) == 3, slurm.logs()

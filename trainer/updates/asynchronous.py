@@ -3,13 +3,13 @@
 import collections
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from trainer.coordination.generation import Generation
 from trainer.coordination.work import Interrupted
-from trainer.job import Job
 from trainer.pipeline.plan import Plan, Position
 from trainer.updates.base import Advance
 from trainer.updates.gradients import clip
@@ -24,11 +24,10 @@ class Asynchronous(Served):
     lock_step = False
     queue_batches = 32
 
-    def __init__(self, job: Job, generation_id: int) -> None:
-        super().__init__(job, generation_id)
-        batch = self.next_batch()
-        own, computing = self._compute(batch)
-        (changes,) = clip(job.settings.optimizer, [own.changes])
+    def _step(self, previous: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        batch = self._batch_after(previous)
+        own, computing = self._compute(batch, after)
+        (changes,) = clip(self.job.settings.optimizer, [own.changes])
         parts = []
         for shard, part in enumerate(self.store.split(changes)):
             shipment = Shipment(self.store, part, [] if shard else [batch.stamp.ticket], keys=False)
@@ -37,11 +36,12 @@ class Asynchronous(Served):
             parts.append(received)
             if not shard:
                 (ticket,) = notes
-        self._fetches = [batch.stamp.ticket, own.loss, *self._commit(ticket, parts), computing]
-        self._refused = False
+        admitted, *reached = self._commit(ticket, parts)
+        return [own.loss, batch.stamp.ticket, admitted, *reached, computing], reached
 
     def join(self, session: Any, generation: Generation) -> None:
         super().join(session, generation)
+        self._refused = False
         if any(page.generation != generation.id for page in self.ledger.pages(session)):
             raise Interrupted("A ps holds other weights than this task expected.")
         self._tickets = Tickets(session, self.ledger, self.plan, self.workers)
@@ -54,11 +54,12 @@ class Asynchronous(Served):
         if not steps or self._refused:
             self.step = self.ledger.step(session)
             return Advance(self.step)
-        (ticket, loss, admitted, *reached), waited = self._timed(session, self._fetches, trace)
-        self._refused = admitted < 0
-        self._tickets.settle(int(ticket), retry=self._refused)
-        self.step = int(min(reached))
-        return Advance(self.step, 1, float(loss), waited)
+        taken, loss, waited = self._take(session, steps, trace)
+        for ticket, admitted, *reached in taken:
+            self._refused = admitted < 0
+            self._tickets.settle(int(ticket), retry=self._refused)
+            self.step = int(min(reached))
+        return Advance(self.step, len(taken), loss, waited)
 
     def cut(self, session: Any, *, last: bool) -> Position:
         assert self.snapshot

@@ -18,6 +18,11 @@ from trainer.updates.parcel import Parcel
 from trainer.variables.binding import Weights
 from trainer.variables.store import Changes, Sparse, Store
 
+# Starting and ending a call costs two messages to each ps, which steps that share a call share.
+_STEPS_A_CALL = 4
+# A larger step gains little from that, and would take long to build again after a fault.
+_SMALL_STEP_OPS = 1000
+
 
 class Shipment:
     """One ps task's part of a contribution, and a few numbers, as a single tensor."""
@@ -60,6 +65,15 @@ class Served(Updates):
         devices = [f"{device_of(task)}/device:CPU:0" for task in job.topology.ps]
         super().__init__(job, generation_id, devices)
         self.ledger = Ledger(devices, generation_id)
+        graph = tf.compat.v1.get_default_graph()
+        before = len(graph.get_operations())
+        fetches, done = self._step([], [])
+        self._single = [fetches]
+        self._several = [fetches]
+        if len(graph.get_operations()) - before <= _SMALL_STEP_OPS:
+            for _ in range(_STEPS_A_CALL - 1):
+                fetches, done = self._step(fetches[-1:], done)
+                self._several.append(fetches)
 
     @classmethod
     def configure(cls, config: Any, topology: Topology) -> None:
@@ -119,8 +133,22 @@ class Served(Updates):
             results += [step] if results else [passed, step]
         return results
 
-    def _timed(self, session: Any, fetches: list[Any], trace: Any) -> tuple[list[Any], float]:
-        """Runs fetches that end with the compute time. Returns the rest, and the other time."""
+    def _step(self, previous: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """One step's fetches, from its loss to its compute time, and its last op on each ps.
+
+        It follows the `previous` tensors here, and each ps task's entry of `after` there.
+        """
+        raise NotImplementedError
+
+    def _batch_after(self, previous: Sequence[Any]) -> Batch:
+        with tf.control_dependencies(previous):
+            return self.next_batch()
+
+    def _take(self, session: Any, steps: int, trace: Any) -> tuple[list[list[Any]], float, float]:
+        """Up to `steps` steps: the inner fetches of each, their mean loss, and the time waited."""
+        fetches = self._several if steps >= len(self._several) and trace is None else self._single
         started = time.perf_counter()
-        *values, computing = self._call(session, fetches, trace)
-        return values, max(time.perf_counter() - started - computing, 0.0)
+        taken = self._call(session, fetches, trace)
+        waited = time.perf_counter() - started - sum(values[-1] for values in taken)
+        loss = sum(float(values[0]) for values in taken) / len(taken)
+        return [values[1:-1] for values in taken], loss, max(waited, 0.0)
