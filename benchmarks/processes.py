@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-DEADLINE_SECONDS = 150
+DEADLINE_SECONDS = 300
 
 
 class BenchmarkError(Exception):

@@ -13,7 +13,7 @@ import trainer
 from tests import jobs
 from tests.records import read_all
 from trainer.sources import base, spool
-from trainer.sources.tables import reading
+from trainer.sources.tables import delimited
 
 HEADER = ["age", "town", "price", "tags", "day", "bought"]
 TOWNS = ["Zürich", "New York", "", "Köln"]
@@ -126,7 +126,7 @@ def test_blocks_may_end_inside_quotes(tmp_path, monkeypatch):
     path = save(tmp_path, text(rows, ["note", "size", "y"]))
     whole = contents(path)
     assert whole[0].table.columns[0].vocabulary[0] == 'line\n0 "x"'
-    monkeypatch.setattr(reading, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 100)
     assert contents(save(tmp_path, path.read_bytes(), "again.csv")) == whole
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -80,6 +81,20 @@ def test_a_readers_error_comes_with_its_row(tmp_path, loop):
         jobs.train(tmp_path, train_data=Rows(bad_row=77), loop=loop)
     jobs.train(tmp_path)
     assert set(jobs.times_seen(tmp_path)) == {1}
+
+
+def test_a_read_that_never_returns_has_a_deadline(tmp_path, monkeypatch):
+    class Stuck(Rows):
+        def read(self, indices):
+            if len(indices) > 16:
+                released.wait(120)
+            return super().read(indices)
+
+    released = threading.Event()
+    monkeypatch.setattr("trainer.pipeline.feeder._LONGEST_READ_SECS", 0.5)
+    with pytest.raises(trainer.DataError, match=r"Stuck\.read has not returned"):
+        jobs.train(tmp_path, train_data=Stuck())
+    released.set()
 
 
 def test_nan_leaves_the_last_good_checkpoint_the_newest(tmp_path):

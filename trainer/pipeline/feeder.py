@@ -1,5 +1,6 @@
 """The thread that keeps the training queue full."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.errors import DataError
 from trainer.pipeline.batches import BatchInput, Stamp, row_bytes
 from trainer.pipeline.order import RowOrder
 from trainer.pipeline.plan import Plan, share
@@ -17,6 +19,8 @@ from trainer.sources.base import Rows, read_rows
 _QUEUE_BYTES = 32 << 20
 _QUICK_READ_SECS = 0.1
 _POLL_SECS = 0.05
+# Long, because a DatasetSource resumes by reading up to its position again.
+_LONGEST_READ_SECS = 3600.0
 # A feeder that was given up on may still be inside `read` when its successor starts.
 _READING = threading.Lock()
 
@@ -44,6 +48,7 @@ class Feeder:
         self._order = order
         self._replica = replica
         self._synthetic = synthetic
+        self._read_deadline = math.inf
         self._sample: Rows | None = None
         batch_bytes = row_bytes(schema) * -(-batch_size // replica[1])
         self.capacity = max(4, min(most_batches, _QUEUE_BYTES // batch_bytes))
@@ -72,6 +77,11 @@ class Feeder:
     def wait(self) -> int:
         """The number of batches in the queue, after a short wait when there are none."""
         if not self.ready:
+            if time.monotonic() > self._read_deadline:
+                raise DataError(
+                    f"{type(self._source).__name__}.read has not returned for "
+                    f"{_LONGEST_READ_SECS:g} s. Check what it waits for, then run again to resume."
+                )
             with self._changed:
                 self._changed.wait_for(lambda: self.ready > 0, _POLL_SECS)
         return max(self.ready, 0)
@@ -123,8 +133,10 @@ class Feeder:
         if self._sample:
             return self._sample
         indices = np.concatenate([self._order.rows_at(*span) for span in spans])
+        self._read_deadline = time.monotonic() + _LONGEST_READ_SECS
         with _READING:
             rows = read_rows(self._source, indices, self._schema)
+        self._read_deadline = math.inf
         self._sample = rows if self._synthetic else None
         return rows
 

@@ -17,7 +17,8 @@ from trainer.sources.files import File
 from trainer.sources.records import framing, inspection
 from trainer.sources.spool import Ragged
 from trainer.sources.tables import cells, values
-from trainer.sources.tables.reading import TableFile, open_table
+from trainer.sources.tables.formats import open_table
+from trainer.sources.tables.reading import TableFile
 
 _NO_TABLE = Table(columns=(), rows=0, has_header=False, missing=cells.MISSING)
 

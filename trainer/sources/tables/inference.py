@@ -11,8 +11,9 @@ from trainer.errors import ConfigError, DataError, suggestion
 from trainer.schema import Column, Feature, Schema, Table
 from trainer.sources.files import File, no_rows
 from trainer.sources.tables import cells, guessing, labels, values
+from trainer.sources.tables.formats import open_table
 from trainer.sources.tables.layout import plain_name
-from trainer.sources.tables.reading import Batch, TableFile, open_table
+from trainer.sources.tables.reading import Batch, TableFile
 from trainer.sources.tables.survey import Numbers, Words
 
 _log = logging.getLogger(__name__)
