@@ -10,7 +10,8 @@ import subprocess
 import urllib.request
 import uuid
 
-from tests.launching import eventually, logs, need_programs, running
+from tests.harness import wait_until
+from tests.launching import logs, need_programs, running
 
 # The controller's back-off counts from a pod's end, so one that ended long ago is replaced at once.
 _LONG_AGO = "2020-01-01T00:00:00Z"
@@ -39,7 +40,7 @@ def control_plane(folder):
     with contextlib.ExitStack() as stack:
         for command in map(str.split, (etcd, server, controller)):
             if command[0] == "kube-controller-manager":
-                eventually(plane.is_ready, explain=lambda: logs(folder))
+                wait_until(plane.is_ready, explain=lambda: logs(folder))
             stack.enter_context(running(command, folder / f"{command[0]}.log", cwd=folder))
         yield plane
 
@@ -100,7 +101,7 @@ class Namespace:
         labels = {f"pod-security.kubernetes.io/{m}": "restricted" for m in ("enforce", "warn")}
         body = {"metadata": {"name": self.name, "labels": labels}}
         plane.request("/api/v1/namespaces", "POST", body)
-        eventually(lambda: self.items("serviceaccounts"))
+        wait_until(lambda: self.items("serviceaccounts"))
 
     def try_apply(self, text):
         options = [f"--namespace={self.name}", "--validate=strict", "--warnings-as-errors"]
@@ -122,7 +123,7 @@ class Namespace:
         }
 
     def pod(self, hostname):
-        return eventually(lambda: self.waiting_pods().get(hostname), 60)
+        return wait_until(lambda: self.waiting_pods().get(hostname), 60)
 
     def outcomes(self):
         """Why each Job that has ended did so."""
