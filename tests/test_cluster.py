@@ -50,6 +50,15 @@ def test_half_precision_transfer_stays_close(shell, one_process, mode):
     assert not np.array_equal(found["first"], one_process["first"])
 
 
+def test_three_workers_gradients_are_added_in_a_fixed_order(shell):
+    """AddN picks its order at run time, and graph optimisers like to introduce it."""
+    shell.run("launch", "--workers=3", *jobs.flags(mode="sync", max_steps=2, trace_steps=[2]))
+    ran = harness.read_json(shell.train_dir / "timelines" / "step-2-worker-0.json")["traceEvents"]
+    sums = [event["args"] for event in ran if event["name"] == "AddN" and event["ph"] == "X"]
+    assert any(event["name"] == "AddV2" for event in ran)
+    assert not [args for args in sums if "input2" in args]
+
+
 def test_tasks_start_in_any_order_and_a_late_one_trains_nothing(shell):
     tasks, flags = shell.cluster(3, 1), jobs.flags(epochs=3, Rows__secs=0.002)
     worker = shell.start(*tasks["worker-1"], *flags)

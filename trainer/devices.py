@@ -101,6 +101,8 @@ class Devices:
             raise ConfigError("Devices.require_gpu is set, but device_count has GPU 0. Drop one.")
 
         graph = config.graph_options
+        # It merges additions into AddN, whose order depends on which buffer happens to be free.
+        graph.rewrite_options.arithmetic_optimization = graph.rewrite_options.OFF
         if get("xla") is not None:
             levels = graph.optimizer_options
             levels.global_jit_level = levels.ON_1 if get("xla") else levels.OFF

@@ -158,7 +158,8 @@ def _gradients(job: Job, loss: tf.Tensor, weights: Weights, bound: Bound) -> Cha
     lookups = [lookup for lookup in bound.lookups if lookup.group.rule is Rule.GRADIENT]
     sources = [weights.values[member.name] for group in groups for member in group.members]
     sources += [lookup.rows for lookup in lookups]
-    found = tf.compat.v1.gradients(loss, sources, colocate_gradients_with_ops=False)
+    # Pairwise, for the reason given in `total`.
+    found = tf.gradients(loss, sources, aggregation_method=tf.AggregationMethod.EXPERIMENTAL_TREE)
     if all(gradient is None for gradient in found):
         raise ConfigError(
             f"{type(job.settings.model).__name__}'s loss has no gradient for any variable. "

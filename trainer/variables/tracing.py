@@ -60,7 +60,7 @@ def trace(model: Any, batch: Batch, context: Context, supply: Callable[..., Any]
     finally:
         for collection in (*collections, trainable):
             collection.clear()
-    penalty = tf.add_n([tf.cast(p, tf.float32) for p in penalties]) if penalties else None
+    penalty = sum(tf.cast(p, tf.float32) for p in penalties) if penalties else None
     return Trace(losses, penalty, updates, {n: _metric(model, n, m) for n, m in metrics.items()})
 
 
