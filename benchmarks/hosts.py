@@ -19,6 +19,8 @@ CALL_LINE = b"Starting call: "
 def preload() -> None:
     """Imports TensorFlow once for all the tasks to be forked, and has it log each gRPC call."""
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "grpc_state=2"}
+    # The trainer's default for this would silence every log, the calls' included.
+    os.environ["GRPC_VERBOSITY"] = ""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
     from trainer import quiet
