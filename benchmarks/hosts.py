@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from benchmarks.processes import DEADLINE_SECONDS, failure
-from tests import netns
+from tests.support import netns
 
 CALL_LINE = b"Starting call: "
 

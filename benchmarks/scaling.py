@@ -16,7 +16,7 @@ from benchmarks.order import WARM_UP_SECONDS, Order
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import Figures, Results
 from benchmarks.runner import show
-from tests import netns
+from tests.support import netns
 
 MODES = ("async", "sync", "allreduce")
 LINKS = {"loopback": None, "1 Gbit/s": 1e9}

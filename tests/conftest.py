@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests import harness
+from tests.support import harness
 from trainer.quiet import import_tensorflow
 
 import_tensorflow()

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests import jobs
+from tests.support import jobs
 from trainer.devices import available_cpus
 
 CLUSTER = {"chief": ["a:1"], "worker": ["b:1"], "ps": ["c:1"]}

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests import jobs
+from tests.support import jobs
 
 RANDOM = np.random.default_rng(1)
 X, Y = RANDOM.normal(size=(12, 3)).astype("f"), RANDOM.normal(size=12).astype("f")

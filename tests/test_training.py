@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainer
-from tests import jobs
-from tests.jobs import Rows, Witness
+from tests.support import jobs
+from tests.support.jobs import Rows, Witness
 
 
 def test_both_loops_give_the_same_weights_and_leave_eager_mode_on(tmp_path):

@@ -11,9 +11,9 @@ import time
 import traceback
 from pathlib import Path
 
-from tests import harness, netns
 from tests.campaign.sites import Hosts, Launched
 from tests.campaign.trial import Shape, Trial, unbroken_weights
+from tests.support import harness, netns
 
 RECOVERY_LIMIT_SECS = 10
 SHAPES = [

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 
-from tests import harness, netns
+from tests.support import harness, netns
 
 
 class Launched:

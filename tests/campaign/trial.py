@@ -5,8 +5,8 @@ import random
 import signal
 import time
 
-from tests import harness, jobs
 from tests.campaign import sites
+from tests.support import harness, jobs
 
 ROWS, BATCH, EPOCHS = 1024, 16, 8
 STEPS = ROWS // BATCH * EPOCHS

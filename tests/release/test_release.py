@@ -1,17 +1,12 @@
-"""What a release promises: its wheel, its documented example, and run directories of format 1."""
+"""What a release promises: its wheel, its public names and its documented example."""
 
 import os
 import re
 import subprocess
 import sys
-import tarfile
 import zipfile
 
-import pytest
-
-from tests import harness, jobs
-from trainer.pipeline.order import RowOrder
-from trainer.sources.base import Locality
+from tests.support import harness
 
 
 def test_the_wheel_trains_from_an_empty_folder(tmp_path):
@@ -39,22 +34,3 @@ def test_the_manuals_model_trains_from_python_and_from_gin(shell):
     shell.run("launch", "--workers=2", "--gin_file=mine.gin")
     for run in (shell.train_dir, shell.folder / "runs" / "from-python"):
         assert harness.read_json(run / "result.json")["metrics"]["accuracy"] > 0.97
-
-
-def test_a_run_of_format_1_resumes(shell):
-    """The archive is the witness job, stopped at step 7."""
-    with tarfile.open(harness.ROOT / "tests" / "format_1.tar.gz") as archive:
-        archive.extractall(shell.folder, filter="data")
-    assert "step 7 of 7" in shell.run("status").stdout
-    shell.run(*jobs.flags(epochs=2))
-    assert set(jobs.times_seen(shell.train_dir)) == {2}
-
-
-@pytest.mark.parametrize(
-    ("locality", "rows"),
-    [(None, [65501, 10029, 39294, 95488]), (Locality(100, 8), [96711, 68126, 14204, 28511])],
-)
-def test_the_order_of_large_data_is_that_of_format_1(locality, rows):
-    order = RowOrder(100_001, 3, locality)
-    assert order.rows_at(99_999, 100_003).tolist() == rows
-    assert sorted(order.rows_at(100_001, 200_002)) == list(range(100_001))

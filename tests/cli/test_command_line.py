@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import jobs
+from tests.support import jobs
 
 USERS_MODULE = """
 import gin, numpy as np, tensorflow as tf, trainer

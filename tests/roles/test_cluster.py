@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trainer
-from tests import harness, jobs, netns
+from tests.support import harness, jobs, netns
 
 UNEVEN = {"Rows__count": 50, "batch_size": 7, "max_steps": 20}
 

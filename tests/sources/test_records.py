@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests import jobs
-from tests.records import example, read_all, write_records
+from tests.support import jobs
+from tests.support.records import example, read_all, write_records
 
 RECORDS = [example({"x": [i / 2, 1.0], "name": f"n{i}", "label": i % 3}) for i in range(20)]
 

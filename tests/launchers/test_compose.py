@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tests import launching, netns
-from tests.harness import wait_until
-from tests.launching import AWKWARD, ROOT, manifest
+from tests.support import launching, netns
+from tests.support.harness import wait_until
+from tests.support.launching import AWKWARD, ROOT, manifest
 from trainer import config
 
 

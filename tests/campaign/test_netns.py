@@ -1,14 +1,14 @@
 """The hosts that the fault and launch tests run on are really separate."""
 
 import contextlib
-import os
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from tests import netns
+from tests.support import netns
+from tests.support.harness import ROOT
 
 SERVER = """
 import socket
@@ -28,11 +28,10 @@ except OSError as error:
 """
 JOIN = """
 import os, socket, sys
-from tests import netns
+from tests.support import netns
 netns.enter(sys.argv[1])
 print(socket.gethostname(), socket.gethostbyname("b.example"), os.getcwd())
 """
-ROOT = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 
 @pytest.fixture
@@ -83,7 +82,9 @@ def test_both_ways_in_give_the_hosts_names_and_keep_the_folder(network, tmp_path
 
 
 def test_nothing_outlives_a_killed_owner(network):
-    script = "from tests import netns\nwith netns.Network(['a']):\n print(flush=True)\n input()"
+    script = (
+        "from tests.support import netns\nwith netns.Network(['a']):\n print(flush=True)\n input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as owner:
         owner.stdout.readline()

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests import jobs, keras_job
+from tests.support import jobs, keras_job
 from trainer.sources import base
 from trainer.variables.inventory import Inventory
 
@@ -19,7 +19,7 @@ def variable(weights, name):
 @pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
 def test_statistics_update_in_every_mode(shell, mode):
     flags = jobs.flags(mode=mode, epochs=8, eval_data="@Rows()", model="@KerasModel()", export=True)
-    flags += ["--gin_bindings=import tests.keras_job", "--gin.KerasModel.model=@build"]
+    flags += ["--gin_bindings=import tests.support.keras_job", "--gin.KerasModel.model=@build"]
     shell.run("launch", "--workers=2", *flags, "--gin.KerasModel.loss=mse")
     mean = variable(jobs.weights(shell.train_dir), "norm/moving_mean")
     np.testing.assert_allclose(mean, 5, atol=0.7)

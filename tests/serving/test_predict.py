@@ -14,8 +14,8 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests import harness, records
-from tests.test_tables import HEADER, ROWS, TOWNS, save, text
+from tests.support import harness, records
+from tests.support.tables import HEADER, ROWS, TOWNS, save, text
 
 ADULT = Path(os.environ.get("ADULT_DIR", harness.ROOT.parent / "shared" / "data" / "adult"))
 NAMES = ["age", "town name", "price (€)", *HEADER[3:]]

@@ -5,9 +5,9 @@ import json
 import pytest
 import yaml
 
-from tests import kube, launching, netns
-from tests.harness import wait_until
-from tests.launching import AWKWARD, ROOT, manifest
+from tests.support import kube, launching, netns
+from tests.support.harness import wait_until
+from tests.support.launching import AWKWARD, ROOT, manifest
 from trainer import config
 
 

@@ -9,8 +9,8 @@ import scipy.special
 import tensorflow as tf
 
 import trainer
-from tests.exports import export
-from tests.records import example
+from tests.support.exports import export
+from tests.support.records import example
 from trainer import export as export_module
 from trainer.schema import Column, Feature, Schema, Table
 
@@ -138,7 +138,7 @@ def test_versions_rise_and_a_failed_export_leaves_nothing(tmp_path, monkeypatch)
 
 
 def test_an_export_works_on_a_store_behind_the_file_layer(tmp_path):
-    from tests.exports import write_checkpoint
+    from tests.support.exports import write_checkpoint
 
     checkpoint = write_checkpoint(tmp_path, {"w": W})
     url = export_module.export_model(

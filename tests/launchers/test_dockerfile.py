@@ -22,9 +22,9 @@ import psutil
 import pytest
 from packaging.requirements import Requirement
 
-from tests import launching, netns
-from tests.harness import wait_until
-from tests.launching import ROOT
+from tests.support import launching, netns
+from tests.support.harness import wait_until
+from tests.support.launching import ROOT
 from trainer.launchers import deployment
 
 FULL_INSTALL = bool(os.environ.get("TRAINER_TEST_FULL_INSTALL"))

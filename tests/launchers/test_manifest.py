@@ -9,7 +9,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.launching import ROOT, manifest, try_manifest
+from tests.support.launching import ROOT, manifest, try_manifest
 from trainer.launchers import yaml_text
 
 RUN = ["--workers=2", "--train_dir=runs/a"]

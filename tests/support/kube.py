@@ -10,8 +10,8 @@ import subprocess
 import urllib.request
 import uuid
 
-from tests.harness import wait_until
-from tests.launching import logs, need_programs, running
+from tests.support.harness import wait_until
+from tests.support.launching import logs, need_programs, running
 
 # The controller's back-off counts from a pod's end, so one that ended long ago is replaced at once.
 _LONG_AGO = "2020-01-01T00:00:00Z"

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import netns
-from tests.harness import ROOT
+from tests.support import netns
+from tests.support.harness import ROOT
 
 FASHION_DIR = "/usr/share/datasets/fashion-mnist"
 EPOCHS = 2

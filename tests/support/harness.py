@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from tests import netns
+from tests.support import netns
 from trainer.launchers.children import reserve_port
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.preload"])
+_FORKS.set_forkserver_preload(["tests.support.preload"])
 
 
 def wait_until(condition, secs=120, explain=str):

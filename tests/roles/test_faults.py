@@ -7,9 +7,9 @@ import signal
 import psutil
 import pytest
 
-from tests import harness, jobs, netns
 from tests.campaign.sites import Hosts, Launched
 from tests.campaign.trial import Shape, Trial, unbroken_weights
+from tests.support import harness, jobs, netns
 
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 
-from tests.records import example, write_records
+from tests.support.records import example, write_records
 
 CLASSES = 30
 

@@ -9,9 +9,9 @@ import sys
 import psutil
 import pytest
 
-from tests import launching, netns
-from tests.harness import wait_until
-from tests.launching import AWKWARD, ROOT, manifest
+from tests.support import launching, netns
+from tests.support.harness import wait_until
+from tests.support.launching import AWKWARD, ROOT, manifest
 
 NODES = ["n01", "n02"]
 # Nothing outside the test's own hosts can reach these daemons, so they need no authentication.

@@ -1,0 +1,82 @@
+"""Runs that release e777eee wrote. Each archive holds `run/`, and what that run was given.
+
+Its `continued.json` is the result.json that the same release wrote when it trained the run on.
+"""
+
+import csv
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import harness, jobs
+from trainer.pipeline.order import RowOrder
+from trainer.sources.base import Locality
+
+
+def unpack(shell, name):
+    with tarfile.open(Path(__file__).with_name("format_1") / f"{name}.tar.gz") as archive:
+        archive.extractall(shell.folder, filter="data")
+
+
+def assert_continues(shell, *flags):
+    """The stored scores are reproduced, and training goes on as it did in that release."""
+    stored, flags = shell.result(), ["--gin_file=run/config.gin", *flags]
+    scores = json.loads(shell.run("evaluate", *flags).stdout)
+    assert scores == pytest.approx({"step": stored["step"], **stored["metrics"]}, abs=1e-5)
+    shell.run(*flags)
+    expected = harness.read_json(shell.folder / "continued.json")
+    assert shell.result()["step"] == expected["step"] > stored["step"]
+    assert shell.result()["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+
+
+def probabilities(text):
+    return [float(row["probability_yes"]) for row in csv.DictReader(io.StringIO(text))]
+
+
+def test_a_run_stopped_inside_an_epoch(shell):
+    unpack(shell, "witness")
+    assert "step 7 of 7" in shell.run("status").stdout
+    shell.run(*jobs.flags(epochs=2))
+    assert set(jobs.times_seen(shell.train_dir)) == {2}
+
+
+def test_a_table_run_and_its_export(shell):
+    unpack(shell, "table")
+    expected = pytest.approx(
+        probabilities((shell.folder / "predictions.csv").read_text()), abs=1e-5
+    )
+    assert probabilities(shell.run("predict", "--input=table.csv").stdout) == expected
+    shell.run("export", "--gin_file=run/config.gin")
+    assert probabilities(shell.run("predict", "--input=table.csv").stdout) == expected
+    best = json.loads(
+        shell.run("evaluate", "--checkpoint=best", "--gin_file=run/config.gin").stdout
+    )
+    stored = harness.read_json(shell.train_dir / "best" / "metrics.json")
+    assert best == pytest.approx({"step": stored["step"], **stored["metrics"]}, abs=1e-5)
+    assert_continues(shell, "--gin.Trainer.epochs=5")
+
+
+def test_a_keras_run(shell):
+    unpack(shell, "keras")
+    assert_continues(shell, "--gin.Trainer.max_steps=50")
+
+
+@pytest.mark.parametrize("command", [[], ["launch", "--workers=2", "--ps=3"]])
+def test_an_async_run_with_gaps(shell, command):
+    unpack(shell, "gaps")
+    assert set(jobs.times_seen(shell.train_dir)) == {3, 4, 5, 6, 7}
+    shell.run(*command, *jobs.flags(epochs=8))
+    assert set(jobs.times_seen(shell.train_dir)) == {8}
+
+
+@pytest.mark.parametrize(
+    ("locality", "rows"),
+    [(None, [65501, 10029, 39294, 95488]), (Locality(100, 8), [96711, 68126, 14204, 28511])],
+)
+def test_the_order_of_large_data_is_that_of_format_1(locality, rows):
+    order = RowOrder(100_001, 3, locality)
+    assert order.rows_at(99_999, 100_003).tolist() == rows
+    assert sorted(order.rows_at(100_001, 200_002)) == list(range(100_001))
