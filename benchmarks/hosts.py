@@ -23,7 +23,7 @@ def preload() -> None:
     os.environ["GRPC_VERBOSITY"] = ""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
-    from trainer import quiet
+    from trainer.base import quiet
 
     quiet.import_tensorflow()
     import benchmarks.jobs  # noqa: F401

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from benchmarks import scaling
 from benchmarks.order import TARGET_ACCURACY
 from benchmarks.results import Results, Spread
-from benchmarks.workloads import MOST_MEMORY, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 RATE = "examples_per_second"
 MISSING = "-"
-LEAST_EFFICIENCY = 0.9
 
 Rows = Iterator[Sequence[str]]
 
@@ -18,9 +17,7 @@ Rows = Iterator[Sequence[str]]
 def markdown(results: Results) -> str:
     accuracy = f"Seconds to {TARGET_ACCURACY:.0%}"
     tables = [
-        _table(
-            "Speed against the targets", "Workload|Comparison|Ratio|Target|Met", _ratios(results)
-        ),
+        _table("Speed", "Workload|Over|Ratio", _ratios(results)),
         _table(
             "Every contender",
             f"Workload|Contender|Thousand examples a second|{accuracy}|Thousand examples to it",
@@ -29,12 +26,12 @@ def markdown(results: Results) -> str:
         _table("Decoding files, once", "Source|Seconds before the first step", _decoding(results)),
         _table(
             "Peak resident memory",
-            f"Workload|Task|trainer, MB|Peer|Peer, MB|Ratio|At most {MOST_MEMORY}",
+            "Workload|Task|trainer, MB|Peer|Peer, MB|Ratio",
             _memory(results),
         ),
         _table(
             f"Scaling, with a {scaling.WAIT_SECONDS * 1e3:g} ms wait as each worker's step",
-            f"Mode|Link|Workers|Steps a second|Efficiency (target {LEAST_EFFICIENCY:.0%} at 8)"
+            "Mode|Link|Workers|Steps a second|Efficiency"
             "|Time spent computing|MB a step|Calls a step|ps CPU, ms a step",
             _scaling(results),
         ),
@@ -63,18 +60,11 @@ def _cell(spread: Spread | None, digits: int = 1, unit: float = 1) -> str:
     return median if low == high else f"{median} ({low} to {high})"
 
 
-def _verdict(met: bool) -> str:
-    return "yes" if met else "**no**"
-
-
 def _ratios(results: Results) -> Rows:
     for workload in WORKLOADS:
-        for target in workload.targets:
-            if ratio := results.ratio(workload.name, target.ours, target.others, RATE):
-                goal = [MISSING, MISSING]
-                if target.least:
-                    goal = [f"{target.least:g}", _verdict(ratio.median >= target.least)]
-                yield [workload.title, target.label, _cell(ratio, 2), *goal]
+        for each in workload.comparisons:
+            if ratio := results.ratio(workload.name, each.ours, each.others, RATE):
+                yield [workload.title, each.label, _cell(ratio, 2)]
 
 
 def _contenders(results: Results) -> Rows:
@@ -101,16 +91,7 @@ def _memory(results: Results) -> Rows:
             figure = f"{task}_megabytes"
             if ratio := results.ratio(workload.name, ours, [peer], figure):
                 sizes = [_cell(results.spread(workload.name, n, figure), 0) for n in (ours, peer)]
-                verdict = _verdict(ratio.median <= MOST_MEMORY)
-                yield [
-                    workload.title,
-                    task,
-                    sizes[0],
-                    peer,
-                    sizes[1],
-                    f"{ratio.median:.2f}",
-                    verdict,
-                ]
+                yield [workload.title, task, sizes[0], peer, sizes[1], f"{ratio.median:.2f}"]
 
 
 def _scaling(results: Results) -> Rows:

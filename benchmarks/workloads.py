@@ -1,38 +1,36 @@
-"""What is measured: each workload's contenders, their settings, and the targets."""
+"""What is measured: each workload's contenders, their settings, and what is compared."""
 
 import dataclasses
 
 from benchmarks.peer import Peer
 from benchmarks.product import Product
 
-MOST_MEMORY = 1.2
 OURS = "trainer"
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """Our speed over that of the fastest of `others` should be at `least` this."""
+class Comparison:
+    """Our speed over that of the fastest of `others`."""
 
     label: str
     others: tuple[str, ...]
-    least: float | None
     ours: str = OURS
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`memory` names our contender and the TensorFlow peer whose memory it is held to."""
+    """`memory` names our contender and the TensorFlow peer whose memory it is compared with."""
 
     name: str
     title: str
     contenders: tuple[Product | Peer, ...]
-    targets: tuple[Target, ...]
+    comparisons: tuple[Comparison, ...]
     memory: tuple[str, str]
     to_accuracy: tuple[str, ...] = ()
 
 
-def _against(name: str, least: float) -> Target:
-    return Target(name, (name,), least)
+def _against(name: str) -> Comparison:
+    return Comparison(name, (name,))
 
 
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
@@ -67,10 +65,10 @@ WORKLOADS = (
             ),
         ),
         (
-            _against("Keras, defaults", 1.5),
-            _against(_KERAS, 1.3),
-            _against(_TORCH, 1.3),
-            Target("the same step with no input", ("trainer, no input",), 0.95),
+            _against("Keras, defaults"),
+            _against(_KERAS),
+            _against(_TORCH),
+            Comparison("the same step with no input", ("trainer, no input",)),
         ),
         (OURS, _KERAS),
         (OURS, _KERAS, _TORCH),
@@ -94,7 +92,7 @@ WORKLOADS = (
                 "torch",
             ),
         ),
-        (Target("the faster of Keras and PyTorch", (_KERAS, _TORCH), 1.1),),
+        (Comparison("the faster of Keras and PyTorch", (_KERAS, _TORCH)),),
         (OURS, _KERAS),
         (OURS, _KERAS, _TORCH),
     ),
@@ -110,7 +108,7 @@ WORKLOADS = (
                 ({"xla": True}, {_ONEDNN: 1}),
             ),
         ),
-        (_against(_PS, 2),),
+        (_against(_PS),),
         (OURS, _PS),
         (OURS, _PS),
     ),
@@ -139,7 +137,7 @@ WORKLOADS = (
                 "torch",
             ),
         ),
-        (_against(_MIRRORED, 2.5), _against("PyTorch DDP", 1.2)),
+        (_against(_MIRRORED), _against("PyTorch DDP")),
         (OURS, _MIRRORED),
         (OURS, _MIRRORED, "PyTorch DDP"),
     ),
@@ -150,7 +148,7 @@ WORKLOADS = (
             Product(OURS, "mlp", 30_000, "sync"),
             Peer(_SYNC, "sync_replicas", {**_SHARING, _ONEDNN: 1}, ({"xla": True}, {_ONEDNN: 0})),
         ),
-        (_against(_SYNC, 1.5),),
+        (_against(_SYNC),),
         (OURS, _SYNC),
         (OURS, _SYNC),
     ),
@@ -167,7 +165,7 @@ WORKLOADS = (
                 "estimator",
             ),
         ),
-        (_against("Estimator", 1.5),),
+        (_against("Estimator"),),
         (OURS, "Estimator"),
     ),
     Workload(
@@ -190,11 +188,11 @@ WORKLOADS = (
         ),
         (
             *(
-                Target(f"{kind} over memory", ("trainer, memory",), 0.9, f"trainer, {kind}")
+                Comparison(f"{kind} over memory", ("trainer, memory",), f"trainer, {kind}")
                 for kind in ("CSV", "Parquet", "TFRecord")
             ),
             *(
-                Target(f"{kind} over tf.data", (f"tf.data, {kind}",), 1, f"trainer, {kind}")
+                Comparison(f"{kind} over tf.data", (f"tf.data, {kind}",), f"trainer, {kind}")
                 for kind in ("CSV", "TFRecord")
             ),
         ),

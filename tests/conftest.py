@@ -4,7 +4,7 @@ import os
 import pytest
 
 from tests.support import harness
-from trainer.quiet import import_tensorflow
+from trainer.base.quiet import import_tensorflow
 
 import_tensorflow()
 # For the fork server and other child interpreters.

@@ -28,7 +28,7 @@ def test_medians_ratios_and_merging(tmp_path):
     assert results.spread("cnn", "Keras, tuned", RATE) == Spread(5000, 1000, 9000)
     ratio = results.ratio("cnn", "trainer", ["Keras, tuned", "PyTorch"], RATE)
     assert ratio == Spread(1.05, 0.7, 1.5)
-    assert "| 1.05 (0.70 to 1.50) | 1.1 | **no** |" in report.markdown(results)
+    assert "| 1.05 (0.70 to 1.50) |" in report.markdown(results)
 
 
 def test_time_to_accuracy_needs_every_round_to_reach_it(tmp_path):

@@ -52,6 +52,10 @@ def test_stopping_at_step_7_and_moving_the_run_changes_nothing(tmp_path):
     jobs.assert_same_weights(jobs.weights(moved), jobs.weights(tmp_path / "whole"))
 
 
+def test_none_stands_for_an_empty_list(tmp_path):
+    assert jobs.train(tmp_path, hooks=None, freeze=None, trace_steps=None).step == 16
+
+
 def test_a_finished_run_trains_nothing(tmp_path):
     first = jobs.train(tmp_path)
     assert jobs.train(tmp_path) == first

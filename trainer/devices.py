@@ -1,19 +1,19 @@
 """Device and thread settings, and the ConfigProto that they make."""
 
-import copy
 import fractions
 import inspect
 import json
 import math
 import os
-import pathlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf import text_format
 
-from trainer import checks, storage
+from trainer.base import checks, storage
+from trainer.base.cpus import available_cpus
+from trainer.base.graphs import ConfigProto
 from trainer.errors import ConfigError, suggestion
 
 _SWITCHES = (
@@ -59,15 +59,15 @@ class Devices:
         }
         for name in _SWITCHES:
             checks.boolean(f"Devices.{name}", self._settings.get(name, False))
-        self._config("worker", 1)
+        self.config_for("worker", 1)
 
-    def _changed(self, changes: Mapping[str, Any]) -> "Devices":
+    def changed(self, changes: Mapping[str, Any]) -> "Devices":
         """These settings, with a role's own on top."""
         path = changes.get("json_file")
         loaded = _load(checks.path("Devices.json_file", path)) if path is not None else {}
         return Devices(**{**self._settings, **loaded, **changes, "json_file": None})
 
-    def _config(self, job: str, local_tasks: int) -> tf.compat.v1.ConfigProto:
+    def config_for(self, job: str, local_tasks: int) -> ConfigProto:
         """The ConfigProto for a task of `job` that shares its machine's CPUs with others."""
         get = self._settings.get
         config = tf.compat.v1.ConfigProto(
@@ -103,6 +103,7 @@ class Devices:
         graph = config.graph_options
         # It merges additions into AddN, whose order depends on which buffer happens to be free.
         graph.rewrite_options.arithmetic_optimization = graph.rewrite_options.OFF
+        # XLA is left off: on CPUs it has made no step faster.
         if get("xla") is not None:
             levels = graph.optimizer_options
             levels.global_jit_level = levels.ON_1 if get("xla") else levels.OFF
@@ -118,7 +119,7 @@ class Devices:
             ) from None
         return config
 
-    def _count_gpus(self, job: str, config: tf.compat.v1.ConfigProto) -> int:
+    def count_gpus(self, job: str, config: ConfigProto) -> int:
         """The GPUs that `config` gives this task. Looking creates no device."""
         if config.device_count.get("GPU") == 0:
             return 0
@@ -135,43 +136,6 @@ class Devices:
                 f"{present}. Number them from 0."
             )
         return min(present, len(listed) or present, config.device_count.get("GPU", present))
-
-
-def without_gpus(config: tf.compat.v1.ConfigProto) -> tf.compat.v1.ConfigProto:
-    """The config for a side session that only moves tensors between files and memory."""
-    config = copy.deepcopy(config)
-    config.device_count["GPU"] = 0
-    config.log_device_placement = False
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    del config.device_filters[:]
-    config.experimental.ClearField("collective_group_leader")
-    return config
-
-
-def available_cpus(root: str = "/") -> int:
-    """The CPUs this process may use: its affinity, capped by any cgroup's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return min([cpus, *(max(math.ceil(quota), 1) for quota in _quotas(pathlib.Path(root)))])
-
-
-def _quotas(root: pathlib.Path) -> Iterator[float]:
-    def words(path: pathlib.Path) -> list[str]:
-        try:
-            return path.read_text().split()
-        except OSError:
-            return []
-
-    # A limit may be set on any ancestor, and a container sees its own group as the root.
-    own = [pathlib.Path(line.split(":")[-1]) for line in words(root / "proc/self/cgroup")]
-    for group in {pathlib.Path("/"), *own, *(parent for path in own for parent in path.parents)}:
-        relative = str(group).lstrip("/")
-        v1, v2 = root / "sys/fs/cgroup/cpu" / relative, root / "sys/fs/cgroup" / relative
-        limit = words(v2 / "cpu.max") or (
-            words(v1 / "cpu.cfs_quota_us") + words(v1 / "cpu.cfs_period_us")
-        )
-        if len(limit) == 2 and limit[0].isdecimal():
-            yield int(limit[0]) / int(limit[1])
 
 
 def _setting_names() -> list[str]:
@@ -195,7 +159,7 @@ def _load(path: str) -> dict[str, Any]:
     return settings
 
 
-def _fraction(value: Any) -> float:
+def _fraction(value: object) -> float:
     try:
         share = float(fractions.Fraction(str(value).replace(" ", "")))
     except (ValueError, ZeroDivisionError):
@@ -208,7 +172,7 @@ def _fraction(value: Any) -> float:
     return share
 
 
-def _device_list(value: Any) -> str:
+def _device_list(value: object) -> str:
     parts = value if isinstance(value, list | tuple) else str(value).split(",")
     ids = [str(part).strip() for part in parts if str(part).strip()]
     if not all(part.isdecimal() for part in ids) or len(set(ids)) < len(ids):
@@ -218,7 +182,7 @@ def _device_list(value: Any) -> str:
     return ",".join(ids)
 
 
-def _device_counts(value: Any) -> dict[str, int]:
+def _device_counts(value: object) -> dict[str, int]:
     if not isinstance(value, Mapping):
         raise ConfigError(f"Devices.device_count is {value!r}. Give a dict, such as {{'GPU': 0}}.")
     counts = {}

@@ -27,6 +27,10 @@ class PeerLost(TrainerError):
 
     exit_code = 200
 
+    @classmethod
+    def restart(cls, reason: str) -> "PeerLost":
+        return cls(f"{reason} Restart this task, and the job will go on.")
+
 
 class Stopped(TrainerError):
     """A signal stopped this task, after it saved."""

@@ -1,38 +1,43 @@
 """The interface between a model and the trainer."""
 
 import dataclasses
-import hashlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Protocol
 
 import tensorflow as tf
 
+from trainer.base.hashing import stable_seed
+from trainer.metrics import Metric
 from trainer.schema import Schema
-
-
-def stable_seed(seed: int, name: str) -> int:
-    """A 31-bit seed for `name` that is the same in every process."""
-    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=4).digest()
-    return int.from_bytes(digest, "little") >> 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
-    """What `Model.forward` may know besides its features. `step` is an int64 scalar tensor."""
+    """What `Model.forward` may know besides its features. `step` is an int64 scalar tensor.
+
+    `run_seed` is Trainer.seed, and `position` the place of the batch's first row in the data.
+    """
 
     training: bool
     step: tf.Tensor
     schema: Schema
-    _run_seed: int = 0
-    _position: Any = 0
+    run_seed: int = 0
+    position: tf.Tensor | int = 0
 
     def seed(self, name: str) -> tf.Tensor:
         """A seed for `tf.random.stateless_*`: new for each batch, and the same after a restart."""
-        return tf.stack(
-            [
-                tf.constant(stable_seed(self._run_seed, name), tf.int64),
-                tf.cast(self._position, tf.int64),
-            ]
-        )
+        fixed = tf.constant(stable_seed(self.run_seed, name), tf.int64)
+        return tf.stack([fixed, tf.cast(self.position, tf.int64)])
+
+
+class ModelLike(Protocol):
+    """A model need not derive from Model."""
+
+    def forward(
+        self, features: dict[str, tf.Tensor], context: Context, /
+    ) -> Mapping[str, tf.Tensor]: ...
+
+    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None, /) -> tf.Tensor: ...
 
 
 class Model:
@@ -46,6 +51,8 @@ class Model:
         """One loss for each example."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, labels).")
 
-    def metrics(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> dict[str, Any]:
+    def metrics(
+        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+    ) -> dict[str, tf.Tensor | Metric]:
         """By name: one value for each example, to be averaged, or a `Metric`."""
         return {}

@@ -1,16 +1,17 @@
-"""Update rules. Each applies one fused kernel to many variables packed together."""
+"""Optimizers. Each applies one fused kernel to many variables packed together."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
 
-Rate = float | Callable[[tf.Tensor], tf.Tensor]
+Rate: TypeAlias = float | Callable[[tf.Tensor], tf.Tensor]
+Rows: TypeAlias = tf.Tensor | None
 
 
-class _Optimizer:
+class Optimizer:
     """`clip_value` bounds each entry of the whole batch's gradient, then `clip_norm` its global
     norm. `weight_decay` shrinks weights by `learning_rate * weight_decay` before each update.
 
@@ -32,20 +33,20 @@ class _Optimizer:
         self.clip_value = checks.optional_positive(f"{name}.clip_value", clip_value)
         self.weight_decay = checks.number(f"{name}.weight_decay", weight_decay)
 
-    def _rate(self, step: tf.Tensor) -> tf.Tensor:
+    def rate_at(self, step: tf.Tensor) -> tf.Tensor:
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
         return tf.cast(rate, tf.float32)
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         """Each state tensor's checkpoint suffix, as TensorFlow 1 named it, and first value."""
         return {}
 
-    def _apply(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, step: tf.Tensor
+    def apply(
+        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Rows, step: tf.Tensor
     ) -> tf.Operation:
         """Updates `state`, the weights and then their slots: whole, or only the unique `rows`."""
         weights = state[0]
-        rate = tf.cast(self._rate(step), weights.dtype)
+        rate = tf.cast(self.rate_at(step), weights.dtype)
         decay = []
         if self.weight_decay:
             kept = 1 - rate * self.weight_decay
@@ -60,12 +61,17 @@ class _Optimizer:
             return self._update(state, gradient, rows, rate, step)
 
     def _update(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
+        self,
+        state: Sequence[tf.Variable],
+        gradient: tf.Tensor,
+        rows: Rows,
+        rate: tf.Tensor,
+        step: tf.Tensor,
     ) -> tf.Operation:
         raise NotImplementedError
 
 
-def _kernel(name: str, rows: Any, **inputs: Any) -> tf.Operation:
+def _kernel(name: str, rows: Rows, **inputs: object) -> tf.Operation:
     if rows is None:
         return getattr(tf.raw_ops, f"ResourceApply{name}")(use_locking=True, **inputs)
     return getattr(tf.raw_ops, f"ResourceSparseApply{name}")(
@@ -73,7 +79,7 @@ def _kernel(name: str, rows: Any, **inputs: Any) -> tf.Operation:
     )
 
 
-def _write_rows(state: Sequence[tf.Variable], rows: Any, *values: tf.Tensor) -> tf.Operation:
+def _write_rows(state: Sequence[tf.Variable], rows: Rows, *values: tf.Tensor) -> tf.Operation:
     """Gathering, computing and writing back beats the sparse kernels, which go row by row."""
     # Every value is ready before any is written, so each was computed from the old rows.
     with tf.control_dependencies(values):
@@ -87,7 +93,7 @@ def _write_rows(state: Sequence[tf.Variable], rows: Any, *values: tf.Tensor) -> 
         )
 
 
-class SGD(_Optimizer):
+class SGD(Optimizer):
     """Plain gradient descent."""
 
     def __init__(
@@ -101,7 +107,12 @@ class SGD(_Optimizer):
         super().__init__(learning_rate, clip_norm, clip_value, weight_decay)
 
     def _update(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
+        self,
+        state: Sequence[tf.Variable],
+        gradient: tf.Tensor,
+        rows: Rows,
+        rate: tf.Tensor,
+        step: tf.Tensor,
     ) -> tf.Operation:
         weights = state[0].handle
         if rows is None:
@@ -109,7 +120,7 @@ class SGD(_Optimizer):
         return _write_rows(state, rows, state[0].sparse_read(rows) - rate * gradient)
 
 
-class Momentum(_Optimizer):
+class Momentum(Optimizer):
     """Descent along `velocity = momentum * velocity + gradient`."""
 
     def __init__(
@@ -126,11 +137,16 @@ class Momentum(_Optimizer):
         self.momentum = checks.number("Momentum.momentum", momentum, below=1)
         self.nesterov = checks.boolean("Momentum.nesterov", nesterov)
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"Momentum": 0.0}
 
     def _update(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
+        self,
+        state: Sequence[tf.Variable],
+        gradient: tf.Tensor,
+        rows: Rows,
+        rate: tf.Tensor,
+        step: tf.Tensor,
     ) -> tf.Operation:
         return _kernel(
             "Momentum",
@@ -144,7 +160,7 @@ class Momentum(_Optimizer):
         )
 
 
-class Adagrad(_Optimizer):
+class Adagrad(Optimizer):
     """Divides each gradient by the root of its running sum of squares."""
 
     def __init__(
@@ -161,11 +177,16 @@ class Adagrad(_Optimizer):
             "Adagrad.initial_accumulator", initial_accumulator
         )
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"Adagrad": self.initial_accumulator}
 
     def _update(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
+        self,
+        state: Sequence[tf.Variable],
+        gradient: tf.Tensor,
+        rows: Rows,
+        rate: tf.Tensor,
+        step: tf.Tensor,
     ) -> tf.Operation:
         if rows is None:
             weights, squares = (variable.handle for variable in state)
@@ -175,7 +196,7 @@ class Adagrad(_Optimizer):
         return _write_rows(state, rows, weights, squares)
 
 
-class Adam(_Optimizer):
+class Adam(Optimizer):
     """Adam, with the bias correction folded into the rate, as in TensorFlow and Keras."""
 
     def __init__(
@@ -194,11 +215,16 @@ class Adam(_Optimizer):
         self.beta2 = checks.number("Adam.beta2", beta2, below=1)
         self.epsilon = checks.positive("Adam.epsilon", epsilon)
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"Adam": 0.0, "Adam_1": 0.0}
 
     def _update(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
+        self,
+        state: Sequence[tf.Variable],
+        gradient: tf.Tensor,
+        rows: Rows,
+        rate: tf.Tensor,
+        step: tf.Tensor,
     ) -> tf.Operation:
         weights, mean, square = state
         count = tf.cast(step + 1, weights.dtype)
@@ -225,7 +251,7 @@ class Adam(_Optimizer):
         return _write_rows(state, rows, weights.sparse_read(rows) - change, m, v)
 
 
-class Ftrl(_Optimizer):
+class Ftrl(Optimizer):
     """FTRL-Proximal, for sparse linear models. It has `l1` and `l2` in place of weight decay."""
 
     def __init__(
@@ -243,11 +269,16 @@ class Ftrl(_Optimizer):
         self.l2 = checks.number("Ftrl.l2", l2)
         self.initial_accumulator = checks.positive("Ftrl.initial_accumulator", initial_accumulator)
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"Ftrl": self.initial_accumulator, "Ftrl_1": 0.0}
 
     def _update(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Any, rate: Any, step: Any
+        self,
+        state: Sequence[tf.Variable],
+        gradient: tf.Tensor,
+        rows: Rows,
+        rate: tf.Tensor,
+        step: tf.Tensor,
     ) -> tf.Operation:
         return _kernel(
             "Ftrl",

@@ -19,11 +19,11 @@ class Result:
     goodput: float = 0.0
     limited_by: str = ""
 
-    def _to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {**dataclasses.asdict(self), "metrics": metrics_to_json(self.metrics)}
 
     @classmethod
-    def _from_json(cls, value: Mapping[str, Any]) -> "Result":
+    def from_json(cls, value: Mapping[str, Any]) -> "Result":
         known = {f.name: value[f.name] for f in dataclasses.fields(cls) if f.name in value}
         return cls(**{**known, "metrics": metrics_from_json(value["metrics"])})
 

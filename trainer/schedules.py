@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
 from trainer.errors import ConfigError
 
 

@@ -2,91 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-LENGTH_SUFFIX = "_length"
-BUCKET_SUFFIX = "/bucket"
+from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, Column, Feature, Table
 
+if TYPE_CHECKING:
+    import tensorflow as tf
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Feature:
-    """One row's worth of a feature or label, as the model receives it.
-
-    `dtype` is a NumPy name, or "string". A `shape` that starts with None is a variable-length
-    sequence: it comes padded with zeros, beside an int32 feature named `<name>_length`.
-    A feature with a `cardinality` holds ids from 0 up to, and not including, that number.
-    """
-
-    dtype: str
-    shape: tuple[int | None, ...] = ()
-    cardinality: int | None = None
-
-    @property
-    def is_sequence(self) -> bool:
-        return self.shape[:1] == (None,)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Column:
-    """A table's column, and how its cells become features.
-
-    A "number" or a "date" (days since 1970) becomes `(x - mean) / scale`, and a bucket: one more
-    than the count of `boundaries` up to x. A "category", or each value of a "list", becomes one
-    more than its place in `vocabulary`, or else one of the `hash_buckets` ids after those. All of
-    these are 0 for a missing value. An "id" is kept when it is below `limit`, and otherwise becomes
-    `limit`. The "label" and a column to "ignore" give no feature.
-
-    `format` is how cells are written: a date's pattern or a list's separator.
-    """
-
-    name: str
-    type: str
-    format: str = ""
-    mean: float = 0.0
-    scale: float = 1.0
-    boundaries: tuple[float, ...] = ()
-    vocabulary: tuple[str, ...] = ()
-    hash_buckets: int = 0
-    limit: int = 0
-
-    def features(self) -> dict[str, Feature]:
-        if self.type in ("number", "date"):
-            bucket = Feature(dtype="int32", cardinality=len(self.boundaries) + 2)
-            return {self.name: Feature(dtype="float32"), self.name + BUCKET_SUFFIX: bucket}
-        ids = 1 + len(self.vocabulary) + self.hash_buckets
-        if self.type == "category":
-            return {self.name: Feature(dtype="int32", cardinality=ids)}
-        if self.type == "list":
-            return {
-                self.name: Feature(dtype="int32", shape=(None,), cardinality=ids),
-                self.name + LENGTH_SUFFIX: Feature(dtype="int32"),
-            }
-        if self.type == "id":
-            return {self.name: Feature(dtype="int32", cardinality=self.limit + 1)}
-        return {}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Table:
-    """The training table: its columns in file order, its rows, and its marks for a missing value.
-
-    `options` holds the settings for reading files that the user gave, such as `encoding`.
-    """
-
-    columns: tuple[Column, ...]
-    rows: int
-    has_header: bool
-    missing: tuple[str, ...]
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def inputs(self) -> list[Column]:
-        return [column for column in self.columns if column.type not in ("label", "ignore")]
-
-    @property
-    def label(self) -> Column:
-        return next(column for column in self.columns if column.type == "label")
-
+__all__ = ["BUCKET_SUFFIX", "LENGTH_SUFFIX", "Column", "Feature", "Schema", "Table"]
 
 _RAW = {
     "number": Feature(dtype="float32"),
@@ -129,11 +52,11 @@ class Schema:
             return dict(self.features)
         return {column.name: _RAW[column.type] for column in self.table.inputs}
 
-    def encode(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+    def encode(self, raw: Mapping[str, "tf.Tensor"]) -> dict[str, "tf.Tensor"]:
         """Turns tensors of raw features into those that training saw, with stateless ops."""
         if self.table is None:
             return dict(raw)
-        from trainer.encoding import encode_tensors
+        from trainer.features.tensors import encode_tensors
 
         return encode_tensors(self.table, raw)
 
@@ -154,7 +77,7 @@ class Schema:
         )
 
 
-def _to_json(value: Any) -> Any:
+def _to_json(value: object) -> Any:
     """Fields at their defaults are left out, so adding a field changes no stored schema."""
     if dataclasses.is_dataclass(value):
         fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]

@@ -1,39 +1,33 @@
-"""`Trainer`: validates its settings, picks this task's role, and assembles it."""
+"""`Trainer`: validates its settings, and runs this task's role."""
 
-import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import tensorflow as tf
 
-from trainer import checks, server, storage
-from trainer import hooks as hook_support
+from trainer.base import checks, storage
+from trainer.base.criterion import Criterion
+from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog
-from trainer.cluster import TaskSpec, Topology, device_of
-from trainer.coordination.member import Member
+from trainer.cluster.topology import Cluster, TaskSpec, Topology
 from trainer.devices import Devices
-from trainer.errors import ConfigError, TrainerError
-from trainer.evaluation.reviewer import Reviewer
-from trainer.export import export_model
-from trainer.optimizers import Adam, _Optimizer
+from trainer.errors import ConfigError
+from trainer.evaluation.standalone import StandaloneScorer
+from trainer.hooks import EarlyStopping, Hook
+from trainer.loop.sessions import LOOPS
+from trainer.model import ModelLike
+from trainer.optimizers import Adam, Optimizer
 from trainer.pipeline.plan import Goal
-from trainer.quiet import quiet_tensorflow
-from trainer.reporting.progress import log_to_stderr
 from trainer.result import Result
-from trainer.roles import evaluator, ps
-from trainer.roles.attempts import Runtime
-from trainer.roles.evaluations import EVALUATOR
-from trainer.roles.master import Master
-from trainer.roles.worker import Worker
-from trainer.run_dir import RunDir
-from trainer.sessions import LOOPS
-from trainer.settings import Invocation, Settings
-from trainer.updates.choice import choose
+from trainer.roles.task import TaskRunner
+from trainer.run.directory import RunDir
+from trainer.run.settings import Invocation, Settings
+from trainer.serving.export import export_model
+from trainer.sources.base import SourceLike
+from trainer.updates.modes import choose
 from trainer.variables.inventory import Inventory
 from trainer.warm_start import WarmStart
-
-_log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -44,14 +38,14 @@ class Trainer:
 
     def __init__(
         self,
-        cluster: Any,
+        cluster: Cluster | None,
         task: TaskSpec,
         train_dir: str | os.PathLike[str],
         *,
-        model: Any = None,
-        train_data: Any = None,
-        eval_data: Any = None,
-        optimizer: Any = None,
+        model: ModelLike | None = None,
+        train_data: SourceLike | None = None,
+        eval_data: SourceLike | None = None,
+        optimizer: Optimizer | None = None,
         batch_size: int = 128,
         epochs: int | None = None,
         max_steps: int | None = None,
@@ -62,7 +56,7 @@ class Trainer:
         towers: int | None = None,
         accumulation_steps: int = 1,
         transfer_dtype: str | None = None,
-        hooks: Sequence[Any] = (),
+        hooks: Sequence[Hook] | None = None,
         checkpoint_steps: int | None = None,
         checkpoint_secs: float | None = 60,
         keep_checkpoints: int = 5,
@@ -70,9 +64,9 @@ class Trainer:
         eval_secs: float | None = None,
         keep_best: str | None = None,
         summary_steps: int = 100,
-        trace_steps: Sequence[int] = (),
-        warm_start: WarmStart | str | None = None,
-        freeze: str | Sequence[str] = (),
+        trace_steps: Sequence[int] | None = None,
+        warm_start: WarmStart | str | os.PathLike[str] | None = None,
+        freeze: str | Sequence[str] | None = None,
         synthetic_input: bool = False,
         export: bool = True,
         startup_timeout_secs: float = 300,
@@ -84,7 +78,7 @@ class Trainer:
         self.is_master = topology.is_master
         self.train_dir = checks.path("train_dir", train_dir)
         storage.check_scheme(self.train_dir)
-        mode, self._rule = choose(mode, topology)
+        self._mode = choose(mode, topology)
         if self.task.type != "ps":
             checks.instance("Trainer.model", model, ("forward", "loss"), "MLP")
             checks.instance("Trainer.train_data", train_data, ("__len__", "read"), "DigitsSource")
@@ -97,35 +91,35 @@ class Trainer:
         max_steps = checks.optional_whole("Trainer.max_steps", max_steps)
         epochs = checks.optional_whole("Trainer.epochs", epochs)
         self._settings = Settings(
-            model=model,
-            train_data=train_data,
+            model=cast(ModelLike, model),
+            train_data=cast(SourceLike, train_data),
             eval_data=eval_data,
-            optimizer=checks.of_class("Trainer.optimizer", optimizer, _Optimizer, "SGD") or Adam(),
+            optimizer=checks.of_class("Trainer.optimizer", optimizer, Optimizer, "SGD") or Adam(),
             batch_size=checks.whole("Trainer.batch_size", batch_size),
             goal=Goal(max_steps=max_steps, epochs=epochs or (None if max_steps else 1)),
             seed=checks.whole("Trainer.seed", seed, 0),
-            mode=mode,
+            mode=self._mode.name,
             loop=checks.choice("Trainer.loop", loop, list(LOOPS)),
-            hooks=hook_support.checked(hooks),
+            devices=checks.of_class("Trainer.devices", devices, Devices, "Devices") or Devices(),
+            towers=checks.optional_whole("Trainer.towers", towers),
+            hooks=_checked_hooks(hooks),
             checkpoint_steps=checks.optional_whole("Trainer.checkpoint_steps", checkpoint_steps),
             checkpoint_secs=checks.optional_positive("Trainer.checkpoint_secs", checkpoint_secs),
             keep_checkpoints=checks.whole("Trainer.keep_checkpoints", keep_checkpoints),
             eval_steps=checks.optional_whole("Trainer.eval_steps", eval_steps),
             eval_secs=checks.optional_positive("Trainer.eval_secs", eval_secs),
-            keep_best=(
-                None
-                if keep_best is None
-                else hook_support.Criterion("Trainer.keep_best", keep_best)
-            ),
+            keep_best=(None if keep_best is None else Criterion("Trainer.keep_best", keep_best)),
             summary_steps=checks.whole("Trainer.summary_steps", summary_steps),
             trace_steps=[
                 checks.whole("A step in Trainer.trace_steps", step)
-                for step in checks.listed("Trainer.trace_steps", trace_steps)
+                for step in checks.listed(
+                    "Trainer.trace_steps", () if trace_steps is None else trace_steps
+                )
             ],
             accumulation_steps=checks.whole("Trainer.accumulation_steps", accumulation_steps),
             warm_start=checks.of_class("Trainer.warm_start", warm_start, WarmStart, "WarmStart"),
-            freeze=checks.patterns("Trainer.freeze", freeze),
-            transfer_dtype=transfer_dtype and tf.as_dtype(transfer_dtype),
+            freeze=checks.patterns("Trainer.freeze", () if freeze is None else freeze),
+            transfer_dtype=tf.as_dtype(transfer_dtype) if transfer_dtype else None,
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
             startup_timeout_secs=checks.positive(
@@ -134,17 +128,21 @@ class Trainer:
             peer_timeout_secs=checks.number("Trainer.peer_timeout_secs", peer_timeout_secs, 1),
         )
         self._check_evaluation_has_data()
-        self._devices = checks.of_class("Trainer.devices", devices, Devices, "Devices") or Devices()
-        self._towers = checks.optional_whole("Trainer.towers", towers)
-        self.config = self._devices._config(self.task.type, topology.local_tasks())
-        if self._towers and self._towers > 1 and self.task in topology.workers:
-            self.config.device_count.setdefault("CPU", self._towers)
+        self.config = self._settings.devices.config_for(self.task.type, topology.local_tasks())
         if self.task in topology.workers:
-            self._rule.configure(self.config, topology)
+            if (self._settings.towers or 1) > 1:
+                self.config.device_count.setdefault("CPU", self._settings.towers)
+            self._mode.configure(self.config)
+
+    @property
+    def runner(self) -> TaskRunner:
+        """What the commands work with. It is no part of the public interface."""
+        run_dir = RunDir(self.train_dir)
+        return TaskRunner(self._topology, self._settings, self._mode, self.config, run_dir)
 
     def run(self) -> Result:
         """Plays this task's part until the job is finished."""
-        return self._run(Invocation())
+        return self.runner.run(Invocation())
 
     def evaluate(self, checkpoint: str | int = "latest") -> dict[str, float]:
         """Scores a checkpoint ("latest", "best" or a step) on the whole evaluation set."""
@@ -153,11 +151,11 @@ class Trainer:
         with quiet_tensorflow():
             catalog = Catalog(run_dir.path, self.config)
             chosen = catalog.choose(checkpoint)
-            reviewer = Reviewer(self._settings, run_dir, catalog)
+            scorer = StandaloneScorer(self._settings, run_dir, catalog)
             try:
-                return {"step": chosen.position.step, **reviewer.score(chosen, lambda: None)}
+                return {"step": chosen.position.step, **scorer.score(chosen, lambda: None)}
             finally:
-                reviewer.close()
+                scorer.close()
 
     def export(self, checkpoint: str | int = "latest") -> str:
         """Writes a checkpoint ("latest", "best" or a step) as a SavedModel. Returns its folder."""
@@ -169,57 +167,11 @@ class Trainer:
             return export_model(
                 model=settings.model,
                 schema=schema,
-                checkpoint=chosen.prefix,
-                train_dir=run_dir.path,
+                checkpoint=chosen,
+                config=self.config,
+                root=run_dir.export_root,
                 seed=settings.seed,
             )
-
-    def _run(self, invocation: Invocation) -> Result:
-        log_to_stderr()
-        topology, run_dir = self._topology, RunDir(self.train_dir)
-        member = Member(topology, self._settings, run_dir, invocation)
-        if self.task in topology.workers:
-            probed = self._rule.needs(topology)
-        else:
-            probed = [topology.master] * (self.task.type == "ps")
-        followed = [*topology.workers[1:], EVALUATOR] if self.is_master else [topology.master]
-        with quiet_tensorflow(), member.present(probed, followed):
-            if not self.is_master and member.verdicts.finished_step() is not None:
-                _log.info("The job is already finished, so %s has nothing to do.", self.task)
-            else:
-                self._play(member)
-        result = run_dir.result()
-        if result is None:
-            raise TrainerError(f"The job finished, but {run_dir.join('result.json')} is gone.")
-        return result
-
-    def _play(self, member: Member) -> None:
-        topology = self._topology
-        serves = topology.is_distributed and self.task.type != "evaluator"
-        prefix = device_of(self.task) if serves else ""
-        towers = [prefix + device for device in self._tower_devices()]
-        target = server.start(topology, self.config) if serves else ""
-        member.heartbeat.announce(serving=True)
-        runtime = Runtime(self._rule, self.config, target, prefix + "/device:CPU:0", towers)
-        if self.is_master:
-            Master(member, runtime).run()
-        elif self.task.type == "ps":
-            ps.serve(member)
-        elif self.task.type == "evaluator":
-            evaluator.follow(member, runtime)
-        else:
-            Worker(member, runtime).run()
-
-    def _tower_devices(self) -> list[str]:
-        gpus = self._devices._count_gpus(self.task.type, self.config)
-        kind, count = ("GPU", gpus) if gpus else ("CPU", self.config.device_count.get("CPU", 1))
-        towers = self._towers or max(gpus, 1)
-        if towers > count and self.task in self._topology.workers:
-            raise ConfigError(
-                f"Trainer.towers is {towers}, but this task has {count} {kind} devices. Lower it, "
-                "or give the task more."
-            )
-        return [f"/device:{kind}:{index}" for index in range(towers)]
 
     def _check_evaluation_has_data(self) -> None:
         settings = self._settings
@@ -227,9 +179,18 @@ class Trainer:
             "Trainer.eval_steps": settings.eval_steps,
             "Trainer.eval_secs": settings.eval_secs,
             "Trainer.keep_best": settings.keep_best,
-            "EarlyStopping": any(isinstance(h, hook_support.EarlyStopping) for h in settings.hooks),
+            "EarlyStopping": any(isinstance(h, EarlyStopping) for h in settings.hooks),
             "The evaluator": self.task.type == "evaluator",
         }
         for name, is_used in users.items():
             if is_used and settings.eval_data is None and self.task.type != "ps":
                 raise ConfigError(f"{name} needs an evaluation set. Set Trainer.eval_data.")
+
+
+def _checked_hooks(hooks: Sequence[Hook] | None) -> list[Hook]:
+    hooks = checks.listed("Trainer.hooks", () if hooks is None else hooks)
+    for hook in hooks:
+        method = "after_step" if hasattr(hook, "after_step") else "after_evaluation"
+        checks.instance("A hook in Trainer.hooks", hook, [method], "EarlyStopping")
+        checks.whole(f"{type(hook).__name__}.every_steps", getattr(hook, "every_steps", 1))
+    return hooks

@@ -1,6 +1,7 @@
 """One job, the faults that it meets, and the checks on how it ends."""
 
 import dataclasses
+import functools
 import random
 import signal
 import time
@@ -12,6 +13,7 @@ ROWS, BATCH, EPOCHS = 1024, 16, 8
 STEPS = ROWS // BATCH * EPOCHS
 PEER_TIMEOUT_SECS = 3
 HANG_SECS = 90
+CHECKPOINT_STEPS = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Shape:
         return f"{self.mode or 'single'}-{self.workers}w{self.ps}p{'e' * self.evaluator}"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Fault:
     kind: str
     task: str
@@ -60,26 +62,42 @@ class Trial:
         self._random = random.Random(seed)
         self._diary = shell.folder / "diary"
         self._diary.touch()
-        # Reading is slowed, so that the job is still running when each fault is due.
+        self._limit = shell.folder / "limit"
+        self._allow(0)
+        # Reading is slowed, so that most faults meet a job that is taking steps.
         secs = 0.008 / BATCH * shape.workers
         watched = jobs.flags(
-            hooks="[@Diary()]", Diary__path=self._diary, checkpoint_steps=40, export=True
+            hooks="[@Diary()]",
+            Diary__path=self._diary,
+            Diary__limit=self._limit,
+            checkpoint_steps=CHECKPOINT_STEPS,
+            export=True,
         )
         slowed = [f"--gin.train/Rows.secs={secs}", "--gin.Trainer.train_data=@train/Rows()"]
         self._site = site(shell, shape, [*job_flags(shape, loop), *watched[1:], *slowed])
         self.faults = []
 
     def run(self, count):
-        """Injects about `count` faults, and waits for the job to finish by itself."""
+        """Injects `count` faults, and waits for the job to finish by itself.
+
+        The job is held back until each has come. Only one that is aimed at the shutdown may miss.
+        """
         choose, tasks = self._random, self._shape.tasks
         victims = [task for _ in range(count) for task in choose.sample(tasks, len(tasks))]
-        steps = sorted(choose.randrange(5, STEPS * 3 // 4) for _ in range(count))
-        for index, (step, task) in enumerate(zip(steps, victims, strict=False)):
+        stretch = STEPS * 7 // 8 // count
+        for index, task in enumerate(victims[:count]):
             moment = choose.choice(["step", "step", "checkpoint", "recovery"])
             if index in (0, count - 1) and choose.random() < 0.7:
                 moment = "shutdown" if index else "start-up"
-            self._await(moment, step)
-            self._inject(Fault(choose.choice(self._site.kinds), task, moment))
+            self._allow(2 * STEPS if moment == "shutdown" else (index + 1) * stretch)
+            self._await(moment, index * stretch + choose.randrange(5, stretch - CHECKPOINT_STEPS))
+            fault = Fault(choose.choice(self._site.kinds), task, moment)
+            if moment == "shutdown":
+                self._inject(fault)
+            else:
+                self._wait(functools.partial(self._inject, fault))
+                assert fault in self.faults and not self._shell.result(), f"{fault} came too late"
+        self._allow(2 * STEPS)
         self._wait(lambda: False)
         harness.wait_until(lambda: not any(map(harness.is_alive, self._site.seen)), 10)
 
@@ -104,12 +122,21 @@ class Trial:
             self._wait(lambda: any(entry[2] > STEPS - 5 for entry in self._entries()))
             self._pause(self._random.uniform(0, 0.5))
         else:
-            since = time.monotonic()
-            self._wait(lambda: any(at > since and done >= step for at, _, done in self._entries()))
+            since = self._allowed_at
+            self._wait(lambda: self._has_reached(step, since))
             if moment == "checkpoint":
-                self._wait(lambda: any(self._shell.train_dir.glob(".saving-*")))
+                drafts = functools.partial(self._shell.train_dir.glob, ".saving-*")
+                self._wait(lambda: any(drafts()) or self._has_reached(self._allowed, since))
+
+    def _allow(self, step):
+        self._allowed, self._allowed_at = step, time.monotonic()
+        self._limit.write_text(str(step))
+
+    def _has_reached(self, step, since):
+        return any(at > since and done >= step for at, _, done in self._entries())
 
     def _inject(self, fault):
+        """Whether the task was there to meet it."""
         site, pid = self._site, self._site.pid(fault.task)
         is_timed = isinstance(site, sites.Launched) and fault.task != "evaluator-0"
         # Shorter than the time-out, so that it passes unnoticed, or longer.
@@ -119,13 +146,14 @@ class Trial:
             self._pause(secs)
             site.network.heal(fault.task)
         elif fault.kind == "cut" or not sites.send(pid, sites.SIGNALS[fault.kind]):
-            return
+            return False
         elif fault.kind == "freeze":
             self._pause(secs)
             sites.send(pid, signal.SIGCONT)
         elif fault.kind == "kill" and fault.moment in ("step", "checkpoint") and is_timed:
             fault.recovery_secs = self._time_recovery(fault.task, pid)
         self.faults.append(fault)
+        return True
 
     def _time_recovery(self, task, old_pid):
         """Until the restarted worker has taken steps, or anyone has on the restarted ps."""

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from trainer.cluster import TaskSpec, Topology
-from trainer.discovery import discover
+from trainer.cluster.discovery import discover
+from trainer.cluster.topology import TaskSpec, Topology
 from trainer.errors import ConfigError
 
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from trainer.cluster.restarts import check_restarts
 from trainer.errors import TrainerError
-from trainer.launchers.command import check_restarts
 
 KEEP = "import sys; from trainer.launchers.keeper import keep; sys.exit(keep(sys.argv[1:]))"
 

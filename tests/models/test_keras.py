@@ -58,7 +58,7 @@ def test_dropout_masks_change_and_a_resume_repeats_them(tmp_path):
 def test_steps_match_keras_own_and_embeddings_are_tables(tmp_path):
     rows = jobs.Rows()
     specs = Inventory(trainer.KerasModel(keras_job.build, loss="mse"), base.describe(rows), 0).specs
-    assert [spec.name for spec in specs if spec.is_table] == ["rows/embeddings"]
+    assert [spec.name for spec in specs if spec.is_embedding] == ["rows/embeddings"]
 
     network = keras.Sequential(
         [

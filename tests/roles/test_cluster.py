@@ -73,10 +73,13 @@ def test_tasks_start_in_any_order_and_a_late_one_trains_nothing(shell):
 
 def test_a_slow_worker_holds_nobody_up_and_rows_count_once(shell):
     """Worker 1 stays in its hook, holding batches, until the job has ended."""
-    hold = jobs.flags(hooks="[@At()]", At__step=1, At__action="wait", At__on_master=False)
-    flags = [*hold, f"--gin.At.path={shell.folder}", "--gin.Rows.secs=0.002"]
-    shell.run("launch", "--workers=2", "--ps=2", *flags, "--gin.Trainer.epochs=5")
-    assert shell.beat("worker-1")["step"] < 80
+    gate = shell.gate()
+    flags = [*jobs.flags(epochs=5), *jobs.held(1, gate, shell.folder)]
+    job = shell.start("launch", "--workers=2", "--ps=2", *flags)
+    shell.wait_for_step(1, "worker-1")
+    gate.unlink()
+    job.wait()
+    assert shell.beat("worker-1")["step"] <= 2
     assert set(jobs.times_seen(shell.train_dir)) == {5}
 
 
@@ -100,15 +103,21 @@ def test_every_id_keeps_its_vector_and_slots_when_the_shards_change(shell):
 
 def test_tf_config_with_a_chief_and_an_evaluator_that_stops_every_role(shell):
     jobs_ = dict(zip(("chief", "worker", "ps"), ([a] for a in shell.addresses(3)), strict=True))
-    flags = jobs.flags(epochs=10**5, eval_data="@Rows()", eval_steps=20, hooks="[@EarlyStopping()]")
+    flags = jobs.flags(epochs=10**5, eval_data="@Rows()", eval_steps=20)
     flags += ["--gin.EarlyStopping.metric=mae", "--gin.EarlyStopping.min_delta=99"]
-    commands = []
+    gate, commands = shell.gate(), []
+    # Until it is known to be there, the master would do the evaluator's work.
+    flags += jobs.flags(hooks="[@At(), @EarlyStopping()]", At__step=1, At__action="wait")[1:]
+    flags.append(f"--gin.At.path={gate}")
     for job in ("evaluator", *jobs_):
         config = {"cluster": jobs_, "task": {"type": job, "index": 0}, "environment": "cloud"}
         commands.append(shell.start(*flags, env={"TF_CONFIG": json.dumps(config)}))
+    harness.wait_until(lambda: shell.beat("evaluator-0").get("serving"), explain=shell.logs)
+    shell.wait_for_step(1, "worker-0")
+    gate.unlink()
     for command in commands:
         command.wait()
-    assert f"Evaluated step {shell.result()['step']:,}" in commands[0].stderr
+    assert shell.beat("evaluator-0")["step"] == shell.result()["step"]
 
 
 @pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
@@ -120,7 +129,7 @@ def test_a_workers_hook_stops_the_cluster(shell, mode):
 
 def test_a_peer_that_never_comes_is_named(shell):
     tasks = shell.cluster(1, 1)
-    done = shell.run(*tasks["worker-0"], *jobs.flags(startup_timeout_secs=1), code=200)
+    done = shell.run(*tasks["worker-0"], *jobs.flags(startup_timeout_secs=2), code=200)
     address = tasks["ps-0"][-1].removeprefix("--ps_hosts=")
     assert f"ps-0 at {address}, which refuses connections" in done.stderr
 

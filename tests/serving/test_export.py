@@ -9,9 +9,9 @@ import scipy.special
 import tensorflow as tf
 
 import trainer
+from tests.support import jobs
 from tests.support.exports import export
 from tests.support.records import example
-from trainer import export as export_module
 from trainer.schema import Column, Feature, Schema, Table
 
 v1 = tf.compat.v1
@@ -82,7 +82,7 @@ def test_a_large_table_is_copied_in_slices(tmp_path, monkeypatch):
             count = v1.get_variable("count", [], tf.int64, trainable=False)
             return {"sum": tf.reduce_sum(rows * mask[..., None], 1) + tf.cast(count, tf.float32)}
 
-    monkeypatch.setattr(export_module, "SLICE_BYTES", 1600)
+    monkeypatch.setattr("trainer.checkpoints.bundle.SLICE_BYTES", 1600)
     table = RNG.normal(size=(1001, 4)).astype(np.float32)
     features = {"ids": Feature(dtype="int32", shape=(None,)), "ids_length": Feature(dtype="int32")}
     weights = {"table": table, "count": np.int64(3)}
@@ -90,7 +90,7 @@ def test_a_large_table_is_copied_in_slices(tmp_path, monkeypatch):
     np.testing.assert_array_equal(
         tf.train.load_variable(f"{path}/variables/variables", "table"), table
     )
-    assert len(os.listdir(f"{path}/variables")) == 1 + 11 + 1  # the index, the slices, the rest
+    assert len(os.listdir(f"{path}/variables")) == 1 + 11  # the index, and the slices
     records = [example({"ids": [1000, 99]}), example({}, {"ids": [100, 5, 0]}), example({})]
     expected = [table[[1000, 99]].sum(0), table[[100, 5, 0]].sum(0), np.zeros(4)]
     out = call(path, "examples", examples=records)["sum"]
@@ -131,19 +131,14 @@ def test_versions_rise_and_a_failed_export_leaves_nothing(tmp_path, monkeypatch)
         visible.extend(name for name in os.listdir(tmp_path / "export") if name.isdigit())
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(export_module.storage, "sync", fill_the_disk)
+    monkeypatch.setattr("trainer.base.storage.sync", fill_the_disk)
     with pytest.raises(trainer.ConfigError, match="No space left"):
         export(tmp_path, Linear(), SCHEMA, {"w": W})
     assert sorted(visible) == sorted(os.listdir(tmp_path / "export")) == names
 
 
 def test_an_export_works_on_a_store_behind_the_file_layer(tmp_path):
-    from tests.support.exports import write_checkpoint
-
-    checkpoint = write_checkpoint(tmp_path, {"w": W})
-    url = export_module.export_model(
-        model=Linear(), schema=SCHEMA, checkpoint=checkpoint, train_dir=f"file://{tmp_path}", seed=0
-    )
+    url = export(tmp_path, Linear(), SCHEMA, {"w": W}, "file://")
     np.testing.assert_allclose(call(url, **{"hours per-week/é": X})["logits"], X @ W, rtol=1e-5)
 
 
@@ -159,5 +154,23 @@ def test_a_model_that_calls_python_is_refused(tmp_path):
 
 
 def test_a_checkpoint_of_another_model_is_refused(tmp_path):
-    with pytest.raises(trainer.ConfigError, match=r"w is float32\[3, 2\].*has float32\[2, 3\]"):
-        export(tmp_path, Linear(), SCHEMA, {"w": W.T})
+    jobs.train(tmp_path)
+    job = {"model": jobs.Witness(width=9), "train_data": jobs.Rows()}
+    with pytest.raises(trainer.ConfigError, match=r"first is float32\[4, 8\] in the checkpoint"):
+        trainer.Trainer(None, trainer.TaskSpec("worker"), tmp_path, **job).export()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int64])
+def test_the_export_builds_variables_as_training_does(tmp_path, dtype):
+    class Scaled(trainer.Model):
+        def forward(self, features, context):
+            w = v1.get_variable("w", initializer=np.ones(4, dtype))
+            return {"y": tf.linalg.matvec(features["x"], w)}
+
+        def loss(self, outputs, labels):
+            return tf.square(outputs["y"] - labels)
+
+    jobs.train(tmp_path, model=Scaled(), export=True)
+    x = jobs.Rows().x
+    found = call(str(next(tmp_path.glob("export/*"))), x=x, row=np.arange(256))["y"]
+    np.testing.assert_allclose(found, x @ jobs.weights(tmp_path)["w"], atol=1e-5)

@@ -10,8 +10,10 @@ import pytest
 
 from trainer.errors import ConfigError, DataError, PeerLost
 from trainer.schema import Feature
-from trainer.sources import cache, files, spool
-from trainer.sources.spool import Ragged, open_spool
+from trainer.sources import files
+from trainer.sources.cache import entries as cache
+from trainer.sources.cache import rows as row_cache
+from trainer.sources.cache.rows import Ragged, open_row_cache
 
 NUMBER = {"x": Feature(dtype="int64")}
 
@@ -23,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def numbers(identity, count=10):
-    return open_spool(identity, NUMBER, lambda notes: [{"x": np.arange(count)}])
+    return open_row_cache(identity, NUMBER, lambda notes: [{"x": np.arange(count)}])
 
 
 def entries(folder):
@@ -34,9 +36,9 @@ def entries(folder):
 @pytest.mark.parametrize("frame", [3, 9000])
 def test_every_kind_of_column_reads_back(monkeypatch, paged, frame):
     if paged:
-        monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 0)
-        monkeypatch.setattr(spool, "_BLOCK_BYTES", 1024)
-        monkeypatch.setattr(spool, "_WINDOW_BLOCKS", 2)
+        monkeypatch.setattr(row_cache, "_IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr(row_cache, "_BLOCK_BYTES", 1024)
+        monkeypatch.setattr(row_cache, "_WINDOW_BLOCKS", 2)
     random = np.random.default_rng(0)
     matrix = random.random((300, 2, 3), np.float32)
     names = np.array([b"n\0" * (i % 7) * (frame // 3) for i in range(300)], object)
@@ -62,7 +64,7 @@ def test_every_kind_of_column_reads_back(monkeypatch, paged, frame):
                 "words": ragged(words[part]),
             }
 
-    rows = open_spool("kinds", columns, decode)
+    rows = open_row_cache("kinds", columns, decode)
     assert (len(rows), rows.notes) == (300, {"skipped": 3})
     for size in (1, 1, 5, 400, 30):
         indices = random.integers(0, 300, size)
@@ -77,9 +79,9 @@ def test_every_kind_of_column_reads_back(monkeypatch, paged, frame):
 
 
 def test_an_epoch_in_windows_reads_each_block_once(monkeypatch):
-    monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", 800)
-    monkeypatch.setattr(spool, "_WINDOW_BLOCKS", 10)
+    monkeypatch.setattr(row_cache, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(row_cache, "_BLOCK_BYTES", 800)
+    monkeypatch.setattr(row_cache, "_WINDOW_BLOCKS", 10)
     rows, random = numbers("windows", 20_000), np.random.default_rng(0)
     assert (rows.locality().block_rows, rows.locality().window_blocks) == (100, 10)
     windows = random.permutation(np.arange(20_000).reshape(-1, 100)).reshape(-1, 1000)
@@ -102,12 +104,12 @@ def test_a_stalled_builder_is_reported_and_a_killed_one_replaced(folder, monkeyp
     script = """
 import signal, numpy
 from trainer.schema import Feature
-from trainer.sources.spool import open_spool
+from trainer.sources.cache.rows import open_row_cache
 def decode(notes):
     yield {"x": numpy.zeros(100_000, "int64")}
     print("building", flush=True)
     signal.pause()
-open_spool("killed", {"x": Feature(dtype="int64")}, decode)
+open_row_cache("killed", {"x": Feature(dtype="int64")}, decode)
 """
     monkeypatch.setattr(cache, "_STALL_SECS", 0.2)
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as builder:

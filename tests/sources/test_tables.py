@@ -1,6 +1,8 @@
 """Tables as people save them."""
 
+import bz2
 import gzip
+import lzma
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,8 @@ import trainer
 from tests.support import jobs
 from tests.support.records import read_all
 from tests.support.tables import HEADER, ROWS, TAGS, TOWNS, save, text
-from trainer.sources import base, spool
+from trainer.sources import base
+from trainer.sources.cache import rows as row_cache
 from trainer.sources.tables import delimited
 
 
@@ -42,6 +45,11 @@ SAVED = {
     "CR": text().replace("\n", "\r"),
     "UTF-16": text(separator="\t").encode("utf-16"),
     "cp1252": text().encode("cp1252"),
+    "UTF-16 with no BOM": text().encode("utf-16-be"),
+    "UTF-16 with no BOM, little-endian": text().encode("utf-16-le"),
+    "UTF-32": text().encode("utf-32"),
+    "bzip2": bz2.compress(text().encode(), 1),
+    "xz": lzma.compress(text().encode()),
     "gzip": gzip.compress(text().encode()),
     "padding": text(cell=lambda _, value: f"  {value} "),
     "padded quotes": text(separator=", ", cell=lambda _, value: f'"{value}"'),
@@ -84,6 +92,15 @@ def test_each_way_of_saving_gives_the_clean_result(tmp_path, clean, way):
     path = save(tmp_path, SAVED[way])
     assert contents(path)[1] == clean[1]
     assert contents(path, clean[0])[1] == clean[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("padding", [4, 2**16 - 16, 10**6])
+def test_the_first_accent_may_come_late(tmp_path, encoding, padding):
+    """The middle case splits a character between two reads, and "BM" also starts a bitmap."""
+    rows = "a,y\n" + "x,0\n" * (padding // 4) + "x,1\n" + "BMW 123£,1\n" * 2
+    schema, _ = contents(save(tmp_path, rows.encode(encoding), "unpacked.csv.gz"))
+    assert set(schema.table.columns[0].vocabulary) == {"x", "BMW 123£"}
 
 
 def test_parquet_and_folders_of_reordered_files(tmp_path, clean):
@@ -166,7 +183,7 @@ def test_serving_encodes_as_training_does(tmp_path):
 
 def test_a_large_file_sorted_by_class_trains_properly(tmp_path, monkeypatch):
     for name, value in {"_IN_MEMORY_BYTES": 1, "_BLOCK_BYTES": 512, "_WINDOW_BLOCKS": 24}.items():
-        monkeypatch.setattr(spool, name, value)
+        monkeypatch.setattr(row_cache, name, value)
     labels = np.arange(12_000) // 3000
     noisy = labels + np.random.default_rng(0).normal(0, 0.15, len(labels))
     path = save(

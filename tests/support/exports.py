@@ -1,25 +1,23 @@
 """Exports made from given weights, with no training."""
 
-import numpy as np
 import tensorflow as tf
 
-from trainer.export import export_model
+from trainer.checkpoints.bundle import Reader
+from trainer.checkpoints.catalog import Checkpoint
+from trainer.pipeline.plan import Position
+from trainer.serving.export import export_model
 
 
-def write_checkpoint(folder, weights, step=7):
-    prefix = str(folder / f"model.ckpt-{step}")
-    tensors = {**weights, "global_step": np.int64(step)}
+def export(folder, model, schema, weights, scheme=""):
+    prefix, config = str(folder / "model.ckpt-7"), tf.compat.v1.ConfigProto()
     tf.raw_ops.SaveV2(
         prefix=prefix,
-        tensor_names=list(tensors),
-        shape_and_slices=[""] * len(tensors),
-        tensors=[tf.constant(value) for value in tensors.values()],
+        tensor_names=list(weights),
+        shape_and_slices=[""] * len(weights),
+        tensors=[tf.constant(value) for value in weights.values()],
     )
-    return prefix
-
-
-def export(folder, model, schema, weights):
-    checkpoint = write_checkpoint(folder, weights)
+    checkpoint = Checkpoint(prefix, Position(7), Reader(prefix, config).tensors)
+    root = f"{scheme}{folder}/export"
     return export_model(
-        model=model, schema=schema, checkpoint=checkpoint, train_dir=str(folder), seed=0
+        model=model, schema=schema, seed=0, checkpoint=checkpoint, config=config, root=root
     )

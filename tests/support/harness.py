@@ -139,6 +139,11 @@ class Shell(contextlib.ExitStack):
         addresses = self.addresses(workers + ps)
         return cluster_flags(addresses[:workers], addresses[workers:])
 
+    def gate(self):
+        """A file for hooks to wait on, until the test removes it."""
+        (path := self.folder / "gate").touch()
+        return path
+
     def beat(self, task):
         return read_json(self.train_dir / "state" / "tasks" / f"{task}.json")
 

@@ -67,14 +67,19 @@ class Witness(trainer.Model):
 
 @gin.configurable
 class Diary(trainer.Hook):
-    """Appends the time, the process and the step to a file."""
+    """Appends the time, the process and the step to a file.
 
-    def __init__(self, path, every_steps=5):
-        self._path, self.every_steps = path, every_steps
+    Then it waits for as long as the step is past the number in the file `limit`.
+    """
+
+    def __init__(self, path, limit, every_steps=5):
+        self._path, self._limit, self.every_steps = path, Path(limit), every_steps
 
     def after_step(self, report):
         with open(self._path, "a") as file:
             file.write(f"{time.monotonic()} {os.getpid()} {report.step}\n")
+        while report.step >= int(self._limit.read_text() or 0):
+            time.sleep(0.01)
 
 
 @gin.configurable
@@ -100,6 +105,14 @@ def flags(**bindings):
     names = (n.replace("__", ".") if "__" in n else f"Trainer.{n}" for n in bindings)
     pairs = zip(names, bindings.values(), strict=True)
     return [f"--gin_file={CONFIG}", *(f"--gin.{name}={value}" for name, value in pairs)]
+
+
+def held(step, master, others):
+    """Flags that keep the master and the other workers at `step` while these paths exist."""
+    hooks = "[@master/At(), @others/At()]"
+    paths = [f"--gin.master/At.path={master}", f"--gin.others/At.path={others}"]
+    waiting = flags(hooks=hooks, At__step=step, At__action="wait")
+    return [*waiting[1:], *paths, "--gin.others/At.on_master=False"]
 
 
 def train(folder, **settings):

@@ -1,6 +1,6 @@
 """What the harness's fork server imports once, so that each command need not."""
 
-from trainer.quiet import import_tensorflow
+from trainer.base.quiet import import_tensorflow
 
 import_tensorflow()
 

@@ -1,1 +1,1 @@
-"""Writing, checking, restoring and pruning ordinary TensorFlow checkpoints."""
+"""Checkpoint files: reading, writing, and choosing among them."""

@@ -5,15 +5,16 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from trainer import storage
+from trainer.base import storage
+from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import bundle
+from trainer.checkpoints.bundle import TensorInfo
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
-from trainer.variables.inventory import VariableSpec
 
 _log = logging.getLogger(__name__)
 _FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
@@ -26,24 +27,25 @@ _STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "tr
 def bookkeeping(position: Position, variables: int) -> list[bundle.Entry]:
     """The trainer's own entries in a checkpoint that has `variables` other tensors."""
     places = [position.frontier, *(edge for gap in position.gaps for edge in gap)]
-    values = (position.step, places, variables + len(BOOKKEEPING))
-    return [(n, "", np.array(v, np.int64)) for n, v in zip(BOOKKEEPING, values, strict=True)]
+    values = [np.array(v, np.int64) for v in (position.step, places, variables + len(BOOKKEEPING))]
+    named = zip(BOOKKEEPING, values, strict=True)
+    return [(TensorInfo(name, value.shape, tf.int64).whole(), value) for name, value in named]
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     prefix: str
     position: Position
-    tensors: Mapping[str, VariableSpec]
+    tensors: Mapping[str, TensorInfo]
 
-    def check_fits(self, specs: Sequence[VariableSpec]) -> None:
+    def check_fits(self, specs: Sequence[TensorInfo]) -> None:
         saved = {
-            name: _describe(tensor)
+            name: tensor.describe()
             for name, tensor in self.tensors.items()
             if name not in BOOKKEEPING
             and not ((slot := _SLOT.fullmatch(name)) and slot[1] in self.tensors)
         }
-        wanted = {spec.name: _describe(spec) for spec in specs}
+        wanted = {spec.name: spec.describe() for spec in specs}
         differences = [
             f"{name} is {saved.get(name, 'absent')} in the checkpoint and "
             f"{wanted.get(name, 'absent')} in the model"
@@ -58,10 +60,6 @@ class Checkpoint:
             )
 
 
-def _describe(variable: VariableSpec) -> str:
-    return f"{variable.dtype.name}{list(variable.shape)}"
-
-
 def _damage(prefix: str, error: Exception) -> str:
     cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]
     return f"{prefix} is damaged or incomplete ({cause[0]})"
@@ -70,7 +68,7 @@ def _damage(prefix: str, error: Exception) -> str:
 class Catalog:
     """The files are the truth. The `checkpoint` file is written for other tools, and never read."""
 
-    def __init__(self, folder: str, config: Any) -> None:
+    def __init__(self, folder: str, config: ConfigProto) -> None:
         self.folder = folder
         self.config = config
         self._verified: dict[int, Checkpoint] = {}
@@ -91,15 +89,15 @@ class Catalog:
         if step in self._verified:
             return self._verified[step]
         reader = bundle.Reader(self.prefix(step), self.config)
-        if reader.read(_COUNT) != len(reader.tensors) or reader.read(_STEP) != step:
+        if reader.get(_COUNT) != len(reader.tensors) or reader.get(_STEP) != step:
             raise ValueError("its index does not match its contents")
-        frontier, *edges = reader.read(_POSITION).tolist()
+        frontier, *edges = reader.get(_POSITION).tolist()
         gaps = tuple(zip(edges[::2], edges[1::2], strict=True))
         checkpoint = Checkpoint(reader.prefix, Position(step, frontier, gaps), reader.tensors)
         if verify:
-            for name, tensor in reader.tensors.items():
-                for rows in bundle.ranges(tensor):
-                    reader.read(name, rows)
+            for tensor in reader.tensors.values():
+                for part in tensor.slices():
+                    reader.read(part)
             self._verified = {step: checkpoint}
         return checkpoint
 

@@ -15,7 +15,7 @@ from absl import flags as absl_flags
 
 from trainer.cli import flags
 from trainer.errors import ConfigError, TrainerError, suggestion
-from trainer.reporting.progress import log_to_stderr
+from trainer.run.progress import log_to_stderr
 
 COMMANDS = ("train", "launch", "check", "evaluate", "export", "predict", "status", "manifest")
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}

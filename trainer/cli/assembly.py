@@ -1,19 +1,23 @@
 """Builds the Trainer that a command needs, from the flags or from a run's saved config."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
-from trainer import storage
+from trainer.base import storage
+from trainer.base.quiet import import_tensorflow
 from trainer.cli import flags
-from trainer.cluster import TaskSpec, Topology
+from trainer.cluster.discovery import discover
+from trainer.cluster.topology import TaskSpec, Topology
 from trainer.config import ConfigText
-from trainer.discovery import discover
 from trainer.errors import ConfigError
-from trainer.quiet import import_tensorflow
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir, StateFile
+
+if TYPE_CHECKING:
+    from trainer.config.loading import Config
+    from trainer.training import Trainer
 
 
-def from_flags(text: ConfigText) -> tuple[Any, Any]:
+def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     """This task's Trainer, and its Config."""
     cluster, task = discover(
         job=flags.JOB.value,
@@ -33,18 +37,18 @@ def from_flags(text: ConfigText) -> tuple[Any, Any]:
     return config.trainer(cluster, task, train_dir), config
 
 
-def from_run(task: TaskSpec) -> Any:
+def from_run(task: TaskSpec) -> "Trainer":
     """A Trainer for an existing run. Gin flags are applied on top of its saved config."""
     run_dir = RunDir(flags.train_dir())
     run_dir.require_record()
-    saved = [path for path in [run_dir.join("config.gin")] if storage.exists(path)]
+    saved = [path for path in [run_dir.config_path] if storage.exists(path)]
     if not saved and not flags.GIN_FILES.value:
         raise ConfigError(
             f"{run_dir.path} has no config.gin, as when a run is started from Python. Give "
             "--gin_file, or call Trainer.evaluate() or Trainer.export()."
         )
     text = ConfigText([*saved, *flags.GIN_FILES.value], flags.bindings())
-    folders = [folder for folder in run_dir.read("folders") or [] if os.path.isdir(folder)]
+    folders = list(filter(os.path.isdir, run_dir.state(StateFile.FOLDERS).read() or []))
     # Paths in the saved config are relative to where the run was started.
     if folders and not (flags.GIN_FILES.value or flags.GIN_BINDINGS.value):
         folders.append(os.getcwd())
@@ -52,7 +56,7 @@ def from_run(task: TaskSpec) -> Any:
     return _load(text, folders).trainer(None, task, run_dir.path)
 
 
-def _load(text: ConfigText, folders: list[str]) -> Any:
+def _load(text: ConfigText, folders: list[str]) -> "Config":
     import_tensorflow()
     from trainer.config.loading import Config
 

@@ -7,8 +7,8 @@ SHARED = flags.ONE_TASK
 
 def run() -> None:
     trainer, config = assembly.from_flags(flags.config_text())
-    from trainer.preflight import inspect
+    from trainer.cli.preflight import inspect
 
-    for subject, finding in inspect(trainer, config.operative, flags.START_NEW_MODEL.value):
+    for subject, finding in inspect(trainer.runner, config.operative, flags.START_NEW_MODEL.value):
         print(f"{subject:<9}{finding}", flush=True)
     print("Everything is in order.")

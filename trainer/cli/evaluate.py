@@ -3,15 +3,18 @@
 import json
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 
 from trainer.cli import assembly, flags
-from trainer.cluster import TaskSpec
+from trainer.cluster.topology import TaskSpec
 from trainer.errors import ConfigError, PeerLost
 from trainer.result import metrics_to_json
-from trainer.run_dir import RunDir
+from trainer.run.progress import Progress
+
+if TYPE_CHECKING:
+    from trainer.training import Trainer
 
 SHARED = (flags.TRAIN_DIR, flags.CHECKPOINT, *flags.GIN)
 FOLLOW = absl_flags.DEFINE_bool("follow", False, "Scores each new checkpoint until the job ends.")
@@ -32,26 +35,26 @@ def _print(scores: Mapping[str, float]) -> None:
     print(json.dumps(metrics_to_json(scores)), flush=True)
 
 
-def _follow(trainer: Any) -> None:
+def _follow(trainer: "Trainer") -> None:
+    from trainer.base.quiet import quiet_tensorflow
     from trainer.checkpoints.catalog import Catalog
-    from trainer.evaluation.reviewer import Reviewer
-    from trainer.quiet import quiet_tensorflow
+    from trainer.evaluation.standalone import StandaloneScorer
 
-    run_dir = RunDir(trainer.train_dir)
+    run_dir, settings = trainer.runner.run_dir, trainer.runner.settings
     catalog = Catalog(run_dir.path, trainer.config)
-    patience = trainer._settings.startup_timeout_secs
+    patience = settings.startup_timeout_secs
     scored, progress, heard = None, None, time.monotonic()
     with quiet_tensorflow():
-        reviewer = Reviewer(trainer._settings, run_dir, catalog)
+        scorer = StandaloneScorer(settings, run_dir, catalog)
         while True:
             finished = run_dir.result()
             step = max(catalog.steps(), default=0)
-            if step and step != scored and (scores := reviewer.try_score(step, lambda: None)):
+            if step and step != scored and (scores := scorer.try_score(step, lambda: None)):
                 scored = step
                 _print({"step": step, **scores})
             if finished:
                 return
-            if progress != (progress := run_dir.read("progress")):
+            if progress != (progress := Progress.read(run_dir)):
                 heard = time.monotonic()
             if time.monotonic() - heard > patience:
                 raise PeerLost(

@@ -1,7 +1,7 @@
 """Writes a checkpoint as a SavedModel, and prints its folder."""
 
 from trainer.cli import assembly, flags
-from trainer.cluster import TaskSpec
+from trainer.cluster.topology import TaskSpec
 
 SHARED = (flags.TRAIN_DIR, flags.CHECKPOINT, *flags.GIN)
 

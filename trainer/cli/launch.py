@@ -1,10 +1,23 @@
 """Runs a cluster on this machine, and restarts tasks that die."""
 
+import importlib
+
+from trainer import cli
+from trainer.base.quiet import import_tensorflow
 from trainer.cli import flags
-from trainer.launchers.local import LocalCluster
+from trainer.launchers.children import Main
 
 SHARED = flags.WHOLE_JOB
 
 
 def run() -> int:
-    return LocalCluster(flags.job_spec(), flags.MAX_RESTARTS.value).run()
+    from trainer.launchers.local import LocalCluster
+
+    return LocalCluster(flags.job_spec(), flags.MAX_RESTARTS.value, _load_main).run()
+
+
+def _load_main() -> Main:
+    import_tensorflow()
+    importlib.import_module("trainer.training")
+    importlib.import_module("trainer.config.loading")
+    return cli.main

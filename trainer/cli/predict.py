@@ -5,10 +5,10 @@ import sys
 
 from absl import flags as absl_flags
 
+from trainer.base.quiet import import_tensorflow, quiet_tensorflow
 from trainer.cli import flags
 from trainer.errors import DataError
-from trainer.quiet import import_tensorflow, quiet_tensorflow
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir
 from trainer.sources import files as data_files
 
 SHARED = (flags.TRAIN_DIR,)
@@ -32,8 +32,8 @@ def run() -> None:
         else data_files.find(data_files.patterns("--input", INPUT.value))
     )
     import_tensorflow()
-    from trainer.predicting import streaming
-    from trainer.predicting.predictor import Predictor
+    from trainer.serving.predict import streaming
+    from trainer.serving.predict.predictor import Predictor
 
     with quiet_tensorflow():
         predictor = Predictor(run_dir)

@@ -5,9 +5,10 @@ import time
 from trainer.cli import flags
 from trainer.coordination.heartbeat import Beat, period_secs, read_beats
 from trainer.errors import ConfigError
-from trainer.reporting.progress import Progress
 from trainer.result import describe_metrics
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir
+from trainer.run.failure import Failure
+from trainer.run.progress import Progress
 
 SHARED = (flags.TRAIN_DIR,)
 
@@ -53,8 +54,8 @@ def _verdict(run_dir: RunDir, is_running: bool) -> str:
         return "finished"
     if is_running:
         return "running"
-    failure = run_dir.read("failure")
-    return f"failed in {failure['task']}: {failure['message']}" if failure else "stopped"
+    failure = Failure.read(run_dir)
+    return f"failed in {failure.task}: {failure.message}" if failure else "stopped"
 
 
 def _health(beat: Beat, is_alive: bool) -> str:

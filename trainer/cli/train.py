@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-from typing import Any
 
 from trainer.cli import assembly, flags
 
@@ -18,7 +17,7 @@ def run() -> None:
         signal.signal(number, _leave)
     text = flags.config_text()
     trainer, config = assembly.from_flags(text)
-    from trainer.settings import Invocation
+    from trainer.run.settings import Invocation
 
     invocation = Invocation(
         started=started,
@@ -28,10 +27,10 @@ def run() -> None:
         folders=config.folders,
         operative_config=config.operative,
     )
-    trainer._run(invocation)
+    trainer.runner.run(invocation)
 
 
-def _leave(number: int, frame: Any) -> None:
+def _leave(number: int, frame: object) -> None:
     """Before the job is joined there is nothing to save. A container's first process needs this."""
     sys.stderr.flush()
     os._exit(128 + number)

@@ -2,10 +2,10 @@
 
 import inspect
 import logging
-from typing import Any
 
-import gin.config
+from gin.config import Configurable
 
+from trainer.config import gin_private
 from trainer.config.text import Binding, ConfigText, Reference
 from trainer.errors import ConfigError, suggestion
 
@@ -30,7 +30,7 @@ def check_names(text: ConfigText) -> None:
         for ref in binding.references():
             if not ref.is_macro:
                 _configurable(ref.name.rpartition("/")[2], binding.place)
-            elif ref.name not in macros and not gin.config._CONSTANTS.matching_selectors(ref.name):
+            elif ref.name not in macros and not gin_private.is_constant(ref.name):
                 raise ConfigError(
                     f"{binding.name}, at {binding.place}, uses the macro %{ref.name}, which is not "
                     f"set. Give --gin.{ref.name}=VALUE." + suggestion(ref.name, macros)
@@ -74,8 +74,8 @@ def check_used(text: ConfigText) -> None:
         raise _unused(binding, _hint(binding, found))
 
 
-def _hint(binding: Binding, found: Any) -> str:
-    scopes = {scope for scope, name in gin.config._OPERATIVE_CONFIG if name == found.selector}
+def _hint(binding: Binding, found: Configurable) -> str:
+    scopes = {scope for scope, name in gin_private.calls() if name == found.selector}
     if not scopes:
         return f" No @{binding.selector} is in use: bind one, such as Trainer.optimizer = @SGD()."
     if binding.scope in ROLES:
@@ -105,7 +105,7 @@ def _is_used(binding: Binding) -> bool:
     scope, selector, parameter = _key(binding)
     return any(
         name == selector and _within(used, scope) and parameter in values
-        for (used, name), values in gin.config._OPERATIVE_CONFIG.items()
+        for (used, name), values in gin_private.calls().items()
     )
 
 
@@ -121,27 +121,26 @@ def _configures(binding: Binding, reference: Reference) -> bool:
     return same and (not scope or _within(scope, binding.scope))
 
 
-def _configurable(selector: str, place: str) -> Any:
-    registry = gin.config._REGISTRY
-    matches = registry.matching_selectors(selector)
+def _configurable(selector: str, place: str) -> Configurable:
+    matches = gin_private.configurables(selector)
     if len(matches) == 1:
-        return registry[matches[0]]
-    if matches:
-        raise ConfigError(f"{selector}, at {place}, could be any of {matches}. Write it in full.")
+        return matches[0]
+    if names := [found.selector for found in matches]:
+        raise ConfigError(f"{selector}, at {place}, could be any of {names}. Write it in full.")
     raise ConfigError(
         f"Gin knows no {selector} ({place}). Correct the name, or mark your class with "
         "@gin.configurable and import its module in the gin file."
-        + suggestion(selector, [found.name for _, found in registry.items()])
+        + suggestion(selector, [found.name for found in gin_private.configurables()])
     )
 
 
-def _check_parameter(binding: Binding, found: Any) -> None:
+def _check_parameter(binding: Binding, found: Configurable) -> None:
     if binding.parameter in (found.denylist or ()) and found.selector == "trainer.Trainer":
         raise ConfigError(
             f"{binding.name} cannot be set from gin ({binding.place}). Use the flags --train_dir, "
             "--job, --task and the host lists."
         )
-    if not gin.config._might_have_parameter(found.wrapper, binding.parameter):
+    if not gin_private.might_take(found, binding.parameter):
         names = list(inspect.signature(found.wrapped).parameters)
         raise ConfigError(
             f"{binding.selector} has no setting {binding.parameter!r} ({binding.place})."

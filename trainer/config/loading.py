@@ -6,15 +6,16 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import gin
 
 import trainer
-from trainer.cluster import TaskSpec, Topology
+from trainer.cluster.topology import Cluster, TaskSpec, Topology
 from trainer.config import audit
 from trainer.config.text import ConfigText
+from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError, TrainerError
+from trainer.training import Trainer
 
 _NOT_CONFIGURABLE = {
     *("BatchQueue", "Context", "Feature", "Hook", "Metric", "Model", "Report", "Result"),
@@ -24,7 +25,7 @@ _FROM_FLAGS = ["cluster", "task", "train_dir"]
 
 
 @functools.cache
-def _register() -> dict[str, Any]:
+def _register() -> dict[str, type]:
     # Unlike the decorator, this leaves direct calls from Python alone.
     return {
         name: gin.external_configurable(
@@ -32,7 +33,7 @@ def _register() -> dict[str, Any]:
             module="trainer",
             denylist=_FROM_FLAGS if name == "Trainer" else None,
         )
-        for name in trainer.__all__
+        for name in trainer.__all__  # type: ignore[attr-defined]
         if name not in _NOT_CONFIGURABLE
     }
 
@@ -55,7 +56,7 @@ class Config:
             raise ConfigError(f"The gin config cannot be used: {error}") from None
         self._operative: str | None = None
 
-    def trainer(self, cluster: Any, task: TaskSpec, train_dir: str) -> Any:
+    def trainer(self, cluster: Cluster | None, task: TaskSpec, train_dir: str) -> Trainer:
         topology = Topology(cluster, task)
         job = "worker" if topology.is_master else topology.task.type
         try:
@@ -107,8 +108,8 @@ class Config:
             ) from None
 
 
-def _for_roles(devices: Any, roles: Sequence[str]) -> Any:
+def _for_roles(devices: Devices, roles: Sequence[str]) -> Devices:
     for role in roles:
         changes = gin.get_bindings(f"{role}/trainer.Devices", inherit_scopes=False)
-        devices = devices._changed(changes) if changes and hasattr(devices, "_changed") else devices
+        devices = devices.changed(changes) if changes and isinstance(devices, Devices) else devices
     return devices

@@ -1,7 +1,7 @@
 """Finds gin files, and reads them and the command line's bindings as one text."""
 
-import codecs
 import dataclasses
+import io
 import os
 import pathlib
 import re
@@ -11,7 +11,8 @@ from typing import Any
 
 from gin import config_parser
 
-from trainer import storage
+from trainer.base import storage
+from trainer.base.text import open_text
 from trainer.errors import ConfigError, suggestion
 
 DEFAULT_FILE = "digits.gin"
@@ -36,7 +37,7 @@ class Binding:
     scope: str
     selector: str
     parameter: str
-    value: Any
+    value: object
     place: str
 
     @property
@@ -67,9 +68,9 @@ class ConfigText:
         parts += [self._add(text, None, ()) for text in bindings]
         self.text = "".join(parts)
 
-    def value(self, name: str) -> Any:
+    def value(self, name: str) -> object:
         """What a parameter or a macro is last bound to, with macros followed."""
-        value: Any = Reference(name, is_macro=True)
+        value: object = Reference(name, is_macro=True)
         for _ in self.bindings:
             if isinstance(value, Reference) and value.is_macro:
                 names = (value.name, f"trainer.{value.name}")
@@ -156,21 +157,17 @@ def _find(name: str, beside: str, including: tuple[str, ...]) -> str:
 
 def _read(path: str) -> str:
     try:
-        data = storage.read_bytes(path)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror or error}. Check it.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        text = open_text(io.BytesIO(storage.read_bytes(path))).read()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"Cannot read {path}: {cause}. Check it.") from None
     # Leading spaces mean nothing to gin outside a block, but its tokenizer wants them consistent.
     has_blocks = re.search(r"(?m)^\s*[\w./]+\s*:\s*(#.*)?$", text) or re.search("'''|\"\"\"", text)
     text = re.sub(r"\r\n?", "\n", text)
     return text if has_blocks else re.sub(r"(?m)^[ \t\u00a0]+(?=[\w./]+\s*=)", "", text)
 
 
-def _references(value: Any) -> Iterator[Reference]:
+def _references(value: object) -> Iterator[Reference]:
     if isinstance(value, Reference):
         yield value
     elif isinstance(value, dict | list | tuple):

@@ -1,15 +1,15 @@
 """Keeps a second job, or a second copy of a task, out of a run's directory."""
 
 import contextlib
-import fcntl
-import os
 import time
 from collections.abc import Iterator, Sequence
 
-from trainer import storage
+import filelock
+
+from trainer.base import storage
 from trainer.coordination.heartbeat import Beat, period_secs, read_beat
 from trainer.errors import ConfigError
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir
 
 # A killed process keeps its lock while the kernel frees its memory.
 _RELEASE_SECS = 3.0
@@ -21,31 +21,17 @@ def lock(run_dir: RunDir, name: str) -> Iterator[bool]:
     if not storage.is_local(run_dir.path):
         yield False
         return
-    with storage.writing(run_dir.path):
-        storage.makedirs(run_dir.join("state", "tasks"))
-        path = run_dir.join("state", "tasks", f"{name}.lock")
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    held = filelock.FileLock(run_dir.lock_path(name), _RELEASE_SECS, fallback_to_soft=False)
     try:
-        yield _acquire(descriptor, run_dir, name)
+        held.acquire()
+    except filelock.Timeout:
+        raise _in_use(run_dir, f"its {name} is running") from None
+    except OSError:
+        pass  # If the folder cannot be written, the first heartbeat says so.
+    try:
+        yield held.is_locked
     finally:
-        # Closing alone would leave the lock with any process that the user's code has forked.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _acquire(descriptor: int, run_dir: RunDir, name: str) -> bool:
-    deadline = time.monotonic() + _RELEASE_SECS
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.05)
-        except OSError:
-            return False
-        else:
-            return True
-    raise _in_use(run_dir, f"its {name} is running")
+        held.release()
 
 
 def refuse_if_alive(run_dir: RunDir, rivals: Sequence[Beat]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from trainer.pipeline.plan import Plan
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir, StateFile
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,9 +21,9 @@ class Generation:
     fingerprint: str
 
     def publish(self, run_dir: RunDir) -> None:
-        run_dir.write("generation", {**vars(self), "plan": self.plan.to_json()})
+        run_dir.state(StateFile.GENERATION).write({**vars(self), "plan": self.plan.to_json()})
 
     @classmethod
     def read(cls, run_dir: RunDir) -> "Generation | None":
-        saved = run_dir.read("generation")
+        saved = run_dir.state(StateFile.GENERATION).read()
         return cls(**{**saved, "plan": Plan.from_json(saved["plan"])}) if saved else None

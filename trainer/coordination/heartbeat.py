@@ -6,12 +6,13 @@ missing peer ignores its time-out.
 
 import contextlib
 import dataclasses
+import enum
 import threading
 import time
 from typing import Any
 
-from trainer import storage
-from trainer.run_dir import RunDir
+from trainer.base import storage
+from trainer.run.directory import RunDir, StateFolder
 
 _FINAL_CODES = (0, 1, 2, 130)
 
@@ -19,6 +20,19 @@ _FINAL_CODES = (0, 1, 2, 130)
 def period_secs(run_dir: RunDir) -> float:
     # An object store takes about one write a second to each name.
     return 0.25 if storage.is_local(run_dir.path) else 2.0
+
+
+class TaskState(enum.StrEnum):
+    STARTING = enum.auto()
+    PREPARING = enum.auto()  # opening the data and building the model
+    WAITING = enum.auto()
+    JOINING = enum.auto()  # building a generation's graph
+    TRAINING = enum.auto()
+    SERVING = enum.auto()  # a ps
+    EVALUATING = enum.auto()
+    SAVING = enum.auto()  # a generation's last checkpoint
+    FINISHING = enum.auto()
+    EXITED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +46,7 @@ class Beat:
     patience: float = 0.0  # the seconds of silence after which it counts as lost
     restarts: int = 0
     time: float = 0.0
-    state: str = "starting"
+    state: TaskState = TaskState.STARTING
     step: int | None = None
     serving: bool = False
     prepared: bool = False  # the master has checked or written the run's record
@@ -50,17 +64,18 @@ class Beat:
 
 def read_beat(run_dir: RunDir, task: object) -> Beat | None:
     try:
-        saved = run_dir.read(f"tasks/{task}")
+        saved = run_dir.entry(StateFolder.TASKS, task).read()
     except OSError:
         # NFS fails a read that races with the file's replacement.
         return None
-    names = {field.name for field in dataclasses.fields(Beat)}
-    return Beat(**{name: saved[name] for name in names & saved.keys()}) if saved else None
+    if not saved:
+        return None
+    known = {f.name: saved[f.name] for f in dataclasses.fields(Beat) if f.name in saved}
+    return dataclasses.replace(Beat(**known), state=TaskState(saved["state"]))
 
 
 def read_beats(run_dir: RunDir) -> list[Beat]:
-    names = storage.listdir(run_dir.join("state", "tasks"))
-    beats = (read_beat(run_dir, n.removesuffix(".json")) for n in names if n.endswith(".json"))
+    beats = (read_beat(run_dir, task) for task in run_dir.keys(StateFolder.TASKS))
     return [beat for beat in beats if beat]
 
 
@@ -86,7 +101,7 @@ class Heartbeat:
         self._changed.set()
 
     def end(self, code: int) -> None:
-        self.announce(state="exited", code=code)
+        self.announce(state=TaskState.EXITED, code=code)
         self._thread.join(5 * period_secs(self._run_dir) + 2)
 
     def _run(self) -> None:
@@ -101,4 +116,4 @@ class Heartbeat:
 
     def _write(self) -> None:
         beat = {**vars(self.beat), "time": time.time()}
-        self._run_dir.write(f"tasks/{self.beat.task}", beat, durable=False)
+        self._run_dir.entry(StateFolder.TASKS, self.beat.task).write(beat, durable=False)

@@ -3,12 +3,12 @@
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from trainer.cluster import TaskSpec, Topology, split_address
+from trainer.cluster.topology import TaskSpec, Topology, split_address
 from trainer.coordination.heartbeat import Beat, read_beat
 from trainer.errors import ConfigError
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir
 
 _CONNECT_SECS = 2.0
 _HEALTHY_PROBE_SECS = 0.5
@@ -99,6 +99,15 @@ class Peers:
         if time.monotonic() - self._heard[task] > self._patience:
             return f"has been silent for over {self._patience:g} s"
         return "is starting" if probe and not beat.serving else None
+
+    def missing(self, members: Mapping[str, str], tasks: Sequence[TaskSpec]) -> str | None:
+        """Why one of `tasks` can no longer play its part in a generation of these members."""
+        for task in tasks:
+            if problem := self.problem(task):
+                return f"{self._topology.name(task)} {problem}."
+            if self._beats[task].incarnation != members.get(str(task)):
+                return f"{self._topology.name(task)} has restarted."
+        return None
 
     def check_shared(self) -> None:
         """A task writes its heartbeat before it opens its port."""

@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from trainer import storage
+from trainer.base import storage
+from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
-from trainer.hooks import Criterion
-from trainer.reporting.events import Events
 from trainer.result import metrics_from_json, metrics_to_json
-from trainer.run_dir import RunDir
+from trainer.run.directory import RunDir, StateFolder
+from trainer.run.events import Events
 
 
 class History:
@@ -22,11 +22,10 @@ class History:
         self._keep_best = keep_best
 
     def steps(self) -> list[int]:
-        names = storage.listdir(self._run_dir.join("state", "evaluations"))
-        return sorted(int(name[:-5]) for name in names if name.endswith(".json"))
+        return sorted(map(int, self._run_dir.keys(StateFolder.EVALUATIONS)))
 
     def metrics(self, step: int) -> dict[str, float] | None:
-        saved = self._run_dir.read(f"evaluations/{step}")
+        saved = self._run_dir.entry(StateFolder.EVALUATIONS, step).read()
         return metrics_from_json(saved["metrics"]) if saved else None
 
     def before(self, step: int) -> list[dict[str, float]]:
@@ -40,12 +39,12 @@ class History:
                 self._keep_if_best(step, self._keep_best, record)
             with Events(self._run_dir.join("eval"), step) as events:
                 events.scalars(step, {n: v for n, v in metrics.items() if n != "examples"})
-            self._run_dir.write(f"evaluations/{step}", record)
+            self._run_dir.entry(StateFolder.EVALUATIONS, step).write(record)
 
     def roll_back_to(self, step: int) -> None:
         for later in self.steps():
             if later > step:
-                self._run_dir.remove(f"evaluations/{later}")
+                self._run_dir.entry(StateFolder.EVALUATIONS, later).remove()
 
     def _keep_if_best(self, step: int, criterion: Criterion, record: Mapping[str, Any]) -> None:
         best = Catalog(self._run_dir.join("best"), self._catalog.config)

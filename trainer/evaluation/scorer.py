@@ -1,25 +1,24 @@
 """Scores a checkpoint on every row of the evaluation set, in a graph of its own."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.graphs import ConfigProto, Session, without_cluster
 from trainer.checkpoints.catalog import Checkpoint
-from trainer.checkpoints.transfer import Restorer
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context
 from trainer.pipeline.batches import Batch, BatchInput, Stamp, row_bytes
+from trainer.run.settings import Settings
 from trainer.schema import Schema
-from trainer.settings import Settings
 from trainer.sources import base as sources
-from trainer.variables.binding import Weights
+from trainer.variables.group import Home
 from trainer.variables.inventory import Inventory
-from trainer.variables.store import Store
+from trainer.variables.store import Store, build_on
+from trainer.variables.transfer import Restorer
 
 v1 = tf.compat.v1
 _READ_BYTES = 8 << 20
@@ -38,27 +37,25 @@ class Scorer:
         settings: Settings,
         schema: Schema,
         inventory: Inventory,
-        config: Any,
+        config: ConfigProto,
         *,
         target: str = "",
         device: str = "",
         shards: Sequence[str] = (),
     ) -> None:
+        assert settings.eval_data is not None
         self._source = settings.eval_data
         self._schema = schema
         self._rows = sources.bind(self._source, schema)
         self._batch_size = -(-settings.batch_size // settings.accumulation_steps)
         self._target = target
-        self._config = copy.deepcopy(config)
-        if not target:
-            del self._config.device_filters[:]
-            self._config.experimental.ClearField("collective_group_leader")
-        self._session: Any = None
+        self._config = config if target else without_cluster(config)
+        self._session: Session = None
         self._handles: list[tuple[str, ...]] = []
         self._graph = tf.Graph()
         self._graph.seed = settings.seed
         with self._graph.as_default(), tf.device(device):
-            store = Store(inventory.specs, shards or [device], {}, "evaluation")
+            store = Store(inventory.specs, Home("evaluation", shards or [device]))
             self._restorer = Restorer(store)
             self._free = store.free()
             self._input = BatchInput(schema, _READ_BATCHES)
@@ -70,10 +67,10 @@ class Scorer:
                 training=False,
                 step=self._step_variable(),
                 schema=schema,
-                _run_seed=settings.seed,
-                _position=batch.stamp.position,
+                run_seed=settings.seed,
+                position=batch.stamp.position,
             )
-            built = Weights(store).bind(settings.model, batch, context).trace
+            built, _ = build_on(store.pull(), settings.model, batch, context)
             self._metrics = {**built.metrics, "loss": built.losses}
             self._prepare = v1.tables_initializer()
         self._graph.finalize()
@@ -106,7 +103,7 @@ class Scorer:
         return step.read_value()
 
     def _gather(self, check: Callable[[], None]) -> dict[str, float]:
-        gathered: dict[str, list[Any]] = {
+        gathered: dict[str, list[Sequence[np.ndarray]]] = {
             name: [] for name, metric in self._metrics.items() if isinstance(metric, Metric)
         }
         sums = {name: 0.0 for name in self._metrics if name not in gathered}
@@ -130,7 +127,7 @@ class Scorer:
             scores[name] = float(self._metrics[name].function(*columns))
         return {name: scores[name] for name in self._metrics}
 
-    def _feeds(self) -> Iterator[Any]:
+    def _feeds(self) -> Iterator[dict[tf.Tensor, np.ndarray] | None]:
         """What to feed for each batch in turn."""
         if not self._resident:
             return (None for _ in self._enqueue())

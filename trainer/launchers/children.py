@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import random
 import signal
@@ -9,11 +10,12 @@ import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from trainer.errors import ConfigError
 
+Main = Callable[[Sequence[str]], NoReturn]
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 # Below the ports that the kernel hands to outgoing connections.
 _PORTS = range(20000, 32000)
@@ -37,17 +39,22 @@ def reserve_port() -> socket.socket:
 class Child:
     """`python -m trainer` with these arguments, in a process group of its own.
 
-    With `fork`, it is a copy of this process, which spares it seconds of importing TensorFlow. That
+    With `main`, it is a fork that calls that, which spares it seconds of importing TensorFlow. That
     is safe only while this process has run no op and opened no remote file.
     """
 
     def __init__(
-        self, name: str, arguments: Sequence[str], environ: Mapping[str, str], log: str, fork: bool
+        self,
+        name: str,
+        arguments: Sequence[str],
+        environ: Mapping[str, str],
+        log: str,
+        main: Main | None,
     ) -> None:
         self.code: int | None = None
         launcher = os.getpid()
         with open(log, "ab") as output:
-            if not fork:
+            if not main:
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "trainer", *arguments],
                     env=environ,
@@ -64,7 +71,9 @@ class Child:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
             self.pid = os.fork()
             if not self.pid:
-                _become_task(name, launcher, arguments, environ, output.fileno())
+                _become_task(
+                    name, launcher, functools.partial(main, arguments), environ, output.fileno()
+                )
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def poll(self) -> int | None:
@@ -101,12 +110,10 @@ def _detach(name: str, launcher: int) -> None:
 
 
 def _become_task(
-    name: str, launcher: int, arguments: Sequence[str], environ: Mapping[str, str], log: int
+    name: str, launcher: int, main: Callable[[], object], environ: Mapping[str, str], log: int
 ) -> NoReturn:
     try:
         import numpy as np
-
-        from trainer import cli
 
         _detach(name, launcher)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -119,7 +126,7 @@ def _become_task(
         os.environ.clear()
         os.environ.update(environ)
         np.random.seed()
-        cli.main(arguments)
+        main()
     except BaseException:
         traceback.print_exc()
     finally:

@@ -1,15 +1,7 @@
 """The one command line that every launcher gives a task."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-
-from trainer.errors import TrainerError
-
-# Set by a platform to a value that is new for each submission and the same across restarts.
-LAUNCH_ID_VARIABLE = "TRAINER_LAUNCH_ID"
-# Set by a platform to how often it has restarted this task, and how often it may.
-RESTARTS_VARIABLE = "TRAINER_RESTARTS"
-MAX_RESTARTS_VARIABLE = "TRAINER_MAX_RESTARTS"
+from collections.abc import Sequence
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,18 +40,3 @@ def job_arguments(spec: JobSpec) -> list[str]:
     if spec.start_new_model:
         arguments.append("--start_new_model")
     return arguments
-
-
-def check_restarts(environ: Mapping[str, str], task: object) -> None:
-    """Fails a task that has used up its restarts.
-
-    A task that was killed cannot tell the others that it will not return. So a platform starts it
-    once more, and this error ends the whole job.
-    """
-    restarts, limit = environ.get(RESTARTS_VARIABLE, ""), environ.get(MAX_RESTARTS_VARIABLE, "")
-    if restarts.isdecimal() and limit.isdecimal() and int(restarts) > int(limit):
-        raise TrainerError(
-            f"Task {task} was killed or lost a peer {restarts} times, and may restart only "
-            f"{limit} times. Its earlier logs hold the cause, which is often too little memory. "
-            "Submit the job again to resume it."
-        )

@@ -5,9 +5,10 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
-from trainer import storage
+from trainer.base import storage
+from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE
 from trainer.errors import ConfigError, suggestion
-from trainer.launchers.command import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE, JobSpec
+from trainer.launchers.command import JobSpec
 
 PORT = 2222
 TENSORBOARD_PORT = 6006

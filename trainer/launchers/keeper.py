@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
+from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, RESTARTS_VARIABLE
 from trainer.errors import ConfigError
-from trainer.launchers.command import MAX_RESTARTS_VARIABLE, RESTARTS_VARIABLE
 
 _FIRST_RETRIED_CODE = 128
 # A platform that stops a job may signal the task just before it signals this process.

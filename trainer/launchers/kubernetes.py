@@ -2,9 +2,10 @@
 
 import dataclasses
 
+from trainer.cluster.restarts import RESTARTS_VARIABLE
 from trainer.errors import ConfigError, TrainerError
 from trainer.launchers import pods, yaml_text
-from trainer.launchers.command import RESTARTS_VARIABLE, task_arguments
+from trainer.launchers.command import task_arguments
 from trainer.launchers.deployment import PORT, TRAINER, Deployment
 
 _FAILURE_COUNT = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"

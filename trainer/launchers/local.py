@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import logging
 import os
 import signal
@@ -10,18 +9,19 @@ import sys
 import tempfile
 import time
 import uuid
-from typing import Any
+from collections.abc import Callable
 
-from trainer import storage
-from trainer.cluster import TaskSpec
+from trainer.base import storage
+from trainer.cluster.restarts import LAUNCH_ID_VARIABLE
+from trainer.cluster.topology import TaskSpec
 from trainer.coordination import claim
-from trainer.coordination.heartbeat import Beat, period_secs, read_beat, read_beats
+from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beat, read_beats
 from trainer.errors import ConfigError, PeerLost, Stopped, TrainerError
 from trainer.launchers import command
-from trainer.launchers.children import Child, reserve_port
-from trainer.quiet import import_tensorflow
-from trainer.reporting.progress import LINE_PREFIX, Display, Progress
-from trainer.run_dir import RunDir
+from trainer.launchers.children import Child, Main, reserve_port
+from trainer.run.directory import RunDir, StateFile
+from trainer.run.failure import Failure
+from trainer.run.progress import LINE_PREFIX, Display, Progress
 
 _log = logging.getLogger(__name__)
 _POLL_SECS = 0.05
@@ -47,11 +47,16 @@ class _Slot:
 
 
 class LocalCluster:
-    def __init__(self, spec: command.JobSpec, max_restarts: int) -> None:
+    """`load_main` imports what a task needs, and gives the function that a forked task calls."""
+
+    def __init__(
+        self, spec: command.JobSpec, max_restarts: int, load_main: Callable[[], Main]
+    ) -> None:
+        self._load_main = load_main
         self._spec = spec
         self._max_restarts = max_restarts
         self._run_dir = RunDir(spec.train_dir)
-        self._launch = os.environ.get(command.LAUNCH_ID_VARIABLE) or uuid.uuid4().hex
+        self._launch = os.environ.get(LAUNCH_ID_VARIABLE) or uuid.uuid4().hex
         self._is_local = storage.is_local(spec.train_dir)
         self._fork = (
             sys.platform == "linux"
@@ -68,10 +73,7 @@ class LocalCluster:
             with storage.writing(self._run_dir.path):
                 claim.refuse_if_alive(self._run_dir, read_beats(self._run_dir))
                 self._make_slots(stack)
-            if self._fork:
-                import_tensorflow()
-                importlib.import_module("trainer.training")
-                importlib.import_module("trainer.config.loading")
+            self._main = self._load_main() if self._fork else None
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._catch)
@@ -99,9 +101,9 @@ class LocalCluster:
         arguments = command.task_arguments(
             self._spec, slot.task.type, str(slot.task.index), workers, ps
         )
-        environ = {**os.environ, command.LAUNCH_ID_VARIABLE: self._launch}
+        environ = {**os.environ, LAUNCH_ID_VARIABLE: self._launch}
         with storage.writing(self._run_dir.path):
-            slot.child = Child(str(slot.task), arguments, environ, slot.log, self._fork)
+            slot.child = Child(str(slot.task), arguments, environ, slot.log, self._main)
             slot.beat, slot.silent_secs = None, 0.0
             listed = [
                 {"job": s.task.type, "task": s.task.index, "pid": s.child.pid, "address": s.address}
@@ -123,13 +125,18 @@ class LocalCluster:
                 if slot.code is not None and 0 < slot.code < 128:
                     return self._fail(slot)
                 # A task leaves a finished job at once, but the master may find work to redo.
-                if slot.code or (slot.code == 0 and not self._run_dir.read("finished")):
+                finished = self._run_dir.state(StateFile.FINISHED)
+                if slot.code or (slot.code == 0 and not finished.read()):
                     self._restart(slot)
             if (secs := time.monotonic() - checked) > period_secs(self._run_dir):
                 checked += secs
                 # If this process was suspended, so were the tasks.
                 self._kill_frozen(min(secs, 4 * period_secs(self._run_dir)))
-                if self._display.is_terminal and master.beat and master.beat.state == "training":
+                if (
+                    self._display.is_terminal
+                    and master.beat
+                    and master.beat.state == TaskState.TRAINING
+                ):
                     self._display.show(Progress.read(self._run_dir) or Progress())
         number = signal.SIGTERM if self._signal == signal.SIGHUP else self._signal
         for slot in self._slots:
@@ -158,15 +165,15 @@ class LocalCluster:
         self._start(slot)
 
     def _fail(self, slot: _Slot) -> int:
-        failure = self._run_dir.read("failure") or {}
-        recorded = failure.get("launch") == self._launch
+        failure = Failure.read(self._run_dir)
+        recorded = failure.message if failure and failure.launch == self._launch else None
         master = self._slots[0]
         # With no notice to read, the others would wait for the task that failed.
         self._wind_down(_END_SECS if recorded or slot is not master else 0, only=[master])
         if master.code is not None and 0 < master.code < 128:
             return master.code
         kind = ConfigError if slot.code == ConfigError.exit_code else TrainerError
-        cause = failure["message"] if recorded else _last_line(slot.log)
+        cause = recorded or _last_line(slot.log)
         raise kind(f"{slot.task} failed: {cause}\nIts log is {slot.log}.")
 
     def _kill_frozen(self, secs: float) -> None:
@@ -190,7 +197,7 @@ class LocalCluster:
         began, signalled, master = time.monotonic(), self._signal, self._slots[0]
         while any(slot.code is None for slot in only or self._slots) and self._signal == signalled:
             beat = read_beat(self._run_dir, master.task)
-            saving = master.code is None and beat and beat.state == "saving"
+            saving = master.code is None and beat and beat.state == TaskState.SAVING
             if time.monotonic() - began > (_STOP_SECS if saving else secs):
                 break
             time.sleep(_POLL_SECS)
@@ -206,7 +213,7 @@ class LocalCluster:
                 _log.info("%s", text)
         self._master_log.seek(-len(line), os.SEEK_CUR)
 
-    def _catch(self, number: int, frame: Any) -> None:
+    def _catch(self, number: int, frame: object) -> None:
         # A second Ctrl-C ends the wait for a last checkpoint.
         self._signal = signal.SIGTERM if self._signal == number == signal.SIGINT else number
 

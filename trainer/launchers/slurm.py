@@ -4,9 +4,10 @@ import math
 import re
 import shlex
 
-from trainer.discovery import SLURM_EVALUATOR_VARIABLE, SLURM_PS_VARIABLE
+from trainer.cluster.discovery import SLURM_EVALUATOR_VARIABLE, SLURM_PS_VARIABLE
+from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE
 from trainer.errors import ConfigError
-from trainer.launchers.command import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE, job_arguments
+from trainer.launchers.command import job_arguments
 from trainer.launchers.deployment import KEEPER, Deployment, Resources
 
 

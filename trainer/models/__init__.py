@@ -1,1 +1,1 @@
-"""Built-in models, written against the public interface only."""
+"""Built-in models, and the adapter for Keras."""

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
 from trainer.errors import ConfigError
+from trainer.metrics import Metric
 from trainer.model import Context, Model
 from trainer.models import layers
 
@@ -22,7 +22,9 @@ class _Classifier(Model):
     def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(_ids(labels), outputs["logits"])
 
-    def metrics(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> dict[str, Any]:
+    def metrics(
+        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+    ) -> dict[str, tf.Tensor | Metric]:
         return {"accuracy": tf.equal(tf.argmax(outputs["logits"], 1), _ids(labels))}
 
     def _inputs(self, features: dict[str, tf.Tensor]) -> list[tf.Tensor]:

@@ -1,12 +1,19 @@
 """Any Keras 3 model as a trainer.Model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from trainer.errors import ConfigError
+from trainer.metrics import Metric
 from trainer.model import Context, Model
+from trainer.schema import Schema
+
+if TYPE_CHECKING:
+    import keras
+
+    from trainer.models.keras.scores import KerasMetric, Loss
 
 
 class KerasModel(Model):
@@ -18,14 +25,14 @@ class KerasModel(Model):
 
     def __init__(
         self,
-        model: Any,
+        model: "keras.Layer | Callable[..., keras.Layer]",
         *,
-        loss: Any,
-        metrics: Sequence[Any] | None = None,
+        loss: "Loss | Mapping[str, Loss] | None",
+        metrics: "Sequence[KerasMetric] | None" = None,
         features: Sequence[str] | None = None,
     ) -> None:
         # Keras loads only for those who use it.
-        from trainer.models.keras_scores import Scorer
+        from trainer.models.keras.scores import KerasScores
 
         if not callable(model):
             raise ConfigError(
@@ -34,28 +41,31 @@ class KerasModel(Model):
             )
         self._model = model
         self._features = [features] if isinstance(features, str) else features
-        self._scorer = Scorer(loss, metrics)
-        self._built: tuple[Any, Any] = (None, None)
+        self._scores = KerasScores(loss, metrics)
+        self._run: tuple[int, Schema] | None = None
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
-        from trainer.models.keras_build import build
-        from trainer.models.keras_call import call
+        from trainer.models.keras.build import build
+        from trainer.models.keras.call import call
 
-        run = (context._run_seed, context.schema)
-        if self._built[0] != run:
-            self._built = (run, build(self._model, self._features, context.schema, run[0]))
-        built = self._built[1]
+        run = (context.run_seed, context.schema)
+        if self._run != run:
+            self._built = build(self._model, self._features, context.schema, context.run_seed)
+            self._run = run
+        built = self._built
         outputs = call(built, features, context)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             outputs = outputs[0]
         if isinstance(outputs, list | tuple):
             outputs = dict(zip(built.output_names(len(outputs)), outputs, strict=True))
         elif not isinstance(outputs, Mapping):
-            outputs = {self._scorer.single_output_name(): outputs}
+            outputs = {self._scores.single_output_name(): outputs}
         return dict(outputs)
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
-        return self._scorer.loss(outputs, labels)
+        return self._scores.loss(outputs, labels)
 
-    def metrics(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> dict[str, Any]:
-        return self._scorer.metrics(outputs, labels)
+    def metrics(
+        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+    ) -> dict[str, tf.Tensor | Metric]:
+        return self._scores.metrics(outputs, labels)

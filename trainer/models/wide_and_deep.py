@@ -3,12 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
 from trainer.errors import ConfigError, suggestion
 from trainer.metrics import Metric
 from trainer.model import Context, Model
@@ -95,7 +94,9 @@ class WideAndDeep(Model):
             )
         return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int64), logits)
 
-    def metrics(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> dict[str, Any]:
+    def metrics(
+        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+    ) -> dict[str, tf.Tensor | Metric]:
         if "prediction" in outputs:
             errors = outputs["prediction"] - labels
             return {"rmse": Metric(_root_mean_square, errors), "mae": tf.abs(errors)}

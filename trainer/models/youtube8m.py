@@ -1,12 +1,11 @@
 """Models that tag YouTube-8M videos, and that benchmark's three metrics."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context, Model
@@ -46,7 +45,9 @@ class _VideoTagger(Model):
         truth = tf.cast(labels, tf.float32)
         return tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(truth, outputs["logits"]), 1)
 
-    def metrics(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> dict[str, Any]:
+    def metrics(
+        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+    ) -> dict[str, tf.Tensor | Metric]:
         truth, logits = tf.cast(labels, tf.float32), outputs["logits"]
         counts = tf.reduce_sum(truth, 1)
         kept = min(TOP_CLASSES, logits.shape[1])

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
+from trainer.base.graphs import Session, locked
 from trainer.errors import ConfigError
 from trainer.schema import LENGTH_SUFFIX
 
@@ -49,7 +50,7 @@ class BatchQueue:
                 None if single_consumer else tf.raw_ops.MutexV2(shared_name=shared("lock") or scope)
             )
 
-    def enqueue(self, element: Mapping[str, Any]) -> tf.Operation:
+    def enqueue(self, element: Mapping[str, tf.Tensor | npt.ArrayLike]) -> tf.Operation:
         if set(element) != set(self.specs):
             raise ConfigError(
                 f"The element has {sorted(element)}, but the queue holds {sorted(self.specs)}. "
@@ -134,17 +135,6 @@ class BatchQueue:
         return dict(zip(self.specs, values, strict=True))
 
 
-def locked(mutex: tf.Tensor, action: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
-    """Runs `action`'s ops under a mutex, which a failed or cancelled run also releases."""
-    lock = tf.raw_ops.MutexLock(mutex=mutex)
-    with tf.control_dependencies([lock]):
-        results = action()
-    with tf.control_dependencies(results):
-        unlock = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
-    with tf.control_dependencies([unlock]):
-        return [tf.identity(result) for result in results]
-
-
 class Resident:
     """Elements kept inside a session as persistent tensor handles.
 
@@ -172,16 +162,16 @@ class Resident:
 
         self._release = tf.while_loop(lambda index: index < tf.size(self._doomed), delete, [0])
 
-    def hold(self, session: Any) -> tuple[str, ...]:
+    def hold(self, session: Session) -> tuple[str, ...]:
         """Dequeues an element, keeps it in the session, and returns its handle."""
         # A TensorHandle builds its deleter on first use, which fails under a finalized graph.
         # Taking the raw name turns that off, and leaves the deleting to `release`.
         return tuple(handle.get_raw_handle() for handle in session.run(self._hold))
 
-    def feed(self, handle: tuple[str, ...]) -> dict[tf.Tensor, Any]:
+    def feed(self, handle: tuple[str, ...]) -> dict[tf.Tensor, np.ndarray]:
         return {self._handle: np.array(handle, object)}
 
-    def release(self, session: Any, handles: Iterable[tuple[str, ...]]) -> None:
+    def release(self, session: Session, handles: Iterable[tuple[str, ...]]) -> None:
         """Frees any number of held elements in one run."""
         names = [name for handle in handles for name in handle]
         session.run(self._release, {self._doomed: np.array(names, object)})

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.graphs import Session
 from trainer.pipeline.batch_queue import BatchQueue, Element
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.pipeline.plan import share
+from trainer.schema import LENGTH_SUFFIX, Schema
 from trainer.sources.base import Rows
 
 _LABEL, _STAMP = "label", "stamp"
@@ -21,11 +22,11 @@ _TYPICAL_LENGTH = 200
 class Stamp:
     """What a step must know of its batch: ints going into the queue, tensors coming out."""
 
-    ticket: Any
-    step: Any
-    position: Any  # of this worker's first row in the stream of epochs
-    own_rows: Any  # 0 when this worker has no share, and holds a stand-in row
-    all_rows: Any  # on all workers together
+    ticket: int | tf.Tensor
+    step: int | tf.Tensor
+    position: int | tf.Tensor  # of this worker's first row in the stream of epochs
+    own_rows: int | tf.Tensor  # 0 when this worker has no share, and holds a stand-in row
+    all_rows: int | tf.Tensor  # on all workers together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +44,30 @@ class Batch:
         }
         return cls(features, element.get(_LABEL), Stamp(*tf.unstack(element[_STAMP])))
 
+    @classmethod
+    def placeholder(cls, schema: Schema) -> "Batch":
+        specs = _specs(schema).items()
+        return cls.of({name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs})
 
-def spec_of(feature: Feature) -> tf.TensorSpec:
-    return tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+    def part(self, index: int, parts: int) -> "Batch":
+        stamp = self.stamp
+        first, last = share(stamp.own_rows, index, parts)
+        # Models may fail on no rows, so an empty part holds the first row, with no weight.
+        start = tf.where(last > first, first, tf.zeros_like(first))
+        stop = tf.maximum(start + 1, tf.where(last > first, last, start))
+        return Batch(
+            {name: value[start:stop] for name, value in self.features.items()},
+            None if self.labels is None else self.labels[start:stop],
+            dataclasses.replace(stamp, position=stamp.position + start, own_rows=last - first),
+        )
+
+
+def _specs(schema: Schema) -> dict[str, tf.TensorSpec]:
+    columns = {_FEATURE + name: feature for name, feature in schema.features.items()}
+    if schema.label:
+        columns[_LABEL] = schema.label
+    specs = {name: tf.TensorSpec([None, *c.shape], c.dtype) for name, c in columns.items()}
+    return {**specs, _STAMP: tf.TensorSpec([len(dataclasses.fields(Stamp))], tf.int64)}
 
 
 def row_bytes(schema: Schema) -> int:
@@ -63,13 +85,9 @@ class BatchInput:
 
     def __init__(self, schema: Schema, capacity: int) -> None:
         self._schema = schema
-        specs = {_FEATURE + name: spec_of(f) for name, f in schema.features.items()}
-        if schema.label:
-            specs[_LABEL] = spec_of(schema.label)
-        width = len(dataclasses.fields(Stamp))
-        self.queue = BatchQueue(
-            {**specs, _STAMP: tf.TensorSpec([width], tf.int64)}, capacity, single_consumer=True
-        )
+        specs = _specs(schema)
+        self.queue = BatchQueue(specs, capacity, single_consumer=True)
+        (width,) = specs.pop(_STAMP).shape
         self._columns = {
             name: tf.compat.v1.placeholder(spec.dtype, spec.shape) for name, spec in specs.items()
         }
@@ -80,7 +98,7 @@ class BatchInput:
             lambda index: index < count, self._enqueue_one, [0], parallel_iterations=1
         )
 
-    def put(self, session: Any, rows: Rows, stamps: Sequence[Stamp]) -> None:
+    def put(self, session: Session, rows: Rows, stamps: Sequence[Stamp]) -> None:
         """Enqueues a batch for each stamp, cut from `rows` in order, in one run."""
         features, labels = rows
         feed = {self._columns[_FEATURE + name]: values for name, values in features.items()}

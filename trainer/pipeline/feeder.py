@@ -4,17 +4,18 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.graphs import Session
 from trainer.errors import DataError
 from trainer.pipeline.batches import BatchInput, Stamp, row_bytes
 from trainer.pipeline.order import RowOrder
 from trainer.pipeline.plan import Plan, share
 from trainer.schema import Schema
-from trainer.sources.base import Rows, read_rows
+from trainer.sources.base import Rows, SourceLike, read_rows
 
 _QUEUE_BYTES = 32 << 20
 _QUICK_READ_SECS = 0.1
@@ -23,6 +24,17 @@ _POLL_SECS = 0.05
 _LONGEST_READ_SECS = 3600.0
 # A feeder that was given up on may still be inside `read` when its successor starts.
 _READING = threading.Lock()
+
+
+class Replica(NamedTuple):
+    """A worker's place among those that share each batch."""
+
+    rank: int = 0
+    workers: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
 
 
 class Feeder:
@@ -35,11 +47,11 @@ class Feeder:
     def __init__(
         self,
         *,
-        source: Any,
+        source: SourceLike,
         schema: Schema,
         order: RowOrder,
         batch_size: int,
-        replica: tuple[int, int],
+        replica: Replica,
         most_batches: int,
         synthetic: bool = False,
     ) -> None:
@@ -50,7 +62,7 @@ class Feeder:
         self._synthetic = synthetic
         self._read_deadline = math.inf
         self._sample: Rows | None = None
-        batch_bytes = row_bytes(schema) * -(-batch_size // replica[1])
+        batch_bytes = row_bytes(schema) * -(-batch_size // replica.workers)
         self.capacity = max(4, min(most_batches, _QUEUE_BYTES // batch_bytes))
         # A run takes at most half, and a read adds at most half, so neither waits for the other.
         self.burst = self.capacity // 2
@@ -67,7 +79,7 @@ class Feeder:
         self._take = take
 
     def create_threads(
-        self, sess: Any, coord: Any = None, daemon: bool = True, start: bool = True
+        self, sess: Session, coord: tf.train.Coordinator, daemon: bool = True, start: bool = True
     ) -> list[threading.Thread]:
         thread = threading.Thread(target=self._run, args=(sess, coord), name="feeder", daemon=True)
         coord.register_thread(thread)
@@ -92,7 +104,7 @@ class Feeder:
             if self.ready <= self.burst:
                 self._changed.notify_all()
 
-    def _run(self, session: Any, coord: Any) -> None:
+    def _run(self, session: Session, coord: tf.train.Coordinator) -> None:
         try:
             self._fill(session, coord)
         except Exception as error:
@@ -103,7 +115,7 @@ class Feeder:
                 with coord.stop_on_exception():
                     session.run(self._close)
 
-    def _fill(self, session: Any, coord: Any) -> None:
+    def _fill(self, session: Session, coord: tf.train.Coordinator) -> None:
         count = 1
         while not coord.should_stop():
             with self._changed:
@@ -127,7 +139,7 @@ class Feeder:
     def _read(self, stamps: Sequence[Stamp]) -> Rows:
         if self._synthetic:
             # One read stands in for all later ones: real values, at no cost in reading.
-            spans = [(0, self.burst * -(-self._plan.batch_size // self._replica[1]))]
+            spans = [(0, self.burst * -(-self._plan.batch_size // self._replica.workers))]
         else:
             spans = [(s.position, s.position + max(s.own_rows, 1)) for s in stamps]
         if self._sample:

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from trainer.model import stable_seed
+from trainer.base.hashing import scramble, stable_seed
 from trainer.sources.base import Locality
 
 _PAGE = 1 << 16
@@ -63,14 +63,6 @@ class RowOrder:
             stride += 1
         slot, offset = np.divmod(shuffled, size)
         return np.where(slot < whole, (slot * stride + key) % whole, slot) * size + offset
-
-
-def scramble(values: np.ndarray, key: int) -> np.ndarray:
-    """The SplitMix64 finaliser: a one-to-one scramble of 64-bit integers."""
-    values = values + np.uint64(key * 0x9E3779B97F4A7C15 % 2**64)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:

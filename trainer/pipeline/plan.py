@@ -83,7 +83,7 @@ class Plan:
         gaps += [(max(start, after), stop) for start, stop in self.origin.gaps if stop > after]
         return Position(step, max(after, self.origin.frontier), tuple(gaps))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "origin": dataclasses.asdict(self.origin),
             "rows": self.rows,
@@ -99,6 +99,6 @@ class Plan:
         return cls(position, value["rows"], value["batch_size"], Goal(**value["goal"]))
 
 
-def share(count: Any, index: int, parts: int) -> tuple[Any, Any]:
+def share(count: int, index: int, parts: int) -> tuple[int, int]:
     """Part `index` of `count` rows cut into near-equal parts. The first part is never empty."""
     return (count * index + parts - 1) // parts, (count * (index + 1) + parts - 1) // parts

@@ -1,28 +1,28 @@
 """The master's side of evaluation: when it happens, who does it, and what hooks make of it."""
 
+import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from trainer import hooks
+from trainer.checkpoints.bundle import SLICE_BYTES
 from trainer.checkpoints.catalog import Catalog, Checkpoint
-from trainer.checkpoints.saver import Saver
-from trainer.cluster import TaskSpec, device_of
-from trainer.coordination.member import Member
+from trainer.cluster.topology import EVALUATOR, cpu_of
+from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.presence import TaskPresence
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
-from trainer.job import Job
-from trainer.loop import Every, Observer, Tick
-from trainer.reporting.accounts import Meter
-from trainer.reporting.progress import Progress
+from trainer.loop.accounts import Meter
+from trainer.loop.saver import Saver
+from trainer.loop.steps import Every, Observer, Tick
 from trainer.result import describe_metrics
-from trainer.roles.attempts import Runtime
-from trainer.variables.layout import SLICE_BYTES
+from trainer.roles.runtime import Runtime
+from trainer.run.job import Job
+from trainer.run.progress import Progress
 
 _log = logging.getLogger(__name__)
-EVALUATOR = TaskSpec("evaluator")
 _DEFAULT_SECS = 600.0
 _DELIVERY_SECS = 0.5
 
@@ -30,7 +30,7 @@ _DELIVERY_SECS = 0.5
 class Evaluations:
     def __init__(
         self,
-        member: Member,
+        presence: TaskPresence,
         runtime: Runtime,
         job: Job,
         catalog: Catalog,
@@ -38,18 +38,17 @@ class Evaluations:
         stop: Callable[[int], None],
     ) -> None:
         self.catalog = catalog
-        self.history = History(member.run_dir, catalog, job.settings.keep_best)
-        self._member = member
+        self.history = History(presence.run_dir, catalog, job.settings.keep_best)
+        self._presence = presence
         self._runtime = runtime
         self._job = job
         self._progress = progress
         self._stop = stop
-        self._hooks = [h for h in job.settings.hooks if hooks.defines(h, "after_evaluation")]
+        self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
-        tables = [spec for spec in job.inventory.specs if spec.is_table]
-        large = sum(math.prod(spec.shape) * spec.dtype.size for spec in tables) > SLICE_BYTES
-        # Large tables are scored where they are trained, so that no worker holds them.
+        large = sum(spec.bytes for spec in job.inventory.specs if spec.is_embedding) > SLICE_BYTES
+        # Large embeddings are scored where they are trained, so that no worker holds them.
         self.ps = job.topology.ps if large and job.settings.eval_data is not None else []
 
     def cadence(self) -> tuple[int | None, float | None]:
@@ -63,16 +62,16 @@ class Evaluations:
         return None, _DEFAULT_SECS
 
     def has_evaluator(self) -> bool:
-        return self._member.peers.beat(EVALUATOR) is not None
+        return self._presence.peers.beat(EVALUATOR) is not None
 
     def in_use(self) -> list[int]:
         """The steps of the checkpoints that the evaluator may be reading."""
-        beat = self._member.peers.beat(EVALUATOR)
+        beat = self._presence.peers.beat(EVALUATOR)
         return [*self.catalog.steps()[-1:], *filter(None, [beat.step])] if beat else []
 
     def evaluate(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         step = checkpoint.position.step
-        self._member.heartbeat.announce(state="evaluating")
+        self._presence.heartbeat.announce(state=TaskState.EVALUATING)
         # An evaluation that is given up on may never return its scorer.
         scorer, self._scorer = self._scorer or self._new_scorer(), None
         metrics = scorer.score(checkpoint, check)
@@ -112,11 +111,10 @@ class Evaluations:
 
     def _new_scorer(self) -> Scorer:
         job, runtime = self._job, self._runtime
-        remote: dict[str, Any] = {"target": runtime.target, "device": runtime.device}
-        remote["shards"] = [f"{device_of(task)}/device:CPU:0" for task in self.ps]
-        return Scorer(
-            job.settings, job.schema, job.inventory, runtime.config, **(remote if self.ps else {})
-        )
+        local = functools.partial(Scorer, job.settings, job.schema, job.inventory, runtime.config)
+        if not self.ps:
+            return local()
+        return local(target=runtime.target, device=runtime.device, shards=[*map(cpu_of, self.ps)])
 
     def _deliver(self, step: int, examples: int, metrics: Mapping[str, float]) -> None:
         self._delivered.add(step)
@@ -129,7 +127,7 @@ class Evaluations:
                 is_master=True,
                 metrics=dict(metrics),
                 history=[*self.history.before(step), dict(metrics)],
-                _stop=lambda: self._stop(step),
+                on_stop=lambda: self._stop(step),
             )
             hook.after_evaluation(report)
 

@@ -5,37 +5,39 @@ import logging
 from collections.abc import Mapping
 
 from trainer.checkpoints.catalog import Catalog
-from trainer.coordination.member import Member
-from trainer.coordination.work import Work
+from trainer.coordination.cancellable import CancellableThread
+from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.presence import TaskPresence
 from trainer.evaluation.history import History
-from trainer.evaluation.reviewer import Reviewer
+from trainer.evaluation.standalone import StandaloneScorer
 from trainer.result import describe_metrics
-from trainer.roles.attempts import Attempts, Runtime
+from trainer.roles.recovery import FaultRecovery
+from trainer.roles.runtime import Runtime
 from trainer.roles.worker import unprepared
 
 _log = logging.getLogger(__name__)
 
 
-def follow(member: Member, runtime: Runtime) -> None:
-    settings, attempts = member.settings, Attempts(member, runtime)
-    member.wait_for(functools.partial(unprepared, member))
-    catalog = Catalog(member.run_dir.path, runtime.config)
-    history = History(member.run_dir, catalog, settings.keep_best)
-    reviewer = attempts.run(lambda _: Reviewer(settings, member.run_dir, catalog), lambda: None)
+def follow(presence: TaskPresence, runtime: Runtime) -> None:
+    settings, recovery = presence.settings, FaultRecovery(presence, runtime.mode)
+    presence.wait_for(functools.partial(unprepared, presence))
+    catalog = Catalog(presence.run_dir.path, runtime.config)
+    history = History(presence.run_dir, catalog, settings.keep_best)
+    scorer = recovery.attempt(lambda _: StandaloneScorer(settings, presence.run_dir, catalog))
 
-    def evaluate(step: int, work: Work[None]) -> None:
-        metrics: Mapping[str, float] | None = reviewer.try_score(step, work.check)
+    def evaluate(step: int, work: CancellableThread[None]) -> None:
+        metrics: Mapping[str, float] | None = scorer.try_score(step, work.check)
         work.check()
         if metrics:
             history.add(step, metrics)
             _log.info("Evaluated step %s: %s.", f"{step:,}", describe_metrics(metrics))
 
-    while not member.signal:
+    while not presence.signal:
         step = max(catalog.steps(), default=0)
         if step and not history.metrics(step):
-            member.heartbeat.announce(state="evaluating", step=step)
-            attempts.run(functools.partial(evaluate, step), lambda: None)
-            member.heartbeat.announce(state="waiting")
-        member.pause()
-        member.wait_for(lambda: member.absent([member.topology.master]))
-    raise member.stopped()
+            presence.heartbeat.announce(state=TaskState.EVALUATING, step=step)
+            recovery.attempt(functools.partial(evaluate, step))
+            presence.heartbeat.announce(state=TaskState.WAITING)
+        presence.pause()
+        presence.wait_for(lambda: presence.absent([presence.topology.master]))
+    raise presence.stopped()

@@ -2,26 +2,28 @@
 
 import logging
 
-from trainer import storage
+from trainer.base import storage
+from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Checkpoint
-from trainer.coordination.member import Member
+from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError
-from trainer.export import export_model
-from trainer.job import Job
 from trainer.result import Result, describe_metrics
+from trainer.run.job import Job
+from trainer.serving.export import export_model
 
 _log = logging.getLogger(__name__)
 
 
-def export(member: Member, job: Job, checkpoint: Checkpoint) -> None:
+def export(presence: TaskPresence, job: Job, checkpoint: Checkpoint, config: ConfigProto) -> None:
     if not job.settings.export:
         return
     try:
         folder = export_model(
             model=job.settings.model,
             schema=job.schema,
-            checkpoint=checkpoint.prefix,
-            train_dir=member.run_dir.path,
+            checkpoint=checkpoint,
+            config=config,
+            root=presence.run_dir.export_root,
             seed=job.settings.seed,
         )
     except ConfigError as error:
@@ -31,10 +33,10 @@ def export(member: Member, job: Job, checkpoint: Checkpoint) -> None:
         _log.info("Exported %s.", folder)
 
 
-def announce(member: Member, result: Result) -> None:
-    with storage.writing(member.run_dir.path):
-        storage.write_json(member.run_dir.join("result.json"), result._to_json())
-        member.verdicts.finish(result.step)
+def announce(presence: TaskPresence, result: Result) -> None:
+    with storage.writing(presence.run_dir.path):
+        presence.run_dir.result_file.write(result.to_json())
+        presence.verdicts.finish(result.step)
     lines = [f"Finished at step {result.step:,}, after {result.examples:,} examples."]
     if result.limited_by:
         speed = f"{result.examples_per_second:,.0f} examples a second"

@@ -7,27 +7,32 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping
-from typing import Any
 
-from trainer import storage
+from trainer.base import storage
+from trainer.base.graphs import Session
 from trainer.checkpoints.catalog import Catalog, Checkpoint
-from trainer.checkpoints.saver import Saver
-from trainer.cluster import TaskSpec
+from trainer.cluster.topology import TaskSpec
+from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.generation import Generation
-from trainer.coordination.member import Member
-from trainer.coordination.work import Interrupted, Work
+from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, DataError, TrainerError
-from trainer.loop import Observer
+from trainer.loop.accounts import Accounts, Meter
+from trainer.loop.saver import Saver
+from trainer.loop.sessions import LOOPS, Driver
+from trainer.loop.step_hooks import StepHooks
+from trainer.loop.steps import Observer, train
+from trainer.loop.summaries import Summaries, SummaryOps
+from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
-from trainer.reporting.accounts import Accounts, Meter
-from trainer.reporting.events import Events
-from trainer.reporting.summaries import Summaries, SummaryOps
-from trainer.reporting.timelines import Timelines
 from trainer.result import Result
-from trainer.roles import attempts, finishing
+from trainer.roles import finishing
 from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
 from trainer.roles.preparation import prepare
-from trainer.sessions import LOOPS, Driver
+from trainer.roles.recovery import FaultRecovery
+from trainer.roles.runtime import Runtime
+from trainer.run.directory import StateFile
+from trainer.run.events import Events
 from trainer.updates.base import Updates
 
 _log = logging.getLogger(__name__)
@@ -39,34 +44,34 @@ class _SaveNow(Exception):
 
 
 class Master:
-    def __init__(self, member: Member, runtime: attempts.Runtime) -> None:
-        self._member = member
+    def __init__(self, presence: TaskPresence, runtime: Runtime) -> None:
+        self._presence = presence
         self._runtime = runtime
-        self._run_dir = member.run_dir
-        self._catalog = Catalog(member.run_dir.path, runtime.config)
-        self._attempts = attempts.Attempts(member, runtime)
-        self._needs: list[TaskSpec] = runtime.rule.needs(member.topology)
+        self._run_dir = presence.run_dir
+        self._catalog = Catalog(presence.run_dir.path, runtime.config)
+        self._recovery = FaultRecovery(presence, runtime.mode)
+        self._needs = runtime.mode.needs()
         self._stop_step: float = math.inf
         self._someone_leaves = False
         self._described = False
 
     def run(self) -> None:
-        member = self._member
-        action = functools.partial(prepare, member, self._runtime.towers, self._catalog)
-        self._job = self._attempts.run(action, lambda: None)
+        presence = self._presence
+        action = functools.partial(prepare, presence, self._runtime.towers, self._catalog)
+        self._job = self._recovery.attempt(action)
         checkpoint = self._catalog.require_newest()
-        if member.verdicts.finished_step() == checkpoint.position.step and self._run_dir.result():
+        if presence.verdicts.finished_step() == checkpoint.position.step and self._run_dir.result():
             _log.info("The job is already finished. Raise Trainer.epochs or max_steps to go on.")
             return
-        self._run_dir.remove("finished")
-        storage.remove(self._run_dir.join("result.json"))
-        member.heartbeat.announce(prepared=True, state="waiting")
+        self._run_dir.state(StateFile.FINISHED).remove()
+        self._run_dir.result_file.remove()
+        presence.heartbeat.announce(prepared=True, state=TaskState.WAITING)
         self._accounts = Accounts(
-            self._run_dir, member.invocation.started, member.settings.startup_timeout_secs
+            self._run_dir, presence.invocation.started, presence.settings.startup_timeout_secs
         )
         progress = self._accounts.progress
         self._evaluations = Evaluations(
-            member, self._runtime, self._job, self._catalog, progress, self._request_stop
+            presence, self._runtime, self._job, self._catalog, progress, self._request_stop
         )
         code = 0
         try:
@@ -77,56 +82,59 @@ class Master:
         finally:
             self._accounts.close(interrupted=code > 130)
             self._evaluations.close()
-        finishing.announce(member, result)
+        finishing.announce(presence, result)
 
     def _train(self) -> Checkpoint:
         """Runs generations until a checkpoint has reached the goal, and returns that checkpoint."""
-        member = self._member
+        presence = self._presence
         self._read_stop_request()
         checkpoint = self._catalog.require_newest()
         while checkpoint.position.step < min(
             self._plan(checkpoint.position).last_step, self._stop_step
         ):
-            member.wait_for(self._unready)
+            presence.wait_for(self._unready)
             members = self._members(self._needs)
             number = secrets.randbits(62) + 1
             self._someone_leaves = False
-            member.heartbeat.announce(state="joining", generation=number)
+            presence.heartbeat.announce(state=TaskState.JOINING, generation=number)
             try:
-                position = self._attempts.run(
+                position = self._recovery.attempt(
                     functools.partial(self._lead, number, members),
                     functools.partial(self._trouble, number, members),
-                    lambda: member.may_linger(saving=member.heartbeat.beat.state == "saving"),
+                    lambda: presence.may_linger(
+                        saving=presence.heartbeat.beat.state == TaskState.SAVING
+                    ),
                 )
-                if member.signal:
-                    raise member.stopped(f" after saving step {position.step:,}")
+                if presence.signal:
+                    raise presence.stopped(f" after saving step {position.step:,}")
                 if self._someone_leaves:
                     raise Interrupted(f"Saved step {position.step:,}, since a task is stopping.")
             except Interrupted as reason:
-                member.heartbeat.announce(state="waiting", generation=0)
-                self._attempts.recover(reason)
+                presence.heartbeat.announce(state=TaskState.WAITING, generation=0)
+                self._recovery.recover(reason)
                 continue
-            member.heartbeat.announce(state="finishing", generation=0)
+            presence.heartbeat.announce(state=TaskState.FINISHING, generation=0)
             return self._catalog.open(position.step, verify=False)
         self._roll_back(checkpoint)
         return checkpoint
 
     def _finish(self, checkpoint: Checkpoint) -> Result:
-        member, position = self._member, checkpoint.position
+        presence, position = self._presence, checkpoint.position
         self._accounts.resume(position.step, position.step, position.examples)
         ps = self._evaluations.ps
         while True:
-            member.wait_for(lambda: member.absent(ps))
+            presence.wait_for(lambda: presence.absent(ps))
             try:
-                metrics = self._attempts.run(
+                metrics = self._recovery.attempt(
                     lambda work: self._evaluations.final(checkpoint, work.check),
-                    functools.partial(attempts.missing_member, member, self._members(ps), ps),
+                    functools.partial(presence.peers.missing, self._members(ps), ps),
                 )
                 break
             except Interrupted as reason:
-                self._attempts.recover(reason)
-        member.heartbeat.announce(state="finishing")
-        self._attempts.run(lambda _: finishing.export(member, self._job, checkpoint), lambda: None)
+                self._recovery.recover(reason)
+        presence.heartbeat.announce(state=TaskState.FINISHING)
+        config = self._runtime.config
+        self._recovery.attempt(lambda _: finishing.export(presence, self._job, checkpoint, config))
         return self._accounts.result(metrics)
 
     def _plan(self, position: Position) -> Plan:
@@ -134,21 +142,21 @@ class Master:
         return Plan(position, self._job.rows, settings.batch_size, settings.goal)
 
     def _members(self, tasks: list[TaskSpec]) -> dict[str, str]:
-        beats = [self._member.heartbeat.beat, *map(self._member.peers.beat, tasks)]
+        beats = [self._presence.heartbeat.beat, *map(self._presence.peers.beat, tasks)]
         return {beat.task: beat.incarnation for beat in beats if beat}
 
     def _unready(self) -> dict[TaskSpec, str]:
         self._accounts.publish()
-        reasons = self._member.absent(self._needs)
-        has_tables = any(spec.is_table for spec in self._job.inventory.specs)
+        reasons = self._presence.absent(self._needs)
+        has_embeddings = any(spec.is_embedding for spec in self._job.inventory.specs)
         for task in self._needs:
-            if not (beat := self._member.peers.beat(task)):
+            if not (beat := self._presence.peers.beat(task)):
                 continue
             if beat.leaving:
                 reasons[task] = "is stopping"
-            elif task.type != "ps" and beat.state != "waiting":
+            elif task.type != "ps" and beat.state != TaskState.WAITING:
                 reasons[task] = f"is {beat.state}"
-            elif has_tables and task.type == "ps" and beat.train_dir != self._run_dir.path:
+            elif has_embeddings and task.type == "ps" and beat.train_dir != self._run_dir.path:
                 raise ConfigError(
                     f"{task} has the train_dir at {beat.train_dir}, and the master at "
                     f"{self._run_dir.path}. It must be shared under one path, since each ps "
@@ -159,36 +167,38 @@ class Master:
     def _trouble(self, number: int, members: Mapping[str, str]) -> str | None:
         self._accounts.publish()
         self._read_stop_request()
-        beats = [beat for beat in map(self._member.peers.beat, self._needs) if beat]
+        beats = [beat for beat in map(self._presence.peers.beat, self._needs) if beat]
         self._someone_leaves |= any(beat.leaving for beat in beats)
-        if self._member.heartbeat.beat.state == "saving":
+        if self._presence.heartbeat.beat.state == TaskState.SAVING:
             # Workers have no part in a checkpoint.
-            return attempts.missing_member(self._member, members, self._member.topology.ps)
+            return self._presence.peers.missing(members, self._presence.topology.ps)
         for beat in beats:
             if beat.abandoned == number:
                 return f"{beat.task} lost touch with a peer."
-        return attempts.missing_member(self._member, members, self._needs)
+        return self._presence.peers.missing(members, self._needs)
 
     def _request_stop(self, step: int) -> None:
-        self._member.verdicts.request_stop(step)
+        self._presence.verdicts.request_stop(step)
         self._stop_step = min(self._stop_step, step)
 
     def _read_stop_request(self) -> None:
-        self._stop_step = min(self._stop_step, self._member.verdicts.stop_step() or math.inf)
+        self._stop_step = min(self._stop_step, self._presence.verdicts.stop_step() or math.inf)
 
     def _roll_back(self, checkpoint: Checkpoint) -> None:
         with storage.writing(self._run_dir.path):
             self._catalog.roll_back_to(checkpoint.position.step)
             self._evaluations.history.roll_back_to(checkpoint.position.step)
 
-    def _lead(self, number: int, members: Mapping[str, str], work: Work[Position]) -> Position:
+    def _lead(
+        self, number: int, members: Mapping[str, str], work: CancellableThread[Position]
+    ) -> Position:
         """One generation, in a thread of its own. Returns the position that it saved last."""
         runtime, settings = self._runtime, self._job.settings
         checkpoint = self._catalog.require_newest()
         self._roll_back(checkpoint)
         with runtime.graph(settings.seed) as graph, contextlib.ExitStack() as stack:
-            updates = runtime.rule(self._job, number)
-            updates.prepare_restore(checkpoint)
+            updates = runtime.mode.build(self._job, number)
+            updates.prepare_restore(lambda: checkpoint)
             ops = SummaryOps(updates)
             draft = Generation(
                 id=number,
@@ -206,11 +216,17 @@ class Master:
             if not self._described:
                 self._described = True
                 events.graph(graph)
-                if (config := self._member.invocation.operative_config()) is not None:
+                if (config := self._presence.invocation.operative_config()) is not None:
                     events.text(updates.step + 1, "config", config)
             return self._step_and_save(updates, driver, ops, events, work)
 
-    def _open(self, updates: Updates, draft: Generation, work: Work[Any], session: Any) -> None:
+    def _open(
+        self,
+        updates: Updates,
+        draft: Generation,
+        work: CancellableThread[Position],
+        session: Session,
+    ) -> None:
         """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
         work.use(session)
         previous = Generation.read(self._run_dir)
@@ -230,8 +246,8 @@ class Master:
             generation.publish(self._run_dir)
         updates.open(session, generation)
         updates.join(session, generation)
-        self._member.heartbeat.announce(opened=generation.id)
-        self._member.verdicts.forget_old_failure()
+        self._presence.heartbeat.announce(opened=generation.id)
+        self._presence.verdicts.forget_old_failure()
         plan = generation.plan
         self._accounts.resume(plan.origin.step, plan.last_step, plan.origin.examples)
         how = "from the weights on the ps tasks" if generation.ancestors else "from its checkpoint"
@@ -244,16 +260,21 @@ class Master:
         )
 
     def _step_and_save(
-        self, updates: Updates, driver: Driver, ops: SummaryOps, events: Events, work: Work[Any]
+        self,
+        updates: Updates,
+        driver: Driver,
+        ops: SummaryOps,
+        events: Events,
+        work: CancellableThread[Position],
     ) -> Position:
-        member, settings = self._member, self._job.settings
+        presence, settings = self._presence, self._job.settings
         session = driver.run(lambda session: session)
-        saver = Saver(updates, session, self._catalog, events, work, self._evaluations.in_use)
+        saver = Saver(updates, session, self._catalog, events, work.check, self._evaluations.in_use)
         meter = Meter(self._accounts, updates, self._everyone_trains)
 
         def must_save() -> bool:
             work.check()
-            return bool(member.signal or self._someone_leaves)
+            return bool(presence.signal or self._someone_leaves)
 
         def check() -> None:
             if must_save():
@@ -263,7 +284,7 @@ class Master:
             return 0 if must_save() else int(min(updates.plan.last_step, self._stop_step))
 
         def save() -> Position:
-            member.heartbeat.announce(state="saving")
+            presence.heartbeat.announce(state=TaskState.SAVING)
             position = saver.save(last=True)
             saver.wait()
             self._accounts.resume(position.step, updates.plan.last_step, position.examples)
@@ -275,13 +296,13 @@ class Master:
                 meter,
                 Summaries(updates, ops, session, events, self._accounts),
                 Timelines(
-                    settings.trace_steps, steps.start, self._run_dir, member.topology.task, events
+                    settings.trace_steps, steps.start, self._run_dir, presence.topology.task, events
                 ),
-                attempts.StepHooks(member, updates, work, self._request_stop),
+                StepHooks(presence, updates, work.check, self._request_stop),
                 PeriodicEvaluation(self._evaluations, saver, meter, steps, check),
                 saver,
             ]
-            attempts.take_steps(updates, driver, observers, end)
+            train(updates, driver, observers, end)
         except _SaveNow:
             pass
         except DataError:
@@ -296,6 +317,6 @@ class Master:
 
     def _everyone_trains(self) -> bool:
         """Whether every worker that is alive has taken a step."""
-        peers = self._member.peers
-        beats = filter(None, map(peers.beat, self._member.topology.workers[1:]))
-        return all(beat.state == "training" for beat in beats)
+        peers = self._presence.peers
+        beats = filter(None, map(peers.beat, self._presence.topology.workers[1:]))
+        return all(beat.state == TaskState.TRAINING for beat in beats)

@@ -2,17 +2,18 @@
 
 import logging
 
-from trainer.coordination.member import Member
+from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.presence import TaskPresence
 
 _log = logging.getLogger(__name__)
 
 
-def serve(member: Member) -> None:
-    master = [member.topology.master]
-    _log.info("Serving as %s.", member.topology.name(member.topology.task))
-    member.heartbeat.announce(state="serving")
-    while not member.signal or member.master_needs_me():
-        if member.absent(master):
-            member.wait_for(lambda: member.absent(master))
-        member.pause()
-    raise member.stopped()
+def serve(presence: TaskPresence) -> None:
+    master = [presence.topology.master]
+    _log.info("Serving as %s.", presence.topology.name(presence.topology.task))
+    presence.heartbeat.announce(state=TaskState.SERVING)
+    while not presence.signal or presence.master_needs_me():
+        if presence.absent(master):
+            presence.wait_for(lambda: presence.absent(master))
+        presence.pause()
+    raise presence.stopped()

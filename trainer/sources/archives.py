@@ -14,9 +14,9 @@ from numpy.lib import format as npy
 
 from trainer.errors import DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Feature
+from trainer.sources.cache.rows import Ragged
+from trainer.sources.cached import converted
 from trainer.sources.files import File, no_rows
-from trainer.sources.spool import Ragged
-from trainer.sources.spooled import converted
 
 _log = logging.getLogger(__name__)
 

@@ -1,10 +1,11 @@
 """The Source interface, and checked access to any source, a user's own included."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from trainer.errors import DataError, TrainerError
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
@@ -23,6 +24,14 @@ class Locality:
     block_rows: int = 1
     window_blocks: int = 1
     shuffle: bool = True
+
+
+class SourceLike(Protocol):
+    """A source need not derive from Source."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray, /) -> Rows: ...
 
 
 class Source:
@@ -51,15 +60,15 @@ class Source:
         return None
 
 
-def describe(source: Any) -> Schema:
+def describe(source: SourceLike) -> Schema:
     return source._describe() if isinstance(source, Source) else sample_schema(source)
 
 
-def locality(source: Any) -> Locality | None:
+def locality(source: SourceLike) -> Locality | None:
     return source._locality() if isinstance(source, Source) else None
 
 
-def bind(source: Any, schema: Schema) -> int:
+def bind(source: SourceLike, schema: Schema) -> int:
     """Readies a source for reading, checks its first row, and returns its number of rows."""
     if isinstance(source, Source):
         source._bind(schema)
@@ -68,7 +77,7 @@ def bind(source: Any, schema: Schema) -> int:
     return rows
 
 
-def sample_schema(source: Any) -> Schema:
+def sample_schema(source: SourceLike) -> Schema:
     """The schema that a source's first rows suggest."""
     features, labels = _read(source, np.arange(min(_count(source), 8)))
     described = {}
@@ -93,7 +102,7 @@ def sample_schema(source: Any) -> Schema:
     return Schema(features=described, label=label)
 
 
-def read_rows(source: Any, indices: np.ndarray, schema: Schema) -> Rows:
+def read_rows(source: SourceLike, indices: np.ndarray, schema: Schema) -> Rows:
     """Reads rows as arrays of exactly the schema's types and shapes, with sequences padded."""
     found, labels = _read(source, indices)
     for name, feature in schema.features.items():
@@ -116,7 +125,7 @@ def read_rows(source: Any, indices: np.ndarray, schema: Schema) -> Rows:
     return features, _conform(labels, schema.label, len(indices), f"{origin}'s label")
 
 
-def pad(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
+def pad(sequences: Iterable[npt.ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
     """Sequences of any lengths as one zero-padded array, and their lengths."""
     rows = [np.asarray(sequence) for sequence in sequences]
     lengths = np.array([len(row) for row in rows], np.int32)
@@ -129,14 +138,14 @@ def pad(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
     return padded, lengths
 
 
-def _count(source: Any) -> int:
+def _count(source: SourceLike) -> int:
     rows = len(source)
     if rows == 0:
         raise DataError(f"{type(source).__name__} has no rows. Point it at data that has some.")
     return rows
 
 
-def _read(source: Any, indices: np.ndarray) -> tuple[dict[str, Any], Any]:
+def _read(source: SourceLike, indices: np.ndarray) -> tuple[dict[str, Any], Any]:
     try:
         answer = source.read(indices)
     except TrainerError:
@@ -159,7 +168,7 @@ def _read(source: Any, indices: np.ndarray) -> tuple[dict[str, Any], Any]:
 
 
 def _failing_row(
-    source: Any, indices: np.ndarray, error: Exception
+    source: SourceLike, indices: np.ndarray, error: Exception
 ) -> tuple[int | None, Exception]:
     """Narrows a failed read down to one row, by halves."""
     while len(indices) > 1:
@@ -174,7 +183,7 @@ def _failing_row(
     return int(indices[0]), error
 
 
-def _is_uneven(values: Any) -> bool:
+def _is_uneven(values: npt.ArrayLike) -> bool:
     """Whether `values` holds a sequence a row, as opposed to being one array."""
     if isinstance(values, np.ndarray):
         return values.dtype == object and values.ndim == 1 and np.ndim(values[0]) > 0
@@ -188,7 +197,7 @@ def _dtype_name(array: np.ndarray) -> str:
     return "float32" if array.dtype == np.float64 else array.dtype.name
 
 
-def _conform(values: Any, feature: Feature, rows: int, what: str) -> np.ndarray:
+def _conform(values: npt.ArrayLike, feature: Feature, rows: int, what: str) -> np.ndarray:
     expected = (rows, *feature.shape)
     try:
         array = np.asarray(values)

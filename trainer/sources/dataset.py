@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer import checks
+from trainer.base import checks
 from trainer.errors import ConfigError, DataError
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
 from trainer.sources.base import Locality, Rows, Source

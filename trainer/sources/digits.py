@@ -9,7 +9,7 @@ import pathlib
 
 import numpy as np
 
-from trainer import checks
+from trainer.base import checks
 from trainer.schema import Feature, Schema
 from trainer.sources.base import Rows, Source
 

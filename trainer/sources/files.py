@@ -3,17 +3,24 @@
 import contextlib
 import dataclasses
 import glob
+import gzip
 import io
+import lzma
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
-from trainer import storage
+import xopen
+from isal import isal_zlib
+
+from trainer.base import storage
 from trainer.errors import ConfigError, DataError, suggestion
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+BAD_PACKING = (EOFError, gzip.BadGzipFile, isal_zlib.error, lzma.LZMAError, zlib.error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +29,15 @@ class File:
 
     path: str
     size: int
-    identity: tuple[Any, ...]
+    identity: tuple[str | int, ...]
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """A seekable stream of the file's bytes. A failure to read it is a DataError."""
         try:
             if storage.is_local(self.path):
-                with open(self.path, "rb") as stream:
+                # By descriptor, so that the stream has no name for `unpacked` to be misled by.
+                with open(os.open(self.path, os.O_RDONLY), "rb") as stream:
                     yield stream
             else:
                 with io.BufferedReader(_RemoteStream(self), 1 << 20) as stream:
@@ -41,9 +49,14 @@ class File:
             ) from None
 
 
-def patterns(name: str, value: Any) -> tuple[str, ...]:
+def unpacked(stream: BinaryIO) -> BinaryIO:
+    """The stream without any compression that its first bytes show. It may raise BAD_PACKING."""
+    return xopen.xopen(stream, "rb", threads=0)
+
+
+def patterns(name: str, value: Paths) -> tuple[str, ...]:
     """Validates a constructor's path argument, and opens nothing."""
-    values = value if isinstance(value, list | tuple) else [value]
+    values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not values or not all(isinstance(v, str | os.PathLike) and os.fspath(v) for v in values):
         raise ConfigError(f"{name} is {value!r}. Give a file, a folder, a glob or a list of them.")
     return tuple(os.fspath(v) for v in values)
@@ -55,7 +68,7 @@ def find(paths: Sequence[str], suffixes: Sequence[str] = ()) -> list[File]:
     A folder gives every file below it except names that start with "." or "_". When some of
     those end in one of `suffixes`, compressed or not, it gives only these.
     """
-    found: dict[tuple[Any, ...], File] = {}
+    found: dict[tuple[str | int, ...], File] = {}
     for pattern in paths:
         try:
             files = [_stat(path) for path in _expand(pattern, suffixes)]
@@ -100,7 +113,7 @@ def _glob(pattern: str) -> list[str]:
     if storage.is_local(pattern):
         matches = glob.glob(pattern, recursive=True)
     else:
-        with storage._gfile() as gfile:
+        with storage.file_layer() as gfile:
             matches = gfile.glob(pattern)
     wanted = os.path.basename(pattern).startswith(("_", "."))
     return sorted(m for m in matches if wanted or not os.path.basename(m).startswith(("_", ".")))
@@ -121,13 +134,13 @@ def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
 def _is_folder(path: str) -> bool:
     if storage.is_local(path):
         return os.path.isdir(path)
-    with storage._gfile() as gfile:
+    with storage.file_layer() as gfile:
         return bool(gfile.isdir(path))
 
 
 def _stat(path: str) -> File:
     if not storage.is_local(path):
-        with storage._gfile() as gfile:
+        with storage.file_layer() as gfile:
             remote = gfile.stat(path)
         return File(path, remote.length, (path, remote.length, remote.mtime_nsec))
     status = os.stat(path)
@@ -143,7 +156,7 @@ class _RemoteStream(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self._size = file.size
         self._position = 0
-        with storage._gfile() as gfile:
+        with storage.file_layer() as gfile:
             self._file = gfile.GFile(file.path, "rb")
 
     def readable(self) -> bool:
@@ -156,10 +169,10 @@ class _RemoteStream(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         if self._position >= self._size:
             return 0
-        with storage._gfile():
+        with storage.file_layer():
             self._file.seek(self._position)
             data = self._file.read(min(len(buffer), self._size - self._position))
         buffer[: len(data)] = data

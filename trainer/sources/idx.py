@@ -1,22 +1,20 @@
 """Arrays in the IDX format of MNIST and Fashion-MNIST, gzipped or not."""
 
 import contextlib
-import gzip
 import math
 import os
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from trainer import checks, storage
+from trainer.base import checks, storage
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Feature
 from trainer.sources import files as data_files
+from trainer.sources.cache.rows import Chunk
+from trainer.sources.cached import CachedSource
 from trainer.sources.files import File
-from trainer.sources.spool import Chunk
-from trainer.sources.spooled import SpooledSource
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PREFIXES = {"train": ("train",), "eval": ("t10k", "test")}
@@ -24,7 +22,7 @@ _CHUNK_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20
 
 
-class IdxSource(SpooledSource):
+class IdxSource(CachedSource):
     """The feature `pixels`, and its labels.
 
     Give a `folder` that has MNIST's file names and the `split`, or else `images` and `labels`.
@@ -101,10 +99,7 @@ class IdxSource(SpooledSource):
 def _opened(file: File) -> Iterator[tuple[BinaryIO, np.dtype, tuple[int, ...]]]:
     """The stream after its header, and the array's type and shape."""
     with file.open() as raw:
-        # Browsers unpack a download and keep its name, so the name says nothing.
-        packed = raw.read(2) == b"\x1f\x8b"
-        raw.seek(0)
-        stream: Any = gzip.GzipFile(fileobj=raw) if packed else raw
+        stream = data_files.unpacked(raw)
         try:
             magic = stream.read(4)
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not magic[3]:
@@ -117,7 +112,7 @@ def _opened(file: File) -> Iterator[tuple[BinaryIO, np.dtype, tuple[int, ...]]]:
                     f"to {MAX_ROW_BYTES >> 20} MiB. Check that the file is whole."
                 )
             yield stream, dtype, shape
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except data_files.BAD_PACKING as error:
             raise DataError(
                 f"{file.path} is cut short or damaged ({error}). Download it again."
             ) from None

@@ -6,12 +6,12 @@ from typing import Any
 from trainer.errors import ConfigError
 from trainer.schema import Feature
 from trainer.sources.archives import open_archive
+from trainer.sources.cache.rows import Chunk
+from trainer.sources.cached import CachedSource
 from trainer.sources.files import File, Paths
-from trainer.sources.spool import Chunk
-from trainer.sources.spooled import SpooledSource
 
 
-class NpzSource(SpooledSource):
+class NpzSource(CachedSource):
     """Reads arrays that have one entry a row. `label` is an array's name, or None for no label.
 
     `features` is a list of arrays, or a dict of feature name to array name; by default all.
@@ -39,7 +39,7 @@ class NpzSource(SpooledSource):
             )
         self._arrays: dict[str, str] | None = None if arrays is None else dict(arrays)
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self._arrays
 
     def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from trainer import checks
+from trainer.base import checks
+from trainer.base.hashing import scramble
 from trainer.errors import ConfigError, DataError
-from trainer.pipeline.order import scramble
 from trainer.schema import Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Locality, Rows, Source
+from trainer.sources.cache.rows import RowCache, open_row_cache
 from trainer.sources.files import File, Paths
-from trainer.sources.spool import Spool, open_spool
 
 _log = logging.getLogger(__name__)
 _TYPES = ("number", "category", "list", "date", "id", "ignore")
@@ -24,7 +24,7 @@ _HELD_OUT = 5
 
 
 class TableSource(Source):
-    """A table in one file or many. What is not set is inferred; docs/tables.md has the rules.
+    """A table in one file or many. What is not set is inferred; docs/data.md has the rules.
 
     With `split="train"` or `"eval"`, it is that part of a data set whose evaluation rows are
     `eval_files` or, with none, a fixed fifth of `files`.
@@ -75,7 +75,7 @@ class TableSource(Source):
             "hash_buckets": checks.optional_whole("TableSource.hash_buckets", hash_buckets),
             "options": _options(separator, header, skip_lines, encoding, decimal, date_format),
         }
-        self._spool: Spool | None = None
+        self._cache: RowCache | None = None
 
     def __len__(self) -> int:
         return len(self._opened())
@@ -106,30 +106,30 @@ class TableSource(Source):
         table = dataclasses.replace(schema.table, options=self._choices["options"])
         schema, files = dataclasses.replace(schema, table=table), self._files()
         self._label_key = decoding.LABEL
-        self._spool = spool = open_spool(
+        self._cache = cached = open_row_cache(
             ["TableSource", 1, [file.identity for file in files], self._part, schema.to_json()],
             {**schema.features, decoding.LABEL: schema.label},  # type: ignore[dict-item]
             lambda notes: decoding.decode(files, schema, self._is_used, notes),
         )
         pyarrow.default_memory_pool().release_unused()
-        if not len(spool):
+        if not len(cached):
             raise DataError(
                 f"{files[0].path} has too few labelled rows{' to hold out' * bool(self._part)}. "
                 "Give more rows, or separate evaluation data."
             )
-        for path, notes in spool.notes["files"].items():
+        for path, notes in cached.notes["files"].items():
             _log.info("%s: %s.", path, "; ".join(notes))
-        if count := spool.notes["unlabelled"]:
+        if count := cached.notes["unlabelled"]:
             _log.warning("Skipped %s rows of %s that have no label.", f"{count:,}", files[0].path)
 
     def _files(self) -> list[File]:
         return data_files.find(self._patterns, _SUFFIXES)
 
-    def _opened(self) -> Spool:
-        if self._spool is None:
+    def _opened(self) -> RowCache:
+        if self._cache is None:
             self._bind(self._describe())
-        assert self._spool is not None
-        return self._spool
+        assert self._cache is not None
+        return self._cache
 
     def _is_used(self, first: int, count: int) -> np.ndarray:
         """One row of each five in a row is held out, so a sorted file is split evenly."""
@@ -140,8 +140,13 @@ class TableSource(Source):
 
 
 def _options(
-    separator: Any, header: Any, skip_lines: Any, encoding: Any, decimal: Any, date_format: Any
-) -> dict[str, Any]:
+    separator: str | None,
+    header: bool | None,
+    skip_lines: int | None,
+    encoding: str | None,
+    decimal: str | None,
+    date_format: str | None,
+) -> dict[str, object]:
     separator = {"\\t": "\t", "tab": "\t"}.get(str(separator), separator)
     if separator is not None and not (
         isinstance(separator, str) and len(separator.encode()) == 1 and separator not in '"\r\n'

@@ -7,17 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import checks, examples
+from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.schema import Feature
+from trainer.sources.cache.rows import Chunk, Ragged
+from trainer.sources.cached import CachedSource
 from trainer.sources.files import File, Paths, no_rows
-from trainer.sources.records import framing, inspection
-from trainer.sources.records.parsing import parse_batches
-from trainer.sources.spool import Chunk, Ragged
-from trainer.sources.spooled import SpooledSource
+from trainer.sources.records import examples, framing, inspection
+from trainer.sources.records.parsing import parse_blocks
 
 
-class TFRecordSource(SpooledSource):
+class TFRecordSource(CachedSource):
     """Reads plain or compressed records. `label` is a key, or None for no label.
 
     `features` is a list of keys, or a dict of key to Feature; what it leaves open is inferred.
@@ -40,45 +40,45 @@ class TFRecordSource(SpooledSource):
             f"{self._name}.max_corrupt_records", max_corrupt_records, minimum=0
         )
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self._max_corrupt
 
     def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
         wanted = {} if label_only else dict(self._declared or {})
         if self._label:
             wanted[self._label] = (self._declared or {}).get(self._label)
-        batch = self._first_batch(files)
-        found = inspection.infer(batch, [name for name in wanted if wanted[name] is None])
+        block = self._first_block(files)
+        found = inspection.infer(block, [name for name in wanted if wanted[name] is None])
         if self._declared is None and not label_only:
-            return inspection.infer(batch, None)
+            return inspection.infer(block, None)
         return {name: feature or found[name] for name, feature in wanted.items()}
 
     def _decode(
         self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
     ) -> Iterator[Chunk]:
         damage = self._damage()
-        batches = itertools.chain.from_iterable(framing.batches(file, damage) for file in files)
+        blocks = itertools.chain.from_iterable(framing.blocks(file, damage) for file in files)
         # An absent sequence parses as an empty one, which is right only if other records have it.
         unseen = {name for name, column in columns.items() if column.is_sequence}
-        batch = None
-        for batch, chunk in parse_batches(batches, columns):
+        block = None
+        for block, chunk in parse_blocks(blocks, columns):
             for name, values in chunk.items():
                 if not isinstance(values, Ragged):
                     continue
                 if len(values.values):
                     unseen.discard(name)
                 elif examples.step_shape(columns[name]):
-                    _require(batch, [name], columns)
+                    _require(block, [name], columns)
             yield chunk
-        if batch is not None:
-            _require(batch, sorted(unseen), columns)
+        if block is not None:
+            _require(block, sorted(unseen), columns)
         notes["skipped"] = damage.places
 
-    def _first_batch(self, files: list[File]) -> framing.Batch:
+    def _first_block(self, files: list[File]) -> framing.RecordBlock:
         damage = self._damage()
         for file in files:
-            for batch in framing.batches(file, damage):
-                return batch
+            for block in framing.blocks(file, damage):
+                return block
         raise no_rows(files[0].path)
 
     def _damage(self) -> framing.Damage:
@@ -86,10 +86,12 @@ class TFRecordSource(SpooledSource):
         return framing.Damage(self._max_corrupt, remedy)
 
 
-def _require(batch: framing.Batch, names: Sequence[str], columns: Mapping[str, Feature]) -> None:
+def _require(
+    block: framing.RecordBlock, names: Sequence[str], columns: Mapping[str, Feature]
+) -> None:
     for name in names:
-        if name not in inspection.entries(batch, 0):
-            raise inspection.mismatch(batch, 0, name, columns)
+        if name not in inspection.entries(block, 0):
+            raise inspection.mismatch(block, 0, name, columns)
 
 
 def _declarations(features: Any) -> dict[str, Feature | None]:

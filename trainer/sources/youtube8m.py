@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer import checks
+from trainer.base import checks
 from trainer.errors import DataError
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
 from trainer.sources.base import Rows
@@ -40,7 +40,7 @@ class YouTube8MSource(TFRecordSource):
         return features, labels
 
     def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
-        first = inspection.entries(self._first_batch(files), 0)
+        first = inspection.entries(self._first_block(files), 0)
         frames = any(entry.steps is not None for entry in first.values())
         return {**(_FRAMES if frames else _VIDEO), _LABEL: _LABEL_IDS}
 

@@ -1,1 +1,1 @@
-"""The update rules. No code outside this package asks which one is in use."""
+"""How a step changes the weights in each mode. No code outside this package asks which is on."""

@@ -1,104 +1,108 @@
 """Every worker holds every variable, and TensorFlow's collectives sum their changes."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.cluster import Topology, device_of
+from trainer.base.graphs import Session, clock_after
 from trainer.coordination.generation import Generation
-from trainer.job import Job
-from trainer.updates.base import clock_after
-from trainer.updates.gradients import Contribution, merged
+from trainer.pipeline.feeder import Replica
+from trainer.run.job import Job
+from trainer.updates.gradients import Contribution
 from trainer.updates.local import Local
-from trainer.variables.store import Changes, Sparse
+from trainer.variables.store import Changes
 
 # A gather has an instance key for each power of two of rows, because a key's shape is fixed.
 _KEYS_A_COLLECTIVE = 64
 
 
 class AllReduce(Local):
-    # A collective that has failed leaves its server unusable.
-    recovers_in_place = False
-
-    def __init__(self, job: Job, generation_id: int) -> None:
+    def __init__(self, job: Job, generation_id: int, replica: Replica) -> None:
         self._collectives = 0
         self._previous: list[tf.Tensor] = []
-        super().__init__(job, generation_id)
+        super().__init__(job, generation_id, replica)
 
-    @classmethod
-    def configure(cls, config: Any, topology: Topology) -> None:
-        master = topology.master
-        leader = f"/job:{master.type}/replica:0/task:{master.index}"
-        config.experimental.collective_group_leader = leader
-        # By default, a collective's data is copied into messages of 4 kB.
-        config.experimental.recv_buf_max_chunk = config.experimental.recv_buf_max_chunk or -1
-        config.device_filters.append(device_of(topology.task))
-
-    def join(self, session: Any, generation: Generation) -> None:
-        if self.rank:
+    def join(self, session: Session, generation: Generation) -> None:
+        if not self.replica.leads:
             self.restore(session)
         super().join(session, generation)
 
     def _agree(self, steps: tf.Tensor) -> tf.Tensor:
         """The master's count, so that it alone decides where calls end."""
-        agreed = self._collective(tf.reshape(tf.cast(steps, tf.int64), [1]) * int(self.rank == 0))
+        agreed = self._collective(
+            tf.reshape(tf.cast(steps, tf.int64), [1]) * int(self.replica.leads)
+        )
         self._previous = []
         return tf.cast(agreed[0], tf.int32)
 
-    def _combine(self, own: Contribution) -> tuple[Contribution, Any]:
+    def _combine(self, own: Contribution) -> tuple[Contribution, tf.Tensor]:
         started = clock_after(own.tensors())
         self._previous = [started]
-        sparse = {g: c for g, c in own.changes.items() if isinstance(c, Sparse)}
-        dense = {g: self.store.narrow(g, c) for g, c in own.changes.items() if g not in sparse}
-        # One collective for each type. The loss rides with the float32 changes.
-        flat: dict[Any, tf.Tensor] = {**dense, "loss": tf.reshape(own.loss, [1])}
-        if sparse:
-            sizes = tf.stack([tf.size(change.keys, tf.int64) for change in sparse.values()])
-            flat["sizes"] = tf.reshape(
-                tf.one_hot([self.rank], self.workers, dtype=tf.int64) * sizes[:, None], [-1]
+        sent = {
+            g: change.with_values(g.narrowed(change.values)) for g, change in own.changes.items()
+        }
+        place = tf.one_hot(self.replica.rank, self.replica.workers, dtype=tf.int64)
+        terms = [tf.reshape(own.loss, [1])]
+        for change in sent.values():
+            # Summing these tells every worker how long the others' columns are.
+            terms += [place * tf.shape(column, tf.int64)[0] for column in change.columns()[:1]]
+            terms += change.summands()
+        sums = iter(self._sums(terms))
+        loss = next(sums)[0]
+        changes: Changes = {}
+        for group, change in sent.items():
+            columns = self._joined(change.columns(), next(sums)) if change.columns() else []
+            summands = [next(sums) for _ in change.summands()]
+            whole = own.changes[group]
+            changes[group] = whole.combined(
+                _cast_like(summands, whole.summands()), _cast_like(columns, whole.columns())
             )
-        for dtype in dict.fromkeys(value.dtype for value in flat.values()):
-            alike = {key: value for key, value in flat.items() if value.dtype == dtype}
-            summed, start = self._collective(tf.concat(list(alike.values()), 0)), 0
-            for key, value in alike.items():
-                flat[key] = tf.slice(summed, [start], value.shape)
-                start += value.shape[0]
-        changes: Changes = {group: tf.cast(flat[group], group.dtype) for group in dense}
-        for index, (group, change) in enumerate(sparse.items()):
-            counts = flat["sizes"][index * self.workers : (index + 1) * self.workers]
-            changes[group] = self._gather(group, change, counts)
-        return Contribution(flat["loss"][0], changes), clock_after(self._previous) - started
+        return Contribution(loss, changes), clock_after(self._previous) - started
 
-    def _gather(self, group: Any, change: Sparse, counts: tf.Tensor) -> Sparse:
+    def _sums(self, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Each vector's sum over the workers, in one collective for each type."""
+        sums = list(terms)
+        for dtype in dict.fromkeys(term.dtype for term in terms):
+            alike = [index for index, term in enumerate(terms) if term.dtype == dtype]
+            # Longest first, since a slice is free only while its start stays aligned.
+            alike.sort(key=lambda index: -terms[index].shape[0])
+            summed, start = self._collective(tf.concat([terms[i] for i in alike], 0)), 0
+            for index in alike:
+                sums[index] = tf.slice(summed, [start], terms[index].shape)
+                start += terms[index].shape[0]
+        return sums
+
+    def _joined(self, columns: Sequence[tf.Tensor], lengths: tf.Tensor) -> list[tf.Tensor]:
+        """Each column of all the workers, end to end."""
         powers = tf.constant([2**power for power in range(31)], tf.int64)
-        power = tf.reduce_sum(tf.cast(powers < tf.reduce_max(counts), tf.int32))
-        padding = tf.cast(powers[power], tf.int32) - tf.size(change.keys)
+        power = tf.reduce_sum(tf.cast(powers < tf.reduce_max(lengths), tf.int32))
+        padding = powers[power] - lengths[self.replica.rank]
+        real = tf.where(tf.reshape(tf.sequence_mask(lengths, powers[power]), [-1]))[:, 0]
+        joined = []
+        for column in columns:
+            # The gather takes no bfloat16, and does not look at the bits that it carries.
+            carried = tf.bitcast(column, tf.float16) if column.dtype == tf.bfloat16 else column
+            padded = tf.pad(carried, [[0, padding]] + [[0, 0]] * (column.shape.rank - 1))
+            gathered = tf.ensure_shape(self._collective(padded, power), [None, *column.shape[1:]])
+            joined.append(tf.bitcast(tf.gather(gathered, real), column.dtype))
+        return joined
 
-        def gather(value: tf.Tensor, filler: int) -> tf.Tensor:
-            paddings = [[0, padding]] + [[0, 0]] * (value.shape.rank - 1)
-            gathered = self._collective(tf.pad(value, paddings, constant_values=filler), power)
-            return tf.ensure_shape(gathered, [None, *value.shape[1:]])
-
-        keys = gather(tf.cast(change.keys, tf.int64), -1)
-        values = self.store.narrow(group, change.values)
-        # The gather takes no bfloat16, and does not look at the bits that it carries.
-        carrier = tf.float16 if values.dtype == tf.bfloat16 else values.dtype
-        values = tf.bitcast(gather(tf.bitcast(values, carrier), 0), values.dtype)
-        real = tf.where(keys >= 0)[:, 0]
-        keys, values = tf.gather(keys, real), tf.gather(values, real)
-        return merged(tf.cast(keys, group.key_dtype), tf.cast(values, group.dtype))
-
-    def _collective(self, value: tf.Tensor, size_class: Any = None) -> tf.Tensor:
+    def _collective(self, value: tf.Tensor, size_class: tf.Tensor | None = None) -> tf.Tensor:
         """Sums `value` over the workers, or with a `size_class` joins their values end to end."""
         self._collectives += 1
         key = self._collectives * _KEYS_A_COLLECTIVE
-        shared = {"input": value, "group_size": self.workers, "group_key": 1, "ordering_token": []}
+        shared = {"group_size": self.replica.workers, "group_key": 1, "ordering_token": []}
         with tf.device("/device:CPU:0"), tf.control_dependencies(self._previous):
             if size_class is None:
                 result = tf.raw_ops.CollectiveReduceV2(
-                    instance_key=key, merge_op="Add", final_op="Id", **shared
+                    input=value, instance_key=key, merge_op="Add", final_op="Id", **shared
                 )
             else:
-                result = tf.raw_ops.CollectiveGatherV2(instance_key=key + size_class, **shared)
+                key += size_class
+                result = tf.raw_ops.CollectiveGatherV2(input=value, instance_key=key, **shared)
         self._previous = [result]
         return result
+
+
+def _cast_like(tensors: Sequence[tf.Tensor], models: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tf.cast(tensor, model.dtype) for tensor, model in zip(tensors, models, strict=True)]

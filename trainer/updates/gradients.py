@@ -1,21 +1,23 @@
-"""One worker's contribution to an update, and the arithmetic on contributions."""
+"""The computing in a step: one worker's contribution to an update, and arithmetic on those."""
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from trainer.errors import ConfigError
-from trainer.job import Job
 from trainer.model import Context
+from trainer.optimizers import Optimizer
 from trainer.pipeline.batches import Batch
-from trainer.pipeline.plan import share
-from trainer.variables.binding import Bound, Weights
-from trainer.variables.inventory import Rule
-from trainer.variables.store import Changes, Sparse, Store
+from trainer.run.job import Job
+from trainer.variables.changes import combine, ordered_sum
+from trainer.variables.group import Pull, Share
+from trainer.variables.store import Changes, build_on
+
+# Gives the context that places ops beside a shard.
+Placement: TypeAlias = Callable[[int], contextlib.AbstractContextManager[object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +28,11 @@ class Contribution:
     changes: Changes
 
     def tensors(self) -> list[tf.Tensor]:
-        return [
-            self.loss,
-            *(c.values if isinstance(c, Sparse) else c for c in self.changes.values()),
-        ]
+        return [self.loss, *(change.values for change in self.changes.values())]
 
 
-def contribute(job: Job, weights: Weights, batch: Batch, *, leads: bool = True) -> Contribution:
-    """Runs the model on this worker's rows: on each tower at once, and in turns on each tower.
-
-    Exactly one worker of an update `leads`: its integer statistics are the ones kept.
-    """
+def compute(job: Job, pull: Pull, batch: Batch, *, leads: bool) -> Contribution:
+    """Runs the model on this worker's rows: on each tower at once, and in turns on each tower."""
     turns = job.settings.accumulation_steps
     parts = turns * len(job.towers)
     totals = []
@@ -44,10 +40,12 @@ def contribute(job: Job, weights: Weights, batch: Batch, *, leads: bool = True) 
         total = None
         for index in range(tower * turns, (tower + 1) * turns):
             # Waiting for the previous turn is what keeps one turn's activations in memory.
-            waits = tf.control_dependencies(total.tensors()) if total else contextlib.nullcontext()
-            with tf.compat.v1.device(device), waits:
-                rows = _cut(batch, index, parts) if parts > 1 else batch
-                latest = _differentiate(job, weights, rows, leads and index == 0)
+            with (
+                tf.compat.v1.device(device),
+                tf.control_dependencies(total.tensors() if total else []),
+            ):
+                rows = batch.part(index, parts) if parts > 1 else batch
+                latest = _differentiate(job, pull, rows, leads and index == 0)
                 total = add([total, latest]) if total else latest
         assert total
         totals.append(total)
@@ -56,127 +54,83 @@ def contribute(job: Job, weights: Weights, batch: Batch, *, leads: bool = True) 
 
 def add(contributions: Sequence[Contribution]) -> Contribution:
     """Sums in the order given, so that the result repeats bit for bit."""
-    first = contributions[0]
-    changes = {g: total([c.changes[g] for c in contributions]) for g in first.changes}
-    return Contribution(total([c.loss for c in contributions]), changes)
+    changes = {g: combine([c.changes[g] for c in contributions]) for g in contributions[0].changes}
+    return Contribution(ordered_sum([c.loss for c in contributions]), changes)
 
 
-def total(values: Sequence[Any]) -> Any:
-    if len(values) == 1:
-        return values[0]
-    if not isinstance(values[0], Sparse):
-        # AddN reorders its inputs to reuse whichever buffer happens to be free.
-        return functools.reduce(tf.add, values)
-    return merged(tf.concat([v.keys for v in values], 0), tf.concat([v.values for v in values], 0))
+def clip(parts: Sequence[Changes], on: Placement = contextlib.nullcontext) -> list[Changes]:
+    """Clips each optimizer's gradient, which may be held in a part for each shard."""
+    clipped = [dict(part) for part in parts]
+    for optimizer in dict.fromkeys(group.optimizer for part in parts for group in part):
+        if optimizer:
+            _clip(optimizer, clipped, on)
+    return clipped
 
 
-def merged(keys: tf.Tensor, values: tf.Tensor) -> Sparse:
-    unique, places = tf.unique(keys)
-    return Sparse(unique, tf.math.unsorted_segment_sum(values, places, tf.size(unique)))
+def _clip(optimizer: Optimizer, parts: Sequence[Changes], on: Placement) -> None:
+    places = [(s, g) for s, part in enumerate(parts) for g in part if g.optimizer is optimizer]
 
-
-def clip(optimizer: Any, parts: Sequence[Changes], store: Store | None = None) -> list[Changes]:
-    """Clips a gradient that is held in parts. With `store`, each part stays on its shard."""
-
-    def each(function: Any) -> list[Changes]:
+    def each(function: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
         results = []
-        for shard, part in enumerate(parts):
-            with store.on(shard) if store else contextlib.nullcontext():
-                results.append(
-                    {
-                        g: _map(function, c) if g.rule is Rule.GRADIENT else c
-                        for g, c in part.items()
-                    }
-                )
+        for shard, group in places:
+            with on(shard):
+                results.append(function(parts[shard][group].values))
         return results
 
+    def replace(function: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        for (shard, group), values in zip(places, each(function), strict=True):
+            parts[shard][group] = parts[shard][group].with_values(values)
+
     if limit := optimizer.clip_value:
-        parts = each(lambda value: tf.clip_by_value(value, -limit, limit))
-    if optimizer.clip_norm:
-        squares = each(lambda value: tf.cast(tf.reduce_sum(tf.square(value)), tf.float32))
-        terms = [
-            change.values if isinstance(change, Sparse) else change
-            for part in squares
-            for group, change in part.items()
-            if group.rule is Rule.GRADIENT
-        ]
-        with store.on(0) if store else contextlib.nullcontext():
-            scale = optimizer.clip_norm / tf.maximum(tf.sqrt(total(terms)), optimizer.clip_norm)
-        parts = each(lambda value: value * tf.cast(scale, value.dtype))
-    return list(parts)
+        replace(lambda values: tf.clip_by_value(values, -limit, limit))
+    if norm := optimizer.clip_norm:
+        squares = each(lambda values: tf.cast(tf.reduce_sum(tf.square(values)), tf.float32))
+        with on(0):
+            scale = norm / tf.maximum(tf.sqrt(ordered_sum(squares)), norm)
+        replace(lambda values: values * tf.cast(scale, values.dtype))
 
 
-def _map(function: Any, change: Any) -> Any:
-    if isinstance(change, Sparse):
-        return Sparse(change.keys, function(change.values))
-    return function(change)
-
-
-def _cut(batch: Batch, index: int, parts: int) -> Batch:
-    stamp = batch.stamp
-    first, last = share(stamp.own_rows, index, parts)
-    # Models may fail on no rows, so an empty part holds the first row, with no weight.
-    start = tf.where(last > first, first, tf.zeros_like(first))
-    stop = tf.maximum(start + 1, tf.where(last > first, last, start))
-    return Batch(
-        {name: value[start:stop] for name, value in batch.features.items()},
-        None if batch.labels is None else batch.labels[start:stop],
-        dataclasses.replace(stamp, position=stamp.position + start, own_rows=last - first),
-    )
-
-
-def _differentiate(job: Job, weights: Weights, batch: Batch, leads: bool) -> Contribution:
-    stamp = batch.stamp
+def _differentiate(job: Job, pull: Pull, batch: Batch, leads: bool) -> Contribution:
+    stamp, model = batch.stamp, job.settings.model
     context = Context(
         training=True,
         step=stamp.step,
         schema=job.schema,
-        _run_seed=job.settings.seed,
-        _position=stamp.position,
+        run_seed=job.settings.seed,
+        position=stamp.position,
     )
-    bound = weights.bind(job.settings.model, batch, context)
-    weight = tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32)
-    loss = tf.cast(tf.reduce_mean(bound.trace.losses), tf.float32)
-    if bound.trace.penalty is not None:
-        loss += bound.trace.penalty
-    loss *= weight
-    changes = _gradients(job, loss, weights, bound)
-    for group, value in bound.statistics.items():
-        if group.rule is Rule.ADDED:
-            counted = tf.cast(stamp.own_rows > 0, group.dtype)
-            changes[group] = (value - weights.packed[group]) * counted
-        elif group.dtype.is_floating:
-            changes[group] = value * tf.cast(weight, group.dtype)
-        else:
-            changes[group] = value * int(leads)
-    with tf.control_dependencies(bound.trace.updates):
+    built, bindings = build_on(pull, model, batch, context)
+    share = Share(tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32), leads)
+    loss = tf.cast(tf.reduce_mean(built.losses), tf.float32)
+    if built.penalty is not None:
+        loss += built.penalty
+    loss *= share.fraction
+    sources = {group: binding.sources() for group, binding in bindings.items()}
+    gradients = iter(_gradients(job, loss, [s for each in sources.values() for s in each]))
+    changes: Changes = {}
+    for group, binding in bindings.items():
+        with tf.control_dependencies([*binding.loaded, *built.updates, built.losses]):
+            change = binding.change([next(gradients) for _ in sources[group]], share)
+        if change:
+            changes[group] = change
+    with tf.control_dependencies(built.updates):
         return Contribution(tf.identity(loss), changes)
 
 
-def _gradients(job: Job, loss: tf.Tensor, weights: Weights, bound: Bound) -> Changes:
-    groups = [group for group in weights.packed if group.rule is Rule.GRADIENT]
-    lookups = [lookup for lookup in bound.lookups if lookup.group.rule is Rule.GRADIENT]
-    sources = [weights.values[member.name] for group in groups for member in group.members]
-    sources += [lookup.rows for lookup in lookups]
-    # Pairwise, for the reason given in `total`.
+def _gradients(job: Job, loss: tf.Tensor, sources: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    # Pairwise, for the reason that `ordered_sum` gives.
     found = tf.gradients(loss, sources, aggregation_method=tf.AggregationMethod.EXPERIMENTAL_TREE)
     if all(gradient is None for gradient in found):
         raise ConfigError(
             f"{type(job.settings.model).__name__}'s loss has no gradient for any variable. "
             "Compute it from the outputs with differentiable TensorFlow ops."
         )
-    dense = iter(
-        tf.zeros_like(source) if gradient is None else _densify(gradient, source)
-        for source, gradient in zip(sources, found, strict=True)
-    )
-    changes: Changes = {group: group.pack([next(dense) for _ in group.members]) for group in groups}
-    for lookup in lookups:
-        earlier = [changes[lookup.group]] if lookup.group in changes else []
-        changes[lookup.group] = total([*earlier, Sparse(lookup.keys, next(dense))])
-    return changes
+    return [_dense(gradient, source) for gradient, source in zip(found, sources, strict=True)]
 
 
-def _densify(gradient: Any, source: tf.Tensor) -> tf.Tensor:
+def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -> tf.Tensor:
+    if gradient is None:
+        return tf.zeros_like(source)
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, tf.shape(source)[0])

@@ -9,14 +9,11 @@ to rest at the same set of batches.
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.coordination.generation import Generation
-from trainer.pipeline.batch_queue import locked
-from trainer.variables.inventory import scratch_variable
+from trainer.base.graphs import Node, Session, locked, scratch_variable
 
 v1 = tf.compat.v1
 # Slot `t % RING` holds the last ticket applied in it. A ticket waits for the one RING before it.
@@ -25,7 +22,7 @@ _SETTLE_SECS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Page:
+class LedgerState:
     """What one ps has recorded."""
 
     generation: int
@@ -38,8 +35,8 @@ def outstanding(rings: Sequence[np.ndarray]) -> tuple[int, np.ndarray]:
     """One past the highest ticket applied everywhere, and the lower ones that are not."""
     common = np.min(rings, axis=0)
     reached = int(common.max()) + 1
-    following = common + RING
-    return reached, np.sort(following[following < reached])
+    laps = (np.arange(last + RING, reached, RING) for last in common[common + RING < reached])
+    return reached, np.sort(np.concatenate([common[:0], *laps]))
 
 
 def empty_ring() -> np.ndarray:
@@ -60,7 +57,7 @@ class _Shard:
         self.reserved = variable("reserved", [])
         self.is_open = variable("is_open", [], tf.bool)
 
-    def write(self, **values: Any) -> list[tf.Tensor]:
+    def write(self, **values: tf.Tensor | int) -> list[tf.Tensor]:
         def assign() -> list[tf.Tensor]:
             done = [getattr(self, n).assign(v, read_value=False) for n, v in values.items()]
             with tf.control_dependencies(done):
@@ -69,7 +66,7 @@ class _Shard:
         return locked(self.mutex, assign)
 
     def read(self) -> list[tf.Tensor]:
-        fields = dataclasses.fields(Page)
+        fields = dataclasses.fields(LedgerState)
         return locked(self.mutex, lambda: [getattr(self, f.name).read_value() for f in fields])
 
 
@@ -78,13 +75,13 @@ class Ledger:
         self._devices = devices
         self._id = generation_id
         self._number = v1.placeholder(tf.int64, [])
-        self._shards, self._pages, self._steps, self._exists = [], [], [], []
+        self._shards, self._states, self._steps, self._exists = [], [], [], []
         self._disown, self._open = [], []
         for index, device in enumerate(devices):
             with tf.device(device):
                 shard = _Shard(index)
                 self._shards.append(shard)
-                self._pages.append(shard.read())
+                self._states.append(shard.read())
                 self._steps.append(shard.step.read_value())
                 self._exists.append(shard.ring.is_initialized())
                 self._disown.append(shard.write(generation=0))
@@ -113,7 +110,11 @@ class Ledger:
             return [first.reserved - count]
 
     def commit(
-        self, index: int, ticket: tf.Tensor, inputs: Sequence[Any], apply: Callable[[Any], Any]
+        self,
+        index: int,
+        ticket: tf.Tensor,
+        inputs: Sequence[tf.Tensor],
+        apply: Callable[[tf.Tensor], Sequence[Node]],
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Applies a batch on a ps that lacks it. Gives the ticket (-1 if refused) and the step.
 
@@ -147,23 +148,23 @@ class Ledger:
             passed, step = locked(shard.mutex, guarded)
         return passed, step
 
-    def pages(self, session: Any) -> list[Page]:
-        return [Page(*values) for values in session.run(self._pages)]
+    def states(self, session: Session) -> list[LedgerState]:
+        return [LedgerState(*values) for values in session.run(self._states)]
 
-    def step(self, session: Any) -> int:
+    def step(self, session: Session) -> int:
         return int(min(session.run(self._steps)))
 
-    def exists(self, session: Any) -> bool:
+    def exists(self, session: Session) -> bool:
         return all(session.run(self._exists))
 
-    def is_open(self, session: Any) -> bool:
+    def is_open(self, session: Session) -> bool:
         return bool(session.run(self._is_open))
 
-    def reserve(self, session: Any, count: int) -> int:
+    def reserve(self, session: Session, count: int) -> int:
         """The first of `count` tickets that nobody else has been given."""
         return int(session.run(self._reserve, {self._number: count})[0])
 
-    def pause(self, session: Any) -> None:
+    def pause(self, session: Session) -> None:
         """Closes the gate, and waits briefly for batches that have reached only some ps tasks."""
         session.run(self._close_gate)
         deadline = time.monotonic() + _SETTLE_SECS
@@ -172,15 +173,16 @@ class Ledger:
                 break
             time.sleep(0.001)
 
-    def resume(self, session: Any) -> None:
+    def resume(self, session: Session) -> None:
         session.run(self._open_gate)
 
-    def disown(self, session: Any) -> None:
+    def disown(self, session: Session) -> None:
         """Refuses every batch from now on, and marks the weights as nobody's."""
         session.run(self._disown)
 
-    def open(self, session: Any, generation: Generation) -> None:
-        feed = {self._number: generation.plan.origin.step}
+    def open(self, session: Session, step: int) -> None:
+        """Begins this generation at `step`, with no ticket applied."""
+        feed = {self._number: step}
         # The first ps admits batches, so it opens last.
         session.run(self._open[1:], feed)
         session.run(self._open[0], feed)

@@ -1,22 +1,24 @@
-"""What the two rules that keep variables on parameter servers have in common."""
+"""What the two modes that keep variables on parameter servers have in common."""
 
+import functools
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.cluster import Topology, device_of
+from trainer.base.graphs import Node, RunMetadata, Session, clock_after
+from trainer.checkpoints.catalog import Checkpoint
+from trainer.cluster.topology import cpu_of
 from trainer.coordination.generation import Generation
-from trainer.job import Job
 from trainer.pipeline.batches import Batch
+from trainer.pipeline.feeder import Replica
 from trainer.pipeline.plan import Position
-from trainer.updates.base import Updates, clock_after
-from trainer.updates.gradients import Contribution, contribute
-from trainer.updates.ledger import Ledger, empty_ring, outstanding
-from trainer.updates.parcel import Parcel
-from trainer.variables.binding import Weights
-from trainer.variables.store import Changes, Sparse, Store
+from trainer.run.job import Job
+from trainer.updates.base import Advance, Updates
+from trainer.updates.gradients import Contribution, compute
+from trainer.updates.ledger import Ledger, LedgerState, empty_ring, outstanding
+from trainer.variables.store import Changes
 
 # Starting and ending a call costs two messages to each ps, which steps that share a call share.
 _STEPS_A_CALL = 4
@@ -24,131 +26,102 @@ _STEPS_A_CALL = 4
 _SMALL_STEP_OPS = 1000
 
 
-class Shipment:
-    """One ps task's part of a contribution, and a few numbers, as a single tensor."""
+class Pushed(NamedTuple):
+    loss: tf.Tensor
+    # The batch's ticket, or -1 if the first ps refused it.
+    admitted: tf.Tensor
+    # The last thing that the step does on each ps. From a worker that commits, that ps's step.
+    reached: Sequence[Node]
 
-    def __init__(
-        self, store: Store, changes: Changes, notes: Sequence[tf.Tensor], keys: bool
-    ) -> None:
-        """Without `keys`, the ps reuses the row numbers that this step's lookup sent it."""
-        self._changes = changes
-        self._keys = keys
-        # Dense changes go first, where the ps can use them without a copy.
-        self._groups = sorted(changes, key=lambda group: isinstance(changes[group], Sparse))
-        tensors = []
-        for group in self._groups:
-            change = changes[group]
-            if not isinstance(change, Sparse):
-                tensors.append(store.narrow(group, change))
-                continue
-            values = tf.ensure_shape(change.values, [None, *group.row_shape])  # type: ignore[attr-defined]
-            tensors.append(store.narrow(group, values))
-            if keys:
-                tensors.append(tf.ensure_shape(change.keys, [None]))
-        self._parcel = Parcel([*tensors, *(tf.ensure_shape(note, []) for note in notes)])
-        self.data = self._parcel.data
 
-    def open(self, data: tf.Tensor) -> tuple[Changes, list[tf.Tensor]]:
-        tensors = iter(self._parcel.open(data))
-        changes: Changes = {}
-        for group in self._groups:
-            changes[group] = value = tf.cast(next(tensors), group.dtype)
-            if isinstance(sent := self._changes[group], Sparse):
-                changes[group] = Sparse(next(tensors) if self._keys else sent.keys, value)
-        return changes, list(tensors)
+class StepResult(NamedTuple):
+    ticket: tf.Tensor
+    pushed: Pushed
+    compute_secs: tf.Tensor  # from the last read of a ps to having the contribution
 
 
 class Served(Updates):
-    holds_weights = False
+    queue_batches = 32
 
-    def __init__(self, job: Job, generation_id: int) -> None:
-        devices = [f"{device_of(task)}/device:CPU:0" for task in job.topology.ps]
-        super().__init__(job, generation_id, devices)
+    def __init__(self, job: Job, generation_id: int, replica: Replica) -> None:
+        devices = [cpu_of(task) for task in job.topology.ps]
+        super().__init__(job, generation_id, devices, replica)
         self.ledger = Ledger(devices, generation_id)
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
-        fetches, done = self._step([], [])
-        self._single = [fetches]
-        self._several = [fetches]
+        self._single = [self._step(None)]
+        self._several = [*self._single]
         if len(graph.get_operations()) - before <= _SMALL_STEP_OPS:
-            for _ in range(_STEPS_A_CALL - 1):
-                fetches, done = self._step(fetches[-1:], done)
-                self._several.append(fetches)
+            while len(self._several) < _STEPS_A_CALL:
+                self._several.append(self._step(self._several[-1]))
 
-    @classmethod
-    def configure(cls, config: Any, topology: Topology) -> None:
-        # Without filters, one absent worker blocks every other's session.
-        config.device_filters.extend(["/job:ps", device_of(topology.task)])
+    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint]) -> None:
+        if self.job.topology.is_master:
+            super().prepare_restore(open_checkpoint)
 
-    def live_position(self, session: Any, previous: Generation) -> Position | None:
+    def restore(self, session: Session) -> None:
+        self.ledger.disown(session)
+        super().restore(session)
+
+    def live_position(self, session: Session, previous: Generation) -> Position | None:
         if not self.ledger.exists(session):
             return None
         self.ledger.pause(session)
-        pages = self.ledger.pages(session)
-        if any(page.generation not in (previous.id, *previous.ancestors) for page in pages):
-            return None
-        if self.lock_step and len({n for page in pages for n in (page.step, page.begun)}) > 1:
+        states = self.ledger.states(session)
+        lineage = (previous.id, *previous.ancestors)
+        if any(state.generation not in lineage for state in states) or not self._mendable(states):
             return None
         # A ps that the previous generation never opened has applied none of its tickets.
-        rings = [page.ring if page.generation == previous.id else empty_ring() for page in pages]
+        rings = [s.ring if s.generation == previous.id else empty_ring() for s in states]
         reached, skipped = outstanding(rings)
         return previous.plan.position(reached, skipped.tolist())
 
-    def restore(self, session: Any) -> Position:
-        self.ledger.disown(session)
-        return super().restore(session)
+    def open(self, session: Session, generation: Generation) -> None:
+        self.ledger.open(session, generation.plan.origin.step)
 
-    def open(self, session: Any, generation: Generation) -> None:
-        self.ledger.open(session, generation)
+    def _mendable(self, states: Sequence[LedgerState]) -> bool:
+        """Whether training can go on from ps tasks in these states."""
+        return True
 
-    def _compute(self, batch: Batch, after: Sequence[Any] = ()) -> tuple[Contribution, tf.Tensor]:
-        """This worker's contribution, and the seconds from its last read of a ps to having it."""
-        arrivals = self.store.arrivals = []
-        weights = Weights(self.store, after)
-        own = contribute(self.job, weights, batch, leads=not self.lock_step or self.rank == 0)
-        self.store.arrivals = None
-        return own, clock_after(own.tensors()) - tf.reduce_max(arrivals)
+    def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
+        """For each ps, what a step must wait for there before it reads the weights."""
+        return after
 
-    def _commit(self, ticket: tf.Tensor, parts: Sequence[Changes]) -> list[tf.Tensor]:
-        """The ticket if the first ps admitted it, then each ps task's step."""
-        optimizer = self.job.settings.optimizer
-        results: list[tf.Tensor] = []
-        for shard, part in enumerate(parts):
-            inputs = [
-                tensor
-                for change in part.values()
-                for tensor in (
-                    (change.keys, change.values) if isinstance(change, Sparse) else (change,)
-                )
-            ]
-            with self.store.on(shard):
-                # A control edge from another task says only that the tensor exists there.
-                arrived = [tf.identity(tensor) for tensor in (*(results[:1] or [ticket]), *inputs)]
-            passed, step = self.ledger.commit(
-                shard,
-                arrived[0],
-                arrived[1:],
-                lambda step, shard=shard, part=part: self.store.apply(shard, part, optimizer, step),  # type: ignore[misc]
-            )
-            results += [step] if results else [passed, step]
-        return results
-
-    def _step(self, previous: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """One step's fetches, from its loss to its compute time, and its last op on each ps.
-
-        It follows the `previous` tensors here, and each ps task's entry of `after` there.
-        """
+    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
         raise NotImplementedError
 
-    def _batch_after(self, previous: Sequence[Any]) -> Batch:
-        with tf.control_dependencies(previous):
-            return self.next_batch()
+    def _step(self, previous: StepResult | None) -> StepResult:
+        with tf.control_dependencies([previous.compute_secs] if previous else []):
+            batch = self.next_batch()
+        after = self._ready(previous.pushed.reached if previous else [])
+        pull = self.store.pull(after, timed=True)
+        own = compute(self.job, pull, batch, leads=self.replica.leads)
+        compute_secs = clock_after(own.tensors()) - tf.reduce_max(pull.arrivals)
+        return StepResult(batch.stamp.ticket, self._push(own, batch, after), compute_secs)
 
-    def _take(self, session: Any, steps: int, trace: Any) -> tuple[list[list[Any]], float, float]:
-        """Up to `steps` steps: the inner fetches of each, their mean loss, and the time waited."""
+    def _commit(self, loss: tf.Tensor, ticket: tf.Tensor, parts: Sequence[Changes]) -> Pushed:
+        """Applies each ps task's part, once the first ps has admitted the batch."""
+        reached = []
+        for shard, part in enumerate(parts):
+            inputs = [tensor for change in part.values() for tensor in change.tensors()]
+            with self.store.home.on(shard):
+                # A control edge from another task says only that the tensor exists there.
+                own_ticket, *arrived = [tf.identity(tensor) for tensor in (ticket, *inputs)]
+            apply = functools.partial(self.store.apply, shard, part)
+            admitted, step = self.ledger.commit(shard, own_ticket, arrived, apply)
+            ticket = ticket if shard else admitted
+            reached.append(step)
+        return Pushed(loss, ticket, reached)
+
+    def _take(
+        self, session: Session, steps: int, trace: RunMetadata | None
+    ) -> tuple[list[StepResult], float]:
+        """The results of up to `steps` steps, and the seconds that they spent not computing."""
         fetches = self._several if steps >= len(self._several) and trace is None else self._single
         started = time.perf_counter()
-        taken = self._call(session, fetches, trace)
-        waited = time.perf_counter() - started - sum(values[-1] for values in taken)
-        loss = sum(float(values[0]) for values in taken) / len(taken)
-        return [values[1:-1] for values in taken], loss, max(waited, 0.0)
+        taken: list[StepResult] = self._call(session, fetches, trace)
+        return taken, time.perf_counter() - started - sum(step.compute_secs for step in taken)
+
+    def _advanced(self, taken: Sequence[StepResult], waited_secs: float) -> Advance:
+        loss = sum(float(step.pushed.loss) for step in taken) / len(taken)
+        return Advance(self.step, len(taken), loss, max(waited_secs, 0.0))

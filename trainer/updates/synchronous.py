@@ -1,74 +1,80 @@
-"""Workers step together. The ps tasks sum their changes in worker order, and apply them once."""
+"""Workers step together. The ps tasks sum their changes in worker order, and apply them once.
+
+A worker reads weights only on the master's signal, which follows the previous update. So no
+gradient is stale, and the master waits for every worker, so none is dropped.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from trainer.coordination.work import Interrupted
+from trainer.base.graphs import Node, RunMetadata, Session
+from trainer.coordination.cancellable import Interrupted
 from trainer.pipeline.batches import Batch
 from trainer.updates.base import Advance
 from trainer.updates.gradients import Contribution, add, clip
-from trainer.updates.served import Served, Shipment
+from trainer.updates.ledger import LedgerState
+from trainer.updates.packing import PackedChanges
+from trainer.updates.served import Pushed, Served
 
 
-class Synchronous(Served):
-    """A worker reads weights only on the master's signal, which follows the previous update.
-
-    So no gradient is stale, and the master waits for every worker, so none is dropped.
-    """
-
-    queue_batches = 32
-
-    def advance(self, session: Any, steps: int, trace: Any = None) -> Advance:
+class _Synchronous(Served):
+    def advance(self, session: Session, steps: int, trace: RunMetadata | None = None) -> Advance:
         if not steps:
             return Advance(self.step)
-        taken, loss, waited = self._take(session, steps, trace)
+        taken, waited_secs = self._take(session, steps, trace)
         self.step += len(taken)
-        if not self.rank and set(taken[-1]) != {self.step}:
+        if self.replica.leads and set(taken[-1].pushed.reached) != {self.step}:
             raise Interrupted("A ps holds other weights than this task expected.")
-        return Advance(self.step, len(taken), loss, waited)
+        return self._advanced(taken, waited_secs)
 
-    def _step(self, previous: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        return (self._follow if self.rank else self._lead)(self._batch_after(previous), after)
-
-    def _queue(self, kind: str, rank: int, dtype: tf.DType) -> tf.queue.FIFOQueue:
+    def _signals(self, rank: int) -> tf.queue.FIFOQueue:
         # A dead worker's dequeue may still be waiting on the ps, so each generation has its own.
-        return tf.queue.FIFOQueue(1, [dtype], shared_name=f"{kind}_{self.generation_id}_{rank}")
+        return tf.queue.FIFOQueue(1, [tf.bool], shared_name=f"signal_{self.generation_id}_{rank}")
 
-    def _ship(self, own: Contribution, ticket: tf.Tensor) -> list[Shipment]:
+    def _inbox(self, rank: int) -> tf.queue.FIFOQueue:
+        return tf.queue.FIFOQueue(1, [tf.uint8], shared_name=f"inbox_{self.generation_id}_{rank}")
+
+    def _packed(self, own: Contribution, batch: Batch) -> list[PackedChanges]:
+        notes = [batch.stamp.ticket, own.loss]
         parts = self.store.split(own.changes)
-        return [Shipment(self.store, part, [ticket, own.loss], keys=True) for part in parts]
+        return [PackedChanges(part, notes, values_only=False) for part in parts]
 
-    def _follow(self, batch: Batch, after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+
+class SyncFollower(_Synchronous):
+    def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
         signals = []
-        for shard in range(len(self.store.devices)):
-            with self.store.on(shard, after):
-                signals.append(self._queue("signal", self.rank, tf.bool).dequeue())
-        own, computing = self._compute(batch, signals)
-        sent = []
-        for shard, shipment in enumerate(self._ship(own, batch.stamp.ticket)):
-            with self.store.on(shard, signals):
-                sent.append(self._queue("inbox", self.rank, tf.uint8).enqueue(shipment.data))
-        stamp = batch.stamp
-        whole = tf.cast(stamp.all_rows / tf.maximum(stamp.own_rows, 1), tf.float32)
-        return [own.loss * whole, *sent, computing], sent
+        for shard in range(len(self.store.home.devices)):
+            with self.store.home.on(shard, after):
+                signals.append(self._signals(self.replica.rank).dequeue())
+        return signals
 
-    def _lead(self, batch: Batch, after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        own, computing = self._compute(batch, after)
-        totals = []
-        for shard, shipment in enumerate(self._ship(own, batch.stamp.ticket)):
-            with self.store.on(shard, after):
-                parcels = [shipment.data]
-                for rank in range(1, self.workers):
-                    with tf.control_dependencies(
-                        [self._queue("signal", rank, tf.bool).enqueue(True)]
-                    ):
-                        parcels.append(self._queue("inbox", rank, tf.uint8).dequeue())
-                opened = [shipment.open(parcel) for parcel in parcels]
-                totals.append(add([Contribution(loss, part) for part, (_, loss) in opened]))
-                if not shard:
-                    ticket = opened[0][1][0]
-        parts = clip(self.job.settings.optimizer, [t.changes for t in totals], self.store)
-        _, *reached = self._commit(ticket, parts)
-        return [totals[0].loss, *reached, computing], reached
+    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
+        sent, stamp = [], batch.stamp
+        for shard, packed in enumerate(self._packed(own, batch)):
+            with self.store.home.on(shard, after):
+                sent.append(self._inbox(self.replica.rank).enqueue(packed.data))
+        whole = tf.cast(stamp.all_rows / tf.maximum(stamp.own_rows, 1), tf.float32)
+        return Pushed(own.loss * whole, stamp.ticket, sent)
+
+
+class SyncLeader(_Synchronous):
+    def _mendable(self, states: Sequence[LedgerState]) -> bool:
+        """An update that reached only some ps tasks could not be repeated bit for bit."""
+        return len({step for state in states for step in (state.step, state.begun)}) == 1
+
+    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
+        totals, tickets = [], []
+        for shard, packed in enumerate(self._packed(own, batch)):
+            with self.store.home.on(shard, after):
+                sent = [packed.data, *map(self._collect, range(1, self.replica.workers))]
+                received = [packed.unpack(data) for data in sent]
+                totals.append(add([Contribution(loss, part) for part, (_, loss) in received]))
+            _, (ticket, _) = received[0]
+            tickets.append(ticket)
+        parts = clip([total.changes for total in totals], self.store.home.on)
+        return self._commit(totals[0].loss, tickets[0], parts)
+
+    def _collect(self, rank: int) -> tf.Tensor:
+        with tf.control_dependencies([self._signals(rank).enqueue(True)]):
+            return self._inbox(rank).dequeue()

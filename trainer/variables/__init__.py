@@ -1,1 +1,1 @@
-"""Where a model's variables live, and how a step reads them."""
+"""A model's variables: found, packed into groups, sharded, saved and restored."""

@@ -5,7 +5,6 @@ A record is: its length (8 bytes), that length's checksum (4), the data, the dat
 """
 
 import dataclasses
-import gzip
 import re
 import struct
 import zlib
@@ -16,7 +15,7 @@ import google_crc32c
 import numpy as np
 
 from trainer.errors import DataError
-from trainer.sources.files import File, no_rows
+from trainer.sources.files import BAD_PACKING, File, no_rows, unpacked
 
 MAX_RECORD_BYTES = 256 << 20
 SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", ".record")
@@ -30,7 +29,7 @@ _POSSIBLE_HEADER = re.compile(rb".{4}\0{4}(?!\0{4}).{4}", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class RecordBlock:
     """Records of one file. `progress` is the share of the file read so far."""
 
     path: str
@@ -61,11 +60,11 @@ def is_tfrecord(file: File) -> bool:
     with file.open() as raw:
         try:
             return _is_header(_unpacked(raw).read(_HEADER_BYTES))
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+        except BAD_PACKING:
             return False
 
 
-def batches(file: File, damage: Damage) -> Iterator[Batch]:
+def blocks(file: File, damage: Damage) -> Iterator[RecordBlock]:
     """The file's sound records, a few megabytes at a time. Offsets count uncompressed bytes."""
     with file.open() as raw:
         scanner = _Scanner(file.path, _unpacked(raw), damage)
@@ -73,8 +72,8 @@ def batches(file: File, damage: Damage) -> Iterator[Batch]:
             while scanner.fill():
                 records, offsets = scanner.take()
                 if records:
-                    yield Batch(file.path, records, offsets, raw.tell() / file.size)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                    yield RecordBlock(file.path, records, offsets, raw.tell() / file.size)
+        except BAD_PACKING as error:
             raise DataError(
                 f"The compression of {file.path} is corrupt after byte offset {scanner.offset}: "
                 f"{error}. Nothing past that can be read, so copy or write the file again."
@@ -195,11 +194,9 @@ def _unpacked(raw: BinaryIO) -> BinaryIO:
     raw.seek(0)
     if _is_header(head):
         return raw
-    if head[:3] == b"\x1f\x8b\x08":
-        return gzip.GzipFile(fileobj=raw)  # type: ignore[return-value]
     if head[:2] in (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda") and any(head[4:8]):
         return _ZlibStream(raw)  # type: ignore[return-value]
-    return raw
+    return unpacked(raw)
 
 
 class _ZlibStream:

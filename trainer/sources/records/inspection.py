@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from trainer import examples
 from trainer.errors import DataError, suggestion
 from trainer.schema import Feature
-from trainer.sources.records.framing import Batch
+from trainer.sources.records import examples
+from trainer.sources.records.framing import RecordBlock
 
 _SAMPLE_RECORDS = 1000
 _DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string"}
@@ -34,53 +34,53 @@ class Entry:
         return text if self.steps is None else f"{self.steps} steps of {text}"
 
 
-def decode(batch: Batch, index: int) -> Any:
+def decode(block: RecordBlock, index: int) -> tf.train.SequenceExample:
     try:
-        return tf.train.SequenceExample.FromString(batch.records[index])
+        return tf.train.SequenceExample.FromString(block.records[index])
     except DecodeError:
         raise DataError(
-            f"{batch.place(index)} is neither an Example nor a SequenceExample. Read other "
+            f"{block.place(index)} is neither an Example nor a SequenceExample. Read other "
             "kinds of record through DatasetSource."
         ) from None
 
 
-def values(stored: Any) -> Any:
+def values(stored: tf.train.Feature) -> Sequence[Any]:
     """The list inside a tf.train.Feature."""
     kind = stored.WhichOneof("kind")
     return getattr(stored, kind).value if kind else []
 
 
-def entries(batch: Batch, index: int) -> dict[str, Entry]:
-    record = decode(batch, index)
+def entries(block: RecordBlock, index: int) -> dict[str, Entry]:
+    record = decode(block, index)
     found = {name: _entry([stored], None) for name, stored in record.context.feature.items()}
     for name, steps in record.feature_lists.feature_list.items():
         found[name] = _entry(steps.feature, len(steps.feature))
     return dict(sorted(found.items()))
 
 
-def _entry(lists: Any, steps: int | None) -> Entry:
+def _entry(lists: Sequence[tf.train.Feature], steps: int | None) -> Entry:
     dtypes = {_DTYPES.get(stored.WhichOneof("kind")) for stored in lists} - {None}
     dtype = "/".join(sorted(map(str, dtypes))) or None
     sizes = {len(value) for s in lists for value in values(s)} if dtype == "string" else ()
     return Entry(dtype, frozenset(len(values(stored)) for stored in lists), steps, frozenset(sizes))
 
 
-def infer(batch: Batch, names: Collection[str] | None) -> dict[str, Feature]:
-    """The features `names`, or all there are, as a sample of the batch suggests them."""
+def infer(block: RecordBlock, names: Collection[str] | None) -> dict[str, Feature]:
+    """The features `names`, or all there are, as a sample of the block suggests them."""
     seen: dict[str, list[Entry]] = {}
-    for index in range(0, len(batch.records), -(-len(batch.records) // _SAMPLE_RECORDS)):
-        for name, entry in entries(batch, index).items():
+    for index in range(0, len(block.records), -(-len(block.records) // _SAMPLE_RECORDS)):
+        for name, entry in entries(block, index).items():
             if entry.dtype:
                 seen.setdefault(name, []).append(entry)
     for name in names or ():
         if name not in seen:
             raise DataError(
-                f"{batch.place(0)} lacks {name!r}, as do the records after it. Found "
-                f"{_listed(entries(batch, 0))}. Name keys that the records have."
+                f"{block.place(0)} lacks {name!r}, as do the records after it. Found "
+                f"{_listed(entries(block, 0))}. Name keys that the records have."
                 + suggestion(name, seen)
             )
     chosen = sorted(seen) if names is None else names
-    return {name: _feature(batch.path, name, seen[name]) for name in chosen}
+    return {name: _feature(block.path, name, seen[name]) for name in chosen}
 
 
 def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
@@ -97,22 +97,24 @@ def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
 
 
 def explain(
-    batch: Batch, features: Mapping[str, Feature], cause: str, *, optional: bool = False
+    block: RecordBlock, features: Mapping[str, Feature], cause: str, *, optional: bool = False
 ) -> DataError:
-    """The error for a batch that did not parse, naming the first record that does not fit."""
-    for index in range(len(batch.records)):
-        found = entries(batch, index)
+    """The error for a block that did not parse, naming the first record that does not fit."""
+    for index in range(len(block.records)):
+        found = entries(block, index)
         for name, feature in features.items():
             if not (optional and name not in found) and not _fits(found.get(name), feature):
-                return mismatch(batch, index, name, features)
-    return DataError(f"{batch.place(0)} or one soon after, cannot be used: {cause}")
+                return mismatch(block, index, name, features)
+    return DataError(f"{block.place(0)} or one soon after, cannot be used: {cause}")
 
 
-def mismatch(batch: Batch, index: int, name: str, features: Mapping[str, Feature]) -> DataError:
-    found = entries(batch, index)
+def mismatch(
+    block: RecordBlock, index: int, name: str, features: Mapping[str, Feature]
+) -> DataError:
+    found = entries(block, index)
     problem = f"has {name!r} as {found[name]}" if name in found else f"lacks {name!r}"
     return DataError(
-        f"{batch.place(index)} {problem}.\n"
+        f"{block.place(index)} {problem}.\n"
         f"  Expected: {_listed({key: describe(f) for key, f in features.items()})}\n"
         f"  Found: {_listed(found)}\n"
         "Give files that hold the expected keys, or declare the source's `features`: a list "
@@ -143,5 +145,5 @@ def _fits(entry: Entry | None, feature: Feature) -> bool:
     return entry.counts == {count}
 
 
-def _listed(items: Mapping[str, Any]) -> str:
+def _listed(items: Mapping[str, object]) -> str:
     return ", ".join(f"{name}: {item}" for name, item in items.items()) or "no keys"

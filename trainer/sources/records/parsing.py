@@ -1,4 +1,4 @@
-"""Parses batches of records into arrays, several batches at once."""
+"""Parses blocks of records into arrays, several blocks at once."""
 
 import collections
 import concurrent.futures
@@ -9,20 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from trainer import examples
 from trainer.schema import Feature
-from trainer.sources.records import inspection
-from trainer.sources.records.framing import Batch
-from trainer.sources.spool import Chunk, Ragged
-from trainer.sources.spooled import converted
+from trainer.sources.cache.rows import Chunk, Ragged
+from trainer.sources.cached import converted
+from trainer.sources.records import examples, inspection
+from trainer.sources.records.framing import RecordBlock
 
 v1 = tf.compat.v1
 
 
-def parse_batches(
-    batches: Iterable[Batch], features: Mapping[str, Feature]
-) -> Iterator[tuple[Batch, Chunk]]:
-    """Each batch with its parsed features, in order."""
+def parse_blocks(
+    blocks: Iterable[RecordBlock], features: Mapping[str, Feature]
+) -> Iterator[tuple[RecordBlock, Chunk]]:
+    """Each block with its parsed features, in order."""
     threads = min(8, os.cpu_count() or 1)
     parser = _Parser(features)
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
@@ -31,8 +30,8 @@ def parse_batches(
         contextlib.closing(parser.session),
         concurrent.futures.ThreadPoolExecutor(threads, "parse") as pool,
     ):
-        for batch in batches:
-            pending.append(pool.submit(parser.parse, batch))
+        for block in blocks:
+            pending.append(pool.submit(parser.parse, block))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
@@ -55,13 +54,13 @@ class _Parser:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self.session = v1.Session(graph=graph, config=config)
 
-    def parse(self, batch: Batch) -> tuple[Batch, Chunk]:
+    def parse(self, block: RecordBlock) -> tuple[RecordBlock, Chunk]:
         try:
-            feed = {self._serialized: np.array(batch.records, object)}
+            feed = {self._serialized: np.array(block.records, object)}
             parsed = self.session.run(self._fetches, feed)
         except (tf.errors.OpError, UnicodeDecodeError) as error:
-            raise inspection.explain(batch, self._features, str(error).split("\n\n")[0]) from None
-        return batch, {
-            name: converted(parsed[name], feature, f"{name!r} in {batch.path}")
+            raise inspection.explain(block, self._features, str(error).split("\n\n")[0]) from None
+        return block, {
+            name: converted(parsed[name], feature, f"{name!r} in {block.path}")
             for name, feature in self._features.items()
         }

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.encoding import PADDING, RESPELLINGS
+from trainer.features.encoding import PADDING, RESPELLINGS
 
 MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 # Among words these may be values. Among numbers they can only mean that there is none.

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from trainer import encoding
+from trainer.features import encoding
 from trainer.schema import Schema
+from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.files import File
-from trainer.sources.spool import Chunk, Ragged
 from trainer.sources.tables import cells, labels, values
-from trainer.sources.tables.inference import Selector, batches
-from trainer.sources.tables.reading import Batch
+from trainer.sources.tables.inference import Selector, blocks
+from trainer.sources.tables.reading import CellBlock
 
 # No feature has this name, since a column's name is trimmed.
 LABEL = " label"
@@ -23,7 +23,7 @@ _DECODERS = 2
 def decode(
     files: Sequence[File], schema: Schema, is_used: Selector, notes: dict[str, Any]
 ) -> Iterator[Chunk]:
-    """The rows in file order. Batches are encoded in other threads while the next is parsed."""
+    """The rows in file order. Blocks are encoded in other threads while the next is parsed."""
     table = schema.table
     assert table
     encoder = _Encoder(schema)
@@ -37,13 +37,13 @@ def decode(
 
     with ThreadPoolExecutor(_DECODERS, "decoder") as pool:
         position = 0
-        for batch, places in batches(files, table, [*table.inputs, table.label]):
+        for block, places in blocks(files, table, [*table.inputs, table.label]):
             pending.append(
-                pool.submit(encoder.encode, batch, places, is_used(position, len(batch)))
+                pool.submit(encoder.encode, block, places, is_used(position, len(block)))
             )
-            position += len(batch)
-            if skipped := [note for note in batch.file.notes if note.startswith("skipped")]:
-                notes["files"][batch.file.path] = skipped
+            position += len(block)
+            if skipped := [note for note in block.file.notes if note.startswith("skipped")]:
+                notes["files"][block.file.path] = skipped
             if len(pending) > _DECODERS:
                 yield finished()
         while pending:
@@ -57,27 +57,29 @@ class _Encoder:
         words = [column for column in self._table.inputs if column.type in ("category", "list")]
         self._vocabularies = {column.name: encoding.Vocabulary(column) for column in words}
 
-    def encode(self, batch: Batch, places: dict[str, int], used: np.ndarray) -> tuple[Chunk, int]:
+    def encode(
+        self, block: CellBlock, places: dict[str, int], used: np.ndarray
+    ) -> tuple[Chunk, int]:
         """The `used` rows that have a label, and how many had none."""
         table = self._table
-        targets = labels.encode(batch, places[table.label.name], table, self._classes)
+        targets = labels.encode(block, places[table.label.name], table, self._classes)
         kept = used & np.isfinite(targets)
         chunk: dict[str, Any] = {LABEL: targets[kept]}
         for column in table.inputs:
             name, place = column.name, places[column.name]
             if column.type == "category":
-                words, found = cells.distinct_text(batch.columns[place], table.missing)
+                words, found = cells.distinct_text(block.columns[place], table.missing)
                 chunk[name] = self._vocabularies[name].ids(values.fingerprints(words))[found[kept]]
             elif column.type == "list":
-                written = batch.columns[place].filter(kept)
+                written = block.columns[place].filter(kept)
                 words, lengths = cells.lists(written, column.format, table.missing)
                 ids = self._vocabularies[name].ids(values.fingerprints(words))
                 chunk[name] = Ragged(ids, lengths)
             elif column.type == "id":
                 chunk[name] = encoding.encode_ids(
-                    column, values.raw(batch, place, column, table)[kept]
+                    column, values.raw(block, place, column, table)[kept]
                 )
             else:
-                numbers = values.raw(batch, place, column, table)[kept]
+                numbers = values.raw(block, place, column, table)[kept]
                 chunk.update(encoding.encode_numbers(column, numbers))
         return chunk, int(used.sum() - kept.sum())

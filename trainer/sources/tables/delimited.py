@@ -1,12 +1,8 @@
 """CSV, TSV and their kin, in any common encoding and compression."""
 
-import bz2
-import codecs
 import contextlib
-import gzip
 import io
 import itertools
-import lzma
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,21 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from trainer.encoding import PADDING
+from trainer.base.text import open_text
 from trainer.errors import DataError
-from trainer.sources.files import File
+from trainer.features.encoding import PADDING
+from trainer.sources.files import File, unpacked
 from trainer.sources.tables import cells, layout
 from trainer.sources.tables.layout import MAX_ROW_BYTES
-from trainer.sources.tables.reading import BATCH_CELLS, TableFile, decoded, simplest
+from trainer.sources.tables.reading import BLOCK_CELLS, TableFile
 
-_SAMPLE_BYTES = 256 << 10
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SAMPLE_CHARACTERS = 256 << 10
 
 
 class DelimitedTable(TableFile):
@@ -76,25 +66,17 @@ class DelimitedTable(TableFile):
         return "."
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[Any, Callable[[], int]]]:
-        """The file's bytes, unpacked, and a function that says how far the file has been read."""
+    def _open(self) -> Iterator[tuple[io.TextIOWrapper, Callable[[], int]]]:
+        """The file's text, and a function that says how far the file has been read."""
         with self._file.open() as stream:
-            magic = stream.read(8)
-            stream.seek(0)
-            unpack = next((u for start, u in _UNPACKERS.items() if magic.startswith(start)), None)
-            yield unpack(stream) if unpack else stream, stream.tell
+            yield open_text(unpacked(stream), self._options.get("encoding")), stream.tell
 
     def _start(self) -> str:
-        with self._open() as (stream, _):
-            data = stream.read(_SAMPLE_BYTES)
-            if max(data.count(b"\n"), data.count(b"\r")) < 20:
-                data += stream.read(2 * MAX_ROW_BYTES)
-            is_whole = not stream.read(1)
-        self._encoding = self._options.get("encoding") or _wide_encoding(data)
-        if self._encoding:
-            start = codecs.getincrementaldecoder(self._encoding)().decode(data)
-        else:
-            start = "".join(map(decoded, data.splitlines(keepends=True)))
+        with self._open() as (text, _):
+            start = text.read(_SAMPLE_CHARACTERS)
+            if max(start.count("\n"), start.count("\r")) < 20:
+                start += text.read(2 * MAX_ROW_BYTES)
+            is_whole = not text.read(1)
         if re.search("[\x01-\x08]", start[:4096]) and "separator" not in self._options:
             raise DataError(
                 f"{self.path} is not text. Give CSV, TSV or Parquet, or set the separator."
@@ -103,26 +85,21 @@ class DelimitedTable(TableFile):
             start = start[: max(start.rfind("\n"), start.rfind("\r")) + 1]
             if not start:
                 raise self._too_long()
-        return start.removeprefix("\ufeff")
+        return start
 
     def _columns(self) -> Iterator[list[pa.Array]]:
-        with self._open() as (stream, tell):
-            # Latin-1 keeps every byte as it is, for `simplest` to decode a cell at a time.
-            text = io.TextIOWrapper(stream, self._encoding or "latin-1", newline="")
+        with self._open() as (text, tell):
             for _ in range(self._layout.lines):
                 text.readline()
             for columns in (self._loose if self._layout.is_loose else self._strict)(text):
                 self.bytes_read = tell()
-                yield self._without_filler([simplest(c) for c in columns[: len(self.names)]])
-
-    def _bytes(self, text: str) -> bytes:
-        return text.encode("utf-8" if self._encoding else "latin-1").removeprefix(codecs.BOM_UTF8)
+                yield self._without_filler(columns[: len(self.names)])
 
     def _strict(self, text: io.TextIOWrapper) -> Iterator[list[pa.Array]]:
         names = [str(index) for index in range(self._layout.width)]
         misfits = []
 
-        def judge(row: Any) -> str:
+        def judge(row: pyarrow.csv.InvalidRow) -> str:
             if not layout.is_remark(row.text):
                 misfits.append(row)
             return "skip"
@@ -135,11 +112,11 @@ class DelimitedTable(TableFile):
                 delimiter=self._layout.separator, newlines_in_values=True, invalid_row_handler=judge
             ),
             "convert_options": pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.binary())
+                column_types=dict.fromkeys(names, pa.string())
             ),
         }
         line = self._layout.lines
-        for block in self._blocks(text):
+        for block in self._whole_rows(text):
             table = pyarrow.csv.read_csv(pa.py_buffer(block), **settings)
             for row in misfits:
                 offset = max(block.find(row.text.encode()), 0)
@@ -149,22 +126,23 @@ class DelimitedTable(TableFile):
             line += block.count(b"\n")
             yield [column.combine_chunks() for column in table.columns]
 
-    def _blocks(self, text: io.TextIOWrapper) -> Iterator[bytes]:
-        """Whole rows, a few megabytes at a time. Arrow's own streaming reads far ahead."""
+    def _whole_rows(self, text: io.TextIOWrapper) -> Iterator[bytes]:
+        """A few megabytes at a time. Arrow's own streaming reads far ahead."""
         separator = re.escape(self._layout.separator.encode())
         # A quote opens a cell only at the cell's start. Group 1 is empty if it is never closed.
         quoted = re.compile(rb'(?<![^%s\r\n])"(?:[^"]++|"")*+("?)' % separator)
-        while block := self._bytes(text.read(MAX_ROW_BYTES // 2) + self._line(text)):
+        while block := (text.read(MAX_ROW_BYTES // 2) + self._line(text)).encode():
             start = 0
             while b'"' in block and (start := _open_quote(quoted, block, start)) >= 0:
                 if len(block) - start > MAX_ROW_BYTES:
                     raise self._too_long()
                 if not (more := text.read(1 << 16) + self._line(text)):
+                    shown = block[start : start + 60].decode(errors="ignore")
                     raise DataError(
-                        f"{self.path} has a quote that is never closed, at "
-                        f"{decoded(block[start : start + 60])!r}. Close it, or remove it."
+                        f"{self.path} has a quote that is never closed, at {shown!r}. Close it, "
+                        "or remove it."
                     )
-                block += self._bytes(more)
+                block += more.encode()
             yield block
 
     def _line(self, text: io.TextIOWrapper) -> str:
@@ -175,8 +153,7 @@ class DelimitedTable(TableFile):
 
     def _loose(self, text: io.TextIOWrapper) -> Iterator[list[pa.Array]]:
         width, separator = self._layout.width, self._layout.separator
-        lines = (decoded(self._bytes(line)) for line in iter(lambda: self._line(text), ""))
-        reader = layout.rows_of(lines, separator)
+        reader = layout.rows_of(iter(lambda: self._line(text), ""), separator)
 
         def rows() -> Iterator[list[str]]:
             for row in reader:
@@ -186,8 +163,8 @@ class DelimitedTable(TableFile):
                     raise self._misfit(self._layout.lines + reader.line_num, len(row), line)
 
         remaining = rows()
-        while batch := list(itertools.islice(remaining, BATCH_CELLS // (4 * width) + 1)):
-            yield [pa.array(column) for column in zip(*batch, strict=True)]
+        while block := list(itertools.islice(remaining, BLOCK_CELLS // (4 * width) + 1)):
+            yield [pa.array(column) for column in zip(*block, strict=True)]
 
     def _misfit(self, line: int, count: int, text: str) -> DataError:
         return DataError(
@@ -211,14 +188,6 @@ class DelimitedTable(TableFile):
 
 def _open_quote(quoted: re.Pattern[bytes], block: bytes, start: int) -> int:
     return next((match.start() for match in quoted.finditer(block, start) if not match[1]), -1)
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    if found := next((name for bom, name in _BOMS.items() if data.startswith(bom)), None):
-        return found
-    if data[:200].count(0) * 4 > len(data[:200]):
-        return "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
-    return None
 
 
 def _tidy(name: str) -> str:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from trainer.schema import Column, Table
 from trainer.sources.tables import cells, values
-from trainer.sources.tables.reading import Batch
+from trainer.sources.tables.reading import CellBlock
 
 _KEY_NAME = re.compile(r"(?i:(^|[\W_])(id|key|zip|code))$|[a-z]I[dD]$")
 _SAMPLE_ROWS = 2000
@@ -16,9 +16,11 @@ _LIST_SEPARATORS = "|;,"
 UNUSABLE = "a nested type"
 
 
-def guess(batch: Batch, place: int, name: str, given: str | None, table: Table) -> Column | None:
+def guess(
+    block: CellBlock, place: int, name: str, given: str | None, table: Table
+) -> Column | None:
     """None while there has been no value to judge by. `given` is the user's choice of type."""
-    written = batch.columns[place]
+    written = block.columns[place]
     kind = written.type
     if pa.types.is_list(kind):
         is_words = not (
@@ -39,7 +41,7 @@ def guess(batch: Batch, place: int, name: str, given: str | None, table: Table) 
         )
     if pa.types.is_temporal(kind):
         return Column(name=name, type="date", format=cells.DATE_FORMATS[0])
-    found, strays = cells.numbers(words, batch.file.decimal(place), table.missing)
+    found, strays = cells.numbers(words, block.file.decimal(place), table.missing)
     if not given and strays.mean() <= 0.1:
         is_key = _KEY_NAME.search(name) and not (found[np.isfinite(found)] % 1).any()
         return Column(name=name, type="category" if is_key else "number")
@@ -52,7 +54,7 @@ def guess(batch: Batch, place: int, name: str, given: str | None, table: Table) 
         is_dated = has_digits and bool(values.date_formats(sample, table.missing))
     if given or is_dated:
         return Column(
-            name=name, type="date", format=values.date_format(batch.file, place, dated, table)
+            name=name, type="date", format=values.date_format(block.file, place, dated, table)
         )
     separator = _list_separator(words.to_pylist(), False)
     return Column(name=name, type="list" if separator else "category", format=separator)

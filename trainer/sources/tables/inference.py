@@ -13,7 +13,7 @@ from trainer.sources.files import File, no_rows
 from trainer.sources.tables import cells, guessing, labels, values
 from trainer.sources.tables.formats import open_table
 from trainer.sources.tables.layout import plain_name
-from trainer.sources.tables.reading import Batch, TableFile
+from trainer.sources.tables.reading import CellBlock, TableFile
 from trainer.sources.tables.survey import Numbers, Words
 
 _log = logging.getLogger(__name__)
@@ -39,18 +39,18 @@ class Choices:
 Selector = Callable[[int, int], np.ndarray]
 
 
-def batches(
+def blocks(
     files: Sequence[File], table: Table, needed: Sequence[Column]
-) -> Iterator[tuple[Batch, dict[str, int]]]:
-    """Each batch of each file, and the places of the table's columns in it."""
+) -> Iterator[tuple[CellBlock, dict[str, int]]]:
+    """Each block of each file, and the places of the table's columns in it."""
     names = [column.name for column in table.columns] if table.has_header else []
     for file in files:
         opened = open_table(file, table.options, names)
         places = values.locate(opened, table, needed)
-        batch = None
-        for batch in opened.batches():
-            yield batch, places
-        if batch is None:
+        block = None
+        for block in opened.blocks():
+            yield block, places
+        if block is None:
             raise no_rows(file.path)
 
 
@@ -94,19 +94,19 @@ class _Scan:
 
     def run(self, files: Sequence[File], is_used: Selector) -> None:
         outline, position = self._outline, 0
-        for batch, places in batches(files, outline, [*outline.inputs, outline.label]):
-            used = is_used(position, len(batch))
-            position += len(batch)
+        for block, places in blocks(files, outline, [*outline.inputs, outline.label]):
+            used = is_used(position, len(block))
+            position += len(block)
             place = places[outline.label.name]
-            if not labels.is_usable(batch.columns[place]):
+            if not labels.is_usable(block.columns[place]):
                 raise DataError(f"The label {outline.label.name!r} holds lists. Give another.")
-            labelled = self._label.add(batch, place, used)
+            labelled = self._label.add(block, place, used)
             self.unlabelled += int((~labelled).sum())
             used = used & labelled
             self._rows += int(used.sum())
             for name in (column.name for column in outline.inputs):
-                if survey := self._surveys.get(name) or self._begin(batch, places[name], name):
-                    survey.add(batch, places[name], used)
+                if survey := self._surveys.get(name) or self._begin(block, places[name], name):
+                    survey.add(block, places[name], used)
         if not self._rows:
             raise DataError(
                 f"No training row of {files[0].path} has a value in the label column, "
@@ -152,8 +152,8 @@ class _Scan:
         target = Feature(dtype="int64" if classes else "float32")
         return Schema(features=dict(features), label=target, classes=classes, table=table)
 
-    def _begin(self, batch: Batch, place: int, name: str) -> Numbers | Words | None:
-        column = guessing.guess(batch, place, name, self._types.get(name), self._outline)
+    def _begin(self, block: CellBlock, place: int, name: str) -> Numbers | Words | None:
+        column = guessing.guess(block, place, name, self._types.get(name), self._outline)
         if column is None:
             return None
         if column.type == "ignore":

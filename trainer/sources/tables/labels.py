@@ -8,19 +8,19 @@ import pyarrow as pa
 
 from trainer.errors import DataError
 from trainer.schema import Column, Table
-from trainer.sources.spooled import MAX_CLASSES
+from trainer.sources.cached import MAX_CLASSES
 from trainer.sources.tables import cells, values
-from trainer.sources.tables.reading import Batch
+from trainer.sources.tables.reading import CellBlock
 from trainer.sources.tables.survey import Numbers
 
 # A label of whole numbers with more values than this is taken for a quantity.
 _MOST_NUMBERED_CLASSES = 20
 
 
-def class_names(batch: Batch, place: int, table: Table) -> tuple[list[str], np.ndarray]:
+def class_names(block: CellBlock, place: int, table: Table) -> tuple[list[str], np.ndarray]:
     """The distinct labels, respelled and "" for none, and each row's place among them."""
-    words, places = cells.distinct_text(batch.columns[place], table.missing)
-    found, _ = cells.numbers(words, batch.file.decimal(place), table.missing)
+    words, places = cells.distinct_text(block.columns[place], table.missing)
+    found, _ = cells.numbers(words, block.file.decimal(place), table.missing)
     names = [
         _spelled(number) if np.isfinite(number) else word.removesuffix(".") or word
         for word, number in zip(words.to_pylist(), found.tolist(), strict=True)
@@ -36,12 +36,12 @@ class LabelSurvey:
         self._numbers = Numbers(column, table)
         self._counts: collections.Counter[str] | None = collections.Counter()
 
-    def add(self, batch: Batch, place: int, used: np.ndarray) -> np.ndarray:
+    def add(self, block: CellBlock, place: int, used: np.ndarray) -> np.ndarray:
         """Which rows have a label. Rows that are not `used` still count towards the classes."""
-        self._numbers.add(batch, place, used)
+        self._numbers.add(block, place, used)
         if self._task == "regression" or self._counts is None:
-            return np.isfinite(values.numbers(batch, place, self._column, self._table))
-        names, places = class_names(batch, place, self._table)
+            return np.isfinite(values.numbers(block, place, self._column, self._table))
+        names, places = class_names(block, place, self._table)
         for name, count in zip(names, np.bincount(places).tolist(), strict=True):
             self._counts[name] += count
         del self._counts[""]
@@ -73,11 +73,11 @@ class LabelSurvey:
         return self._column, tuple(sorted(counts, key=str if numbers.strays else float))
 
 
-def encode(batch: Batch, place: int, table: Table, classes: Sequence[str] | None) -> np.ndarray:
+def encode(block: CellBlock, place: int, table: Table, classes: Sequence[str] | None) -> np.ndarray:
     """Each row's quantity or class number as a float, and NaN for a row with no label."""
     if classes is None:
-        return values.numbers(batch, place, table.label, table)
-    names, places = class_names(batch, place, table)
+        return values.numbers(block, place, table.label, table)
+    names, places = class_names(block, place, table)
     folded = collections.Counter(name.casefold() for name in classes)
     ids = {n.casefold(): float(i) for i, n in enumerate(classes) if folded[n.casefold()] == 1}
     ids.update({"": np.nan, **{name: float(index) for index, name in enumerate(classes)}})
@@ -85,7 +85,7 @@ def encode(batch: Batch, place: int, table: Table, classes: Sequence[str] | None
     if (unknown := found < 0).any():
         row = int(unknown.argmax())
         raise DataError(
-            f"{batch.place(row)}, has the label {names[places[row]]!r}, which is none of the "
+            f"{block.place(row)}, has the label {names[places[row]]!r}, which is none of the "
             f"training classes {list(classes[:20])}. Correct it, or train on that class too."
         )
     return found

@@ -8,8 +8,8 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from trainer.encoding import PADDING
 from trainer.errors import DataError
+from trainer.features.encoding import PADDING
 from trainer.sources.tables import cells
 
 MAX_ROW_BYTES = 4 << 20

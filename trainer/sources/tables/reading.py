@@ -1,26 +1,23 @@
-"""A table's file as batches of columns, whatever its format."""
+"""A table's file as blocks of columns, whatever its format."""
 
 import contextlib
 import csv
 import dataclasses
-import lzma
 import re
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from trainer.errors import DataError
-from trainer.sources.files import File
+from trainer.sources.files import BAD_PACKING, File
 from trainer.sources.tables.layout import MAX_ROW_BYTES
 
-BATCH_CELLS = 1 << 19
+BLOCK_CELLS = 1 << 19
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class CellBlock:
     """Some rows of a file. `first_row` counts the file's rows of data from 1."""
 
     file: "TableFile"
@@ -49,12 +46,12 @@ class TableFile:
         self._file = file
         self._options = options
 
-    def batches(self) -> Iterator[Batch]:
+    def blocks(self) -> Iterator[CellBlock]:
         row = 1
         with self._errors():
             for columns in self._columns():
                 if len(columns[0]):
-                    yield Batch(self, columns, row)
+                    yield CellBlock(self, columns, row)
                     row += len(columns[0])
 
     def sample(self, column: int) -> list[str]:
@@ -75,7 +72,7 @@ class TableFile:
             raise DataError(
                 f"{self.path} cannot be decoded: {error}. Set TableSource.encoding."
             ) from None
-        except (pa.ArrowException, csv.Error, EOFError, zlib.error, lzma.LZMAError) as error:
+        except (pa.ArrowException, csv.Error, *BAD_PACKING) as error:
             if re.search("straddl|field limit", str(error)):
                 raise self._too_long() from None
             raise DataError(
@@ -87,26 +84,3 @@ class TableFile:
             f"{self.path} has a row of more than {MAX_ROW_BYTES >> 20} MiB, which is the limit. "
             "Look for a quote that is never closed, or shorten the row."
         )
-
-
-def decoded(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def simplest(column: pa.Array) -> pa.Array:
-    """The column in the plainest type that holds it: text as strings, and lists as lists."""
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        return simplest(column.dictionary_decode())
-    if pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return column.cast(pa.list_(kind.value_type))
-    if kind in (pa.binary(), pa.large_binary(), pa.large_string(), pa.string_view(), pa.null()):
-        try:
-            return column.cast(pa.string())
-        except pa.ArrowInvalid:
-            encoded = pc.dictionary_encode(column)
-            return pa.array(map(decoded, encoded.dictionary.to_pylist())).take(encoded.indices)
-    return column

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.base.hashing import scramble
 from trainer.errors import DataError
-from trainer.pipeline.order import scramble
 from trainer.schema import Column, Table
 from trainer.sources.tables import cells, values
-from trainer.sources.tables.reading import Batch
+from trainer.sources.tables.reading import CellBlock
 
 # A number with no more values than this gets a bucket for each.
 _FEW_VALUES = 256
@@ -34,17 +34,17 @@ class Numbers:
         self._mean = self._squares = self._largest = 0.0
         self._ranks, self._sample = np.empty(0, np.uint64), np.empty(0)
 
-    def add(self, batch: Batch, place: int, used: np.ndarray) -> None:
-        found, strays = values.try_numbers(batch, place, self.column, self._table)
+    def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
+        found, strays = values.try_numbers(block, place, self.column, self._table)
         if self.column.type == "id" and (bad := (found % 1 > 0) | (found >= _MOST_IDS)).any():
             raise DataError(
-                f"{batch.place(int(bad.argmax()))}, has {found[bad][0]:g} in {self.column.name!r}. "
+                f"{block.place(int(bad.argmax()))}, has {found[bad][0]:g} in {self.column.name!r}. "
                 f"An id is a whole number below {_MOST_IDS:,}. Make the column a 'category'."
             )
         if strays.any():
             self.strays += int(strays.sum())
             row = int(strays.argmax())
-            self.stray = self.stray or values.stray_error(batch, place, row, self.column)
+            self.stray = self.stray or values.stray_error(block, place, row, self.column)
         found = found[used & (np.abs(found) <= np.finfo(np.float32).max)]
         if len(found):
             self._largest = max(self._largest, found.max())
@@ -77,7 +77,7 @@ class Numbers:
         if self.distinct is not None:
             merged = np.union1d(self.distinct, found)
             self.distinct = merged if len(merged) <= _FEW_VALUES else None
-        # Rows are ranked by position, so the sample does not depend on the size of a batch.
+        # Rows are ranked by position, so the sample does not depend on the size of a block.
         ranks = np.append(self._ranks, scramble(np.arange(self.count, total, dtype=np.uint64), 1))
         kept = np.argpartition(ranks, min(_SAMPLE, len(ranks)) - 1)[:_SAMPLE]
         self._ranks, self._sample = ranks[kept], np.append(self._sample, found)[kept]
@@ -95,8 +95,8 @@ class Words:
         self._counts = pa.table({"value": pa.array([], "string"), "count": pa.array([], "int64")})
         self._smallest = np.empty(0, np.uint64)
 
-    def add(self, batch: Batch, place: int, used: np.ndarray) -> None:
-        written, missing = batch.columns[place].filter(used), self._table.missing
+    def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
+        written, missing = block.columns[place].filter(used), self._table.missing
         if self.column.type == "list":
             written, _ = cells.lists(written, self.column.format, missing)
         words, places = cells.distinct_text(written, missing)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from trainer import encoding
 from trainer.errors import DataError, suggestion
+from trainer.features import encoding
 from trainer.schema import Column, Table
-from trainer.sources.spool import Ragged
+from trainer.sources.cache.rows import Ragged
 from trainer.sources.tables import cells
 from trainer.sources.tables.layout import plain_name
-from trainer.sources.tables.reading import Batch, TableFile
+from trainer.sources.tables.reading import CellBlock, TableFile
 
 
 def names_of(file: TableFile) -> list[str]:
@@ -52,32 +52,32 @@ def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str,
     )
 
 
-def numbers(batch: Batch, place: int, column: Column, table: Table) -> np.ndarray:
+def numbers(block: CellBlock, place: int, column: Column, table: Table) -> np.ndarray:
     """The values of a number, a date, an id or a numeric label."""
-    values, strays = try_numbers(batch, place, column, table)
+    values, strays = try_numbers(block, place, column, table)
     if strays.any():
-        raise stray_error(batch, place, int(strays.argmax()), column)
+        raise stray_error(block, place, int(strays.argmax()), column)
     return values
 
 
 def try_numbers(
-    batch: Batch, place: int, column: Column, table: Table
+    block: CellBlock, place: int, column: Column, table: Table
 ) -> tuple[np.ndarray, np.ndarray]:
     """The values, and which cells hold something else."""
-    written = batch.columns[place]
+    written = block.columns[place]
     try:
         if column.type == "date":
-            pattern = date_format(batch.file, place, column, table)
+            pattern = date_format(block.file, place, column, table)
             return cells.dates(written, pattern, table.missing)
-        return cells.numbers(written, batch.file.decimal(place), table.missing)
+        return cells.numbers(written, block.file.decimal(place), table.missing)
     except pa.ArrowNotImplementedError:
         return np.full(len(written), np.nan), np.ones(len(written), bool)
 
 
-def stray_error(batch: Batch, place: int, row: int, column: Column) -> DataError:
+def stray_error(block: CellBlock, place: int, row: int, column: Column) -> DataError:
     kind = "date" if column.type == "date" else "number"
     return DataError(
-        f"{batch.place(row)}, has {str(batch.columns[place][row].as_py())[:80]!r} in column "
+        f"{block.place(row)}, has {str(block.columns[place][row].as_py())[:80]!r} in column "
         f"{column.name!r}, which is not a {kind}. Correct it, add it to TableSource.missing, or "
         f"train with TableSource.types = {{{column.name!r}: 'category'}}."
     )
@@ -108,15 +108,15 @@ def date_format(file: TableFile, place: int, column: Column, table: Table) -> st
     return file.date_formats[place]
 
 
-def raw(batch: Batch, place: int, column: Column, table: Table) -> np.ndarray:
+def raw(block: CellBlock, place: int, column: Column, table: Table) -> np.ndarray:
     """A column as an export takes it."""
-    written = batch.columns[place]
+    written = block.columns[place]
     if column.type == "category":
         return cells.text(written, table.missing).to_numpy(zero_copy_only=False)
     if column.type == "list":
         values, lengths = cells.lists(written, column.format, table.missing)
         return Ragged(values.to_numpy(zero_copy_only=False), lengths).padded("")
-    found = numbers(batch, place, column, table)
+    found = numbers(block, place, column, table)
     if column.type == "id":
         return np.where(np.abs(found) < 2**62, found, -1).astype(np.int64)
     with np.errstate(over="ignore"):

@@ -1,0 +1,53 @@
+"""Each shard applies each ticket once, whoever sends it and however often."""
+
+import concurrent.futures
+import random
+
+import numpy as np
+import pytest
+
+from trainer.updates.ledger import outstanding
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_repeated_late_and_torn_batches_count_once_and_the_rest_are_known(counting, seed):
+    choose = random.Random(seed)
+    counting.open(step=7)
+    expected = np.zeros((2, 200), int)
+    for turn in range(600):
+        ticket, shards = (
+            min(max(turn // 3 + choose.randint(-9, 9), 0), 199),
+            choose.choice([1, 2, 2]),
+        )
+        for shard in range(shards):
+            # A ticket waits for the one that had its slot before it.
+            if ticket >= 64 and not expected[shard, ticket - 64]:
+                break
+            expected[shard, ticket] = 1
+        counting.commit(ticket, shards)
+    assert (counting.counts() == expected).all()
+    reached, skipped = outstanding(counting.rings())
+    everywhere = expected.min(0)
+    assert reached == np.flatnonzero(everywhere)[-1] + 1
+    assert skipped.tolist() == [ticket for ticket in range(reached) if not everywhere[ticket]]
+    assert counting.ledger.step(counting.session) == 7 + expected.sum(1).min()
+
+
+def test_workers_that_race_for_every_ticket_apply_each_once(counting):
+    counting.open()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        admitted = pool.map(lambda _: all(map(counting.commit, range(200))), range(4))
+    assert all(admitted) and (counting.counts() == 1).all()
+
+
+def test_a_closed_gate_and_a_disowned_ledger_refuse_everything(counting):
+    ledger, session = counting.ledger, counting.session
+    counting.open()
+    ledger.pause(session)
+    assert not counting.commit(0) and not ledger.is_open(session)
+    ledger.resume(session)
+    assert counting.commit(1) and ledger.reserve(session, 5) == 0
+    ledger.disown(session)
+    assert not counting.commit(2) and not ledger.is_open(session)
+    assert [ledger.reserve(session, 5) for _ in range(2)] == [5, 5]
+    assert np.argwhere(counting.counts()).tolist() == [[0, 1], [1, 1]]

@@ -1,0 +1,60 @@
+"""Small pieces of TensorFlow's graph mode that several packages use."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+v1 = tf.compat.v1
+Session: TypeAlias = tf.compat.v1.Session
+ConfigProto: TypeAlias = tf.compat.v1.ConfigProto
+RunMetadata: TypeAlias = tf.compat.v1.RunMetadata
+# Whatever can be waited for, or fetched.
+Node: TypeAlias = tf.Tensor | tf.Operation
+
+
+def scratch_variable(shape: Sequence[int], dtype: tf.DType, name: str) -> tf.Variable:
+    """A variable in no collection, whose initializer nobody runs: it is assigned before use."""
+    with tf.init_scope():
+        return v1.Variable(
+            lambda: tf.zeros(shape, dtype),
+            name=name,
+            dtype=dtype,
+            trainable=False,
+            collections=[],
+            use_resource=True,
+        )
+
+
+def locked(mutex: tf.Tensor, action: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+    """Runs `action`'s ops under a mutex, which a failed or cancelled run also releases."""
+    lock = tf.raw_ops.MutexLock(mutex=mutex)
+    with tf.control_dependencies([lock]):
+        results = action()
+    with tf.control_dependencies(results):
+        unlock = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+    with tf.control_dependencies([unlock]):
+        return [tf.identity(result) for result in results]
+
+
+def clock_after(nodes: Iterable[Node]) -> tf.Tensor:
+    with tf.control_dependencies(list(nodes)):
+        return tf.timestamp()
+
+
+def without_cluster(config: ConfigProto) -> ConfigProto:
+    """The config for a session that has no target."""
+    config = copy.deepcopy(config)
+    del config.device_filters[:]
+    config.experimental.ClearField("collective_group_leader")
+    return config
+
+
+def without_gpus(config: ConfigProto) -> ConfigProto:
+    """The config for a side session that only moves tensors between files and memory."""
+    config = without_cluster(config)
+    config.device_count["GPU"] = 0
+    config.log_device_placement = False
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config

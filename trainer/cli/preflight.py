@@ -1,0 +1,77 @@
+"""Everything that can be checked about a task without training, or touching its run."""
+
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import storage
+from trainer.base.quiet import quiet_tensorflow
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.matching import match
+from trainer.cluster import server
+from trainer.cluster.topology import TaskSpec, Topology
+from trainer.pipeline.plan import Plan, Position
+from trainer.roles.preparation import check_evaluation, open_job
+from trainer.roles.task import TaskRunner
+from trainer.run.job import Job
+from trainer.sources.base import read_rows
+from trainer.updates.modes import OneProcess
+
+
+def inspect(
+    runner: TaskRunner, check_bindings: Callable[[], object], starts_over: bool
+) -> Iterator[tuple[str, str]]:
+    """Yields a subject and a finding for each check that passes. The first to fail raises."""
+    topology, settings, config = runner.topology, runner.settings, runner.config
+    if topology.is_distributed and topology.task.type != "evaluator":
+        server.check_port(topology)
+    shape = f"{len(topology.workers)} training, {len(topology.ps)} ps, {settings.mode}"
+    yield "cluster", f"{topology.name(topology.task)}; {shape}; the master is {topology.master}"
+    towers = runner.towers()
+    threads = f"{config.intra_op_parallelism_threads} intra-op threads"
+    yield "devices", f"{', '.join(tower.removeprefix('/device:') for tower in towers)}; {threads}"
+
+    run_dir = runner.run_dir
+    _check_writable(run_dir.path)
+    record = None if starts_over else run_dir.record()
+    with quiet_tensorflow():
+        job = open_job(Topology(None, TaskSpec("worker")), settings, towers, record)
+        check_evaluation(job)
+        read_rows(settings.train_data, np.arange(min(job.rows, settings.batch_size)), job.schema)
+        held_out = "no" if settings.eval_data is None else f"{len(settings.eval_data):,}"
+        yield "data", f"{job.rows:,} training rows, {held_out} evaluation rows"
+        yield "model", _check_model(job)
+        check_bindings()
+        yield "config", "every binding is used"
+        position = Position()
+        if record:
+            checkpoint = Catalog(run_dir.path, config).require_newest()
+            checkpoint.check_fits(job.inventory.specs)
+            position = checkpoint.position
+        elif settings.warm_start:
+            match(settings.warm_start, job.inventory.specs, config)
+    plan = Plan(position, job.rows, settings.batch_size, settings.goal)
+    yield "storage", f"{run_dir.path} is writable; steps {position.step:,} to {plan.last_step:,}"
+
+
+def _check_model(job: Job) -> str:
+    with tf.Graph().as_default():
+        OneProcess(job.topology).build(job, 0)
+    specs = job.inventory.specs
+    tables = sum(spec.is_embedding for spec in specs)
+    values = sum(math.prod(spec.shape) for spec in specs)
+    return f"{len(specs)} variables, {tables} of them tables, with {values:,} values"
+
+
+def _check_writable(path: str) -> None:
+    folder = path
+    while storage.is_local(folder) and not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    probe = os.path.join(folder, f".check-{uuid.uuid4().hex[:8]}")
+    with storage.writing(path):
+        storage.write_text(probe, "", durable=False)
+        storage.remove(probe)

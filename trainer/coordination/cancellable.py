@@ -1,0 +1,58 @@
+"""Work in a thread that can be walked away from, because TensorFlow may never return."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from trainer.base.graphs import Session
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """This stretch of work cannot go on, though the job can. The message says why."""
+
+
+class CancellableThread(Generic[T]):
+    """Runs `action(thread)`. The action calls `check` before anything that others could see."""
+
+    def __init__(self, name: str, action: Callable[["CancellableThread[T]"], T]) -> None:
+        self.done = threading.Event()
+        self.error: BaseException | None = None
+        self._cancelled = False
+        self._session: Session | None = None
+        threading.Thread(target=self._run, args=(action,), name=name, daemon=True).start()
+
+    def result(self) -> T:
+        if self.error:
+            raise self.error
+        return self._value
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Interrupted("The work was given up.")
+
+    def use(self, session: Session) -> None:
+        """Names the session to close on `cancel`, which ends most calls that are waiting."""
+        self._session = session
+        self.check()
+
+    def cancel(self) -> None:
+        if not self._cancelled and not self.done.is_set():
+            self._cancelled = True
+            threading.Thread(target=self._close, name="closer", daemon=True).start()
+
+    def _close(self) -> None:
+        with contextlib.suppress(Exception):
+            if session := self._session:
+                session.close()
+
+    def _run(self, action: Callable[["CancellableThread[T]"], T]) -> None:
+        try:
+            self._value = action(self)
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._session = None
+            self.done.set()

@@ -1,0 +1,207 @@
+"""A task's presence in a job: its claim, its heartbeat, its signals and its waits."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from trainer.base import storage
+from trainer.cluster.restarts import check_restarts
+from trainer.cluster.topology import TaskSpec, Topology
+from trainer.coordination import claim
+from trainer.coordination.cancellable import CancellableThread, Interrupted
+from trainer.coordination.heartbeat import (
+    Beat,
+    Heartbeat,
+    TaskState,
+    period_secs,
+    read_beat,
+    read_beats,
+)
+from trainer.coordination.peers import Peers
+from trainer.coordination.verdicts import Verdicts
+from trainer.errors import PeerLost, Stopped, TrainerError
+from trainer.run.directory import RunDir
+from trainer.run.settings import Invocation, Settings
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+_FIRST_NOTICE_SECS = 2.0
+_NOTICE_SECS = 10.0
+# How long a peer may take to get ready while it is alive, as when it decodes a large data set.
+_BUSY_PEER_SECS = 6 * 3600.0
+_STOP_SECS = 8.0
+_STOP_WHILE_SAVING_SECS = 600.0
+
+
+class Finished(Exception):
+    """The master has finished the job."""
+
+
+class TaskPresence:
+    """Every method but `heartbeat`'s belongs to the thread that runs the task."""
+
+    heartbeat: Heartbeat
+    verdicts: Verdicts
+    peers: Peers
+
+    def __init__(
+        self, topology: Topology, settings: Settings, run_dir: RunDir, invocation: Invocation
+    ) -> None:
+        self.topology = topology
+        self.settings = settings
+        self.run_dir = run_dir
+        self.invocation = invocation
+        self.signal = 0
+        self._signalled = 0.0
+        self._tick_secs = period_secs(run_dir) * 0.4
+
+    @contextlib.contextmanager
+    def present(self, probed: Sequence[TaskSpec], followed: Sequence[TaskSpec]) -> Iterator[None]:
+        """Joins the job. An error that a restart would not cure is passed on to every task."""
+        topology = self.topology
+        name = "master" if topology.is_master else str(topology.task)
+        with self._catching_signals(), claim.lock(self.run_dir, name) as locked:
+            with storage.writing(self.run_dir.path):
+                self._enter(locked)
+            patience = self.settings.peer_timeout_secs
+            self.peers = Peers(topology, self.run_dir, patience, probed, followed)
+            code = 0
+            try:
+                check_restarts(self.invocation.environ, topology.task)
+                yield
+            except Finished:
+                pass
+            except BaseException as error:
+                code = getattr(error, "exit_code", 1)
+                if code < 128:
+                    own = isinstance(error, TrainerError)
+                    self.verdicts.fail(code, str(error) if own else repr(error))
+                raise
+            finally:
+                self.peers.close()
+                self.heartbeat.end(code)
+
+    def tick(self) -> None:
+        """Reads the news. Raises when the job has failed or, off the master, finished."""
+        if not self.topology.is_master and self.verdicts.finished_step() is not None:
+            raise Finished
+        self.verdicts.check_failure()
+        self.peers.refresh()
+        self.peers.check_shared()
+
+    def pause(self) -> None:
+        time.sleep(self._tick_secs)
+        self.tick()
+
+    def wait_for(self, missing: Callable[[], Mapping[TaskSpec, str]]) -> None:
+        """Waits until nobody is `missing`, which gives the reason for each task that is."""
+        began = all_alive = time.monotonic()
+        notice = began + _FIRST_NOTICE_SECS
+        self.tick()
+        while reasons := missing():
+            if self.signal:
+                raise self.stopped()
+            now = time.monotonic()
+            if not any(self.peers.problem(task) for task in reasons):
+                all_alive = now
+            text = "; ".join(f"{self.topology.name(t)}, which {why}" for t, why in reasons.items())
+            limit = self.settings.startup_timeout_secs
+            if now - all_alive > limit or now - began > limit + _BUSY_PEER_SECS:
+                message = f"Gave up after {now - began:.0f} s of waiting for {text}."
+                self.verdicts.check_old_failure(message)
+                raise PeerLost(f"{message} Start it, or raise Trainer.startup_timeout_secs.")
+            if now > notice:
+                _log.info("Waiting for %s.", text)
+                notice = now + _NOTICE_SECS
+            self.pause()
+
+    def absent(self, tasks: Sequence[TaskSpec]) -> dict[TaskSpec, str]:
+        return {task: problem for task in tasks if (problem := self.peers.problem(task))}
+
+    def supervise(
+        self,
+        work: CancellableThread[T],
+        trouble: Callable[[], str | None] = lambda: None,
+        linger: Callable[[], bool] = lambda: False,
+    ) -> T:
+        """Waits for work, and gives it up on `trouble`, or on a signal unless told to `linger`."""
+        try:
+            while not work.done.wait(self._tick_secs):
+                self.tick()
+                if reason := trouble():
+                    raise Interrupted(reason)
+                if self.signal and not linger():
+                    raise self.stopped()
+            return work.result()
+        finally:
+            work.cancel()
+
+    def may_linger(self, saving: bool) -> bool:
+        """Whether there is still time, after a signal, to wait for a last checkpoint."""
+        limit = _STOP_WHILE_SAVING_SECS if saving else _STOP_SECS
+        return time.monotonic() - self._signalled < limit
+
+    def master_needs_me(self) -> bool:
+        """After a signal: asks the master to save, and says whether to stay for that."""
+        if not self.heartbeat.beat.leaving:
+            self.heartbeat.announce(leaving=True)
+        master = self.peers.beat(self.topology.master)
+        return bool(master and master.generation) and self.may_linger(
+            saving=master is not None and master.state == TaskState.SAVING
+        )
+
+    def stopped(self, detail: str = "") -> Stopped:
+        name = signal.Signals(self.signal).name
+        return Stopped(f"Stopped by {name}{detail}. Run the same command to resume.", self.signal)
+
+    def _enter(self, locked: bool) -> None:
+        topology, run_dir = self.topology, self.run_dir
+        run_dir.check_format()
+        task = str(topology.task)
+        rivals = [
+            beat
+            for beat in read_beats(run_dir)
+            if (beat.task == task and not locked)
+            or not (beat.task.startswith("evaluator") or topology.shares_job(beat.cluster))
+        ]
+        claim.refuse_if_alive(run_dir, rivals)
+        previous = read_beat(run_dir, task)
+        self.verdicts = Verdicts(topology, self.settings.ending, run_dir, self.invocation, previous)
+        counted = previous and not self.verdicts.starts_over
+        first = Beat(
+            task=task,
+            cluster=topology.identity,
+            is_master=topology.is_master,
+            incarnation=uuid.uuid4().hex,
+            pid=os.getpid(),
+            train_dir=run_dir.path,
+            patience=self.settings.peer_timeout_secs,
+            restarts=previous.restarts + (not previous.ended_for_good)
+            if previous and counted
+            else 0,
+        )
+        self.heartbeat = Heartbeat(run_dir, first)
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def catch(number: int, frame: object) -> None:
+            if self.signal == number == signal.SIGINT and time.monotonic() - self._signalled > 1:
+                raise Stopped("Stopped by a second SIGINT, without waiting to save.", number)
+            if not self.signal:
+                self.signal, self._signalled = number, time.monotonic()
+
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        before = {number: signal.signal(number, catch) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

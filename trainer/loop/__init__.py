@@ -1,0 +1,1 @@
+"""The step loop, the sessions that it runs in, and its observers."""

@@ -1,0 +1,50 @@
+"""Reports steps to the heartbeat, and to the user's hooks."""
+
+import functools
+from collections.abc import Callable
+
+from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.presence import TaskPresence
+from trainer.hooks import Report
+from trainer.loop.steps import Every, Observer, Tick
+from trainer.updates.base import Updates
+
+
+class StepHooks(Observer):
+    """`check` raises once the generation is given up, and `stop` ends the job at a step."""
+
+    def __init__(
+        self,
+        presence: TaskPresence,
+        updates: Updates,
+        check: Callable[[], None],
+        stop: Callable[[int], None],
+    ) -> None:
+        self._presence = presence
+        self._updates = updates
+        self._check = check
+        self._stop = stop
+        self._hooks = [
+            (hook, Every(updates.step, getattr(hook, "every_steps", 1), None))
+            for hook in presence.settings.hooks_with("after_step")
+        ]
+
+    def limit(self, step: int) -> int | None:
+        return min((every.next_step or 0 for _, every in self._hooks), default=None)
+
+    def after(self, tick: Tick) -> None:
+        self._check()
+        if not tick.batches:
+            return
+        self._presence.heartbeat.note(state=TaskState.TRAINING, step=tick.step)
+        for hook, every in self._hooks:
+            if every.is_due(tick.step):
+                every.restart(tick.step)
+                report = Report(
+                    step=tick.step,
+                    examples=self._updates.examples(tick.step),
+                    loss=tick.loss,
+                    is_master=self._presence.topology.is_master,
+                    on_stop=functools.partial(self._stop, tick.step),
+                )
+                hook.after_step(report)

@@ -1,0 +1,116 @@
+"""What the master tells TensorBoard while it trains."""
+
+import math
+import time
+
+import tensorflow as tf
+
+from trainer.base.graphs import Session
+from trainer.loop.accounts import Accounts
+from trainer.loop.steps import Every, Observer, Tick
+from trainer.run.events import Events
+from trainer.updates.base import Updates
+
+v1 = tf.compat.v1
+_SAMPLES = 8
+_FLUSH_SECS = 2.0
+
+
+class SummaryOps:
+    """The ops behind the summaries. Build them before the graph is finalized."""
+
+    def __init__(self, updates: Updates) -> None:
+        self._optimizer = updates.job.settings.optimizer
+        self._step = v1.placeholder(tf.int64, [])
+        self._rate = self._optimizer.rate_at(self._step)
+        batch = updates.peek_batch()
+        self.images, self.rows = [], {}
+        with v1.get_default_graph().name_scope(None):
+            for name, values in batch.features.items():
+                if (images := _as_images(name, values[:_SAMPLES])) is not None:
+                    self.images.append(v1.summary.image(f"input/{name}", images, _SAMPLES, []))
+                else:
+                    self.rows[name] = values[:_SAMPLES]
+        if batch.labels is not None:
+            self.rows["(label)"] = batch.labels[:_SAMPLES]
+
+    def learning_rate(self, session: Session, step: int) -> float:
+        rate = self._optimizer.learning_rate
+        return float(session.run(self._rate, {self._step: step}) if callable(rate) else rate)
+
+
+class Summaries(Observer):
+    def __init__(
+        self,
+        updates: Updates,
+        ops: SummaryOps,
+        session: Session,
+        events: Events,
+        accounts: Accounts,
+    ) -> None:
+        self._updates = updates
+        self._ops = ops
+        self._session = session
+        self._events = events
+        self._accounts = accounts
+        self._every = Every(updates.step, updates.job.settings.summary_steps, None)
+        self._flushes = Every(updates.step, None, _FLUSH_SECS)
+        self._sampled = False
+        self._begin(updates.step)
+
+    def limit(self, step: int) -> int | None:
+        return self._every.next_step
+
+    def before(self, step: int) -> None:
+        if self._sampled:
+            return
+        self._sampled = True
+        images, rows = self._session.run([self._ops.images, self._ops.rows])
+        for summary in images:
+            self._events.summary(step + 1, summary)
+        lines = (f"{name}: {' '.join(str(values).split())[:400]}" for name, values in rows.items())
+        self._events.text(step + 1, "input/sample", "\n".join(lines))
+
+    def after(self, tick: Tick) -> None:
+        feeder = self._updates.feeder
+        self._batches += tick.batches
+        self._loss += tick.loss * tick.batches
+        self._starved += tick.input_secs
+        self._fill += tick.batches * max(feeder.ready, 0) / feeder.capacity
+        due = self._every.is_due(tick.step) or tick.step >= self._updates.plan.last_step
+        if due and self._batches and tick.step > self._step:
+            secs = time.monotonic() - self._time
+            examples = self._updates.examples(tick.step) - self._updates.examples(self._step)
+            scalars = {
+                "loss": self._loss / self._batches,
+                "learning_rate": self._ops.learning_rate(self._session, tick.step - 1),
+                "examples_per_second": examples / secs,
+                "input/queue_fill": self._fill / self._batches,
+                "input/wait_fraction": self._starved / secs,
+                **{f"faults/{name}": value for name, value in self._accounts.faults().items()},
+            }
+            self._events.scalars(tick.step, scalars)
+            self._every.restart(tick.step)
+            self._begin(tick.step)
+        if self._flushes.is_due(tick.step):
+            self._flushes.restart(tick.step)
+            self._events.flush()
+
+    def _begin(self, step: int) -> None:
+        self._step, self._time = step, time.monotonic()
+        self._batches, self._loss, self._starved, self._fill = 0, 0.0, 0.0, 0.0
+
+
+def _as_images(name: str, values: tf.Tensor) -> tf.Tensor | None:
+    shape = values.shape[1:]
+    if not shape.is_fully_defined() or not (values.dtype.is_floating or values.dtype == tf.uint8):
+        return None
+    sizes = shape.as_list()
+    if len(sizes) == 1 and ("pixel" in name.lower() or "image" in name.lower()):
+        side = math.isqrt(sizes[0])
+        sizes = [side, side] if side * side == sizes[0] else sizes
+    sizes += [1] * (len(sizes) == 2)
+    if len(sizes) != 3 or sizes[2] not in (1, 3, 4) or not all(sizes):
+        return None
+    images = tf.reshape(values, [-1, *sizes])
+    return images if images.dtype == tf.uint8 else tf.cast(images, tf.float32)

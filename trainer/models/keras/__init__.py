@@ -1,0 +1,1 @@
+"""What KerasModel is made of. Importing any of it loads Keras."""

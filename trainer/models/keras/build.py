@@ -1,0 +1,242 @@
+"""Builds a Keras model outside the training graph, and gives its weights names that never vary."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import inspect
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import tf_private
+from trainer.base.hashing import stable_seed
+from trainer.errors import ConfigError, TrainerError, suggestion
+from trainer.models.keras import private
+from trainer.schema import LENGTH_SUFFIX, Schema
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """`initial` is an array, or a Keras initializer that has not been run."""
+
+    name: str
+    variable: keras.Variable
+    initial: np.ndarray | keras.Initializer
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """The contents of a lookup layer's table."""
+
+    keys: np.ndarray
+    values: np.ndarray
+    default: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Built:
+    """`inputs` is the model's structure of inputs, with a feature's name at each place.
+
+    `captured` lists what layers hold that only eager mode can read: (layer, attribute, value).
+    """
+
+    model: keras.Layer
+    inputs: Any
+    weights: list[Weight]
+    captured: list[tuple[keras.Layer, str, np.ndarray | Vocabulary]]
+    global_seeds: keras.random.SeedGenerator
+
+    def output_names(self, count: int) -> list[str]:
+        names = getattr(self.model, "output_names", None) or []
+        if len(names) != count:
+            return [f"output_{index}" for index in range(count)]
+        layers = self.model.layers
+        stable = dict(zip((layer.name for layer in layers), _stable_names(layers), strict=True))
+        return _numbered([stable.get(name, "output") for name in names])
+
+
+def eagerly(function: Callable[[], T]) -> T:
+    """Runs `function` in eager mode: a new thread has no graph, and Keras's state is per thread."""
+    policy = keras.config.dtype_policy()
+
+    def run() -> T:
+        keras.config.set_dtype_policy(policy)
+        return function()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def build(model: keras.Layer, features: Sequence[str] | None, schema: Schema, seed: int) -> Built:
+    if keras.backend.backend() != "tensorflow":
+        raise ConfigError(
+            f"Keras is using its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow."
+        )
+
+    def attempt(deferred: bool) -> Built:
+        with _seeded(stable_seed(seed, "keras")):
+            return eagerly(lambda: _build(model, features, schema, deferred))
+
+    if isinstance(model, keras.Layer):
+        return attempt(deferred=False)
+    try:
+        return attempt(deferred=True)
+    except TrainerError:
+        raise
+    except Exception:
+        # Some functions need real variables. One that is simply wrong now fails again.
+        pass
+    return attempt(deferred=False)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras's initializers draw their seeds from Python's generator."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _build(
+    model: keras.Layer, features: Sequence[str] | None, schema: Schema, deferred: bool
+) -> Built:
+    # Inside this scope Keras allocates no weights, so a worker never holds a sharded table.
+    scope = keras.StatelessScope(initialize_variables=False)
+    with scope if deferred else contextlib.nullcontext():
+        if not isinstance(model, keras.Layer):
+            wants_schema = "schema" in inspect.signature(model).parameters
+            model = model(schema=schema) if wants_schema else model()
+        if not isinstance(model, keras.Layer):
+            raise ConfigError(
+                f"KerasModel's function returned {model!r}. Return a Keras 3 model from it."
+            )
+        inputs = _choose_inputs(model, features, schema)
+        if not all(layer.built for layer in private.all_layers(model)):
+            model(keras.tree.map_structure(lambda name: _symbol(name, schema), inputs))
+    weights = [
+        Weight(name, variable, _initial(variable, scope.get_current_value(variable)))
+        for name, variable in _named_weights(model, "", set())
+    ]
+    with keras.StatelessScope(initialize_variables=False):
+        global_seeds = keras.random.SeedGenerator(0)
+    return Built(model, inputs, weights, list(_captured(model)), global_seeds)
+
+
+def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Schema) -> Any:
+    lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
+    available = [name for name in schema.features if name not in lengths]
+    declared = _declared_inputs(model)
+    if declared is None:
+        names = list(chosen or (available if len(available) == 1 else schema.features))
+        inputs = names[0] if len(names) == 1 else {name: name for name in names}
+    else:
+        keyed = isinstance(declared, dict) and not any(map(keras.tree.is_nested, declared.values()))
+        names = list(declared) if keyed else [x.name for x in keras.tree.flatten(declared)]
+        if chosen and len(chosen) != len(names):
+            raise ConfigError(
+                f"KerasModel.features names {len(chosen)} features, and the model has "
+                f"{len(names)} inputs. Name one feature for each input."
+            )
+        names = list(chosen or (available if len(names) == len(available) == 1 else names))
+        if keyed:
+            inputs = dict(zip(declared, names, strict=True))
+        else:
+            inputs = keras.tree.pack_sequence_as(declared, names)
+    for name in names:
+        if name not in schema.features:
+            raise ConfigError(
+                f"The Keras model's input {name!r} is none of the data's features: "
+                f"{list(schema.features)}. Name each keras.Input after its feature, or set "
+                f"KerasModel.features.{suggestion(name, schema.features)}"
+            )
+    return inputs
+
+
+def _declared_inputs(model: keras.Layer) -> Any:
+    """The structure of a Functional or Sequential model's inputs; None for other models."""
+    functional = private.functional(model)
+    return functional.input if isinstance(functional, keras.Function) else None
+
+
+def _symbol(name: str, schema: Schema) -> keras.KerasTensor:
+    feature = schema.features[name]
+    return keras.KerasTensor((None, *feature.shape), feature.dtype)
+
+
+def _initial(
+    variable: keras.Variable, assigned: tf.Tensor | None
+) -> np.ndarray | keras.Initializer:
+    if assigned is not None:
+        return assigned.numpy()
+    if isinstance(initializer := private.pending_initializer(variable), keras.Initializer):
+        return initializer
+    return variable.numpy()
+
+
+def _named_weights(
+    layer: keras.Layer, prefix: str, seen: set[int]
+) -> Iterator[tuple[str, keras.Variable]]:
+    own = _unseen(private.own_weights(layer), seen)
+    children = _unseen(private.child_layers(layer), seen)
+    names = _stable_names([*own, *children])
+    for name, variable in zip(names, own, strict=False):
+        yield prefix + name, variable
+    for name, child in zip(names[len(own) :], children, strict=True):
+        yield from _named_weights(child, f"{prefix}{name}/", seen)
+
+
+def _unseen(items: Sequence[T], seen: set[int]) -> list[T]:
+    fresh = {id(item): item for item in items if id(item) not in seen}
+    seen.update(fresh)
+    return list(fresh.values())
+
+
+def _stable_names(items: Sequence[keras.Layer | keras.Variable]) -> list[str]:
+    """Keras numbers automatic names across the process. These count from the first of `items`."""
+    names = []
+    for item in items:
+        stem = re.sub(r"_\d+$", "", item.name)
+        automatic = stem.replace("_", "") == type(item).__name__.replace("_", "").lower()
+        names.append(re.sub(r"[^A-Za-z0-9_.-]", "_", stem if automatic else item.name).lstrip("_-"))
+    return _numbered(names)
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    unique: dict[str, None] = {}
+    for name in names:
+        candidate = name
+        while not candidate or candidate in unique:
+            counts[name] += 1
+            candidate = f"{name or 'layer'}_{counts[name]}"
+        unique[candidate] = None
+    return list(unique)
+
+
+def _captured(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, np.ndarray | Vocabulary]]:
+    for layer in private.all_layers(model):
+        for attribute, value in vars(layer).items():
+            if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
+                yield layer, attribute, np.asarray(value.numpy(), _numpy_type(value))
+            elif isinstance(value, tf.lookup.StaticHashTable):
+                keys, values = (tensor.numpy() for tensor in value.export())
+                order = np.argsort(keys)
+                default = tf_private.default_value(value)
+                yield layer, attribute, Vocabulary(keys[order], values[order], default)
+
+
+def _numpy_type(tensor: tf.Tensor) -> type:
+    return object if tensor.dtype == tf.string else tensor.dtype.as_numpy_dtype

@@ -1,1 +1,0 @@
-"""What a run tells people: progress lines, TensorBoard events, timelines and accounts."""

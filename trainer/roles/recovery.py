@@ -1,0 +1,88 @@
+"""Runs work that a peer's fault may interrupt, and judges how it ended."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from trainer.coordination.cancellable import CancellableThread, Interrupted
+from trainer.coordination.presence import TaskPresence
+from trainer.errors import PeerLost, TrainerError
+from trainer.updates.modes import Mode
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+# A call can fail a moment before a heartbeat or a probe shows which peer is gone.
+_DIAGNOSIS_SECS = 2.0
+_MOST_FRUITLESS_ATTEMPTS = 20
+_LOST_PEER_ERRORS = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+)
+
+
+class FaultRecovery:
+    """It also bounds how often a task may recover without taking a step."""
+
+    def __init__(self, presence: TaskPresence, mode: Mode) -> None:
+        self._presence = presence
+        self._mode = mode
+        self._last: CancellableThread[Any] | None = None
+        self._fruitless = 0
+        self._step: int | None = None
+
+    def attempt(
+        self,
+        action: Callable[[CancellableThread[T]], T],
+        trouble: Callable[[], str | None] = lambda: None,
+        linger: Callable[[], bool] = lambda: False,
+    ) -> T:
+        if self._last:
+            # Calls that were stuck on a peer end soon after it is back.
+            self._last.done.wait(_DIAGNOSIS_SECS)
+        self._last = work = CancellableThread("attempt", action)
+        try:
+            return self._presence.supervise(work, trouble, linger)
+        except tf.errors.OpError as error:
+            raise self._diagnose(error, trouble) from None
+
+    def recover(self, reason: Interrupted) -> None:
+        """Returns if this process can try again."""
+        presence = self._presence
+        if presence.signal:
+            raise presence.stopped()
+        step = presence.heartbeat.beat.step
+        self._fruitless, self._step = (self._fruitless + 1) * (step == self._step), step
+        self._mode.check_can_recover(str(reason))
+        if self._fruitless > _MOST_FRUITLESS_ATTEMPTS:
+            raise PeerLost.restart(str(reason))
+        _log.warning("%s Recovering.", reason)
+
+    def _diagnose(self, error: tf.errors.OpError, trouble: Callable[[], str | None]) -> Exception:
+        if not self._presence.topology.is_distributed:
+            return _failure(error)
+        deadline = time.monotonic() + _DIAGNOSIS_SECS
+        while time.monotonic() < deadline:
+            self._presence.pause()
+            if reason := trouble():
+                return Interrupted(reason)
+        if isinstance(error, _LOST_PEER_ERRORS):
+            return Interrupted(f"A call to another task failed: {_gist(error)}.")
+        return _failure(error)
+
+
+def _failure(error: tf.errors.OpError) -> TrainerError:
+    return TrainerError(f"TensorFlow raised {type(error).__name__}: {_gist(error)}")
+
+
+def _gist(error: tf.errors.OpError) -> str:
+    """The message, without the stack at which the op was built."""
+    text = re.sub(r"(?s)^.*?Detected at node.*?\nNode: '[^\n]*'\n", "", error.message)
+    text = re.split(r"\n\s*(?:Original stack trace|Additional GRPC error)", text)[0]
+    return " ".join(text.replace("Graph execution error:", "").split())

@@ -1,0 +1,77 @@
+"""Brings one task into its job, and hands it to its role."""
+
+import dataclasses
+import logging
+
+from trainer.base.graphs import ConfigProto
+from trainer.base.quiet import quiet_tensorflow
+from trainer.cluster import server
+from trainer.cluster.topology import EVALUATOR, Topology, device_of
+from trainer.coordination.presence import TaskPresence
+from trainer.errors import ConfigError, TrainerError
+from trainer.result import Result
+from trainer.roles import evaluator, ps
+from trainer.roles.master import Master
+from trainer.roles.runtime import Runtime
+from trainer.roles.worker import Worker
+from trainer.run.directory import RunDir
+from trainer.run.progress import log_to_stderr
+from trainer.run.settings import Invocation, Settings
+from trainer.updates.modes import Mode
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskRunner:
+    topology: Topology
+    settings: Settings
+    mode: Mode
+    config: ConfigProto
+    run_dir: RunDir
+
+    def run(self, invocation: Invocation) -> Result:
+        log_to_stderr()
+        topology, task = self.topology, self.topology.task
+        presence = TaskPresence(topology, self.settings, self.run_dir, invocation)
+        is_worker = task in topology.workers
+        probed = self.mode.needs() if is_worker else [topology.master] * (task.type == "ps")
+        followed = [*topology.workers[1:], EVALUATOR] if topology.is_master else [topology.master]
+        with quiet_tensorflow(), presence.present(probed, followed):
+            if not topology.is_master and presence.verdicts.finished_step() is not None:
+                _log.info("The job is already finished, so %s has nothing to do.", task)
+            else:
+                self._play(presence)
+        result = self.run_dir.result()
+        if result is None:
+            raise TrainerError(f"The job finished, but {self.run_dir.result_file.path} is gone.")
+        return result
+
+    def towers(self) -> list[str]:
+        """The devices that this task computes on."""
+        gpus = self.settings.devices.count_gpus(self.topology.task.type, self.config)
+        kind, count = ("GPU", gpus) if gpus else ("CPU", self.config.device_count.get("CPU", 1))
+        towers = self.settings.towers or max(gpus, 1)
+        if towers > count and self.topology.task in self.topology.workers:
+            raise ConfigError(
+                f"Trainer.towers is {towers}, but this task has {count} {kind} devices. Lower it, "
+                "or give the task more."
+            )
+        return [f"/device:{kind}:{index}" for index in range(towers)]
+
+    def _play(self, presence: TaskPresence) -> None:
+        topology, task = self.topology, self.topology.task
+        serves = topology.is_distributed and task != EVALUATOR
+        prefix = device_of(task) if serves else ""
+        towers = [prefix + device for device in self.towers()]
+        target = server.start(topology, self.config) if serves else ""
+        presence.heartbeat.announce(serving=True)
+        runtime = Runtime(self.mode, self.config, target, prefix + "/device:CPU:0", towers)
+        if topology.is_master:
+            Master(presence, runtime).run()
+        elif task.type == "ps":
+            ps.serve(presence)
+        elif task == EVALUATOR:
+            evaluator.follow(presence, runtime)
+        else:
+            Worker(presence, runtime).run()

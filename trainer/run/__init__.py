@@ -1,0 +1,1 @@
+"""One run's facts: its directory, settings, job, events and progress."""

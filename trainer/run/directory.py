@@ -1,0 +1,157 @@
+"""The layout of a run's directory, and its format version."""
+
+import dataclasses
+import enum
+import os
+import re
+import time
+from collections.abc import Mapping
+
+from trainer.base import storage
+from trainer.base.storage import JsonFile
+from trainer.errors import ConfigError
+from trainer.result import Result
+from trainer.schema import Schema
+
+FORMAT = 1
+_OWN_FILES = re.compile(
+    r"checkpoint|model\.ckpt-\d+\.(index|data-\d+-of-\d+)|events\.out\.tfevents\..*\.trainer"
+    r"|config\.gin|result\.json|eval|export|best|damaged|timelines|\.saving-.*"
+)
+_FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
+
+
+class StateFile(enum.Enum):
+    """The JSON files in state/."""
+
+    RUN = "run"  # the RunRecord
+    BEGINNING = "beginning"  # there while the checkpoint of step 0 is written
+    FOLDERS = "folders"  # where the config's modules and relative paths were found
+    GENERATION = "generation"
+    PROGRESS = "progress"
+    ORIGIN = "origin"  # the command that last started the run over
+    FINISHED = "finished"
+    STOPPING = "stopping"
+    FAILURE = "failure"
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.value}.json"
+
+
+class StateFolder(enum.Enum):
+    """The folders in state/, each of which has a JSON file for each key."""
+
+    TASKS = "tasks"  # heartbeats, by task
+    EVALUATIONS = "evaluations"  # by step
+
+
+# Either of these shows that a run has begun.
+_SIGNS_OF_A_RUN = {StateFile.RUN.file_name, StateFile.GENERATION.file_name}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What a run fixes when it begins. Its data position means nothing without these."""
+
+    schema: Schema
+    rows: int
+    seed: int
+    locality: Mapping[str, object] | None
+
+
+class RunDir:
+    def __init__(self, path: str) -> None:
+        # Parameter servers open this path too, from working directories of their own.
+        self.path = os.path.abspath(path) if storage.is_local(path) else path.rstrip("/")
+        self.result_file = JsonFile(self.join("result.json"))
+        self.config_path = self.join("config.gin")
+        self.export_root = self.join("export")
+
+    def join(self, *parts: str) -> str:
+        return os.path.join(self.path, *parts)
+
+    def state(self, file: StateFile) -> JsonFile:
+        return JsonFile(self.join("state", file.file_name))
+
+    def entry(self, folder: StateFolder, key: object) -> JsonFile:
+        return JsonFile(self.join("state", folder.value, f"{key}.json"))
+
+    def keys(self, folder: StateFolder) -> list[str]:
+        names = storage.listdir(self.join("state", folder.value))
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
+    def lock_path(self, name: str) -> str:
+        return self.join("state", StateFolder.TASKS.value, f"{name}.lock")
+
+    def record(self) -> RunRecord | None:
+        """None for a directory in which no run has begun."""
+        saved = self.state(StateFile.RUN).read()
+        if saved is None:
+            self._check_unused()
+            return None
+        self.check_format()
+        schema = Schema.from_json(saved["schema"])
+        return RunRecord(schema=schema, **{key: saved[key] for key in ("rows", "seed", "locality")})
+
+    def check_format(self) -> None:
+        if (found := (self.state(StateFile.RUN).read() or {}).get("format", FORMAT)) != FORMAT:
+            raise ConfigError(
+                f"{self.path} has format {found}, and this trainer reads format {FORMAT}. "
+                "Upgrade the trainer."
+            )
+
+    def begin(self, record: RunRecord) -> None:
+        saved = {"format": FORMAT, **vars(record), "schema": record.schema.to_json()}
+        self.state(StateFile.RUN).write(saved)
+
+    def require_record(self) -> RunRecord:
+        storage.check_scheme(self.path)
+        if record := self.record():
+            return record
+        raise ConfigError(f"{self.path} holds no run. Give the --train_dir of one that has begun.")
+
+    def result(self) -> Result | None:
+        saved = self.result_file.read()
+        return Result.from_json(saved) if saved else None
+
+    def exports(self) -> list[str]:
+        """The complete exports, oldest first."""
+        numbers = sorted((n for n in storage.listdir(self.export_root) if n.isdecimal()), key=int)
+        folders = (os.path.join(self.export_root, number) for number in numbers)
+        return [f for f in folders if storage.exists(os.path.join(f, "saved_model.pb"))]
+
+    def set_aside(self) -> str | None:
+        """Moves what a run wrote into a new folder, which it returns. Live tasks' files stay."""
+        state = [
+            name for name in storage.listdir(self.join("state")) if name != StateFolder.TASKS.value
+        ]
+        if not _SIGNS_OF_A_RUN & set(state):
+            self._check_unused()
+            return None
+        names = [name for name in storage.listdir(self.path) if _OWN_FILES.fullmatch(name)]
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        earlier = [name for name in storage.listdir(self.join("previous")) if stamp in name]
+        target = self.join("previous", f"{stamp}-{len(earlier)}" if earlier else stamp)
+        storage.makedirs(os.path.join(target, "state"))
+        # The record goes last, so a move that is cut short leaves a run that is still known.
+        state.sort(key=lambda name: name == StateFile.RUN.file_name)
+        for name in [*names, *(os.path.join("state", name) for name in state)]:
+            storage.rename(self.join(name), os.path.join(target, name))
+        return target
+
+    def _check_unused(self) -> None:
+        names = storage.listdir(self.path)
+        state = storage.listdir(self.join("state"))
+        if _SIGNS_OF_A_RUN & set(state):
+            raise ConfigError(
+                f"{self.state(StateFile.RUN).path} is damaged or missing. Restore it from a "
+                "backup, or use another --train_dir with Trainer.warm_start set to this one."
+            )
+        # A run that was killed while it began leaves only the checkpoint of step 0.
+        foreign = [name for name in names if _FOREIGN_CHECKPOINT.fullmatch(name)]
+        if foreign and not (foreign == ["checkpoint"] and StateFile.BEGINNING.file_name in state):
+            raise ConfigError(
+                f"{self.path} holds checkpoints that this trainer did not write. Use another "
+                "--train_dir, with Trainer.warm_start set to this one to start from them."
+            )

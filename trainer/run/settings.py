@@ -1,0 +1,75 @@
+"""A Trainer's keywords once they are validated, and what the command line adds to them."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from trainer.base.criterion import Criterion
+from trainer.devices import Devices
+from trainer.hooks import Hook
+from trainer.model import ModelLike
+from trainer.optimizers import Optimizer
+from trainer.pipeline.plan import Goal
+from trainer.sources.base import SourceLike
+from trainer.warm_start import WarmStart
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: ModelLike
+    train_data: SourceLike
+    eval_data: SourceLike | None
+    optimizer: Optimizer
+    batch_size: int
+    goal: Goal
+    seed: int
+    mode: str
+    loop: str
+    devices: Devices
+    towers: int | None
+    hooks: Sequence[Hook]
+    checkpoint_steps: int | None
+    checkpoint_secs: float | None
+    keep_checkpoints: int
+    eval_steps: int | None
+    eval_secs: float | None
+    keep_best: Criterion | None
+    summary_steps: int
+    trace_steps: Sequence[int]
+    accumulation_steps: int
+    warm_start: WarmStart | None
+    freeze: Sequence[re.Pattern[str]]
+    transfer_dtype: tf.DType | None
+    synthetic_input: bool
+    export: bool
+    startup_timeout_secs: float
+    peer_timeout_secs: float
+
+    @property
+    def ending(self) -> dict[str, object]:
+        """What decides when the job ends. A finished run goes on when this changes."""
+        hooks = sorted(type(hook).__name__ for hook in self.hooks)
+        return {**dataclasses.asdict(self.goal), "hooks": hooks}
+
+    def hooks_with(self, method: str) -> list[Hook]:
+        """The hooks, of any class, that do anything in `method`."""
+        found = ((hook, getattr(hook, method, None)) for hook in self.hooks)
+        idle = getattr(Hook, method)
+        return [h for h, bound in found if bound and getattr(bound, "__func__", None) is not idle]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """How this process was started. A run from Python takes the defaults."""
+
+    started: float = dataclasses.field(default_factory=time.time)
+    environ: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    start_new_model: bool = False
+    config_digest: str = ""
+    # Where the config's modules and relative paths are found, the working directory first.
+    folders: Sequence[str] = ()
+    # Called once the model is built, when it is known which bindings are used.
+    operative_config: Callable[[], str | None] = lambda: None

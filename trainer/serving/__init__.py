@@ -1,0 +1,1 @@
+"""Exports, and predicting from them."""

@@ -1,0 +1,114 @@
+"""Writes predictions as CSV or JSON lines."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+import os
+import re
+import sys
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from trainer.base import storage
+from trainer.errors import ConfigError
+
+# A spreadsheet would run a cell that starts like this.
+_FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)
+
+
+class Writer:
+    """`key` names the column that is carried through, and `classes` the probabilities."""
+
+    def __init__(
+        self, stream: IO[bytes], as_json: bool, key: str | None, classes: Sequence[str] | None
+    ) -> None:
+        self._stream, self._as_json, self._key, self._classes = stream, as_json, key, classes
+        self.rows = 0
+
+    def write(self, outputs: Mapping[str, np.ndarray], keys: Sequence[object] | None) -> None:
+        columns: dict[str, list[Any]] = {}
+        if keys is not None:
+            name = f"input_{self._key}" if self._key in outputs else str(self._key)
+            columns[name] = [_plain(key) for key in keys]
+        for name, values in outputs.items():
+            width = math.prod(values.shape[1:])
+            named = name == "probabilities" and width == len(self._classes or ())
+            parts = self._classes if named and self._classes else range(width)
+            if values.ndim == 1 or (self._as_json and not named):
+                columns[name] = _listed(values)
+            elif self._as_json:
+                columns[name] = [dict(zip(parts, row, strict=True)) for row in _listed(values)]
+            else:
+                stem = "probability" if name == "probabilities" else name
+                flat = _listed(values.reshape(len(values), -1).T)
+                columns.update({f"{stem}_{p}": part for p, part in zip(parts, flat, strict=True)})
+        self._stream.write((self._json if self._as_json else self._csv)(columns).encode())
+        self._stream.flush()
+        self.rows += len(next(iter(columns.values())))
+
+    def _json(self, columns: Mapping[str, list[Any]]) -> str:
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+
+    def _csv(self, columns: Mapping[str, list[Any]]) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        if not self.rows:
+            writer.writerow(map(_as_text, columns))
+        guarded = (c if isinstance(c[0], float) else map(_as_text, c) for c in columns.values())
+        writer.writerows(zip(*guarded, strict=True))
+        return text.getvalue()
+
+
+@contextlib.contextmanager
+def opened(path: str | None) -> Iterator[IO[bytes]]:
+    """Standard output, or a file that appears only once it is complete."""
+    if path is None:
+        yield sys.stdout.buffer
+        return
+    folder, name = os.path.split(path)
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    draft = path if is_special else os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        storage.makedirs(folder or ".")
+        with storage.open_for_writing(draft) as stream:
+            yield stream
+        if not is_special:
+            storage.rename(draft, path)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write {path}: {error.strerror or error}. Give an --output that is a file in "
+            "a writable folder with free space."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            if not is_special:
+                storage.remove(draft)
+
+
+def _as_text(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    # The csv module quotes a carriage return only where lines end in one.
+    return ("'" + cell if _FORMULA.match(cell) else cell).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _plain(value: object) -> object:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _listed(values: np.ndarray) -> list[Any]:
+    if values.dtype == np.float32:
+        # By way of text, or 0.1 would be written as 0.10000000149011612.
+        values = values.astype(str).astype(np.float64)
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        values = np.where(np.isfinite(values), values, None)  # type: ignore[call-overload]
+    listed: list[Any] = (
+        np.frompyfunc(_plain, 1, 1)(values) if values.dtype == object else values
+    ).tolist()
+    return listed

@@ -1,0 +1,61 @@
+"""Predicts with an export, which needs neither the model's code nor its config."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import storage
+from trainer.errors import ConfigError, DataError
+from trainer.run.directory import RunDir
+from trainer.schema import Schema
+
+v1 = tf.compat.v1
+# Bounds the model's activations, whatever the size of a read.
+_BATCH_ROWS = 2048
+
+
+class Predictor:
+    """The newest export of a run."""
+
+    def __init__(self, run_dir: RunDir) -> None:
+        exports = run_dir.exports()
+        if not exports:
+            raise ConfigError(
+                f"{run_dir.path} has no export. Let the job finish, or run `python -m trainer "
+                "export` on its --train_dir."
+            )
+        folder = exports[-1]
+        self._session = v1.Session(graph=tf.Graph())
+        try:
+            saved = storage.read_json(os.path.join(folder, "assets.extra", "schema.json"))
+            self.schema = Schema.from_json(saved)
+            with self._session.graph.as_default():
+                graph = v1.saved_model.load(self._session, [tf.saved_model.SERVING], folder)
+        except (OSError, AttributeError, ValueError, tf.errors.OpError) as error:
+            raise ConfigError(
+                f"The export {folder} is damaged ({type(error).__name__}). Run `export` again."
+            ) from None
+        self._signatures = graph.signature_def
+
+    def predict(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Each output that has an entry for every row. A classifier gives only its verdict."""
+        definition = self._signatures[signature]
+        fetches = {name: info.name for name, info in sorted(definition.outputs.items())}
+        if {"class", "probabilities"} <= fetches.keys():
+            fetches.pop("logits", None)
+        rows, parts = len(next(iter(inputs.values()))), []
+        for start in range(0, rows, _BATCH_ROWS):
+            stop = min(start + _BATCH_ROWS, rows)
+            feed = {info.name: inputs[n][start:stop] for n, info in definition.inputs.items()}
+            try:
+                outputs: dict[str, np.ndarray] = self._session.run(fetches, feed)
+            except tf.errors.InvalidArgumentError as error:
+                cause = error.message.rpartition("\nNode: ")[2].split("\n\t")[0].split("\n", 1)[-1]
+                raise DataError(
+                    f"The model refuses the input: {cause.strip()} Give rows like those that it "
+                    "was trained on."
+                ) from None
+            parts.append({n: v for n, v in outputs.items() if np.shape(v)[:1] == (stop - start,)})
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

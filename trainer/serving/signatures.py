@@ -1,0 +1,105 @@
+"""The inference graph of an export: its inputs and its outputs."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+
+from trainer.errors import ConfigError
+from trainer.model import Context, ModelLike
+from trainer.schema import Schema
+from trainer.sources.records import examples
+from trainer.variables.building import Supply, build_outputs
+
+v1 = tf.compat.v1
+
+RAW_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+EXAMPLES_SIGNATURE = "examples"
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+def build_signatures(model: ModelLike, context: Context, supply: Supply) -> dict[str, SignatureDef]:
+    """Adds the model to the default graph, and returns its signatures by name."""
+    schema = context.schema
+    features = schema.raw_features()
+    # Under a scope, so that a feature cannot take the name that a variable needs.
+    with tf.name_scope("serving_inputs"):
+        raw = {
+            name: v1.placeholder(feature.dtype, (None, *feature.shape), f"feature_{index}")
+            for index, (name, feature) in enumerate(features.items())
+        }
+        serialized = v1.placeholder(tf.string, [None], "examples")
+        parsed = examples.parse_padded(serialized, schema)
+    signatures = {
+        RAW_SIGNATURE: _signature(raw, _outputs(model, raw, context, supply)),
+        EXAMPLES_SIGNATURE: _signature(
+            {"examples": serialized}, _outputs(model, parsed, context, supply)
+        ),
+    }
+    _refuse_python(model)
+    return signatures
+
+
+def _outputs(
+    model: ModelLike, raw: dict[str, tf.Tensor], context: Context, supply: Supply
+) -> dict[str, tf.Tensor]:
+    with tf.name_scope("serving_encoding"):
+        features = context.schema.encode(dict(raw))
+    outputs = build_outputs(model, features, context, supply)
+    with tf.name_scope("serving_outputs"):
+        # Other values, and names that start with "_", are for the model's own loss.
+        served = {
+            name: value
+            for name, value in outputs.items()
+            if isinstance(value, tf.Tensor) and not name.startswith("_")
+        }
+        served = {**_classification(served, context.schema), **served}
+        return {name: tf.identity(value) for name, value in served.items()}
+
+
+def _classification(outputs: dict[str, tf.Tensor], schema: Schema) -> dict[str, tf.Tensor]:
+    """Probabilities and the likeliest class, for a model that scores one integer label."""
+    label = schema.label
+    if label is None or label.shape not in ((), (1,)):
+        return {}
+    if not (label.dtype == "bool" or tf.as_dtype(label.dtype).is_integer):
+        return {}
+    scores = outputs.get("probabilities", outputs.get("logits"))
+    if scores is None or scores.shape.rank not in (1, 2):
+        return {}
+    binary = scores.shape.rank == 1 or scores.shape[1] == 1
+    if "probabilities" not in outputs:
+        scores = tf.cast(scores, tf.float32)
+        scores = tf.sigmoid(scores) if binary else tf.nn.softmax(scores)
+    if binary:
+        positive = tf.reshape(scores, [-1])
+        scores = tf.stack([1 - positive, positive], axis=1)
+    best = tf.argmax(scores, axis=1)
+    if schema.classes and len(schema.classes) == scores.shape[1]:
+        best = tf.gather(tf.constant(schema.classes), best)
+    return {"probabilities": scores, "class": best}
+
+
+def _signature(inputs: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]) -> SignatureDef:
+    def described(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.compat.v1.TensorInfo]:
+        return {
+            name: v1.TensorInfo(
+                name=t.name, dtype=t.dtype.as_datatype_enum, tensor_shape=t.shape.as_proto()
+            )
+            for name, t in tensors.items()
+        }
+
+    return v1.saved_model.build_signature_def(
+        described(inputs), described(outputs), tf.saved_model.PREDICT_METHOD_NAME
+    )
+
+
+def _refuse_python(model: ModelLike) -> None:
+    graph = v1.get_default_graph().as_graph_def()
+    nodes = [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
+    if found := next((node for node in nodes if node.op in _PYTHON_OPS), None):
+        raise ConfigError(
+            f"{type(model).__name__} cannot be exported: {found.name} calls Python "
+            "(tf.py_function or tf.numpy_function), which a SavedModel cannot hold. Use "
+            "TensorFlow's ops when context.training is false, or set Trainer.export = False."
+        )

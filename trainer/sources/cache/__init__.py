@@ -1,0 +1,1 @@
+"""Each host's cache of decoded rows."""

@@ -1,0 +1,137 @@
+"""The modes: which graph each builds, and what its tasks need of each other."""
+
+from trainer.base import checks
+from trainer.base.graphs import ConfigProto
+from trainer.cluster.topology import TaskSpec, Topology, device_of
+from trainer.coordination.generation import Generation
+from trainer.coordination.presence import TaskPresence
+from trainer.errors import ConfigError, PeerLost
+from trainer.pipeline.feeder import Replica
+from trainer.run.job import Job
+from trainer.updates.allreduce import AllReduce
+from trainer.updates.asynchronous import Asynchronous
+from trainer.updates.base import Updates
+from trainer.updates.local import Local
+from trainer.updates.synchronous import SyncFollower, SyncLeader
+
+
+class Mode:
+    """One task's view of the mode. Unless a subclass says so, every worker is in every step."""
+
+    name: str
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+
+    def build(self, job: Job, generation_id: int) -> Updates:
+        """Adds this worker's training ops to the default graph."""
+        raise NotImplementedError
+
+    def configure(self, config: ConfigProto) -> None:
+        """Adds to a worker's ConfigProto. Without filters, one absent worker blocks the others."""
+        config.device_filters.extend(["/job:ps", device_of(self._topology.task)])
+
+    def needs(self) -> list[TaskSpec]:
+        """The other tasks without which this worker cannot take a step."""
+        topology = self._topology
+        workers = topology.workers[1:] if topology.is_master else [topology.master]
+        return [*topology.ps, *workers]
+
+    def may_join(self, presence: TaskPresence, generation: Generation) -> bool:
+        own = presence.heartbeat.beat
+        return (
+            generation.members.get(own.task) == own.incarnation and generation.id != own.abandoned
+        )
+
+    def trouble(self, presence: TaskPresence, generation: Generation) -> str | None:
+        """Why a worker other than the master must leave the generation that it is in."""
+        master = presence.peers.beat(self._topology.master)
+        if master and master.generation != generation.id:
+            return "The master has paused training."
+        return presence.peers.missing(generation.members, self.needs())
+
+    def stays_for_save(self, presence: TaskPresence) -> bool:
+        """Whether such a worker, told to stop, should train on until the master has saved."""
+        return presence.master_needs_me()
+
+    def check_can_recover(self, reason: str) -> None:
+        """Raises unless this process can join another generation."""
+
+    def _replica(self) -> Replica:
+        workers = self._topology.workers
+        return Replica(workers.index(self._topology.task), len(workers))
+
+
+class OneProcess(Mode):
+    name = "one process"
+
+    def build(self, job: Job, generation_id: int) -> Updates:
+        return Local(job, generation_id, Replica())
+
+    def configure(self, config: ConfigProto) -> None:
+        pass
+
+
+class _Async(Mode):
+    name = "async"
+
+    def build(self, job: Job, generation_id: int) -> Updates:
+        return Asynchronous(job, generation_id, Replica())
+
+    def needs(self) -> list[TaskSpec]:
+        return self._topology.ps
+
+    def may_join(self, presence: TaskPresence, generation: Generation) -> bool:
+        return True
+
+    def trouble(self, presence: TaskPresence, generation: Generation) -> str | None:
+        return presence.peers.missing(generation.members, self.needs())
+
+    def stays_for_save(self, presence: TaskPresence) -> bool:
+        return False
+
+
+class _Sync(Mode):
+    name = "sync"
+
+    def build(self, job: Job, generation_id: int) -> Updates:
+        role = SyncLeader if self._topology.is_master else SyncFollower
+        return role(job, generation_id, self._replica())
+
+
+class _AllReduce(Mode):
+    name = "allreduce"
+
+    def build(self, job: Job, generation_id: int) -> Updates:
+        return AllReduce(job, generation_id, self._replica())
+
+    def configure(self, config: ConfigProto) -> None:
+        master = self._topology.master
+        leader = f"/job:{master.type}/replica:0/task:{master.index}"
+        config.experimental.collective_group_leader = leader
+        # By default, a collective's data is copied into messages of 4 kB.
+        config.experimental.recv_buf_max_chunk = config.experimental.recv_buf_max_chunk or -1
+        config.device_filters.append(device_of(self._topology.task))
+
+    def check_can_recover(self, reason: str) -> None:
+        # A collective that has failed leaves its server unusable.
+        raise PeerLost.restart(reason)
+
+
+_MODES = {mode.name: mode for mode in (_Async, _Sync, _AllReduce)}
+
+
+def choose(name: str | None, topology: Topology) -> Mode:
+    """In one process, all modes are the same thing."""
+    if name is not None:
+        checks.choice("Trainer.mode", name, list(_MODES))
+    if not topology.is_distributed:
+        return OneProcess(topology)
+    name = name or ("async" if topology.ps else "allreduce")
+    if bool(topology.ps) == (name == "allreduce"):
+        raise ConfigError(
+            "Trainer.mode is 'allreduce', which uses no ps tasks. Remove them, or use 'sync'."
+            if topology.ps
+            else f"Trainer.mode is {name!r}, which needs a ps task. Add one, or use 'allreduce'."
+        )
+    return _MODES[name](topology)

@@ -1,0 +1,70 @@
+"""What one replica's step contributes to a group of variables."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A value for every entry of the group.
+
+    Replicas' changes become one by adding their `summands`, joining their `columns` end to end,
+    and handing both to `combined`.
+    """
+
+    values: tf.Tensor
+
+    def summands(self) -> list[tf.Tensor]:
+        return [self.values]
+
+    def columns(self) -> list[tf.Tensor]:
+        return []
+
+    def combined(self, summands: Sequence[tf.Tensor], columns: Sequence[tf.Tensor]) -> Self:
+        return self.with_tensors(summands)
+
+    def tensors(self) -> list[tf.Tensor]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+
+    def with_tensors(self, tensors: Sequence[tf.Tensor]) -> Self:
+        return type(self)(*tensors)
+
+    def with_values(self, values: tf.Tensor) -> Self:
+        return dataclasses.replace(self, values=values)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowChange(Change):
+    """Values for some rows of the group, each key once."""
+
+    keys: tf.Tensor
+
+    def summands(self) -> list[tf.Tensor]:
+        return []
+
+    def columns(self) -> list[tf.Tensor]:
+        return self.tensors()
+
+    def combined(self, summands: Sequence[tf.Tensor], columns: Sequence[tf.Tensor]) -> Self:
+        values, keys = columns
+        unique, places = tf.unique(keys)
+        return type(self)(tf.math.unsorted_segment_sum(values, places, tf.size(unique)), unique)
+
+
+def combine(changes: Sequence[Change]) -> Change:
+    if len(changes) == 1:
+        return changes[0]
+    summands = zip(*(change.summands() for change in changes), strict=True)
+    columns = zip(*(change.columns() for change in changes), strict=True)
+    return changes[0].combined(
+        [ordered_sum(terms) for terms in summands], [tf.concat(parts, 0) for parts in columns]
+    )
+
+
+def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Repeats bit for bit. AddN reorders its inputs to reuse whichever buffer is free."""
+    return functools.reduce(tf.add, terms)

@@ -1,0 +1,100 @@
+"""Variables that a step reads whole: flattened, laid end to end, and cut evenly."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from trainer.base.graphs import Node
+from trainer.checkpoints import bundle
+from trainer.checkpoints.bundle import ALIGNMENT, Entry
+from trainer.optimizers import Optimizer
+from trainer.variables.changes import Change
+from trainer.variables.group import Binding, Group, Home, Pull, Saved, Share, round_up
+from trainer.variables.specs import VariableSpec
+
+
+class DenseGroup(Group):
+    """It passes through this task on its way to and from a checkpoint."""
+
+    def __init__(
+        self, members: Sequence[VariableSpec], home: Home, optimizer: Optimizer | None
+    ) -> None:
+        shards = len(home.devices)
+        self._sizes = [math.prod(member.shape) for member in members]
+        padded = [round_up(size, ALIGNMENT) for size in self._sizes]
+        self._offsets = list(itertools.accumulate(padded, initial=0))
+        self._offsets[-1] = round_up(self._offsets[-1], ALIGNMENT * shards)
+        super().__init__(members, home, optimizer, (self._offsets[-1] // shards,))
+
+    def read(self, pull: Pull) -> tf.Tensor:
+        parts = []
+        for shard, state in enumerate(self._live):
+            with self.home.on(shard, pull.after):
+                value = tf.raw_ops.ReadVariableOp(resource=state[""].handle, dtype=self.dtype)
+                parts.append(self.narrowed(value))
+        return self.widened(pull.arrived(tf.concat(parts, 0) if len(parts) > 1 else parts[0]))
+
+    def bind(self, pull: Pull) -> Binding:
+        return _Weights(self, pull.values[self])
+
+    def split(self, change: Change) -> list[Change]:
+        return [Change(part) for part in self._cut(change.values)]
+
+    def apply(self, shard: int, change: Change, step: tf.Tensor) -> tf.Operation:
+        assert self.optimizer
+        return self.optimizer.apply(list(self._live[shard].values()), change.values, None, step)
+
+    def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
+        done: list[list[Node]] = [[] for _ in self.shards]
+        for suffix, first in self._suffixes.items():
+            parts = [member.whole().named(member.name + suffix) for member in self.members]
+            present = [part for part in parts if not suffix or part.tensor.name in saved.names]
+            found = dict(zip(present, bundle.restore(saved.prefix, present), strict=True))
+            values = [found[p] if p in found else self._filled(p.shape, first) for p in parts]
+            for shard, value in enumerate(self._cut(self.pack(values, first))):
+                with self.home.on(shard, after):
+                    done[shard].append(self._live[shard][suffix].assign(value, read_value=False))
+        return [tf.group(ops) for ops in done]
+
+    def pack(self, values: Sequence[tf.Tensor], filler: float = 0) -> tf.Tensor:
+        parts = []
+        for index, (value, size) in enumerate(zip(values, self._sizes, strict=True)):
+            parts.append(tf.reshape(value, [size]))
+            if gap := self._offsets[index + 1] - self._offsets[index] - size:
+                parts.append(self._filled((gap,), filler))
+        return tf.concat(parts, 0)
+
+    def unpack(self, packed: tf.Tensor) -> dict[VariableSpec, tf.Tensor]:
+        return {
+            member: tf.reshape(tf.slice(packed, [offset], [size]), member.shape)
+            for member, offset, size in zip(self.members, self._offsets, self._sizes, strict=False)
+        }
+
+    def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
+        for member, value in self.unpack(tf.concat(shards, 0)).items():
+            yield None, (member.whole(), value)
+
+    def _cut(self, packed: tf.Tensor) -> list[tf.Tensor]:
+        return list(tf.split(packed, len(self.shards))) if len(self.shards) > 1 else [packed]
+
+    def _filled(self, shape: tuple[int, ...], value: float) -> tf.Tensor:
+        return tf.fill(
+            tf.constant(shape, tf.int64), tf.cast(tf.constant(value, tf.float64), self.dtype)
+        )
+
+
+class _Weights(Binding):
+    def __init__(self, group: DenseGroup, packed: tf.Tensor) -> None:
+        self._group = group
+        self._values = group.unpack(packed)
+
+    def value(self, spec: VariableSpec) -> tf.Tensor:
+        return self._values[spec]
+
+    def sources(self) -> list[tf.Tensor]:
+        return list(self._values.values()) if self._group.optimizer else []
+
+    def change(self, gradients: Sequence[tf.Tensor], share: Share) -> Change | None:
+        return Change(self._group.pack(gradients)) if gradients else None

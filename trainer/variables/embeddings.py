@@ -1,0 +1,211 @@
+"""Embeddings of one width, of which a step reads and updates only the rows that it uses.
+
+The model is built on stand-ins that have an embedding's shape and no contents. Its gathers are
+then cut out of the graph and fused, so a model written with plain `embedding_lookup` gets
+sharding, sparse updates and one call a ps, and no worker holds an embedding.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from trainer.base import tf_private
+from trainer.base.graphs import Node
+from trainer.checkpoints import bundle
+from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
+from trainer.optimizers import Optimizer
+from trainer.variables.changes import Change, RowChange, combine
+from trainer.variables.group import Binding, Group, Home, Pull, Saved, Share, round_up
+from trainer.variables.specs import VariableSpec
+from trainer.variables.uses import gathers_of
+
+
+class _Route(NamedTuple):
+    owners: tf.Tensor  # the shard of each key
+    rows: list[tf.Tensor]  # each shard's own numbers for its keys
+
+
+class EmbeddingGroup(Group):
+    """Each shard holds a run of consecutive rows from every member, and saves its own.
+
+    A row's key is its place in the shards laid end to end. Runs, unlike rows dealt out in turn,
+    are slices that a checkpoint can hold, so the number of shards can change between runs.
+    """
+
+    def __init__(
+        self, members: Sequence[VariableSpec], home: Home, optimizer: Optimizer | None
+    ) -> None:
+        shards = len(home.devices)
+        self._run_rows = {member: -(-member.shape[0] // shards) for member in members}
+        padded = (round_up(rows, ALIGNMENT) for rows in self._run_rows.values())
+        *offsets, self._shard_rows = itertools.accumulate(padded, initial=0)
+        self._offsets = dict(zip(members, offsets, strict=True))
+        self._key_dtype = tf.int32 if self._shard_rows * shards < 2**31 else tf.int64
+        self._routes: dict[object, _Route] = {}
+        self.row_shape = members[0].shape[1:]
+        super().__init__(members, home, optimizer, (self._shard_rows, *self.row_shape))
+
+    def bind(self, pull: Pull) -> Binding:
+        return _Lookups(self, pull)
+
+    def keys(
+        self, members: Sequence[VariableSpec], ids: Sequence[tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The keys of each member's ids, end to end, and how many came from each."""
+        dtype = ids[0].dtype if len({i.dtype for i in ids}) == 1 else tf.int64
+        flat = [tf.cast(i if i.shape.rank == 1 else tf.reshape(i, [-1]), dtype) for i in ids]
+        counts = tf.concat(tf.shape_n(flat), 0)
+        joined = tf.cast(tf.concat(flat, 0), tf.int64)
+        source = tf.searchsorted(tf.cumsum(counts), tf.range(tf.size(joined)), side="right")
+
+        def of_member(values: Sequence[int]) -> tf.Tensor:
+            if len(set(values)) == 1:
+                return tf.constant(values[0], tf.int64)
+            return tf.gather(tf.constant(values, tf.int64), source)
+
+        # Unchecked, an id past the end of one member would silently read the next.
+        outside = (joined < 0) | (joined >= of_member([member.shape[0] for member in members]))
+        names = [f"{m.name}, whose ids run from 0 to {m.shape[0] - 1}" for m in members]
+
+        def complain() -> tf.Operation:
+            first = tf.argmax(outside)
+            culprit = tf.gather(tf.constant(names), source[first])
+            words = ["Id", tf.as_string(joined[first]), "is outside table", culprit]
+            return tf.Assert(False, [tf.strings.join(words, " ")])
+
+        with tf.control_dependencies([tf.cond(tf.reduce_any(outside), complain, tf.no_op)]):
+            keys = joined + of_member([self._offsets[member] for member in members])
+        if len(self.shards) > 1:
+            run = of_member([self._run_rows[member] for member in members])
+            keys += joined // run * (self._shard_rows - run)
+        return tf.cast(keys, self._key_dtype), counts
+
+    def gather(self, keys: tf.Tensor, pull: Pull) -> tf.Tensor:
+        """The rows with these keys, fetched in one call to each shard."""
+        parts = []
+        for shard, rows in enumerate(self._rows(keys)):
+            with self.home.on(shard, pull.after):
+                parts.append(self.narrowed(self._live[shard][""].sparse_read(rows)))
+        if len(parts) > 1:
+            parts = [tf.dynamic_stitch(self._dealt(tf.range(tf.size(keys)), keys), parts)]
+        return self.widened(pull.arrived(parts[0]))
+
+    def split(self, change: RowChange) -> list[RowChange]:  # type: ignore[override]
+        parts = zip(self._dealt(change.values, change.keys), self._rows(change.keys), strict=True)
+        return [RowChange(values, rows) for values, rows in parts]
+
+    def apply(self, shard: int, change: RowChange, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
+        assert self.optimizer
+        state = list(self._live[shard].values())
+        return self.optimizer.apply(state, change.values, change.keys, step)
+
+    def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
+        """One slice after another, so that memory holds the shard and a single slice."""
+        last = list(after)
+        for shard, suffix in itertools.product(self.shards, self._suffixes):
+            with self.home.on(shard, last):
+                last[shard] = self._fill(saved, shard, suffix)
+        return last
+
+    def _fill(self, saved: Saved, shard: int, suffix: str) -> tf.Operation:
+        variable = self._live[shard][suffix]
+        freed = tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
+        with tf.control_dependencies([freed]):
+            # Graph optimisers would compute a constant one too, only to find it too large to keep.
+            shape = tf.constant(self._shard_shape, tf.int64) + saved.zero
+            first = tf.cast(tf.constant(self._suffixes[suffix], tf.float64), self.dtype)
+            done = variable.assign(tf.fill(shape, first), read_value=False)
+        for part, offset in self._slices(shard):
+            part = part.named(part.tensor.name + suffix)
+            if not suffix or part.tensor.name in saved.names:
+                with tf.control_dependencies([done]):
+                    (rows,) = bundle.restore(saved.prefix, [part])
+                places = tf.range(tf.shape(rows, self._key_dtype)[0]) + offset
+                done = tf.raw_ops.ResourceScatterUpdate(
+                    resource=variable.handle, indices=places, updates=rows
+                )
+        return done
+
+    def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
+        for shard, packed in enumerate(shards):
+            with self.home.on(shard):
+                entries = [(p, packed[at : at + len(p.rows)]) for p, at in self._slices(shard)]
+            yield from ((self.home.devices[shard], entry) for entry in entries)
+
+    def _slices(self, shard: int) -> Iterator[tuple[Slice, int]]:
+        """The members' rows that a shard holds, and where each slice starts in it."""
+        for member, count in self._run_rows.items():
+            run = range(member.shape[0])[shard * count : (shard + 1) * count]
+            for part in member.slices(run):
+                yield part, self._offsets[member] + part.rows.start - run.start
+
+    def _rows(self, keys: tf.Tensor) -> list[tf.Tensor]:
+        return self._route(keys).rows if len(self.shards) > 1 else [keys]
+
+    def _dealt(self, values: tf.Tensor, keys: tf.Tensor) -> list[tf.Tensor]:
+        """Each shard's part of `values`, which has an entry for each key."""
+        if len(self.shards) == 1:
+            return [values]
+        return list(tf.dynamic_partition(values, self._route(keys).owners, len(self.shards)))
+
+    def _route(self, keys: tf.Tensor) -> _Route:
+        # Remembered, so that an update reuses the tensors that its lookup has sent to the shards.
+        if keys.ref() not in self._routes:
+            owners = tf.cast(keys // self._shard_rows, tf.int32)
+            rows = tf.dynamic_partition(keys % self._shard_rows, owners, len(self.shards))
+            self._routes[keys.ref()] = _Route(owners, list(rows))
+        return self._routes[keys.ref()]
+
+
+class _Lookups(Binding):
+    def __init__(self, group: EmbeddingGroup, pull: Pull) -> None:
+        self._group = group
+        self._pull = pull
+        self._graph = tf.compat.v1.get_default_graph()
+        self._stand_ins: dict[VariableSpec, tf.Tensor] = {}
+        self._members: dict[tf.Operation, VariableSpec] = {}
+        self._fetched: list[RowChange] = []
+
+    def value(self, spec: VariableSpec) -> tf.Tensor:
+        # `forward` may ask from inside a cond or a loop of its own.
+        with self._graph.as_default():
+            shape = tf.constant(spec.shape, tf.int64)
+            self._stand_ins[spec] = tf.broadcast_to(tf.zeros([], spec.dtype), shape)
+        return self._stand_ins[spec]
+
+    def lookups(self) -> list[tf.Operation]:
+        for member in (member for member in self._group.members if member in self._stand_ins):
+            gathers = gathers_of(self._stand_ins[member])
+            if gathers is None:
+                # Only an evaluation graph gets here, such as a full softmax over a sampled one.
+                keys, _ = self._group.keys([member], [tf.range(member.shape[0], dtype=tf.int64)])
+                tf_private.redirect(self._stand_ins[member], self._group.gather(keys, self._pull))
+            self._members.update(dict.fromkeys(gathers or (), member))
+        return list(self._members)
+
+    def answer(self, lookups: Sequence[tf.Operation]) -> None:
+        group, ids = self._group, [op.inputs[1] for op in lookups]
+        all_keys, counts = group.keys([self._members[op] for op in lookups], ids)
+        keys, places = tf.unique(all_keys)
+        rows = tf.identity(group.gather(keys, self._pull))
+        parts = tf.split(tf.gather(rows, places), counts, num=len(ids))
+        for op, wanted, part in zip(lookups, ids, parts, strict=True):
+            if wanted.shape.rank != 1:
+                row_shape = tf.constant(group.row_shape, tf.int32)
+                part = tf.reshape(part, tf.concat([tf.shape(wanted), row_shape], 0))
+            part.set_shape(op.outputs[0].shape)
+            tf_private.redirect(op.outputs[0], part)
+        self._fetched.append(RowChange(rows, keys))
+
+    def sources(self) -> list[tf.Tensor]:
+        return [fetched.values for fetched in self._fetched] if self._group.optimizer else []
+
+    def change(self, gradients: Sequence[tf.Tensor], share: Share) -> Change | None:
+        shape = [None, *self._group.row_shape]
+        changes = [
+            fetched.with_values(tf.ensure_shape(gradient, shape))
+            for fetched, gradient in zip(self._fetched, gradients, strict=False)
+        ]
+        return combine(changes) if changes else None

@@ -1,0 +1,87 @@
+"""Writes a new run's first values as the checkpoint of step 0.
+
+Every session then starts by restoring, so a run begins from the same values in every mode and on
+any cluster, and an embedding is never held whole.
+"""
+
+import copy
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base.graphs import ConfigProto, without_gpus
+from trainer.base.hashing import stable_seed
+from trainer.checkpoints import bundle
+from trainer.checkpoints.catalog import Catalog, bookkeeping
+from trainer.checkpoints.matching import Match
+from trainer.errors import ConfigError
+from trainer.pipeline.plan import Position
+from trainer.variables.inventory import Inventory
+
+v1 = tf.compat.v1
+
+
+def write_initial(catalog: Catalog, inventory: Inventory, seed: int, warm: Match | None) -> None:
+    catalog.remove_files(lambda step: True)
+    with bundle.draft(catalog.folder) as draft:
+        bundle.write_parts(draft, _entries(inventory, seed, catalog.config, warm), catalog.config)
+        catalog.publish(draft, 0, keep=1)
+
+
+def _entries(
+    inventory: Inventory, seed: int, config: ConfigProto, warm: Match | None
+) -> Iterator[bundle.Entry]:
+    parts = [part for spec in inventory.specs for part in spec.slices()]
+    with inventory.graph.as_default():
+        fresh = {
+            part: _first_value(part, inventory.initializers[part.tensor.name], seed)
+            for part in parts
+            if not (warm and part.tensor.name in warm.sources)
+        }
+    config = without_gpus(config)
+    config.graph_options.place_pruned_graph = True
+    # Folding would keep every slice of a constant embedding in the graph.
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    with v1.Session(graph=inventory.graph, config=config) as session:
+        for part in parts:
+            value = warm.read(part) if warm and part not in fresh else fresh[part]
+            value = session.run(value) if tf.is_tensor(value) else value
+            yield part, np.asarray(value, part.tensor.dtype.as_numpy_dtype)
+    yield from bookkeeping(Position(), len(inventory.specs))
+
+
+def _first_value(part: bundle.Slice, initializer: Any, seed: int) -> tf.Tensor | np.ndarray:
+    spec, rows = part
+    if initializer is None:
+        floating = spec.dtype.is_floating
+        initializer = v1.glorot_uniform_initializer() if floating else v1.zeros_initializer()
+    if isinstance(initializer, type):
+        initializer = initializer()
+    if np.ndim(getattr(initializer, "value", 0)) and not part.is_whole:
+        initializer = np.reshape(initializer.value, spec.shape)
+    if callable(initializer) and not inspect.signature(initializer).parameters:
+        initializer = initializer()
+    if not callable(initializer):
+        if tuple(initializer.shape) != spec.shape:
+            raise ConfigError(
+                f"Variable {spec.name!r} has shape {spec.shape}, but its initializer has "
+                f"{tuple(initializer.shape)}. Make them equal."
+            )
+        return initializer if part.is_whole else initializer[rows.start : rows.stop]
+    if hasattr(initializer, "seed") and (rows.start or _given_seed(initializer) is None):
+        initializer = copy.copy(initializer)
+        initializer.seed = stable_seed(seed, f"{spec.name}/{rows.start}")
+    arguments = {"dtype": spec.dtype}
+    if not part.is_whole and "partition_info" in inspect.signature(initializer).parameters:
+        arguments["partition_info"] = types.SimpleNamespace(full_shape=spec.shape)
+    return tf.convert_to_tensor(initializer(list(part.shape), **arguments))
+
+
+def _given_seed(initializer: Any) -> object:
+    """Given none, a Keras initializer draws a seed of its own, which its config leaves out."""
+    config = initializer.get_config() if hasattr(initializer, "get_config") else {}
+    return config.get("seed", initializer.seed)
