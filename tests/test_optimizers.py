@@ -1,4 +1,6 @@
-"""The update rules, dense and sparse, against NumPy."""
+"""The optimizers, dense and sparse, against NumPy."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -10,17 +12,24 @@ from tests.support import jobs
 RANDOM = np.random.default_rng(1)
 X, Y = RANDOM.normal(size=(12, 3)).astype("f"), RANDOM.normal(size=12).astype("f")
 IDS = np.array([0, 1, 1, 3, 3, 3, 0, 4, 4, 1, 0, 3])
-FIRST = {"w": RANDOM.normal(size=3).astype("f"), "table": RANDOM.normal(size=6).astype("f")}
+FIRST = {"w": RANDOM.normal(size=3).astype("f"), "table": RANDOM.normal(size=(6, 2)).astype("f")}
+MIX = np.array([1, -0.5], "f")
 USED = {"w": np.arange(3), "table": np.unique(IDS)}
 
 
 class Linear(trainer.Model):
     def forward(self, features, context):
         w, table = (tf.compat.v1.get_variable(n, initializer=v) for n, v in FIRST.items())
-        return {"y": tf.linalg.matvec(features["x"], w) + tf.gather(table, features["id"])}
+        rows = tf.gather(table, features["id"])
+        return {"y": tf.linalg.matvec(features["x"], w) + tf.linalg.matvec(rows, MIX)}
 
     def loss(self, outputs, labels):
         return tf.square(outputs["y"] - labels)
+
+
+class Plain(trainer.Adam):
+    def update(self, weights, gradient, slots, rate, step):
+        return weights - rate * gradient, slots
 
 
 def sgd(w, g, state, rate, step):
@@ -57,21 +66,40 @@ def ftrl(w, g, state, rate, step):
     return np.where(abs(z) > 0.05, (np.sign(z) * 0.05 - z) / (n**0.5 / rate + 2 * 0.1), 0)
 
 
-def expected(rule, rates, decay=0, clip=lambda gradients: gradients):
-    weights = {name: value.astype(float) for name, value in FIRST.items()}
+def rmsprop(w, g, state, rate, step, momentum=0.0):
+    state["s"] = 0.9 * state.get("s", 0) + 0.1 * g * g
+    state["m"] = momentum * state.get("m", 0) + rate * g / np.sqrt(state["s"] + 1e-7)
+    return w - state["m"]
+
+
+def row_wise(w, g, state, rate, step):
+    state["s"] = state.get("s", 0.1) + (np.mean(g * g, 1, keepdims=True) if g.ndim > 1 else g * g)
+    return w - rate * g / np.sqrt(state["s"])
+
+
+def signed_mean(w, g, state, rate, step):
+    state["total"] = state.get("total", 0.5) + g / abs(g)
+    return w - rate * state["total"] / (step + 1)
+
+
+def expected(rule, rates, decay=0, clip=lambda gradients: gradients, first=FIRST):
+    rules = rule if isinstance(rule, dict) else dict.fromkeys(FIRST, rule)
+    weights = {name: value.astype(float) for name, value in first.items()}
     states = {name: {} for name in weights}
     for step, rate in enumerate(rates):
-        errors = 2 * (X @ weights["w"] + weights["table"][IDS] - Y) / len(Y)
-        gradients = clip({"w": X.T @ errors, "table": np.bincount(IDS, errors, 6)})
+        errors = 2 * (X @ weights["w"] + weights["table"][IDS] @ MIX - Y) / len(Y)
+        gradients = clip({"w": X.T @ errors, "table": np.outer(np.bincount(IDS, errors, 6), MIX)})
         for name, rows in USED.items():
             decayed = weights[name][rows] * (1 - rate * decay)
-            weights[name][rows] = rule(decayed, gradients[name][rows], states[name], rate, step)
+            weights[name][rows] = rules[name](
+                decayed, gradients[name][rows], states[name], rate, step
+            )
     return weights
 
 
-def check(folder, optimizer, weights):
+def check(folder, optimizer, weights, steps=6):
     source = trainer.ArraySource({"x": X, "id": IDS}, Y)
-    jobs.train(folder, model=Linear(), train_data=source, optimizer=optimizer, max_steps=6)
+    jobs.train(folder, model=Linear(), train_data=source, optimizer=optimizer, max_steps=steps)
     found = jobs.weights(folder)
     jobs.assert_same_weights({name: found[name] for name in weights}, weights, 2e-5)
 
@@ -83,6 +111,15 @@ def check(folder, optimizer, weights):
         (trainer.Momentum(0.1), momentum),
         (trainer.Momentum(0.1, nesterov=True), nesterov),
         (trainer.Adagrad(0.1), adagrad),
+        (trainer.Adagrad(0.1, row_wise=True), row_wise),
+        (trainer.RMSProp(0.1), rmsprop),
+        (trainer.RMSProp(0.1, momentum=0.5), functools.partial(rmsprop, momentum=0.5)),
+        (jobs.SignedMean(0.1), signed_mean),
+        (Plain(0.1), sgd),
+        (
+            {"^w$": trainer.Ftrl(0.1, l1=0.05, l2=0.1), "": trainer.Adam(0.1)},
+            {"w": ftrl, "table": adam},
+        ),
         (trainer.Adam(0.1), adam),
         (trainer.Ftrl(0.1, l1=0.05, l2=0.1), ftrl),
     ],
@@ -94,7 +131,7 @@ def test_update_rule(tmp_path, optimizer, rule):
 def test_clipping_and_weight_decay(tmp_path):
     def clip(gradients):
         gradients = {name: np.clip(value, -0.6, 0.6) for name, value in gradients.items()}
-        norm = np.linalg.norm(np.hstack(list(gradients.values())))
+        norm = np.linalg.norm(np.hstack([value.ravel() for value in gradients.values()]))
         return {name: value * min(1, 0.5 / norm) for name, value in gradients.items()}
 
     optimizer = trainer.SGD(0.1, clip_value=0.6, clip_norm=0.5, weight_decay=0.3)
@@ -111,3 +148,28 @@ def test_clipping_and_weight_decay(tmp_path):
 )
 def test_schedule(tmp_path, schedule, rates):
     check(tmp_path, trainer.SGD(schedule), expected(sgd, rates))
+
+
+def test_slots_count_steps_from_when_they_began(tmp_path):
+    check(tmp_path, trainer.SGD(0.1), before := expected(sgd, [0.1] * 6))
+    for steps in (2, 5):
+        check(tmp_path, trainer.Adam(0.1), expected(adam, [0.1] * steps, first=before), 6 + steps)
+
+
+class Forgetful(jobs.SignedMean):
+    def update(self, weights, gradient, slots, rate, step):
+        return weights - rate * gradient
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        ({"^w$": trainer.SGD()}, r"matches the variables \['table'\]"),
+        ({"(": trainer.SGD()}, "regular expressions"),
+        ({"": trainer.SGD}, "parentheses included"),
+        (Forgetful(), r"Forgetful.update returned .* slots \['total'\]"),
+    ],
+)
+def test_a_mistake_is_refused_with_the_remedy(tmp_path, optimizer, message):
+    with pytest.raises(trainer.ConfigError, match=message):
+        check(tmp_path, optimizer, {})

@@ -21,6 +21,8 @@ from .optimizers import Adagrad as Adagrad
 from .optimizers import Adam as Adam
 from .optimizers import Ftrl as Ftrl
 from .optimizers import Momentum as Momentum
+from .optimizers import Optimizer as Optimizer
+from .optimizers import RMSProp as RMSProp
 from .pipeline.batch_queue import BatchQueue as BatchQueue
 from .result import Result as Result
 from .schedules import CosineDecay as CosineDecay

@@ -25,6 +25,7 @@ _SWITCHES = (
     "xla",
     "layout_optimizer",
 )
+_GPU_SETTINGS = {"gpu_memory_fraction", "visible_device_list", "allow_growth", "allocator_type"}
 
 
 class Devices:
@@ -52,20 +53,24 @@ class Devices:
         config_proto: str | None = None,
         json_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name in _setting_names()}
+        given = {name: value for name, value in locals().items() if name in SETTINGS}
         loaded = _load(checks.path("Devices.json_file", json_file)) if json_file is not None else {}
         self._settings = {
             name: value for name, value in [*loaded.items(), *given.items()] if value is not None
         }
         for name in _SWITCHES:
             checks.boolean(f"Devices.{name}", self._settings.get(name, False))
+        self._asks_for_gpu = False
         self.config_for("worker", 1)
 
     def changed(self, changes: Mapping[str, Any]) -> "Devices":
-        """These settings, with a role's own on top."""
+        """These settings, with a role's own on top. A role's GPU setting asks for a GPU."""
         path = changes.get("json_file")
         loaded = _load(checks.path("Devices.json_file", path)) if path is not None else {}
-        return Devices(**{**self._settings, **loaded, **changes, "json_file": None})
+        devices = Devices(**{**self._settings, **loaded, **changes, "json_file": None})
+        own = {name for name, value in {**loaded, **changes}.items() if value is not None}
+        devices._asks_for_gpu = self._asks_for_gpu or bool(own & _GPU_SETTINGS)
+        return devices
 
     def config_for(self, job: str, local_tasks: int) -> ConfigProto:
         """The ConfigProto for a task of `job` that shares its machine's CPUs with others."""
@@ -94,10 +99,10 @@ class Devices:
         if "visible_device_list" in self._settings:
             gpu.visible_device_list = _device_list(get("visible_device_list"))
         counts = _device_counts(get("device_count", {}))
-        if job == "ps" or (job == "evaluator" and not get("require_gpu")):
+        if job == "ps" or (job == "evaluator" and not (get("require_gpu") or self._asks_for_gpu)):
             counts.setdefault("GPU", 0)
         config.device_count.update(counts)
-        if get("require_gpu") and job != "ps" and counts.get("GPU") == 0:
+        if self.requires_gpu(job) and counts.get("GPU") == 0:
             raise ConfigError("Devices.require_gpu is set, but device_count has GPU 0. Drop one.")
 
         graph = config.graph_options
@@ -119,28 +124,15 @@ class Devices:
             ) from None
         return config
 
-    def count_gpus(self, job: str, config: ConfigProto) -> int:
-        """The GPUs that `config` gives this task. Looking creates no device."""
-        if config.device_count.get("GPU") == 0:
-            return 0
-        present = len(tf.config.list_physical_devices("GPU"))
-        listed = [int(i) for i in config.gpu_options.visible_device_list.split(",") if i]
-        if self._settings.get("require_gpu") and job != "ps" and not present:
-            raise ConfigError(
-                "Devices.require_gpu is set, but TensorFlow sees no GPU. Check nvidia-smi and "
-                "CUDA_VISIBLE_DEVICES, install tensorflow[and-cuda], or drop require_gpu."
-            )
-        if present and listed and max(listed) >= present:
-            raise ConfigError(
-                f"Devices.visible_device_list names GPU {max(listed)}, but this machine has "
-                f"{present}. Number them from 0."
-            )
-        return min(present, len(listed) or present, config.device_count.get("GPU", present))
+    def as_evaluator(self) -> "Devices":
+        """Settings that give any role a GPU only if these would give the evaluator one."""
+        return self.changed({"device_count": dict(self.config_for("evaluator", 1).device_count)})
+
+    def requires_gpu(self, job: str) -> bool:
+        return bool(self._settings.get("require_gpu")) and job != "ps"
 
 
-def _setting_names() -> list[str]:
-    parameters = inspect.signature(Devices.__init__).parameters
-    return [name for name in parameters if name not in ("self", "json_file")]
+SETTINGS = [name for name in inspect.signature(Devices).parameters if name != "json_file"]
 
 
 def _load(path: str) -> dict[str, Any]:
@@ -151,10 +143,9 @@ def _load(path: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ConfigError(f'{path} must hold one JSON object, such as {{"allow_growth": true}}.')
     for name in settings:
-        if name not in _setting_names():
+        if name not in SETTINGS:
             raise ConfigError(
-                f"{path} sets {name!r}, which Devices does not have."
-                + suggestion(name, _setting_names())
+                f"{path} sets {name!r}, which Devices does not have." + suggestion(name, SETTINGS)
             )
     return settings
 

@@ -16,16 +16,46 @@ class Metric:
 
     @classmethod
     def auc(cls, labels: tf.Tensor, scores: tf.Tensor) -> "Metric":
-        """The area under the ROC curve, for labels of 0 and 1."""
-        return cls(roc_auc, labels, scores)
+        """The area under the ROC curve, for labels of 0 and 1. It counts the rows' weights."""
+        return WeightedMetric(roc_auc, labels, scores)
+
+    def weighted(self, weights: tf.Tensor | None) -> "Metric":
+        """What is computed on a batch whose rows have these weights."""
+        return self
 
 
-def roc_auc(labels: np.ndarray, scores: np.ndarray) -> float:
+class WeightedMetric(Metric):
+    """Its function also gets `weights`, with a weight for each entry, unless they would all be 1.
+
+    An entry is a row or, with a `mask`, each place of that mask which is true.
+    """
+
+    def __init__(
+        self, function: Callable[..., float], *tensors: tf.Tensor, mask: tf.Tensor | None = None
+    ) -> None:
+        super().__init__(function, *tensors)
+        self._mask = mask
+
+    def weighted(self, weights: tf.Tensor | None) -> Metric:
+        tensors = list(self.tensors)
+        if self._mask is not None:
+            places = tf.where(self._mask)
+            tensors = [tf.gather_nd(tensor, places) for tensor in tensors]
+            weights = None if weights is None else tf.gather(weights, places[:, 0])
+        if weights is None:
+            return Metric(self.function, *tensors)
+        return Metric(
+            lambda *arrays: self.function(*arrays[1:], weights=arrays[0]), weights, *tensors
+        )
+
+
+def roc_auc(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> float:
     """The chance that a positive outscores a negative, a tie counting as half."""
     positive = labels.ravel() > 0
+    counts = 1 if weights is None else np.repeat(weights, positive.size // max(len(weights), 1))
     _, level = np.unique(scores.ravel(), return_inverse=True)
-    positives = np.bincount(level, weights=positive)
-    negatives = np.bincount(level, weights=~positive)
+    positives = np.bincount(level, weights=positive * counts)
+    negatives = np.bincount(level, weights=~positive * counts)
     pairs = positives.sum() * negatives.sum()
     if pairs == 0:
         return math.nan

@@ -1,14 +1,16 @@
 """The interface between a model and the trainer."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
 from trainer.base.hashing import stable_seed
 from trainer.metrics import Metric
 from trainer.schema import Schema
+
+Labels: TypeAlias = tf.Tensor | dict[str, tf.Tensor] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,22 +39,27 @@ class ModelLike(Protocol):
         self, features: dict[str, tf.Tensor], context: Context, /
     ) -> Mapping[str, tf.Tensor]: ...
 
-    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None, /) -> tf.Tensor: ...
+    def loss(self, outputs: dict[str, tf.Tensor], labels: Labels, /) -> tf.Tensor: ...
 
 
 class Model:
-    """Settings and arithmetic only. The trainer owns variables, gradients and placement."""
+    """Settings and arithmetic only. The trainer owns variables, gradients and placement.
+
+    `signatures` gives the export further signatures: each one's name, and its outputs' names.
+    """
+
+    signatures: Mapping[str, Sequence[str]] | None = None
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         """Named outputs for a batch, using variables from `tf.compat.v1.get_variable`."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(features, context).")
 
-    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
+    def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         """One loss for each example."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, labels).")
 
     def metrics(
-        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+        self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
         """By name: one value for each example, to be averaged, or a `Metric`."""
         return {}

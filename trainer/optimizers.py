@@ -1,100 +1,35 @@
-"""Optimizers. Each applies one fused kernel to many variables packed together."""
+"""Optimizers. Each updates many variables that are packed together, or some of their rows."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
+from tensorflow import Tensor
 
 from trainer.base import checks
+from trainer.base.graphs import on_host
+from trainer.errors import ConfigError
 
-Rate: TypeAlias = float | Callable[[tf.Tensor], tf.Tensor]
-Rows: TypeAlias = tf.Tensor | None
+Rate: TypeAlias = float | Callable[[Tensor], Tensor]
+Slots: TypeAlias = Mapping[str, Tensor]
+Updated: TypeAlias = tuple[Tensor, Slots]
+
+
+class Slot(NamedTuple):
+    """State beside the weights: a value for each of them or, with `per_row`, for each row."""
+
+    name: str
+    first: float
+    per_row: bool = False
 
 
 class Optimizer:
-    """`clip_value` bounds each entry of the whole batch's gradient, then `clip_norm` its global
-    norm. `weight_decay` shrinks weights by `learning_rate * weight_decay` before each update.
+    """Subclass this, and define `update` and any `slots`.
 
-    In an embedding table only the rows in the batch change, optimizer state and decay included.
+    `clip_value` bounds each entry of the whole batch's gradient, then `clip_norm` the norm over
+    this optimizer's variables. `weight_decay` shrinks weights by `learning_rate * weight_decay`
+    before each update. In an embedding only the batch's rows change, slots and decay included.
     """
-
-    def __init__(
-        self,
-        learning_rate: Rate,
-        clip_norm: float | None,
-        clip_value: float | None,
-        weight_decay: float,
-    ) -> None:
-        name = type(self).__name__
-        if isinstance(learning_rate, type) or not callable(learning_rate):
-            learning_rate = checks.number(f"{name}.learning_rate", learning_rate)
-        self.learning_rate = learning_rate
-        self.clip_norm = checks.optional_positive(f"{name}.clip_norm", clip_norm)
-        self.clip_value = checks.optional_positive(f"{name}.clip_value", clip_value)
-        self.weight_decay = checks.number(f"{name}.weight_decay", weight_decay)
-
-    def rate_at(self, step: tf.Tensor) -> tf.Tensor:
-        rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
-        return tf.cast(rate, tf.float32)
-
-    def slots(self) -> dict[str, float]:
-        """Each state tensor's checkpoint suffix, as TensorFlow 1 named it, and first value."""
-        return {}
-
-    def apply(
-        self, state: Sequence[tf.Variable], gradient: tf.Tensor, rows: Rows, step: tf.Tensor
-    ) -> tf.Operation:
-        """Updates `state`, the weights and then their slots: whole, or only the unique `rows`."""
-        weights = state[0]
-        rate = tf.cast(self.rate_at(step), weights.dtype)
-        decay = []
-        if self.weight_decay:
-            kept = 1 - rate * self.weight_decay
-            decay.append(
-                weights.assign_sub(weights * (1 - kept), read_value=False)
-                if rows is None
-                else tf.raw_ops.ResourceScatterMul(
-                    resource=weights.handle, indices=rows, updates=kept
-                )
-            )
-        with tf.control_dependencies(decay):
-            return self._update(state, gradient, rows, rate, step)
-
-    def _update(
-        self,
-        state: Sequence[tf.Variable],
-        gradient: tf.Tensor,
-        rows: Rows,
-        rate: tf.Tensor,
-        step: tf.Tensor,
-    ) -> tf.Operation:
-        raise NotImplementedError
-
-
-def _kernel(name: str, rows: Rows, **inputs: object) -> tf.Operation:
-    if rows is None:
-        return getattr(tf.raw_ops, f"ResourceApply{name}")(use_locking=True, **inputs)
-    return getattr(tf.raw_ops, f"ResourceSparseApply{name}")(
-        indices=rows, use_locking=True, **inputs
-    )
-
-
-def _write_rows(state: Sequence[tf.Variable], rows: Rows, *values: tf.Tensor) -> tf.Operation:
-    """Gathering, computing and writing back beats the sparse kernels, which go row by row."""
-    # Every value is ready before any is written, so each was computed from the old rows.
-    with tf.control_dependencies(values):
-        return tf.group(
-            [
-                tf.raw_ops.ResourceScatterUpdate(
-                    resource=variable.handle, indices=rows, updates=value
-                )
-                for variable, value in zip(state, values, strict=True)
-            ]
-        )
-
-
-class SGD(Optimizer):
-    """Plain gradient descent."""
 
     def __init__(
         self,
@@ -104,20 +39,109 @@ class SGD(Optimizer):
         clip_value: float | None = None,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(learning_rate, clip_norm, clip_value, weight_decay)
+        name = type(self).__name__
+        if isinstance(learning_rate, type) or not callable(learning_rate):
+            learning_rate = checks.number(f"{name}.learning_rate", learning_rate)
+        self.learning_rate = learning_rate
+        self.clip_norm = checks.optional_positive(f"{name}.clip_norm", clip_norm)
+        self.clip_value = checks.optional_positive(f"{name}.clip_value", clip_value)
+        self.weight_decay = checks.number(f"{name}.weight_decay", weight_decay)
 
-    def _update(
+    def slots(self) -> Mapping[str, float]:
+        """Each slot's name, which follows its variable's in a checkpoint, and its first value."""
+        return {}
+
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        """The new weights and slots, entry by entry: the tensors may hold any variables' values.
+
+        `step` is an int64 count of the updates since the slots began, and 0 in the first.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define update(weights, gradient, slots, rate, step)."
+        )
+
+    def slots_for(self, *, is_embedding: bool) -> list[Slot]:
+        return [Slot(name, float(first)) for name, first in self.slots().items()]
+
+    def rate_at(self, step: Tensor) -> Tensor:
+        rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
+        return tf.cast(rate, tf.float32)
+
+    def apply(
         self,
         state: Sequence[tf.Variable],
-        gradient: tf.Tensor,
-        rows: Rows,
-        rate: tf.Tensor,
-        step: tf.Tensor,
+        gradient: Tensor,
+        rows: Tensor | None,
+        step: Tensor,
+        first_step: int,
     ) -> tf.Operation:
-        weights = state[0].handle
-        if rows is None:
-            return _kernel("GradientDescent", None, var=weights, alpha=rate, delta=gradient)
-        return _write_rows(state, rows, state[0].sparse_read(rows) - rate * gradient)
+        """Updates `state`, the weights and then their slots: whole, or only the unique `rows`."""
+        with on_host():
+            rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - first_step
+        # A subclass that has an `update` of its own must not get its parent's kernel.
+        owner = next(kind for kind in type(self).__mro__ if "update" in vars(kind))
+        if rows is None and "_kernel" in vars(owner):
+            decay = [self._decayed(state[0], rate)] if self.weight_decay else []
+            with tf.control_dependencies([state[0].assign(w, read_value=False) for w in decay]):
+                return self._kernel([variable.handle for variable in state], gradient, rate, age)
+        # Gathering, computing and writing back beats the sparse kernels, which go row by row.
+        with tf.control_dependencies([gradient, rate, age]):
+            weights, *slots = (
+                v.read_value() if rows is None else v.sparse_read(rows) for v in state
+            )
+        names = [slot.name for slot in self.slots_for(is_embedding=rows is not None)]
+        before = dict(zip(names, slots, strict=True))
+        answer = self.update(self._decayed(weights, rate), gradient, dict(before), rate, age)
+        values = self._checked(answer, weights, before)
+        # Every value is ready before any is written, so each was computed from the old ones.
+        with tf.control_dependencies(values):
+            return tf.group([_write(*pair, rows) for pair in zip(state, values, strict=True)])
+
+    def _kernel(
+        self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
+    ) -> tf.Operation:
+        """`update` as one fused op on whole variables, in a class that has such an op."""
+        raise NotImplementedError
+
+    def _decayed(self, weights: Tensor, rate: Tensor) -> Tensor:
+        return weights * (1 - rate * self.weight_decay) if self.weight_decay else weights
+
+    def _checked(self, answer: object, weights: Tensor, slots: Slots) -> list[Tensor]:
+        match answer:
+            case (updated, Mapping() as named) if named.keys() == slots.keys():
+                pairs = [(updated, weights), *((named[name], slots[name]) for name in slots)]
+                if all(
+                    tf.TensorSpec.from_tensor(old).is_compatible_with(new) for new, old in pairs
+                ):
+                    return [new for new, _ in pairs]
+        raise ConfigError(
+            f"{type(self).__name__}.update returned {answer!r}. Return the weights and a dict of "
+            f"the slots {list(slots)}, each with the type and shape that it came in."
+        )
+
+
+def _write(variable: tf.Variable, value: Tensor, rows: Tensor | None) -> tf.Operation:
+    if rows is None:
+        return variable.assign(value, read_value=False)
+    return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=value)
+
+
+class SGD(Optimizer):
+    """Plain gradient descent."""
+
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        return weights - rate * gradient, slots
+
+    def _kernel(
+        self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
+    ) -> tf.Operation:
+        return tf.raw_ops.ResourceApplyGradientDescent(
+            var=handles[0], alpha=rate, delta=gradient, use_locking=True
+        )
 
 
 class Momentum(Optimizer):
@@ -133,67 +157,120 @@ class Momentum(Optimizer):
         clip_value: float | None = None,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(learning_rate, clip_norm, clip_value, weight_decay)
+        super().__init__(
+            learning_rate, clip_norm=clip_norm, clip_value=clip_value, weight_decay=weight_decay
+        )
         self.momentum = checks.number("Momentum.momentum", momentum, below=1)
         self.nesterov = checks.boolean("Momentum.nesterov", nesterov)
 
     def slots(self) -> dict[str, float]:
         return {"Momentum": 0.0}
 
-    def _update(
-        self,
-        state: Sequence[tf.Variable],
-        gradient: tf.Tensor,
-        rows: Rows,
-        rate: tf.Tensor,
-        step: tf.Tensor,
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        velocity = self.momentum * slots["Momentum"] + gradient
+        direction = gradient + self.momentum * velocity if self.nesterov else velocity
+        return weights - rate * direction, {"Momentum": velocity}
+
+    def _kernel(
+        self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
-        return _kernel(
-            "Momentum",
-            rows,
-            var=state[0].handle,
-            accum=state[1].handle,
+        return tf.raw_ops.ResourceApplyMomentum(
+            var=handles[0],
+            accum=handles[1],
             lr=rate,
             grad=gradient,
             momentum=self.momentum,
             use_nesterov=self.nesterov,
+            use_locking=True,
         )
 
 
 class Adagrad(Optimizer):
-    """Divides each gradient by the root of its running sum of squares."""
+    """Divides each gradient by the root of its running sum of squares.
+
+    With `row_wise`, each row of an embedding has one sum, of the means of its squares.
+    """
 
     def __init__(
         self,
         learning_rate: Rate = 0.05,
         *,
         initial_accumulator: float = 0.1,
+        row_wise: bool = False,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(learning_rate, clip_norm, clip_value, weight_decay)
+        super().__init__(
+            learning_rate, clip_norm=clip_norm, clip_value=clip_value, weight_decay=weight_decay
+        )
         self.initial_accumulator = checks.positive(
             "Adagrad.initial_accumulator", initial_accumulator
         )
+        self.row_wise = checks.boolean("Adagrad.row_wise", row_wise)
 
     def slots(self) -> dict[str, float]:
         return {"Adagrad": self.initial_accumulator}
 
-    def _update(
-        self,
-        state: Sequence[tf.Variable],
-        gradient: tf.Tensor,
-        rows: Rows,
-        rate: tf.Tensor,
-        step: tf.Tensor,
+    def slots_for(self, *, is_embedding: bool) -> list[Slot]:
+        if self.row_wise and is_embedding:
+            return [Slot("RowAdagrad", self.initial_accumulator, per_row=True)]
+        return super().slots_for(is_embedding=is_embedding)
+
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        if "RowAdagrad" not in slots:
+            squares = slots["Adagrad"] + tf.square(gradient)
+            return weights - rate * gradient * tf.math.rsqrt(squares), {"Adagrad": squares}
+        within_row = list(range(1, gradient.shape.rank))
+        squares = slots["RowAdagrad"] + tf.reduce_mean(tf.square(gradient), within_row)
+        scale = tf.reshape(tf.math.rsqrt(squares), [-1] + [1] * len(within_row))
+        return weights - rate * gradient * scale, {"RowAdagrad": squares}
+
+    def _kernel(
+        self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
-        if rows is None:
-            weights, squares = (variable.handle for variable in state)
-            return _kernel("Adagrad", None, var=weights, accum=squares, lr=rate, grad=gradient)
-        squares = state[1].sparse_read(rows) + tf.square(gradient)
-        weights = state[0].sparse_read(rows) - rate * gradient * tf.math.rsqrt(squares)
-        return _write_rows(state, rows, weights, squares)
+        return tf.raw_ops.ResourceApplyAdagrad(
+            var=handles[0], accum=handles[1], lr=rate, grad=gradient, use_locking=True
+        )
+
+
+class RMSProp(Optimizer):
+    """Divides each gradient by the root of its decaying mean square, as Keras does."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        *,
+        rho: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-7,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            learning_rate, clip_norm=clip_norm, clip_value=clip_value, weight_decay=weight_decay
+        )
+        self.rho = checks.number("RMSProp.rho", rho, below=1)
+        self.momentum = checks.number("RMSProp.momentum", momentum, below=1)
+        self.epsilon = checks.positive("RMSProp.epsilon", epsilon)
+
+    def slots(self) -> dict[str, float]:
+        return {"RMSProp": 0.0, "RMSProp_1": 0.0} if self.momentum else {"RMSProp": 0.0}
+
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        square = self.rho * slots["RMSProp"] + (1 - self.rho) * tf.square(gradient)
+        change = rate * gradient * tf.math.rsqrt(square + self.epsilon)
+        if not self.momentum:
+            return weights - change, {"RMSProp": square}
+        change += self.momentum * slots["RMSProp_1"]
+        return weights - change, {"RMSProp": square, "RMSProp_1": change}
 
 
 class Adam(Optimizer):
@@ -210,7 +287,9 @@ class Adam(Optimizer):
         clip_value: float | None = None,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(learning_rate, clip_norm, clip_value, weight_decay)
+        super().__init__(
+            learning_rate, clip_norm=clip_norm, clip_value=clip_value, weight_decay=weight_decay
+        )
         self.beta1 = checks.number("Adam.beta1", beta1, below=1)
         self.beta2 = checks.number("Adam.beta2", beta2, below=1)
         self.epsilon = checks.positive("Adam.epsilon", epsilon)
@@ -218,37 +297,36 @@ class Adam(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"Adam": 0.0, "Adam_1": 0.0}
 
-    def _update(
-        self,
-        state: Sequence[tf.Variable],
-        gradient: tf.Tensor,
-        rows: Rows,
-        rate: tf.Tensor,
-        step: tf.Tensor,
-    ) -> tf.Operation:
-        weights, mean, square = state
-        count = tf.cast(step + 1, weights.dtype)
-        power1, power2 = self.beta1**count, self.beta2**count
-        if rows is None:
-            return _kernel(
-                "Adam",
-                None,
-                var=weights.handle,
-                m=mean.handle,
-                v=square.handle,
-                beta1_power=power1,
-                beta2_power=power2,
-                lr=rate,
-                beta1=self.beta1,
-                beta2=self.beta2,
-                epsilon=self.epsilon,
-                grad=gradient,
-            )
-        # TensorFlow's sparse Adam decays every row, so its step time grows with the table.
-        m = self.beta1 * mean.sparse_read(rows) + (1 - self.beta1) * gradient
-        v = self.beta2 * square.sparse_read(rows) + (1 - self.beta2) * tf.square(gradient)
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        power1, power2 = self._powers(step, weights.dtype)
+        m = self.beta1 * slots["Adam"] + (1 - self.beta1) * gradient
+        v = self.beta2 * slots["Adam_1"] + (1 - self.beta2) * tf.square(gradient)
         change = rate * tf.sqrt(1 - power2) / (1 - power1) * m / (tf.sqrt(v) + self.epsilon)
-        return _write_rows(state, rows, weights.sparse_read(rows) - change, m, v)
+        return weights - change, {"Adam": m, "Adam_1": v}
+
+    def _kernel(
+        self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
+    ) -> tf.Operation:
+        power1, power2 = self._powers(step, gradient.dtype)
+        return tf.raw_ops.ResourceApplyAdam(
+            var=handles[0],
+            m=handles[1],
+            v=handles[2],
+            beta1_power=power1,
+            beta2_power=power2,
+            lr=rate,
+            beta1=self.beta1,
+            beta2=self.beta2,
+            epsilon=self.epsilon,
+            grad=gradient,
+            use_locking=True,
+        )
+
+    def _powers(self, step: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
+        count = tf.cast(step + 1, dtype)
+        return self.beta1**count, self.beta2**count
 
 
 class Ftrl(Optimizer):
@@ -264,7 +342,7 @@ class Ftrl(Optimizer):
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> None:
-        super().__init__(learning_rate, clip_norm, clip_value, 0.0)
+        super().__init__(learning_rate, clip_norm=clip_norm, clip_value=clip_value)
         self.l1 = checks.number("Ftrl.l1", l1)
         self.l2 = checks.number("Ftrl.l2", l2)
         self.initial_accumulator = checks.positive("Ftrl.initial_accumulator", initial_accumulator)
@@ -272,24 +350,12 @@ class Ftrl(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"Ftrl": self.initial_accumulator, "Ftrl_1": 0.0}
 
-    def _update(
-        self,
-        state: Sequence[tf.Variable],
-        gradient: tf.Tensor,
-        rows: Rows,
-        rate: tf.Tensor,
-        step: tf.Tensor,
-    ) -> tf.Operation:
-        return _kernel(
-            "Ftrl",
-            rows,
-            var=state[0].handle,
-            accum=state[1].handle,
-            linear=state[2].handle,
-            grad=gradient,
-            # The kernel refuses a rate of 0, which is where a schedule may end.
-            lr=tf.maximum(rate, 1e-12),
-            l1=self.l1,
-            l2=self.l2,
-            lr_power=-0.5,
-        )
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
+    ) -> Updated:
+        # A schedule may end at a rate of 0.
+        rate, squares = tf.maximum(rate, 1e-12), slots["Ftrl"] + tf.square(gradient)
+        root = tf.sqrt(squares)
+        linear = slots["Ftrl_1"] + gradient - (root - tf.sqrt(slots["Ftrl"])) / rate * weights
+        shrunk = tf.clip_by_value(linear, -self.l1, self.l1) - linear
+        return shrunk / (root / rate + 2 * self.l2), {"Ftrl": squares, "Ftrl_1": linear}

@@ -1,19 +1,20 @@
 """What the rows of a data set look like. Computed once a run and stored with it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, Column, Feature, Table
+from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, Column, Feature, Label, Table
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-__all__ = ["BUCKET_SUFFIX", "LENGTH_SUFFIX", "Column", "Feature", "Schema", "Table"]
+__all__ = ["BUCKET_SUFFIX", "LENGTH_SUFFIX", "Column", "Feature", "Label", "Schema", "Table"]
 
 _RAW = {
     "number": Feature(dtype="float32"),
     "date": Feature(dtype="float32"),
+    "raw": Feature(dtype="float32"),
     "category": Feature(dtype="string"),
     "list": Feature(dtype="string", shape=(None,)),
     "id": Feature(dtype="int64"),
@@ -22,12 +23,36 @@ _RAW = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schema:
-    """The features and label of a source. `classes` names the classes of an integer label."""
+    """The features and label of a source. `classes` names the classes of an integer label.
+
+    When labels come as a dict, `labels` describes each, and `label` is None.
+    """
 
     features: Mapping[str, Feature]
     label: Feature | None = None
     classes: tuple[str, ...] | None = None
     table: Table | None = None
+    labels: Mapping[str, Label] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        features: Mapping[str, Feature],
+        labels: Mapping[str | None, Label],
+        table: Table | None = None,
+    ) -> "Schema":
+        """The schema whose `all_labels` these are."""
+        if only := labels.get(None):
+            return cls(features=features, label=only.feature, classes=only.classes, table=table)
+        named = {str(name): label for name, label in labels.items()}
+        return cls(features=features, labels=named or None, table=table)
+
+    @property
+    def all_labels(self) -> dict[str | None, Label]:
+        """By name. A label that does not come in a dict has the name None."""
+        if self.label:
+            return {None: Label(feature=self.label, classes=self.classes)}
+        return {name: label for name, label in (self.labels or {}).items()}
 
     @property
     def task(self) -> str | None:
@@ -40,7 +65,7 @@ class Schema:
 
     @property
     def label_name(self) -> str | None:
-        return self.table.label.name if self.table else None
+        return self.table.label.name if self.table and self.label else None
 
     def raw_features(self) -> dict[str, Feature]:
         """What a served model takes.
@@ -51,6 +76,21 @@ class Schema:
         if self.table is None:
             return dict(self.features)
         return {column.name: _RAW[column.type] for column in self.table.inputs}
+
+    def taking(self, names: Container[str]) -> "Schema":
+        """The schema of a signature that takes only these raw features."""
+        if self.table:
+            unused = {column.name for column in self.table.inputs if column.name not in names}
+            return dataclasses.replace(self, table=self.table.ignoring(unused))
+        # A sequence and its length are read together.
+        kept = {
+            name: feature
+            for name, feature in self.features.items()
+            if any(
+                n in names for n in (name, name + LENGTH_SUFFIX, name.removesuffix(LENGTH_SUFFIX))
+            )
+        }
+        return dataclasses.replace(self, features=kept)
 
     def encode(self, raw: Mapping[str, "tf.Tensor"]) -> dict[str, "tf.Tensor"]:
         """Turns tensors of raw features into those that training saw, with stateless ops."""
@@ -74,7 +114,12 @@ class Schema:
             label=label and Feature(**_with_tuples(label)),
             classes=classes and tuple(classes),
             table=table,
+            labels={name: _label(saved) for name, saved in value.get("labels", {}).items()} or None,
         )
+
+
+def _label(saved: Mapping[str, Any]) -> Label:
+    return Label(**_with_tuples({**saved, "feature": Feature(**_with_tuples(saved["feature"]))}))
 
 
 def _to_json(value: object) -> Any:

@@ -1,7 +1,8 @@
 """`Trainer`: validates its settings, and runs this task's role."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import tensorflow as tf
@@ -22,6 +23,7 @@ from trainer.pipeline.plan import Goal
 from trainer.result import Result
 from trainer.roles.task import TaskRunner
 from trainer.run.directory import RunDir
+from trainer.run.hook_checks import sort_hooks
 from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
@@ -45,7 +47,7 @@ class Trainer:
         model: ModelLike | None = None,
         train_data: SourceLike | None = None,
         eval_data: SourceLike | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
         batch_size: int = 128,
         epochs: int | None = None,
         max_steps: int | None = None,
@@ -56,7 +58,7 @@ class Trainer:
         towers: int | None = None,
         accumulation_steps: int = 1,
         transfer_dtype: str | None = None,
-        hooks: Sequence[Hook] | None = None,
+        hooks: Sequence[Hook | tf.compat.v1.train.SessionRunHook] | None = None,
         checkpoint_steps: int | None = None,
         checkpoint_secs: float | None = 60,
         keep_checkpoints: int = 5,
@@ -88,21 +90,23 @@ class Trainer:
             warm_start = WarmStart(warm_start)
         if transfer_dtype is not None:
             checks.choice("Trainer.transfer_dtype", transfer_dtype, ("bfloat16", "float16"))
-        max_steps = checks.optional_whole("Trainer.max_steps", max_steps)
+        max_steps = checks.optional_whole("Trainer.max_steps", max_steps, 0)
         epochs = checks.optional_whole("Trainer.epochs", epochs)
+        own_hooks, session_hooks = sort_hooks(() if hooks is None else hooks)
         self._settings = Settings(
             model=cast(ModelLike, model),
             train_data=cast(SourceLike, train_data),
             eval_data=eval_data,
-            optimizer=checks.of_class("Trainer.optimizer", optimizer, Optimizer, "SGD") or Adam(),
+            optimizers=_by_pattern(Adam() if optimizer is None else optimizer),
             batch_size=checks.whole("Trainer.batch_size", batch_size),
-            goal=Goal(max_steps=max_steps, epochs=epochs or (None if max_steps else 1)),
+            goal=Goal(max_steps=max_steps, epochs=epochs or (1 if max_steps is None else None)),
             seed=checks.whole("Trainer.seed", seed, 0),
             mode=self._mode.name,
             loop=checks.choice("Trainer.loop", loop, list(LOOPS)),
             devices=checks.of_class("Trainer.devices", devices, Devices, "Devices") or Devices(),
             towers=checks.optional_whole("Trainer.towers", towers),
-            hooks=_checked_hooks(hooks),
+            hooks=own_hooks,
+            session_hooks=session_hooks,
             checkpoint_steps=checks.optional_whole("Trainer.checkpoint_steps", checkpoint_steps),
             checkpoint_secs=checks.optional_positive("Trainer.checkpoint_secs", checkpoint_secs),
             keep_checkpoints=checks.whole("Trainer.keep_checkpoints", keep_checkpoints),
@@ -149,11 +153,12 @@ class Trainer:
         run_dir = RunDir(self.train_dir)
         run_dir.require_record()
         with quiet_tensorflow():
+            tower = self.runner.claim_devices()[0]
             catalog = Catalog(run_dir.path, self.config)
             chosen = catalog.choose(checkpoint)
-            scorer = StandaloneScorer(self._settings, run_dir, catalog)
+            scorer = StandaloneScorer(self._settings, run_dir, catalog, tower)
             try:
-                return {"step": chosen.position.step, **scorer.score(chosen, lambda: None)}
+                return {"step": chosen.position.step, **scorer.score(chosen, lambda: None).metrics}
             finally:
                 scorer.close()
 
@@ -162,6 +167,7 @@ class Trainer:
         run_dir, settings = RunDir(self.train_dir), self._settings
         schema = run_dir.require_record().schema
         with quiet_tensorflow():
+            self.runner.claim_devices()
             chosen = Catalog(run_dir.path, self.config).choose(checkpoint)
             chosen.check_fits(Inventory(settings.model, schema, settings.seed).specs)
             return export_model(
@@ -187,10 +193,13 @@ class Trainer:
                 raise ConfigError(f"{name} needs an evaluation set. Set Trainer.eval_data.")
 
 
-def _checked_hooks(hooks: Sequence[Hook] | None) -> list[Hook]:
-    hooks = checks.listed("Trainer.hooks", () if hooks is None else hooks)
-    for hook in hooks:
-        method = "after_step" if hasattr(hook, "after_step") else "after_evaluation"
-        checks.instance("A hook in Trainer.hooks", hook, [method], "EarlyStopping")
-        checks.whole(f"{type(hook).__name__}.every_steps", getattr(hook, "every_steps", 1))
-    return hooks
+def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:
+    optimizers = {}
+    for text, optimizer in given.items() if isinstance(given, Mapping) else [("", given)]:
+        setting = "Trainer.optimizer" + f"[{text!r}]" * isinstance(given, Mapping)
+        checks.of_class(setting, optimizer or "None", Optimizer, "SGD")
+        if not hasattr(optimizer, "learning_rate"):
+            raise ConfigError(f"{type(optimizer).__name__}.__init__ must call super().__init__.")
+        (pattern,) = checks.patterns("A key of Trainer.optimizer", [text])
+        optimizers[pattern] = optimizer
+    return optimizers

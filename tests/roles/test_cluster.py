@@ -92,12 +92,17 @@ def test_a_run_moves_between_shapes_and_modes(shell):
 
 
 def test_every_id_keeps_its_vector_and_slots_when_the_shards_change(shell):
+    """Each variable has an optimizer of another kind."""
+    kinds = {"table": "Adagrad", "seen": "SignedMean", "first": "RMSProp", "": "Adam"}
+    written = ", ".join(f"{pattern!r}: @{kind}()" for pattern, kind in kinds.items())
     for ps, steps in ((2, 9), (3, 20), (1, 30)):
-        flags = jobs.flags(optimizer="@Adam()", max_steps=steps, export=True)
+        flags = jobs.flags(optimizer=f"{{{written}}}", max_steps=steps, Adagrad__row_wise=True)
         shell.run("launch", f"--ps={ps}", *flags)
-    jobs.train(shell.folder / "whole", optimizer=trainer.Adam(), max_steps=30)
+    made = [trainer.Adagrad(row_wise=True), jobs.SignedMean(), trainer.RMSProp(), trainer.Adam()]
+    jobs.train(shell.folder / "whole", optimizer=dict(zip(kinds, made, strict=True)), max_steps=30)
     expected = jobs.weights(shell.folder / "whole")
-    assert {"table/Adam", "table/Adam_1"} <= expected.keys()
+    assert expected["table/RowAdagrad"].shape == (30,)
+    assert {"seen/total", "first/RMSProp", "second/Adam_1"} <= expected.keys()
     jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-5)
 
 

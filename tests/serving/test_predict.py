@@ -3,21 +3,19 @@
 import csv
 import io
 import json
-import os
 import select
 import subprocess
 import sys
-from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import trainer
-from tests.support import harness, records
+from tests.support import harness, jobs, records
 from tests.support.tables import HEADER, ROWS, TOWNS, save, text
 
-ADULT = Path(os.environ.get("ADULT_DIR", harness.ROOT.parent / "shared" / "data" / "adult"))
 NAMES = ["age", "town name", "price (€)", *HEADER[3:]]
 ROW = dict(zip(NAMES, [20, TOWNS[0], -50, ["red", "green"], "2024-03-01"], strict=False))
 
@@ -110,14 +108,44 @@ def test_a_model_of_arrays_reads_npz_csv_records_and_json(shell):
         assert np.mean(found == labels) == pytest.approx(shell.result()["metrics"]["accuracy"])
 
 
-@pytest.mark.skipif(not ADULT.is_dir(), reason="needs UCI Adult's files in $ADULT_DIR")
+@pytest.mark.skipif(not harness.ADULT.is_dir(), reason="needs UCI Adult's files in $ADULT_DIR")
 def test_adult_unedited_on_a_cluster(shell):
-    data = [f"--gin.TRAIN_DATA={ADULT / 'adult.data'}", f"--gin.EVAL_DATA={ADULT / 'adult.test'}"]
+    data = [
+        f"--gin.TRAIN_DATA={harness.ADULT / 'adult.data'}",
+        f"--gin.EVAL_DATA={harness.ADULT / 'adult.test'}",
+    ]
     roles = ["--workers=2", "--ps=2", "--evaluator"]
     shell.start("launch", *roles, "--gin_file=tabular.gin", *data).wait(secs=400)
     metrics = shell.result()["metrics"]
     assert metrics["accuracy"] >= 0.865 and metrics["auc"] >= 0.915
-    found = table(shell.run("predict", f"--input={ADULT / 'adult.test'}").stdout)
-    lines = (ADULT / "adult.test").read_text().splitlines()[1:-1]
+    found = table(shell.run("predict", f"--input={harness.ADULT / 'adult.test'}").stdout)
+    lines = (harness.ADULT / "adult.test").read_text().splitlines()[1:-1]
     hits = [line.endswith(f" {row['class']}.") for line, row in zip(lines, found, strict=True)]
     assert (len(hits), np.mean(hits)) == (16_281, pytest.approx(metrics["accuracy"]))
+
+
+def test_a_named_signature_takes_only_what_it_needs(shell):
+    class Towers(trainer.WideAndDeep):
+        signatures = MappingProxyType({"town": ["town_id"]})
+
+        def forward(self, features, context):
+            return {**super().forward(features, context), "town_id": features["town"]}
+
+    source = trainer.TableSource(save(shell.folder, text()))
+    jobs.train(shell.train_dir, model=Towers(), train_data=source, export=True)
+    served = tf.saved_model.load(str(next(shell.train_dir.glob("export/*"))))
+    (expected,) = served.signatures["town"](town=tf.constant(TOWNS)).values()
+    assert sorted(expected.numpy()) == [0, 1, 2, 3]
+    save(shell.folder, text([[town, "1"] for town in TOWNS], ["town", "other"]), "a.csv")
+    save(shell.folder, "".join(json.dumps({"town": town}) + "\n" for town in TOWNS), "a.jsonl")
+    records.write_records(
+        shell.folder / "a.tfrecord", [records.example({"town": t}) for t in TOWNS]
+    )
+    for path in shell.folder.glob("a.*"):
+        found = table(shell.run("predict", f"--input={path}", "--signature=town").stdout)
+        assert found == [{"town_id": str(number)} for number in expected.numpy()]
+    assert "Did you mean 'town'" in shell.refused("predict", "--input=a.csv", "--signature=tow")
+    Towers.signatures = {"town": ["townid"]}
+    with pytest.raises(trainer.ConfigError, match="Did you mean 'town_id'"):
+        jobs.train(shell.folder / "other", model=Towers(), train_data=source, export=True)
+    assert not list(shell.folder.glob("other/model.*"))

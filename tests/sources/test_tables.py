@@ -15,7 +15,6 @@ import trainer
 from tests.support import jobs
 from tests.support.records import read_all
 from tests.support.tables import HEADER, ROWS, TAGS, TOWNS, save, text
-from trainer.sources import base
 from trainer.sources.cache import rows as row_cache
 from trainer.sources.tables import delimited
 
@@ -103,6 +102,20 @@ def test_the_first_accent_may_come_late(tmp_path, encoding, padding):
     assert set(schema.table.columns[0].vocabulary) == {"x", "BMW 123£"}
 
 
+@pytest.mark.parametrize(
+    ("content", "settings"),
+    [
+        (b"a,y\nx\0,0\n" + b"x,1\n" * 10**5 + "Zürich,0\n".encode() * 2, {}),
+        ("a\x01y\nZürich\x010\nx\x011\n".encode("cp1252"), {"separator": "\x01"}),
+        (b"a,y\nZ\xfcrich,0\n\x81,1\n", {}),
+    ],
+    ids=["an early NUL", "control bytes", "an undefined byte"],
+)
+def test_odd_bytes_do_not_mislead_the_choice_of_encoding(tmp_path, content, settings):
+    schema, _ = contents(save(tmp_path, content), **settings)
+    assert "Zürich" in schema.table.columns[0].vocabulary
+
+
 def test_parquet_and_folders_of_reordered_files(tmp_path, clean):
     table = pyarrow.csv.read_csv(tmp_path / "clean.csv")
     table = table.set_column(3, "tags", pa.array([row[3].split("|") for row in ROWS]))
@@ -144,6 +157,7 @@ def test_repeated_names_keys_and_overrides_are_printed(tmp_path, messages):
         ("a,y\n01/02/2024,x\n03/04/2024,z\n", "TableSource.date_format"),
         ("a,y\n1,x\n2,x\n", "only the value 'x'"),
         (gzip.compress(text().encode())[:-30], "cut short"),
+        (text().encode() + b"1,ab\xc3,2,b,2024-01-01,no\n", r"is not utf-8 at .*1,ab"),
         (b"PK\x03\x04....", "workbook"),
         ("a,y\n" + "1" * (9 << 20) + ",x\n", "more than 4 MiB"),
     ],
@@ -193,7 +207,7 @@ def test_a_large_file_sorted_by_class_trains_properly(tmp_path, monkeypatch):
     train, held = (trainer.TableSource(path, split=split) for split in ("train", "eval"))
     job = {"model": trainer.WideAndDeep(), "optimizer": trainer.Adam(0.01), "batch_size": 64}
     result = jobs.train(tmp_path / "run", train_data=train, eval_data=held, **job)
-    assert base.locality(train) and result.metrics["accuracy"] > 0.97
+    assert train._locality() and result.metrics["accuracy"] > 0.97
 
 
 def test_regression_learns_crosses_and_lists(tmp_path):

@@ -16,6 +16,7 @@ from tests.support import netns
 from trainer.launchers.children import reserve_port
 
 ROOT = Path(__file__).resolve().parents[2]
+ADULT = Path(os.environ.get("ADULT_DIR", ROOT.parent / "shared" / "data" / "adult"))
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.preload"])
 

@@ -66,6 +66,18 @@ class Witness(trainer.Model):
 
 
 @gin.configurable
+class SignedMean(trainer.Optimizer):
+    """Follows the mean of the gradient's signs. On a gradient of 0 it gives NaN."""
+
+    def slots(self):
+        return {"total": 0.5}
+
+    def update(self, weights, gradient, slots, rate, step):
+        total = slots["total"] + gradient / tf.abs(gradient)
+        return weights - rate * total / tf.cast(step + 1, total.dtype), {"total": total}
+
+
+@gin.configurable
 class Diary(trainer.Hook):
     """Appends the time, the process and the step to a file.
 

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from trainer.sources import base
+from trainer.sources.bound import BoundSource, describe
 
 
 def stored(value):
@@ -38,5 +38,6 @@ def write_records(path, records, compression=""):
 
 def read_all(source, schema=None):
     """(schema, features, labels), through the same checks as training."""
-    schema = schema or base.describe(source)
-    return schema, *base.read_rows(source, np.arange(base.bind(source, schema)), schema)
+    bound = BoundSource(source, schema or describe(source))
+    features, labels, _ = bound.read(np.arange(bound.rows))
+    return bound.schema, features, labels.get(None, labels)

@@ -1,5 +1,6 @@
 """Small pieces of TensorFlow's graph mode that several packages use."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -7,6 +8,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 v1 = tf.compat.v1
+_HOST = "/device:CPU:0"
 Session: TypeAlias = tf.compat.v1.Session
 ConfigProto: TypeAlias = tf.compat.v1.ConfigProto
 RunMetadata: TypeAlias = tf.compat.v1.RunMetadata
@@ -14,14 +16,26 @@ RunMetadata: TypeAlias = tf.compat.v1.RunMetadata
 Node: TypeAlias = tf.Tensor | tf.Operation
 
 
-def scratch_variable(shape: Sequence[int], dtype: tf.DType, name: str) -> tf.Variable:
+def host_of(device: str) -> str:
+    """The CPU of the task that has this device."""
+    return device.partition("/device:")[0] + _HOST
+
+
+def on_host() -> contextlib.AbstractContextManager[None]:
+    """Places ops on the CPU of whichever task they would otherwise be on."""
+    return tf.device(_HOST)
+
+
+def scratch_variable(
+    shape: Sequence[int], dtype: tf.DType, name: str, *, trainable: bool = False
+) -> tf.Variable:
     """A variable in no collection, whose initializer nobody runs: it is assigned before use."""
     with tf.init_scope():
         return v1.Variable(
             lambda: tf.zeros(shape, dtype),
             name=name,
             dtype=dtype,
-            trainable=False,
+            trainable=trainable,
             collections=[],
             use_resource=True,
         )
@@ -39,7 +53,7 @@ def locked(mutex: tf.Tensor, action: Callable[[], list[tf.Tensor]]) -> list[tf.T
 
 
 def clock_after(nodes: Iterable[Node]) -> tf.Tensor:
-    with tf.control_dependencies(list(nodes)):
+    with on_host(), tf.control_dependencies(list(nodes)):
         return tf.timestamp()
 
 

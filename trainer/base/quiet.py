@@ -39,7 +39,9 @@ def quiet_tensorflow() -> Iterator[None]:
     for logger in loggers if os.environ.get(_LEVEL_VARIABLE) != "0" else ():
         logger.setLevel(logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`(tf\.layers|layer)\.\w+` is deprecated")
+            yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)

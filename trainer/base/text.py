@@ -7,7 +7,8 @@ from typing import BinaryIO
 import chardet
 
 # Given more to choose from, chardet takes a pound sign for Cyrillic or Polish.
-_ENCODINGS = ["utf-8", "cp1252"] + [f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")]
+_NARROW = ["utf-8", "cp1252"]
+_WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _OTHER_ORDER = {"utf-16-le": "utf-16-be", "utf-16-be": "utf-16-le"}
 _BLOCK_BYTES = 64 << 10
 
@@ -22,7 +23,7 @@ class _AsUtf8(io.RawIOBase):
 
     def __init__(self, stream: BinaryIO, encoding: str | None) -> None:
         self._stream = stream
-        self._decoder = _decoder(encoding) if encoding else None
+        self._decoder = _decoder(encoding, "strict")
         self._ready = io.BytesIO()
 
     def readable(self) -> bool:
@@ -34,7 +35,9 @@ class _AsUtf8(io.RawIOBase):
             if not self._decoder and (b"\0" in block or not block.isascii()):
                 # The first such character may straddle the block's end.
                 block += self._stream.read(_BLOCK_BYTES)
-                self._decoder = _decoder(_detect(block))
+                found = _wide_encoding(block) or _narrow_encoding(block)
+                # Windows itself reads the five bytes that its encoding leaves undefined.
+                self._decoder = _decoder(found, "replace" if found == "cp1252" else "strict")
             utf8 = self._decoder.decode(block, not block).encode() if self._decoder else block
             if not block:
                 break
@@ -42,15 +45,26 @@ class _AsUtf8(io.RawIOBase):
         return count
 
 
-def _detect(block: bytes) -> str:
-    # Each line follows a line end, or chardet would take "BMW" for the start of a bitmap.
-    lines = (b"\n" + line for line in block.splitlines() if not line.isascii())
-    sample = block if b"\0" in block else b"".join(lines)
-    found = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+def _wide_encoding(block: bytes) -> str | None:
+    found = _detect(block) if b"\0" in block else None
+    if not found or found not in _WIDE:
+        return None
     # With no BOM, it takes digits for Chinese in the other byte order, which has no line ends.
     has_lines = {"\r", "\n"} & set(block.decode(found, "ignore"))
     return found if has_lines else _OTHER_ORDER.get(found, found)
 
 
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder(encoding)()
+def _narrow_encoding(block: bytes) -> str | None:
+    """By one line, so that a stray byte later in UTF-8 is an error, and garbles nothing."""
+    line = next((line for line in block.splitlines() if not line.isascii()), None)
+    # chardet takes control bytes for a binary file, and a leading "BMW" for a bitmap.
+    return _detect(b"\n" + line.translate(None, bytes(range(32)))) if line else None
+
+
+def _detect(sample: bytes) -> str | None:
+    found = chardet.detect(sample, include_encodings=_NARROW + _WIDE, compat_names=False)
+    return found["encoding"]
+
+
+def _decoder(encoding: str | None, errors: str) -> codecs.IncrementalDecoder | None:
+    return codecs.getincrementaldecoder(encoding)(errors) if encoding else None

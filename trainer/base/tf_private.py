@@ -1,8 +1,30 @@
 """Every use of TensorFlow's private parts. Check these when its version bound is raised."""
 
+import importlib.util
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import timeline
+from tensorflow.python.util.lazy_loader import LazyLoader
+
+# What `tf.is_tensor` looks for.
+TensorLike: type = tf.__internal__.types.Tensor
+
+
+def enable_v1_layers() -> None:
+    """Gives `v1.layers` tf_keras, if it is there. TF_USE_LEGACY_KERAS changes tf.keras too."""
+    if importlib.util.find_spec("tf_keras"):
+        package = "tf_keras.api._v1.keras.__internal__.legacy"
+        for parent, name in ((tf.compat.v1, "layers"), (tf.compat.v1.nn, "rnn_cell")):
+            setattr(parent, name, LazyLoader(name, {}, f"{package}.{name}"))
+
+
+def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def remove_control_inputs(op: tf.Operation) -> None:
+    op._remove_all_control_inputs()
 
 
 def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
@@ -10,7 +32,7 @@ def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
     for op in old.consumers():
         for index, tensor in enumerate(op.inputs):
             if tensor is old:
-                op._update_input(index, new)
+                set_input(op, index, new)
 
 
 def creation_order(op: tf.Operation) -> int:

@@ -18,10 +18,11 @@ from trainer.pipeline.plan import Position
 
 _log = logging.getLogger(__name__)
 _FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
-_SLOT = re.compile(r"(.+)/(Momentum|Adagrad|Adam|Adam_1|Ftrl|Ftrl_1)")
 # The step; the data position, as the frontier and then each gap's start and stop; and the number
 # of tensors, because a reader silently skips a damaged block of the index.
 _STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "trainer/tensors")
+# Followed by a variable's name: the step at which its slots began, where that is not 0.
+SLOTS_BEGAN = "trainer/slots_began/"
 
 
 def bookkeeping(position: Position, variables: int) -> list[bundle.Entry]:
@@ -37,15 +38,15 @@ class Checkpoint:
     prefix: str
     position: Position
     tensors: Mapping[str, TensorInfo]
+    slots_began: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def check_fits(self, specs: Sequence[TensorInfo]) -> None:
+        wanted = {spec.name: spec.describe() for spec in specs}
         saved = {
             name: tensor.describe()
             for name, tensor in self.tensors.items()
-            if name not in BOOKKEEPING
-            and not ((slot := _SLOT.fullmatch(name)) and slot[1] in self.tensors)
+            if name in wanted or not self._is_state(name)
         }
-        wanted = {spec.name: spec.describe() for spec in specs}
         differences = [
             f"{name} is {saved.get(name, 'absent')} in the checkpoint and "
             f"{wanted.get(name, 'absent')} in the model"
@@ -58,6 +59,11 @@ class Checkpoint:
                 "Restore the model's settings, or use another --train_dir or --start_new_model. "
                 "Trainer.warm_start can carry the variables that match into a new run."
             )
+
+    def _is_state(self, name: str) -> bool:
+        """Whether a tensor is the trainer's own, or an optimizer's slot."""
+        is_own = name == _STEP or name.startswith("trainer/")
+        return is_own or name.rpartition("/")[0] in self.tensors
 
 
 def _damage(prefix: str, error: Exception) -> str:
@@ -93,7 +99,14 @@ class Catalog:
             raise ValueError("its index does not match its contents")
         frontier, *edges = reader.get(_POSITION).tolist()
         gaps = tuple(zip(edges[::2], edges[1::2], strict=True))
-        checkpoint = Checkpoint(reader.prefix, Position(step, frontier, gaps), reader.tensors)
+        began = {
+            name.removeprefix(SLOTS_BEGAN): int(reader.get(name))
+            for name in reader.tensors
+            if name.startswith(SLOTS_BEGAN)
+        }
+        checkpoint = Checkpoint(
+            reader.prefix, Position(step, frontier, gaps), reader.tensors, began
+        )
         if verify:
             for tensor in reader.tensors.values():
                 for part in tensor.slices():

@@ -14,6 +14,7 @@ from trainer.run.directory import RunDir, StateFile
 
 if TYPE_CHECKING:
     from trainer.config.loading import Config
+    from trainer.devices import Devices
     from trainer.training import Trainer
 
 
@@ -37,27 +38,50 @@ def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     return config.trainer(cluster, task, train_dir), config
 
 
-def from_run(task: TaskSpec) -> "Trainer":
+def from_run() -> "Trainer":
     """A Trainer for an existing run. Gin flags are applied on top of its saved config."""
     run_dir = RunDir(flags.train_dir())
     run_dir.require_record()
-    saved = [path for path in [run_dir.config_path] if storage.exists(path)]
-    if not saved and not flags.GIN_FILES.value:
+    if not storage.exists(run_dir.config_path) and not flags.GIN_FILES.value:
         raise ConfigError(
             f"{run_dir.path} has no config.gin, as when a run is started from Python. Give "
             "--gin_file, or call Trainer.evaluate() or Trainer.export()."
         )
-    text = ConfigText([*saved, *flags.GIN_FILES.value], flags.bindings())
+    text = _text_of(run_dir)
     folders = list(filter(os.path.isdir, run_dir.state(StateFile.FOLDERS).read() or []))
     # Paths in the saved config are relative to where the run was started.
-    if folders and not (flags.GIN_FILES.value or flags.GIN_BINDINGS.value):
+    names_paths = flags.GIN_FILES.value or any(
+        "Devices." not in b or "json_file" in b for b in flags.bindings()
+    )
+    if folders and not names_paths:
         folders.append(os.getcwd())
         os.chdir(folders[0])
-    return _load(text, folders).trainer(None, task, run_dir.path)
+    config = _load(text, folders)
+    return config.trainer(None, TaskSpec("worker"), run_dir.path, devices_of(run_dir, text))
+
+
+def devices_of(run_dir: RunDir, text: ConfigText | None = None) -> "Devices":
+    """For a command that works on a run from outside it."""
+    _start_tensorflow()
+    from trainer.config.device_settings import devices_outside_the_job
+
+    return devices_outside_the_job(text or _text_of(run_dir), run_dir.config_path)
+
+
+def _text_of(run_dir: RunDir) -> ConfigText:
+    saved = [run_dir.config_path] * storage.exists(run_dir.config_path)
+    return ConfigText([*saved, *flags.GIN_FILES.value], flags.bindings())
+
+
+def _start_tensorflow() -> None:
+    import_tensorflow()
+    from trainer.cluster import gpus
+
+    gpus.hide_from_eager_mode()
 
 
 def _load(text: ConfigText, folders: list[str]) -> "Config":
-    import_tensorflow()
+    _start_tensorflow()
     from trainer.config.loading import Config
 
     return Config(text, folders)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from absl import flags as absl_flags
 
 from trainer.cli import assembly, flags
-from trainer.cluster.topology import TaskSpec
 from trainer.errors import ConfigError, PeerLost
 from trainer.result import metrics_to_json
 from trainer.run.progress import Progress
@@ -24,7 +23,7 @@ _POLL_SECS = 0.2
 def run() -> None:
     if FOLLOW.value and flags.CHECKPOINT.present:
         raise ConfigError("--follow always takes the newest checkpoint. Drop --checkpoint.")
-    trainer = assembly.from_run(TaskSpec("evaluator"))
+    trainer = assembly.from_run()
     if FOLLOW.value:
         _follow(trainer)
     else:
@@ -45,13 +44,14 @@ def _follow(trainer: "Trainer") -> None:
     patience = settings.startup_timeout_secs
     scored, progress, heard = None, None, time.monotonic()
     with quiet_tensorflow():
-        scorer = StandaloneScorer(settings, run_dir, catalog)
+        scorer = StandaloneScorer(settings, run_dir, catalog, trainer.runner.claim_devices()[0])
         while True:
             finished = run_dir.result()
             step = max(catalog.steps(), default=0)
-            if step and step != scored and (scores := scorer.try_score(step, lambda: None)):
+            is_new = step != scored and (step or finished)
+            if is_new and (scores := scorer.try_score(step, lambda: None)):
                 scored = step
-                _print({"step": step, **scores})
+                _print({"step": step, **scores.metrics})
             if finished:
                 return
             if progress != (progress := Progress.read(run_dir)):

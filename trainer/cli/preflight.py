@@ -14,11 +14,12 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.matching import match
 from trainer.cluster import server
 from trainer.cluster.topology import TaskSpec, Topology
+from trainer.coordination.generation import Generation
+from trainer.loop.session_hooks import SessionHooks
 from trainer.pipeline.plan import Plan, Position
-from trainer.roles.preparation import check_evaluation, open_job
+from trainer.roles.preparation import check_ahead, open_job
 from trainer.roles.task import TaskRunner
 from trainer.run.job import Job
-from trainer.sources.base import read_rows
 from trainer.updates.modes import OneProcess
 
 
@@ -31,7 +32,7 @@ def inspect(
         server.check_port(topology)
     shape = f"{len(topology.workers)} training, {len(topology.ps)} ps, {settings.mode}"
     yield "cluster", f"{topology.name(topology.task)}; {shape}; the master is {topology.master}"
-    towers = runner.towers()
+    towers = runner.claim_devices()
     threads = f"{config.intra_op_parallelism_threads} intra-op threads"
     yield "devices", f"{', '.join(tower.removeprefix('/device:') for tower in towers)}; {threads}"
 
@@ -40,11 +41,12 @@ def inspect(
     record = None if starts_over else run_dir.record()
     with quiet_tensorflow():
         job = open_job(Topology(None, TaskSpec("worker")), settings, towers, record)
-        check_evaluation(job)
-        read_rows(settings.train_data, np.arange(min(job.rows, settings.batch_size)), job.schema)
+        check_ahead(job)
+        job.source.read(np.arange(min(job.rows, settings.batch_size)))
         held_out = "no" if settings.eval_data is None else f"{len(settings.eval_data):,}"
         yield "data", f"{job.rows:,} training rows, {held_out} evaluation rows"
         yield "model", _check_model(job)
+        yield "batch", _describe_batch(runner, len(towers))
         check_bindings()
         yield "config", "every binding is used"
         position = Position()
@@ -59,12 +61,23 @@ def inspect(
 
 
 def _check_model(job: Job) -> str:
+    plan = Plan(Position(), job.rows, job.settings.batch_size, job.settings.goal)
+    generation = Generation(
+        id=0, ancestors=(), plan=plan, members={}, checkpoint_step=0, fingerprint=""
+    )
     with tf.Graph().as_default():
-        OneProcess(job.topology).build(job, 0)
+        SessionHooks(OneProcess(job.topology).build(job, generation))
     specs = job.inventory.specs
-    tables = sum(spec.is_embedding for spec in specs)
+    embeddings = sum(spec.is_embedding for spec in specs)
     values = sum(math.prod(spec.shape) for spec in specs)
-    return f"{len(specs)} variables, {tables} of them tables, with {values:,} values"
+    return f"{len(specs)} variables, {embeddings} of them tables, with {values:,} values"
+
+
+def _describe_batch(runner: TaskRunner, towers: int) -> str:
+    """Batch statistics, and losses that couple a batch's rows, see one part at a time."""
+    size, turns = runner.settings.batch_size, runner.settings.accumulation_steps
+    parts = runner.mode.workers_a_batch() * towers * turns
+    return f"{size:,} rows an update; the model sees {-(-size // parts):,} at a time"
 
 
 def _check_writable(path: str) -> None:

@@ -1,4 +1,4 @@
-"""What a platform tells a task about its restarts."""
+"""What a platform tells a task about its launch and its restarts."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,8 @@ LAUNCH_ID_VARIABLE = "TRAINER_LAUNCH_ID"
 # How often the platform has restarted this task, and how often it may.
 RESTARTS_VARIABLE = "TRAINER_RESTARTS"
 MAX_RESTARTS_VARIABLE = "TRAINER_MAX_RESTARTS"
+# From `launch`: how many workers were given this one's GPUs.
+GPU_SHARERS_VARIABLE = "TRAINER_GPU_SHARERS"
 
 
 def check_restarts(environ: Mapping[str, str], task: object) -> None:

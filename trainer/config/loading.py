@@ -8,20 +8,41 @@ import sys
 from collections.abc import Sequence
 
 import gin
+import tensorflow as tf
 
 import trainer
 from trainer.cluster.topology import Cluster, TaskSpec, Topology
-from trainer.config import audit
+from trainer.config import audit, gin_private
 from trainer.config.text import ConfigText
 from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError, TrainerError
+from trainer.run.hook_checks import REFUSED
 from trainer.training import Trainer
 
 _NOT_CONFIGURABLE = {
-    *("BatchQueue", "Context", "Feature", "Hook", "Metric", "Model", "Report", "Result"),
+    *(
+        "BatchQueue",
+        "Context",
+        "Feature",
+        "Hook",
+        "Metric",
+        "Model",
+        "Optimizer",
+        "Report",
+        "Result",
+    ),
     *("Schema", "Source", "TaskSpec", "ConfigError", "DataError", "TrainerError"),
 }
 _FROM_FLAGS = ["cluster", "task", "train_dir"]
+_TENSORFLOWS_HOOKS = ("LoggingTensorHook", "NanTensorHook", "ProfilerHook", "StopAtStepHook")
+
+
+# A program from before these were offered may have classes of its own by the same names.
+_YIELDING = {
+    "RMSProp": trainer.RMSProp,
+    **{name: getattr(tf.compat.v1.train, name) for name in _TENSORFLOWS_HOOKS},
+    **{kind.__name__: kind for kind in REFUSED},
+}
 
 
 @functools.cache
@@ -34,7 +55,7 @@ def _register() -> dict[str, type]:
             denylist=_FROM_FLAGS if name == "Trainer" else None,
         )
         for name in trainer.__all__  # type: ignore[attr-defined]
-        if name not in _NOT_CONFIGURABLE
+        if name not in _NOT_CONFIGURABLE and name not in _YIELDING
     }
 
 
@@ -48,6 +69,9 @@ class Config:
         sys.path[:0] = self.folders
         for module, place in text.imports.items():
             self._import(module, place)
+        for name, kind in _YIELDING.items():
+            if not gin_private.configurables(name):
+                gin.external_configurable(kind, name, module="trainer")
         audit.check_names(text)
         gin.clear_config()
         try:
@@ -56,16 +80,16 @@ class Config:
             raise ConfigError(f"The gin config cannot be used: {error}") from None
         self._operative: str | None = None
 
-    def trainer(self, cluster: Cluster | None, task: TaskSpec, train_dir: str) -> Trainer:
-        topology = Topology(cluster, task)
-        job = "worker" if topology.is_master else topology.task.type
+    def trainer(
+        self,
+        cluster: Cluster | None,
+        task: TaskSpec,
+        train_dir: str,
+        devices: Devices | None = None,
+    ) -> Trainer:
+        """Without `devices`, the task has those that the config gives its role."""
         try:
-            bound = gin.get_bindings("trainer.Trainer", resolve_references=False).get("devices")
-            common = copy.deepcopy(bound) or self._classes["Devices"]()
-            # Every task checks every role's settings, so that all of them refuse a bad one.
-            for role in audit.ROLES:
-                _for_roles(common, [role])
-            devices = _for_roles(common, [job, *["master", "chief"] * topology.is_master])
+            devices = devices or self._devices(Topology(cluster, task))
             return self._classes["Trainer"](cluster, task, train_dir, devices=devices)
         except TrainerError as error:
             # Gin appends the chain of calls to a copy of the exception.
@@ -77,6 +101,15 @@ class Config:
                 f"The gin config cannot be built: {' '.join(words.split())[:600]}. Check that "
                 "binding's name and value."
             ) from None
+
+    def _devices(self, topology: Topology) -> Devices:
+        bound = gin.get_bindings("trainer.Trainer", resolve_references=False).get("devices")
+        common = copy.deepcopy(bound) or self._classes["Devices"]()
+        # Every task checks every role's settings, so that all of them refuse a bad one.
+        for role in audit.ROLES:
+            _for_roles(common, [role])
+        roles = ["worker", "master", "chief"] if topology.is_master else [topology.task.type]
+        return _for_roles(common, roles)
 
     def operative(self) -> str:
         """Call this once the model is built. It refuses bindings that nothing has used."""

@@ -70,7 +70,9 @@ class ConfigText:
 
     def value(self, name: str) -> object:
         """What a parameter or a macro is last bound to, with macros followed."""
-        value: object = Reference(name, is_macro=True)
+        return self.followed(Reference(name, is_macro=True))
+
+    def followed(self, value: object) -> object:
         for _ in self.bindings:
             if isinstance(value, Reference) and value.is_macro:
                 names = (value.name, f"trainer.{value.name}")

@@ -8,6 +8,7 @@ from typing import Any
 from trainer.base import storage
 from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
+from trainer.evaluation.scorer import Scores
 from trainer.result import metrics_from_json, metrics_to_json
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.events import Events
@@ -32,13 +33,16 @@ class History:
         found = (self.metrics(earlier) for earlier in self.steps() if earlier < step)
         return [metrics for metrics in found if metrics]
 
-    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+    def add(self, step: int, scores: Scores) -> None:
+        metrics = scores.metrics
         record = {"step": step, "metrics": metrics_to_json(metrics)}
         with storage.writing(self._run_dir.path):
             if self._keep_best:
                 self._keep_if_best(step, self._keep_best, record)
             with Events(self._run_dir.join("eval"), step) as events:
                 events.scalars(step, {n: v for n, v in metrics.items() if n != "examples"})
+                for summary in scores.summaries:
+                    events.summary(step, summary, metrics)
             self._run_dir.entry(StateFolder.EVALUATIONS, step).write(record)
 
     def roll_back_to(self, step: int) -> None:

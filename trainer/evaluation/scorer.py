@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import ConfigProto, Session, without_cluster
+from trainer.base.graphs import ConfigProto, Session, host_of, without_cluster
 from trainer.checkpoints.catalog import Checkpoint
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
@@ -14,7 +15,7 @@ from trainer.model import Context
 from trainer.pipeline.batches import Batch, BatchInput, Stamp, row_bytes
 from trainer.run.settings import Settings
 from trainer.schema import Schema
-from trainer.sources import base as sources
+from trainer.sources.bound import BoundSource
 from trainer.variables.group import Home
 from trainer.variables.inventory import Inventory
 from trainer.variables.store import Store, build_on
@@ -26,10 +27,17 @@ _READ_BATCHES = 64
 _RESIDENT_BYTES = 32 << 20
 
 
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    # The model's own, serialized, from the first batch.
+    summaries: Sequence[bytes] = ()
+
+
 class Scorer:
     """With `shards`, the weights are restored onto those devices of the server at `target`.
 
-    Otherwise they are restored here, and a small evaluation set stays in the session.
+    Otherwise they are restored here, and a small evaluation set stays in the session. The model
+    runs on `tower`.
     """
 
     def __init__(
@@ -38,15 +46,14 @@ class Scorer:
         schema: Schema,
         inventory: Inventory,
         config: ConfigProto,
+        tower: str,
         *,
         target: str = "",
-        device: str = "",
         shards: Sequence[str] = (),
     ) -> None:
         assert settings.eval_data is not None
-        self._source = settings.eval_data
-        self._schema = schema
-        self._rows = sources.bind(self._source, schema)
+        self._source = BoundSource(settings.eval_data, schema)
+        self._rows = self._source.rows
         self._batch_size = -(-settings.batch_size // settings.accumulation_steps)
         self._target = target
         self._config = config if target else without_cluster(config)
@@ -54,11 +61,11 @@ class Scorer:
         self._handles: list[tuple[str, ...]] = []
         self._graph = tf.Graph()
         self._graph.seed = settings.seed
-        with self._graph.as_default(), tf.device(device):
-            store = Store(inventory.specs, Home("evaluation", shards or [device]))
+        with self._graph.as_default(), tf.device(host_of(tower)):
+            store = Store(inventory.specs, Home("evaluation", shards or [tower]), {})
             self._restorer = Restorer(store)
             self._free = store.free()
-            self._input = BatchInput(schema, _READ_BATCHES)
+            self._input = BatchInput(self._source, _READ_BATCHES)
             small = not target and self._rows * row_bytes(schema) <= _RESIDENT_BYTES
             self._resident = self._input.queue.resident() if small else None
             element = self._resident.element if self._resident else self._input.queue.dequeue()
@@ -70,12 +77,17 @@ class Scorer:
                 run_seed=settings.seed,
                 position=batch.stamp.position,
             )
-            built, _ = build_on(store.pull(), settings.model, batch, context)
-            self._metrics = {**built.metrics, "loss": built.losses}
+            with tf.device(tower):
+                built, _ = build_on(store.pull(), settings.model, batch, context, summarize=True)
+                self._losses = built.losses
+                if built.penalty is not None and getattr(settings.model, "reports_penalty", False):
+                    self._losses = tf.cast(self._losses, tf.float32) + built.penalty
+            self._metrics = {name: m for name, m in built.metrics.items() if name != "loss"}
+            self._summaries, self._weights = built.summaries, batch.weights
             self._prepare = v1.tables_initializer()
         self._graph.finalize()
 
-    def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> dict[str, float]:
+    def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Scores:
         """`check` is called between batches, and may raise to end the evaluation."""
         if self._session is None:
             self._session = v1.Session(self._target, self._graph, self._config)
@@ -89,7 +101,7 @@ class Scorer:
             # The queue may hold batches that were never scored.
             self.close()
             raise
-        return {"loss": scores["loss"], **scores, "examples": self._rows}
+        return scores
 
     def close(self) -> None:
         session, self._session, self._handles = self._session, None, []
@@ -102,30 +114,45 @@ class Scorer:
         self._set_step = step.initializer
         return step.read_value()
 
-    def _gather(self, check: Callable[[], None]) -> dict[str, float]:
-        gathered: dict[str, list[Sequence[np.ndarray]]] = {
-            name: [] for name, metric in self._metrics.items() if isinstance(metric, Metric)
-        }
-        sums = {name: 0.0 for name in self._metrics if name not in gathered}
-        fetches = {n: m.tensors if n in gathered else m for n, m in self._metrics.items()}
+    def _gather(self, check: Callable[[], None]) -> Scores:
+        whole = {name: m for name, m in self._metrics.items() if isinstance(m, Metric)}
+        averaged = {name: m for name, m in self._metrics.items() if name not in whole}
+        fetches = {"loss": self._losses, **averaged, **{n: m.tensors for n, m in whole.items()}}
+        gathered: dict[str, list[Sequence[np.ndarray]]] = {name: [] for name in whole}
+        sums, total_weight, summaries = dict.fromkeys(["loss", *averaged], 0.0), 0.0, []
         for index, feed in enumerate(self._feeds()):
             check()
             rows = min(self._batch_size, self._rows - index * self._batch_size)
-            for name, values in self._session.run(fetches, feed).items():
+            extras = [
+                [] if index else self._summaries,
+                [] if self._weights is None else self._weights,
+            ]
+            found, (made, weights) = self._session.run([fetches, extras], feed)
+            weights = np.ones(rows) if self._weights is None else weights.astype(np.float64)
+            summaries += made
+            total_weight += weights.sum()
+            for name, values in found.items():
                 if name in gathered:
                     gathered[name].append(values)
-                elif len(values) == rows:
-                    sums[name] += float(values.sum(dtype=np.float64))
-                else:
+                elif len(values) != rows:
                     raise ConfigError(
                         f"The model's {name} has {len(values)} values for {rows} examples. "
                         "Return one value for each example."
                     )
-        scores = {name: total / self._rows for name, total in sums.items()}
+                else:
+                    # The losses have their weights already.
+                    weighted = values if name == "loss" else values * weights
+                    sums[name] += float(weighted.sum(dtype=np.float64))
+        scores = {
+            name: sums[name] / total_weight if total_weight else math.nan for name in averaged
+        }
         for name, batches in gathered.items():
             columns = [np.concatenate(column) for column in zip(*batches, strict=True)]
-            scores[name] = float(self._metrics[name].function(*columns))
-        return {name: scores[name] for name in self._metrics}
+            scores[name] = float(whole[name].function(*columns))
+        ordered = {name: float(scores[name]) for name in self._metrics}
+        return Scores(
+            {"loss": sums["loss"] / self._rows, **ordered, "examples": self._rows}, summaries
+        )
 
     def _feeds(self) -> Iterator[dict[tf.Tensor, np.ndarray] | None]:
         """What to feed for each batch in turn."""
@@ -138,12 +165,12 @@ class Scorer:
     def _enqueue(self) -> Iterator[None]:
         """Yields once for each batch, when that batch is in the queue."""
         size = self._batch_size
-        batches = math.ceil(_READ_BYTES / (row_bytes(self._schema) * size))
+        batches = math.ceil(_READ_BYTES / (row_bytes(self._source.schema) * size))
         stride = size * min(batches, _READ_BATCHES)
         for start in range(0, self._rows, stride):
             stop = min(start + stride, self._rows)
             counts = {first: min(size, stop - first) for first in range(start, stop, size)}
             stamps = [Stamp(0, 0, first, count, count) for first, count in counts.items()]
-            rows = sources.read_rows(self._source, np.arange(start, stop), self._schema)
+            rows = self._source.read(np.arange(start, stop))
             self._input.put(self._session, rows, stamps)
             yield from (None for _ in stamps)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.checkpoints.catalog import Catalog, Checkpoint
 from trainer.errors import ConfigError
-from trainer.evaluation.scorer import Scorer
+from trainer.evaluation.scorer import Scorer, Scores
 from trainer.run.directory import RunDir
 from trainer.run.settings import Settings
 from trainer.variables.inventory import Inventory
@@ -16,20 +16,20 @@ _log = logging.getLogger(__name__)
 
 
 class StandaloneScorer:
-    def __init__(self, settings: Settings, run_dir: RunDir, catalog: Catalog) -> None:
+    def __init__(self, settings: Settings, run_dir: RunDir, catalog: Catalog, tower: str) -> None:
         if settings.eval_data is None:
             raise ConfigError("There is nothing to evaluate on. Set Trainer.eval_data.")
         schema = run_dir.require_record().schema
         self._catalog = catalog
         self._inventory = Inventory(settings.model, schema, settings.seed)
-        self._scorer = Scorer(settings, schema, self._inventory, catalog.config)
+        self._scorer = Scorer(settings, schema, self._inventory, catalog.config, tower)
         self._unreadable: set[int] = set()
 
-    def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> dict[str, float]:
+    def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Scores:
         checkpoint.check_fits(self._inventory.specs)
         return self._scorer.score(checkpoint, check)
 
-    def try_score(self, step: int, check: Callable[[], None]) -> dict[str, float] | None:
+    def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
         """None for a checkpoint that is damaged, or that the master has pruned meanwhile."""
         try:
             checkpoint = self._catalog.open(step, verify=False)

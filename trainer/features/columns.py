@@ -1,7 +1,7 @@
 """Features, and the columns of a table that they come from."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 LENGTH_SUFFIX = "_length"
@@ -27,6 +27,14 @@ class Feature:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Label:
+    """One label. `classes` names the classes of an integer one."""
+
+    feature: Feature
+    classes: tuple[str, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Column:
     """A table's column, and how its cells become features.
 
@@ -34,7 +42,8 @@ class Column:
     than the count of `boundaries` up to x. A "category", or each value of a "list", becomes one
     more than its place in `vocabulary`, or else one of the `hash_buckets` ids after those. All of
     these are 0 for a missing value. An "id" is kept when it is below `limit`, and otherwise becomes
-    `limit`. The "label" and a column to "ignore" give no feature.
+    `limit`. A "raw" number stays as it is, or is 0 when missing. A "label", the rows' "weight" and
+    a column to "ignore" give no feature.
 
     `format` is how cells are written: a date's pattern or a list's separator.
     """
@@ -53,6 +62,8 @@ class Column:
         if self.type in ("number", "date"):
             bucket = Feature(dtype="int32", cardinality=len(self.boundaries) + 2)
             return {self.name: Feature(dtype="float32"), self.name + BUCKET_SUFFIX: bucket}
+        if self.type == "raw":
+            return {self.name: Feature(dtype="float32")}
         ids = 1 + len(self.vocabulary) + self.hash_buckets
         if self.type == "category":
             return {self.name: Feature(dtype="int32", cardinality=ids)}
@@ -81,8 +92,20 @@ class Table:
 
     @property
     def inputs(self) -> list[Column]:
-        return [column for column in self.columns if column.type not in ("label", "ignore")]
+        return [c for c in self.columns if c.type not in ("label", "weight", "ignore")]
+
+    @property
+    def labels(self) -> list[Column]:
+        return [column for column in self.columns if column.type == "label"]
+
+    @property
+    def weight(self) -> Column | None:
+        return next((column for column in self.columns if column.type == "weight"), None)
 
     @property
     def label(self) -> Column:
-        return next(column for column in self.columns if column.type == "label")
+        return self.labels[0]
+
+    def ignoring(self, names: Container[str]) -> "Table":
+        kept = (Column(name=c.name, type="ignore") if c.name in names else c for c in self.columns)
+        return dataclasses.replace(self, columns=tuple(kept))

@@ -56,6 +56,8 @@ class Vocabulary:
 
 def encode_numbers(column: Column, values: np.ndarray) -> dict[str, np.ndarray]:
     present = np.isfinite(values)
+    if column.type == "raw":
+        return {column.name: np.where(present, values, np.float32(0))}
     with np.errstate(over="ignore"):
         scaled = (values - np.float32(column.mean)) * np.float32(1 / column.scale)
     buckets = np.searchsorted(np.array(column.boundaries, np.float32), values, side="right") + 1

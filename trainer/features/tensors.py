@@ -16,6 +16,8 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
         name, values = column.name, tf.convert_to_tensor(raw[column.name])
         if column.type in ("number", "date"):
             features.update(_number_tensors(column, values))
+        elif column.type == "raw":
+            features[name] = tf.where(tf.math.is_finite(values), values, 0.0)
         elif column.type == "id":
             known = (values >= 0) & (values < column.limit)
             limit = tf.constant(column.limit, values.dtype)

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable
 
 from trainer.base import storage
-from trainer.cluster.restarts import LAUNCH_ID_VARIABLE
+from trainer.cluster.restarts import GPU_SHARERS_VARIABLE, LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import TaskSpec
 from trainer.coordination import claim
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beat, read_beats
@@ -102,6 +102,8 @@ class LocalCluster:
             self._spec, slot.task.type, str(slot.task.index), workers, ps
         )
         environ = {**os.environ, LAUNCH_ID_VARIABLE: self._launch}
+        # Each worker finds its own share, because this process must not start CUDA before it forks.
+        environ[GPU_SHARERS_VARIABLE] = str(len(workers))
         with storage.writing(self._run_dir.path):
             slot.child = Child(str(slot.task), arguments, environ, slot.log, self._main)
             slot.beat, slot.silent_secs = None, 0.0

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import RunMetadata
 from trainer.errors import TrainerError
 from trainer.loop.sessions import Driver
-from trainer.updates.base import Updates
+from trainer.updates.base import Updates, Watch
 
+v1 = tf.compat.v1
 # Calls are kept this short, so that signals and the progress bar are served promptly.
 _CALL_SECS = 0.25
 
@@ -26,7 +26,8 @@ class Tick:
     loss: float
     input_secs: float
     communication_secs: float
-    trace: RunMetadata | None
+    # For each observer whose request the step met.
+    answers: Mapping["Observer", tf.compat.v1.train.SessionRunValues]
 
 
 class Observer:
@@ -35,12 +36,9 @@ class Observer:
     def limit(self, step: int) -> int | None:
         return None
 
-    def trace(self, step: int) -> RunMetadata | None:
-        """A RunMetadata for the next step to fill, if it is to be traced."""
+    def request(self, step: int) -> tf.compat.v1.train.SessionRunArgs | None:
+        """Called when the queue holds the next batch. A step that gets a request comes alone."""
         return None
-
-    def before(self, step: int) -> None:
-        """Called when the queue holds the next batch."""
 
     def after(self, tick: Tick) -> None:
         pass
@@ -85,11 +83,11 @@ def _take_steps(
         called = time.monotonic()
         limits = [last, *filter(None, (observer.limit(step) for observer in observers))]
         steps = min(ready, feeder.burst, pace, max(min(limits) - step, 1))
-        trace = None
-        for observer in observers if steps else ():
-            observer.before(step)
-            trace = observer.trace(step) if trace is None else trace
-        advance = driver.run(functools.partial(updates.advance, steps=steps, trace=trace))
+        requests = {o: asked for o in observers if steps and (asked := o.request(step))}
+        watch = _watch(requests.values()) if requests else None
+        advance = driver.run(
+            functools.partial(updates.advance, steps=1 if watch else steps, watch=watch)
+        )
         feeder.consumed(advance.batches)
         if not math.isfinite(advance.loss):
             raise TrainerError(
@@ -97,9 +95,25 @@ def _take_steps(
                 "the optimizer's clip_norm, or look for NaN in the data. Then run again to resume "
                 "from the last checkpoint."
             )
-        if advance.batches:
+        if advance.batches and not watch:
             pace = max(int(advance.batches * _CALL_SECS / (time.monotonic() - called)), 1)
         waits = (called - began, advance.communication_secs)
-        tick = Tick(advance.step, advance.batches, advance.loss, *waits, trace)
+        answers = {
+            observer: v1.train.SessionRunValues(
+                None if asked.fetches is None else values, watch.options, watch.metadata
+            )
+            for (observer, asked), values in zip(requests.items(), advance.fetched, strict=False)
+            if watch
+        }
+        tick = Tick(advance.step, advance.batches, advance.loss, *waits, answers)
         for observer in observers:
             observer.after(tick)
+
+
+def _watch(requests: Collection[tf.compat.v1.train.SessionRunArgs]) -> Watch:
+    options = v1.RunOptions()
+    for asked in requests:
+        options.MergeFrom(asked.options or v1.RunOptions())
+    fetches: list[object] = [[] if asked.fetches is None else asked.fetches for asked in requests]
+    feed = {key: value for asked in requests for key, value in (asked.feed_dict or {}).items()}
+    return Watch(fetches, feed, options, v1.RunMetadata())

@@ -14,15 +14,21 @@ from trainer.updates.base import Updates
 v1 = tf.compat.v1
 _SAMPLES = 8
 _FLUSH_SECS = 2.0
+_OWN_TAGS = ("loss", "learning_rate", "examples_per_second", "config")
 
 
 class SummaryOps:
     """The ops behind the summaries. Build them before the graph is finalized."""
 
     def __init__(self, updates: Updates) -> None:
-        self._optimizer = updates.job.settings.optimizer
         self._step = v1.placeholder(tf.int64, [])
-        self._rate = self._optimizer.rate_at(self._step)
+        optimizers = updates.job.settings.optimizers
+        # A pattern's own characters would make folders in TensorBoard.
+        tags = [f"/{n}_{type(o).__name__}" for n, o in enumerate(optimizers.values())]
+        self._optimizers = dict(
+            zip(tags if len(tags) > 1 else [""], optimizers.values(), strict=True)
+        )
+        self._rates = {tag: each.rate_at(self._step) for tag, each in self._optimizers.items()}
         batch = updates.peek_batch()
         self.images, self.rows = [], {}
         with v1.get_default_graph().name_scope(None):
@@ -31,12 +37,16 @@ class SummaryOps:
                     self.images.append(v1.summary.image(f"input/{name}", images, _SAMPLES, []))
                 else:
                     self.rows[name] = values[:_SAMPLES]
-        if batch.labels is not None:
-            self.rows["(label)"] = batch.labels[:_SAMPLES]
+        labels = batch.labels if isinstance(batch.labels, dict) else {"label": batch.labels}
+        for name, values in {**labels, "weight": batch.weights}.items():
+            if values is not None:
+                self.rows[f"({name})"] = values[:_SAMPLES]
 
-    def learning_rate(self, session: Session, step: int) -> float:
-        rate = self._optimizer.learning_rate
-        return float(session.run(self._rate, {self._step: step}) if callable(rate) else rate)
+    def learning_rates(self, session: Session, step: int) -> dict[str, float]:
+        rates = {tag: optimizer.learning_rate for tag, optimizer in self._optimizers.items()}
+        if any(map(callable, rates.values())):
+            rates = session.run(self._rates, {self._step: step})
+        return {f"learning_rate{tag}": float(rate) for tag, rate in rates.items()}  # type: ignore[arg-type]
 
 
 class Summaries(Observer):
@@ -61,7 +71,7 @@ class Summaries(Observer):
     def limit(self, step: int) -> int | None:
         return self._every.next_step
 
-    def before(self, step: int) -> None:
+    def request(self, step: int) -> None:
         if self._sampled:
             return
         self._sampled = True
@@ -83,7 +93,7 @@ class Summaries(Observer):
             examples = self._updates.examples(tick.step) - self._updates.examples(self._step)
             scalars = {
                 "loss": self._loss / self._batches,
-                "learning_rate": self._ops.learning_rate(self._session, tick.step - 1),
+                **self._ops.learning_rates(self._session, tick.step - 1),
                 "examples_per_second": examples / secs,
                 "input/queue_fill": self._fill / self._batches,
                 "input/wait_fraction": self._starved / secs,
@@ -99,6 +109,31 @@ class Summaries(Observer):
     def _begin(self, step: int) -> None:
         self._step, self._time = step, time.monotonic()
         self._batches, self._loss, self._starved, self._fill = 0, 0.0, 0.0, 0.0
+
+
+class ModelSummaries(Observer):
+    """Fetches the model's own, at each multiple of `summary_steps` and at the last step."""
+
+    def __init__(self, updates: Updates, events: Events) -> None:
+        self._updates = updates
+        self._events = events
+        self._every = Every(updates.step, updates.job.settings.summary_steps, None)
+        self._taken = {*_OWN_TAGS, *(spec.name for spec in updates.job.inventory.specs)}
+
+    def limit(self, step: int) -> int | None:
+        due = min(self._every.next_step or 0, self._updates.plan.last_step)
+        return max(due - 1, step + 1) if self._updates.summaries else None
+
+    def request(self, step: int) -> tf.compat.v1.train.SessionRunArgs | None:
+        is_due = self._every.is_due(step + 1) or step + 1 >= self._updates.plan.last_step
+        summaries = self._updates.summaries
+        return v1.train.SessionRunArgs(summaries) if is_due and summaries else None
+
+    def after(self, tick: Tick) -> None:
+        if self in tick.answers:
+            self._every.restart(tick.step)
+            for summary in tick.answers[self].results:
+                self._events.summary(tick.step, summary, self._taken)
 
 
 def _as_images(name: str, values: tf.Tensor) -> tf.Tensor | None:

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Sequence
 
+import tensorflow as tf
+
 from trainer.base import storage, tf_private
-from trainer.base.graphs import RunMetadata
 from trainer.cluster.topology import TaskSpec
 from trainer.loop.steps import Observer, Tick
 from trainer.run.directory import RunDir
 from trainer.run.events import Events
 
+v1 = tf.compat.v1
 _log = logging.getLogger(__name__)
 
 
@@ -32,19 +34,23 @@ class Timelines(Observer):
     def limit(self, step: int) -> int | None:
         return max(self._pending[0] - 1, step + 1) if self._pending else None
 
-    def trace(self, step: int) -> RunMetadata | None:
-        return RunMetadata() if self._pending and self._pending[0] <= step + 1 else None
+    def request(self, step: int) -> tf.compat.v1.train.SessionRunArgs | None:
+        if not (self._pending and self._pending[0] <= step + 1):
+            return None
+        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
+        return v1.train.SessionRunArgs(None, options=options)
 
     def after(self, tick: Tick) -> None:
-        if tick.trace is None or not tick.batches:
+        if self not in tick.answers:
             return
+        trace = tick.answers[self].run_metadata
         step = self._pending.pop(0)
-        stats = tick.trace.step_stats
+        stats = trace.step_stats
         stem = self._run_dir.join("timelines", f"step-{step}-{self._task}")
         with storage.writing(self._run_dir.path):
-            chrome = tf_private.chrome_trace(tick.trace)
+            chrome = tf_private.chrome_trace(trace)
             storage.write_text(stem + ".json", chrome, durable=False)
             storage.write_text(stem + ".pbtxt", str(stats), durable=False)
         if self._events:
-            self._events.trace(step, tick.trace)
+            self._events.trace(step, trace)
         _log.info("Wrote %s.json. Open it in chrome://tracing or Perfetto.", stem)

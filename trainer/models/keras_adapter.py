@@ -7,28 +7,33 @@ import tensorflow as tf
 
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.model import Context, Model
+from trainer.model import Context, Labels, Model
 from trainer.schema import Schema
 
 if TYPE_CHECKING:
     import keras
 
-    from trainer.models.keras.scores import KerasMetric, Loss
+    from trainer.models.keras.scores import Loss, Metrics
 
 
 class KerasModel(Model):
     """Trains `model`: a Keras model, or a function that builds one and may take `schema`.
 
     `loss` is a Keras loss, a dict of them by output, or None when the layers add their own.
-    `features` names the features to feed, in the order of the model's inputs.
+    `metrics` is a list, or a dict of lists by output. `features` names the features to feed, in the
+    order of the model's inputs.
     """
+
+    # As in Keras's own `evaluate`.
+    reports_penalty = True
 
     def __init__(
         self,
         model: "keras.Layer | Callable[..., keras.Layer]",
         *,
         loss: "Loss | Mapping[str, Loss] | None",
-        metrics: "Sequence[KerasMetric] | None" = None,
+        metrics: "Metrics | None" = None,
+        loss_weights: Mapping[str, float] | None = None,
         features: Sequence[str] | None = None,
     ) -> None:
         # Keras loads only for those who use it.
@@ -41,7 +46,7 @@ class KerasModel(Model):
             )
         self._model = model
         self._features = [features] if isinstance(features, str) else features
-        self._scores = KerasScores(loss, metrics)
+        self._scores = KerasScores(loss, metrics, loss_weights)
         self._run: tuple[int, Schema] | None = None
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
@@ -62,10 +67,10 @@ class KerasModel(Model):
             outputs = {self._scores.single_output_name(): outputs}
         return dict(outputs)
 
-    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
+    def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         return self._scores.loss(outputs, labels)
 
     def metrics(
-        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+        self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
         return self._scores.metrics(outputs, labels)

@@ -2,19 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import Session
+from trainer.base.graphs import Session, on_host
 from trainer.pipeline.batch_queue import BatchQueue, Element
 from trainer.pipeline.plan import share
-from trainer.schema import LENGTH_SUFFIX, Schema
-from trainer.sources.base import Rows
+from trainer.pipeline.staging import Staging
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.sources.bound import BoundSource, Examples
 
-_LABEL, _STAMP = "label", "stamp"
-_FEATURE = "feature/"
+T = TypeVar("T")
+_LABEL, _WEIGHT, _STAMP = "label", "weight", "stamp"
+_FEATURE, _NAMED_LABEL = "feature/", "label/"
 _TYPICAL_LENGTH = 200
 
 
@@ -31,48 +34,55 @@ class Stamp:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    features: dict[str, tf.Tensor]
-    labels: tf.Tensor | None
+    """`columns` has the features, the labels and any weights, under the queue's names for them."""
+
+    columns: Element
     stamp: Stamp
 
     @classmethod
     def of(cls, element: Element) -> "Batch":
-        features = {
-            name.removeprefix(_FEATURE): value
-            for name, value in element.items()
-            if name.startswith(_FEATURE)
-        }
-        return cls(features, element.get(_LABEL), Stamp(*tf.unstack(element[_STAMP])))
+        columns = {name: value for name, value in element.items() if name != _STAMP}
+        return cls(columns, Stamp(*tf.unstack(element[_STAMP])))
 
     @classmethod
-    def placeholder(cls, schema: Schema) -> "Batch":
-        specs = _specs(schema).items()
+    def placeholder(cls, schema: Schema, weighted: bool) -> "Batch":
+        specs = _specs(schema, weighted).items()
         return cls.of({name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs})
 
+    @property
+    def features(self) -> Element:
+        return self._under(_FEATURE)
+
+    @property
+    def labels(self) -> tf.Tensor | Element | None:
+        return self._under(_NAMED_LABEL) or self.columns.get(_LABEL)
+
+    @property
+    def weights(self) -> tf.Tensor | None:
+        return self.columns.get(_WEIGHT)
+
     def part(self, index: int, parts: int) -> "Batch":
-        stamp = self.stamp
-        first, last = share(stamp.own_rows, index, parts)
-        # Models may fail on no rows, so an empty part holds the first row, with no weight.
-        start = tf.where(last > first, first, tf.zeros_like(first))
-        stop = tf.maximum(start + 1, tf.where(last > first, last, start))
-        return Batch(
-            {name: value[start:stop] for name, value in self.features.items()},
-            None if self.labels is None else self.labels[start:stop],
-            dataclasses.replace(stamp, position=stamp.position + start, own_rows=last - first),
-        )
+        if parts == 1:
+            return self
+        with on_host():
+            first, last = share(self.stamp.own_rows, index, parts)
+            # Models may fail on no rows, so an empty part holds the first row, with no weight.
+            start = tf.where(last > first, first, tf.zeros_like(first))
+            stop = tf.maximum(start + 1, tf.where(last > first, last, start))
+            position, own_rows = self.stamp.position + start, last - first
+        columns = {}
+        for name, value in self.columns.items():
+            with tf.device(value.device):
+                columns[name] = value[start:stop]
+        return Batch(columns, dataclasses.replace(self.stamp, position=position, own_rows=own_rows))
 
-
-def _specs(schema: Schema) -> dict[str, tf.TensorSpec]:
-    columns = {_FEATURE + name: feature for name, feature in schema.features.items()}
-    if schema.label:
-        columns[_LABEL] = schema.label
-    specs = {name: tf.TensorSpec([None, *c.shape], c.dtype) for name, c in columns.items()}
-    return {**specs, _STAMP: tf.TensorSpec([len(dataclasses.fields(Stamp))], tf.int64)}
+    def _under(self, prefix: str) -> Element:
+        return {n.removeprefix(prefix): v for n, v in self.columns.items() if n.startswith(prefix)}
 
 
 def row_bytes(schema: Schema) -> int:
     """A rough size of one row, for sizing queues."""
-    features = [*schema.features.values(), *filter(None, [schema.label])]
+    features = [*schema.features.values(), *(each.feature for each in schema.all_labels.values())]
     return sum(
         math.prod(size or _TYPICAL_LENGTH for size in feature.shape)
         * (64 if feature.dtype == "string" else np.dtype(feature.dtype).itemsize)
@@ -81,13 +91,18 @@ def row_bytes(schema: Schema) -> int:
 
 
 class BatchInput:
-    """A queue of batches, and the op that cuts one large read into many of them."""
+    """A queue of batches, and the op that cuts one large read into many of them.
 
-    def __init__(self, schema: Schema, capacity: int) -> None:
-        self._schema = schema
-        specs = _specs(schema)
+    With `towers` other than the host, each tower's part is sent to it as the batch is enqueued.
+    """
+
+    def __init__(self, source: BoundSource, capacity: int, towers: Sequence[str] = ()) -> None:
+        self._schema = source.schema
+        specs = _specs(source.schema, source.is_weighted)
         self.queue = BatchQueue(specs, capacity, single_consumer=True)
         (width,) = specs.pop(_STAMP).shape
+        self._staging = Staging(towers, specs)
+        self._towers = len(towers)
         self._columns = {
             name: tf.compat.v1.placeholder(spec.dtype, spec.shape) for name, spec in specs.items()
         }
@@ -98,15 +113,25 @@ class BatchInput:
             lambda index: index < count, self._enqueue_one, [0], parallel_iterations=1
         )
 
-    def put(self, session: Session, rows: Rows, stamps: Sequence[Stamp]) -> None:
+    def put(self, session: Session, rows: Examples, stamps: Sequence[Stamp]) -> None:
         """Enqueues a batch for each stamp, cut from `rows` in order, in one run."""
-        features, labels = rows
-        feed = {self._columns[_FEATURE + name]: values for name, values in features.items()}
-        if labels is not None:
-            feed[self._columns[_LABEL]] = labels
+        self._staging.clear_earlier(session)
+        feed = {self._columns[name]: values for name, values in _flat(*rows).items()}
         feed[self._stamps] = np.array([list(vars(stamp).values()) for stamp in stamps])
         feed[self._edges] = np.cumsum([0] + [max(stamp.own_rows, 1) for stamp in stamps])
         session.run(self._enqueue, feed)
+
+    def take(self) -> tuple[Stamp, list[Batch]]:
+        """Dequeues a batch, as a part for each tower."""
+        whole = Batch.of(self.queue.dequeue())
+        parts = [whole.part(tower, self._towers) for tower in range(self._towers)]
+        # What the queue holds has been staged, so taking it never waits.
+        with tf.control_dependencies([whole.stamp.ticket]):
+            staged = [self._staging.take(tower) for tower in range(self._towers)]
+        return whole.stamp, [
+            Batch(part.columns | columns, part.stamp)
+            for part, columns in zip(parts, staged, strict=True)
+        ]
 
     def _enqueue_one(self, index: tf.Tensor) -> list[tf.Tensor]:
         start, stop = self._edges[index : index + 1], self._edges[index + 1 : index + 2]
@@ -117,5 +142,23 @@ class BatchInput:
                 longest = tf.reduce_max(element[_FEATURE + name + LENGTH_SUFFIX])
                 element[_FEATURE + name] = element[_FEATURE + name][:, :longest]
         element[_STAMP] = self._stamps[index]
-        with tf.control_dependencies([self.queue.enqueue(element)]):
+        parts = (Batch.of(element).part(tower, self._towers) for tower in range(self._towers))
+        with tf.control_dependencies(self._staging.put(part.columns for part in parts)):
+            enqueued = self.queue.enqueue(element)
+        with tf.control_dependencies([enqueued]):
             return [index + 1]
+
+
+def _specs(schema: Schema, weighted: bool) -> dict[str, tf.TensorSpec]:
+    labels = {name: label.feature for name, label in schema.all_labels.items()}
+    columns = _flat(schema.features, labels, Feature(dtype="float32") if weighted else None)
+    specs = {name: tf.TensorSpec([None, *c.shape], c.dtype) for name, c in columns.items()}
+    return {**specs, _STAMP: tf.TensorSpec([len(dataclasses.fields(Stamp))], tf.int64)}
+
+
+def _flat(
+    features: Mapping[str, T], labels: Mapping[str | None, T], weights: T | None
+) -> dict[str, T]:
+    columns = {_FEATURE + name: value for name, value in features.items()}
+    columns |= {_LABEL if n is None else _NAMED_LABEL + n: value for n, value in labels.items()}
+    return columns if weights is None else {**columns, _WEIGHT: weights}

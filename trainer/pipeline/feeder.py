@@ -14,8 +14,7 @@ from trainer.errors import DataError
 from trainer.pipeline.batches import BatchInput, Stamp, row_bytes
 from trainer.pipeline.order import RowOrder
 from trainer.pipeline.plan import Plan, share
-from trainer.schema import Schema
-from trainer.sources.base import Rows, SourceLike, read_rows
+from trainer.sources.bound import BoundSource, Examples
 
 _QUEUE_BYTES = 32 << 20
 _QUICK_READ_SECS = 0.1
@@ -47,8 +46,8 @@ class Feeder:
     def __init__(
         self,
         *,
-        source: SourceLike,
-        schema: Schema,
+        source: BoundSource,
+        towers: Sequence[str],
         order: RowOrder,
         batch_size: int,
         replica: Replica,
@@ -56,17 +55,16 @@ class Feeder:
         synthetic: bool = False,
     ) -> None:
         self._source = source
-        self._schema = schema
         self._order = order
         self._replica = replica
         self._synthetic = synthetic
         self._read_deadline = math.inf
-        self._sample: Rows | None = None
-        batch_bytes = row_bytes(schema) * -(-batch_size // replica.workers)
+        self._sample: Examples | None = None
+        batch_bytes = row_bytes(source.schema) * -(-batch_size // replica.workers)
         self.capacity = max(4, min(most_batches, _QUEUE_BYTES // batch_bytes))
         # A run takes at most half, and a read adds at most half, so neither waits for the other.
         self.burst = self.capacity // 2
-        self.input = BatchInput(schema, self.capacity)
+        self.input = BatchInput(source, self.capacity, towers)
         self.ready = 0
         self._close = self.input.queue.close(cancel_pending_enqueues=True)
         self._changed = threading.Condition()
@@ -91,7 +89,7 @@ class Feeder:
         if not self.ready:
             if time.monotonic() > self._read_deadline:
                 raise DataError(
-                    f"{type(self._source).__name__}.read has not returned for "
+                    f"{self._source.name}.read has not returned for "
                     f"{_LONGEST_READ_SECS:g} s. Check what it waits for, then run again to resume."
                 )
             with self._changed:
@@ -136,7 +134,7 @@ class Feeder:
                 self.ready += len(stamps)
                 self._changed.notify_all()
 
-    def _read(self, stamps: Sequence[Stamp]) -> Rows:
+    def _read(self, stamps: Sequence[Stamp]) -> Examples:
         if self._synthetic:
             # One read stands in for all later ones: real values, at no cost in reading.
             spans = [(0, self.burst * -(-self._plan.batch_size // self._replica.workers))]
@@ -147,7 +145,7 @@ class Feeder:
         indices = np.concatenate([self._order.rows_at(*span) for span in spans])
         self._read_deadline = time.monotonic() + _LONGEST_READ_SECS
         with _READING:
-            rows = read_rows(self._source, indices, self._schema)
+            rows = self._source.read(indices)
         self._read_deadline = math.inf
         self._sample = rows if self._synthetic else None
         return rows

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from trainer import hooks
 from trainer.checkpoints.bundle import SLICE_BYTES
 from trainer.checkpoints.catalog import Catalog, Checkpoint
-from trainer.cluster.topology import EVALUATOR, cpu_of
+from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.evaluation.history import History
@@ -74,16 +74,16 @@ class Evaluations:
         self._presence.heartbeat.announce(state=TaskState.EVALUATING)
         # An evaluation that is given up on may never return its scorer.
         scorer, self._scorer = self._scorer or self._new_scorer(), None
-        metrics = scorer.score(checkpoint, check)
+        scores = scorer.score(checkpoint, check)
         check()
         if self.ps:
             scorer.close()
         else:
             self._scorer = scorer
         # Hooks come first: a master killed between the two evaluates again, and misses no stop.
-        self._deliver(step, checkpoint.position.examples, metrics)
-        self.history.add(step, metrics)
-        return metrics
+        self._deliver(step, checkpoint.position.examples, scores.metrics)
+        self.history.add(step, scores)
+        return scores.metrics
 
     def deliver_news(self) -> None:
         """Passes on what the evaluator has scored since the last call."""
@@ -111,10 +111,11 @@ class Evaluations:
 
     def _new_scorer(self) -> Scorer:
         job, runtime = self._job, self._runtime
-        local = functools.partial(Scorer, job.settings, job.schema, job.inventory, runtime.config)
-        if not self.ps:
-            return local()
-        return local(target=runtime.target, device=runtime.device, shards=[*map(cpu_of, self.ps)])
+        scorer = functools.partial(Scorer, job.settings, job.schema, job.inventory, runtime.config)
+        tower = runtime.towers[0]
+        if self.ps:
+            return scorer(tower, target=runtime.target, shards=[*map(cpu_of, self.ps)])
+        return scorer(tower.removeprefix(device_of(job.topology.task)))
 
     def _deliver(self, step: int, examples: int, metrics: Mapping[str, float]) -> None:
         self._delivered.add(step)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Mapping
 
 from trainer.checkpoints.catalog import Catalog
 from trainer.coordination.cancellable import CancellableThread
@@ -23,18 +22,20 @@ def follow(presence: TaskPresence, runtime: Runtime) -> None:
     presence.wait_for(functools.partial(unprepared, presence))
     catalog = Catalog(presence.run_dir.path, runtime.config)
     history = History(presence.run_dir, catalog, settings.keep_best)
-    scorer = recovery.attempt(lambda _: StandaloneScorer(settings, presence.run_dir, catalog))
+    scorer = recovery.attempt(
+        lambda _: StandaloneScorer(settings, presence.run_dir, catalog, runtime.towers[0])
+    )
 
     def evaluate(step: int, work: CancellableThread[None]) -> None:
-        metrics: Mapping[str, float] | None = scorer.try_score(step, work.check)
+        scores = scorer.try_score(step, work.check)
         work.check()
-        if metrics:
-            history.add(step, metrics)
-            _log.info("Evaluated step %s: %s.", f"{step:,}", describe_metrics(metrics))
+        if scores:
+            history.add(step, scores)
+            _log.info("Evaluated step %s: %s.", f"{step:,}", describe_metrics(scores.metrics))
 
     while not presence.signal:
         step = max(catalog.steps(), default=0)
-        if step and not history.metrics(step):
+        if (step or settings.goal.max_steps == 0) and not history.metrics(step):
             presence.heartbeat.announce(state=TaskState.EVALUATING, step=step)
             recovery.attempt(functools.partial(evaluate, step))
             presence.heartbeat.announce(state=TaskState.WAITING)

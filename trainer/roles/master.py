@@ -19,10 +19,11 @@ from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, DataError, TrainerError
 from trainer.loop.accounts import Accounts, Meter
 from trainer.loop.saver import Saver
+from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS, Driver
 from trainer.loop.step_hooks import StepHooks
 from trainer.loop.steps import Observer, train
-from trainer.loop.summaries import Summaries, SummaryOps
+from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
 from trainer.result import Result
@@ -197,9 +198,6 @@ class Master:
         checkpoint = self._catalog.require_newest()
         self._roll_back(checkpoint)
         with runtime.graph(settings.seed) as graph, contextlib.ExitStack() as stack:
-            updates = runtime.mode.build(self._job, number)
-            updates.prepare_restore(lambda: checkpoint)
-            ops = SummaryOps(updates)
             draft = Generation(
                 id=number,
                 ancestors=(),
@@ -207,7 +205,11 @@ class Master:
                 members=members,
                 checkpoint_step=checkpoint.position.step,
                 fingerprint=self._job.fingerprint,
+                slots_began=self._job.assignment.slots_began(checkpoint),
             )
+            updates = runtime.mode.build(self._job, draft)
+            updates.prepare_restore(lambda: checkpoint)
+            ops, hooks = SummaryOps(updates), SessionHooks(updates)
             begin = functools.partial(self._open, updates, draft, work)
             driver = stack.enter_context(
                 LOOPS[settings.loop](runtime.target, runtime.config, begin)
@@ -218,7 +220,7 @@ class Master:
                 events.graph(graph)
                 if (config := self._presence.invocation.operative_config()) is not None:
                     events.text(updates.step + 1, "config", config)
-            return self._step_and_save(updates, driver, ops, events, work)
+            return self._step_and_save(updates, driver, ops, hooks, events, work)
 
     def _open(
         self,
@@ -233,7 +235,8 @@ class Master:
         generation = draft
         if (
             previous
-            and previous.fingerprint == draft.fingerprint
+            and (previous.fingerprint, previous.slots_began)
+            == (draft.fingerprint, draft.slots_began)
             and (position := updates.live_position(session, previous))
         ):
             ancestors = [previous.id, *previous.ancestors][:_ANCESTORS_KEPT]
@@ -264,6 +267,7 @@ class Master:
         updates: Updates,
         driver: Driver,
         ops: SummaryOps,
+        hooks: SessionHooks,
         events: Events,
         work: CancellableThread[Position],
     ) -> Position:
@@ -295,10 +299,12 @@ class Master:
             observers: list[Observer] = [
                 meter,
                 Summaries(updates, ops, session, events, self._accounts),
+                ModelSummaries(updates, events),
                 Timelines(
                     settings.trace_steps, steps.start, self._run_dir, presence.topology.task, events
                 ),
                 StepHooks(presence, updates, work.check, self._request_stop),
+                *hooks.start(session, updates.step, self._request_stop),
                 PeriodicEvaluation(self._evaluations, saver, meter, steps, check),
                 saver,
             ]
@@ -313,7 +319,10 @@ class Master:
             with contextlib.suppress(TrainerError):
                 saver.wait()
             raise
-        return save()
+        position = save()
+        if not must_save():
+            hooks.end()
+        return position
 
     def _everyone_trains(self) -> bool:
         """Whether every worker that is alive has taken a step."""

@@ -15,7 +15,8 @@ from trainer.hooks import EarlyStopping
 from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
 from trainer.run.job import Job
 from trainer.run.settings import Settings
-from trainer.sources import base as sources
+from trainer.serving.export import check_signatures
+from trainer.sources.bound import BoundSource, describe
 from trainer.variables.initial import write_initial
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def open_job(
     topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord | None
 ) -> Job:
     """The job that the settings describe, which must be able to continue `record`'s run."""
-    schema = record.schema if record else sources.describe(settings.train_data)
+    schema = record.schema if record else describe(settings.train_data)
     job = Job(topology, settings, towers, schema)
     if record and record.seed != settings.seed:
         raise ConfigError(
@@ -45,14 +46,18 @@ def open_job(
     return job
 
 
-def check_evaluation(job: Job) -> None:
+def check_ahead(job: Job) -> None:
     """Finds now what would otherwise fail after hours of training."""
     settings = job.settings
     if settings.eval_data is not None:
-        sources.bind(settings.eval_data, job.schema)
+        BoundSource(settings.eval_data, job.schema)
     stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
     for criterion in filter(None, [settings.keep_best, *stoppers]):
         criterion.check(job.inventory.metric_names)
+    if settings.export:
+        check_signatures(settings.model, job.schema, settings.seed)
+    for warning in (*job.inventory.warnings, *job.assignment.warnings):
+        _log.warning("%s", warning)
 
 
 def record_of(job: Job) -> RunRecord:
@@ -70,7 +75,7 @@ def prepare(
     starts_over = presence.verdicts.starts_over
     record = None if starts_over else run_dir.record()
     job = open_job(presence.topology, settings, towers, record)
-    check_evaluation(job)
+    check_ahead(job)
     config = presence.invocation.operative_config()
     work.check()
     with storage.writing(run_dir.path):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 
 from trainer.base.graphs import ConfigProto
 from trainer.base.quiet import quiet_tensorflow
-from trainer.cluster import server
+from trainer.cluster import gpus, server
+from trainer.cluster.restarts import GPU_SHARERS_VARIABLE
 from trainer.cluster.topology import EVALUATOR, Topology, device_of
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, TrainerError
@@ -47,12 +49,16 @@ class TaskRunner:
             raise TrainerError(f"The job finished, but {self.run_dir.result_file.path} is gone.")
         return result
 
-    def towers(self) -> list[str]:
-        """The devices that this task computes on."""
-        gpus = self.settings.devices.count_gpus(self.topology.task.type, self.config)
-        kind, count = ("GPU", gpus) if gpus else ("CPU", self.config.device_count.get("CPU", 1))
-        towers = self.settings.towers or max(gpus, 1)
-        if towers > count and self.topology.task in self.topology.workers:
+    def claim_devices(self, environ: Mapping[str, str] | None = None) -> list[str]:
+        """Call this before any other use of TensorFlow. Gives the devices to compute on."""
+        task, workers = self.topology.task, self.topology.workers
+        sharers = (environ or {}).get(GPU_SHARERS_VARIABLE)
+        if sharers and task in workers:
+            gpus.deal(self.config, workers.index(task), int(sharers))
+        found = gpus.claim(self.config, required=self.settings.devices.requires_gpu(task.type))
+        kind, count = ("GPU", found) if found else ("CPU", self.config.device_count.get("CPU", 1))
+        towers = (self.settings.towers or max(found, 1)) if task in workers else 1
+        if towers > count:
             raise ConfigError(
                 f"Trainer.towers is {towers}, but this task has {count} {kind} devices. Lower it, "
                 "or give the task more."
@@ -63,7 +69,7 @@ class TaskRunner:
         topology, task = self.topology, self.topology.task
         serves = topology.is_distributed and task != EVALUATOR
         prefix = device_of(task) if serves else ""
-        towers = [prefix + device for device in self.towers()]
+        towers = [prefix + device for device in self.claim_devices(presence.invocation.environ)]
         target = server.start(topology, self.config) if serves else ""
         presence.heartbeat.announce(serving=True)
         runtime = Runtime(self.mode, self.config, target, prefix + "/device:CPU:0", towers)

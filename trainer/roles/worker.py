@@ -12,6 +12,7 @@ from trainer.coordination.generation import Generation
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError
+from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
 from trainer.loop.steps import train
@@ -102,7 +103,8 @@ class Worker:
     def _follow(self, job: Job, generation: Generation, work: CancellableThread[None]) -> None:
         presence, runtime, settings = self._presence, self._runtime, job.settings
         with runtime.graph(settings.seed):
-            updates = runtime.mode.build(job, generation.id)
+            updates = runtime.mode.build(job, generation)
+            hooks = SessionHooks(updates)
             catalog = Catalog(presence.run_dir.path, runtime.config)
             updates.prepare_restore(lambda: catalog.open(generation.checkpoint_step, verify=False))
 
@@ -113,11 +115,14 @@ class Worker:
             with LOOPS[settings.loop](runtime.target, runtime.config, begin) as driver:
                 _log.info("Training from step %s.", f"{updates.step:,}")
                 task = presence.topology.task
+                session, stop = driver.run(lambda session: session), presence.verdicts.request_stop
                 observers = [
                     Timelines(settings.trace_steps, updates.step, presence.run_dir, task, None),
-                    StepHooks(presence, updates, work.check, presence.verdicts.request_stop),
+                    StepHooks(presence, updates, work.check, stop),
+                    *hooks.start(session, updates.step, stop),
                 ]
                 train(updates, driver, observers, lambda: updates.plan.last_step)
+                hooks.end()
                 # Peers may still be receiving from this session.
                 while True:
                     work.check()

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -55,7 +55,9 @@ class Events(contextlib.AbstractContextManager["Events"]):
         for tag, array in arrays.items():
             values = array[np.isfinite(array)].astype(np.float64)
             if values.size:
-                counts, edges = np.histogram(values, _BUCKETS)
+                counts, edges = np.histogram(
+                    values, np.linspace(values.min(), values.max(), _BUCKETS + 1)
+                )
                 histogram = v1.HistogramProto(
                     min=values.min(),
                     max=values.max(),
@@ -75,8 +77,12 @@ class Events(contextlib.AbstractContextManager["Events"]):
         value.metadata.plugin_data.plugin_name = "text"
         self._write(step=step, summary=v1.Summary(value=[value]))
 
-    def summary(self, step: int, serialized: bytes) -> None:
-        self._write(step=step, summary=v1.Summary.FromString(serialized))
+    def summary(self, step: int, serialized: bytes, taken: Container[str] = ()) -> None:
+        """A tag that the trainer has `taken` gets a suffix, as TensorFlow gives a repeated name."""
+        summary = v1.Summary.FromString(serialized)
+        for value in summary.value:
+            value.tag += "_1" * (value.tag in taken)
+        self._write(step=step, summary=summary)
 
     def graph(self, graph: tf.Graph) -> None:
         self._write(graph_def=graph.as_graph_def().SerializeToString())

@@ -8,8 +8,9 @@ from trainer.cluster.topology import Topology
 from trainer.pipeline.order import RowOrder
 from trainer.run.settings import Settings
 from trainer.schema import Schema
-from trainer.sources import base as sources
+from trainer.sources.bound import BoundSource
 from trainer.variables.inventory import Inventory
+from trainer.variables.optimization import Assignment
 
 
 class Job:
@@ -22,13 +23,15 @@ class Job:
         self.settings = settings
         self.towers = towers
         self.schema = schema
-        self.rows = sources.bind(settings.train_data, schema)
-        self.locality = sources.locality(settings.train_data)
+        self.source = BoundSource(settings.train_data, schema)
+        self.rows, self.locality = self.source.rows, self.source.locality
         self.order = RowOrder(self.rows, settings.seed, self.locality)
         self.inventory = Inventory(settings.model, schema, settings.seed, settings.freeze)
+        self.assignment = Assignment(self.inventory.specs, settings.optimizers)
         shared = [
             repr(self.inventory.specs),
-            settings.optimizer.slots(),
+            repr((self.assignment.patterns, self.assignment.slots)),
+            self.source.is_weighted,
             settings.mode,
             settings.seed,
             repr(settings.transfer_dtype),

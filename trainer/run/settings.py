@@ -22,7 +22,7 @@ class Settings:
     model: ModelLike
     train_data: SourceLike
     eval_data: SourceLike | None
-    optimizer: Optimizer
+    optimizers: Mapping[re.Pattern[str], Optimizer]
     batch_size: int
     goal: Goal
     seed: int
@@ -31,6 +31,7 @@ class Settings:
     devices: Devices
     towers: int | None
     hooks: Sequence[Hook]
+    session_hooks: Sequence[tf.compat.v1.train.SessionRunHook]
     checkpoint_steps: int | None
     checkpoint_secs: float | None
     keep_checkpoints: int
@@ -51,7 +52,7 @@ class Settings:
     @property
     def ending(self) -> dict[str, object]:
         """What decides when the job ends. A finished run goes on when this changes."""
-        hooks = sorted(type(hook).__name__ for hook in self.hooks)
+        hooks = sorted(type(hook).__name__ for hook in (*self.hooks, *self.session_hooks))
         return {**dataclasses.asdict(self.goal), "hooks": hooks}
 
     def hooks_with(self, method: str) -> list[Hook]:

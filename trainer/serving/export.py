@@ -43,8 +43,9 @@ def export_model(
         if name not in variables:
             saved = checkpoint.tensors[name]
             with tf.init_scope(), v1.get_default_graph().name_scope(None):
-                variables[name] = scratch_variable(saved.shape, saved.dtype, name)
-                v1.add_to_collection(v1.GraphKeys.GLOBAL_VARIABLES, variables[name])
+                variables[name] = scratch_variable(
+                    saved.shape, saved.dtype, name, trainable=request.trainable
+                )
         return tf.convert_to_tensor(variables[name]) if request.trainable else variables[name]
 
     try:
@@ -52,6 +53,9 @@ def export_model(
             step = tf.constant(checkpoint.position.step, tf.int64)
             context = Context(training=False, step=step, schema=schema, run_seed=seed)
             signatures = build_signatures(model, context, supply)
+            for variable in variables.values():
+                keys = [v1.GraphKeys.TRAINABLE_VARIABLES] * variable.trainable
+                v1.add_to_collections([v1.GraphKeys.GLOBAL_VARIABLES, *keys], variable)
             with _new_version(root) as (draft, version):
                 builder = v1.saved_model.Builder(draft)
                 builder.add_meta_graph_and_variables(
@@ -75,6 +79,21 @@ def export_model(
     return version
 
 
+def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
+    """Finds a wrong name in `model.signatures` before training, and not after it."""
+    if not getattr(model, "signatures", None):
+        return
+
+    def supply(request: Request) -> tf.Variable:
+        return scratch_variable(request.shape, request.dtype, "unused")
+
+    with tf.Graph().as_default():
+        context = Context(
+            training=False, step=tf.constant(0, tf.int64), schema=schema, run_seed=seed
+        )
+        build_signatures(model, context, supply)
+
+
 class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
     """Restores as any Saver does, but saves from a checkpoint, so no variable is ever loaded."""
 
@@ -88,9 +107,13 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
 
     def save(self, session: None, prefix: str, **unused: object) -> None:
         parts = [part for name in self._names for part in self._reader.tensors[name].slices()]
-        with bundle.draft(os.path.dirname(prefix)) as draft:
-            bundle.write_parts(draft, ((p, self._reader.read(p)) for p in parts), self._config)
-            bundle.merge(draft, prefix, self._config)
+        folder = prefix + "_parts"
+        storage.makedirs(folder)
+        bundle.write_parts(
+            folder, ((part, self._reader.read(part)) for part in parts), self._config
+        )
+        bundle.merge(folder, prefix, self._config)
+        storage.remove(folder)
 
 
 @contextlib.contextmanager

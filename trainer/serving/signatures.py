@@ -1,15 +1,17 @@
 """The inference graph of an export: its inputs and its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
+from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.model import Context, ModelLike
 from trainer.schema import Schema
 from trainer.sources.records import examples
 from trainer.variables.building import Supply, build_outputs
+from trainer.variables.uses import upstream
 
 v1 = tf.compat.v1
 
@@ -30,14 +32,35 @@ def build_signatures(model: ModelLike, context: Context, supply: Supply) -> dict
         }
         serialized = v1.placeholder(tf.string, [None], "examples")
         parsed = examples.parse_padded(serialized, schema)
+    outputs = _outputs(model, raw, context, supply)
     signatures = {
-        RAW_SIGNATURE: _signature(raw, _outputs(model, raw, context, supply)),
+        RAW_SIGNATURE: _signature(raw, outputs),
         EXAMPLES_SIGNATURE: _signature(
             {"examples": serialized}, _outputs(model, parsed, context, supply)
         ),
     }
+    for name, wanted in _named_signatures(model, outputs).items():
+        needed = upstream(outputs[output] for output in wanted)
+        inputs = {feature: tensor for feature, tensor in raw.items() if tensor.op in needed}
+        signatures[name] = _signature(inputs, {output: outputs[output] for output in wanted})
     _refuse_python(model)
     return signatures
+
+
+def _named_signatures(model: ModelLike, outputs: Collection[str]) -> dict[str, list[str]]:
+    setting, given = f"{type(model).__name__}.signatures", getattr(model, "signatures", None) or {}
+    if not isinstance(given, Mapping) or {RAW_SIGNATURE, EXAMPLES_SIGNATURE} & given.keys():
+        raise ConfigError(
+            f"{setting} is {given!r}. Give a dict such as {{'query': ['vector']}}, with other "
+            f"names than {RAW_SIGNATURE} and {EXAMPLES_SIGNATURE}."
+        )
+    return {
+        name: [
+            checks.choice(f"An output of {setting}[{name!r}]", output, list(outputs))
+            for output in ([names] if isinstance(names, str) else checks.listed(setting, names))
+        ]
+        for name, names in given.items()
+    }
 
 
 def _outputs(

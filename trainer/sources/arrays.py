@@ -4,25 +4,39 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from trainer.errors import DataError
-from trainer.sources.base import Rows, Source
+from trainer.sources.base import Rows, Source, as_rows
 
 
 class ArraySource(Source):
-    """Wraps a dict of arrays, and labels or None. Uneven lists are variable-length sequences."""
+    """Wraps a dict of arrays; labels, a dict of them or None; and any weight for each row.
 
-    def __init__(self, features: Mapping[str, Any], labels: Any = None) -> None:
+    Uneven lists are variable-length sequences.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, npt.ArrayLike],
+        labels: npt.ArrayLike | Mapping[str, npt.ArrayLike] | None = None,
+        weights: npt.ArrayLike | None = None,
+    ) -> None:
         if not isinstance(features, Mapping) or not features:
             raise DataError(
                 f"ArraySource's features are a {type(features).__name__} with no named arrays. "
                 "Give a dict, such as {'pixels': x}."
             )
         self._features = {name: _as_array(name, values) for name, values in features.items()}
-        self._labels = None if labels is None else _as_array("labels", labels)
+        named: Mapping[Any, npt.ArrayLike] = (
+            labels if isinstance(labels, Mapping) else {} if labels is None else {None: labels}
+        )
+        self._labels = {name: _as_array(name or "labels", each) for name, each in named.items()}
+        self._weights = None if weights is None else _as_array("weights", weights)
         counts = {f"feature {name!r}": len(values) for name, values in self._features.items()}
-        if self._labels is not None:
-            counts["labels"] = len(self._labels)
+        counts |= {f"label {n!r}" if n else "labels": len(v) for n, v in self._labels.items()}
+        if self._weights is not None:
+            counts["weights"] = len(self._weights)
         if len(set(counts.values())) > 1:
             listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
             raise DataError(f"ArraySource's arrays differ in rows: {listed}. Make them equal.")
@@ -32,7 +46,8 @@ class ArraySource(Source):
 
     def read(self, indices: np.ndarray) -> Rows:
         features = {name: values.take(indices, axis=0) for name, values in self._features.items()}
-        return features, None if self._labels is None else self._labels.take(indices, axis=0)
+        labels = {name: values.take(indices, axis=0) for name, values in self._labels.items()}
+        return as_rows(features, labels, None if self._weights is None else self._weights[indices])
 
 
 def _as_array(name: str, values: Any) -> np.ndarray:

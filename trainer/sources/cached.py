@@ -2,15 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
 
 from trainer.errors import ConfigError, DataError
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources import files as data_files
-from trainer.sources.base import Locality, Rows, Source
+from trainer.sources.base import Locality, Rows, Source, as_rows
 from trainer.sources.cache.rows import Chunk, Ragged, RowCache, open_row_cache
 from trainer.sources.files import File, Paths
 
@@ -20,25 +20,46 @@ MAX_CLASSES = 100_000
 _TEXT = Feature(dtype="string")
 
 
+class Seen(TypedDict):
+    """What a label holds: its names, or its least and greatest whole number."""
+
+    names: list[str]
+    range: list[int]
+
+
 class CachedSource(Source):
     """A subclass says which columns its files have, and decodes them."""
 
     _suffixes: tuple[str, ...] = ()
 
-    def __init__(self, files: Paths, label: str | None) -> None:
+    def __init__(
+        self, files: Paths, label: str | Sequence[str] | None, weight: str | None = None
+    ) -> None:
         self._name = type(self).__name__
         self._patterns = data_files.patterns(f"{self._name}.files", files)
-        if label is not None and not isinstance(label, str):
-            raise ConfigError(f"{self._name}.label is {label!r}. Give a name, or None.")
-        self._label = label
+        listed = label if isinstance(label, list | tuple) else [label] * (label is not None)
+        if not all(isinstance(name, str) for name in listed):
+            raise ConfigError(
+                f"{self._name}.label is {label!r}. Give a name, a list of them, or []."
+            )
+        if not isinstance(weight, str | None) or weight in listed:
+            raise ConfigError(f"{self._name}.weight is {weight!r}. Give a name that is no label's.")
+        # Each label's key in the schema, and its column.
+        self._labels = {None if isinstance(label, str) else str(n): str(n) for n in listed}
+        self._weight = weight
         self._cache: RowCache | None = None
-        self._class_ids: dict[bytes, int] | None = None
+        self._class_ids: dict[str, dict[bytes, int]] = {}
+
+    @property
+    def _targets(self) -> list[str]:
+        """The columns that are no features."""
+        return [*self._labels.values(), *filter(None, [self._weight])]
 
     def _files(self) -> list[File]:
         return data_files.find(self._patterns, self._suffixes)
 
-    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
-        """The stored columns, with the label under its own name."""
+    def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
+        """The stored columns, with the labels and the weight under their own names."""
         raise NotImplementedError
 
     def _decode(
@@ -54,11 +75,11 @@ class CachedSource(Source):
         return len(self._opened())
 
     def read(self, indices: np.ndarray) -> Rows:
-        features = self._opened().read(indices)
-        labels = features.pop(self._label, None) if self._label else None
-        if labels is not None and self._class_ids is not None:
-            labels = np.fromiter(map(self._class_ids.__getitem__, labels), np.int64, len(labels))
-        return features, labels
+        columns = self._opened().read(indices)
+        for name, ids in self._class_ids.items():
+            columns[name] = np.fromiter(map(ids.__getitem__, columns[name]), np.int64, len(indices))
+        labels = {key: columns.pop(name) for key, name in self._labels.items() if name in columns}
+        return as_rows(columns, labels, columns.pop(self._weight) if self._weight else None)
 
     def _locality(self) -> Locality | None:
         return self._opened().locality()
@@ -66,35 +87,33 @@ class CachedSource(Source):
     def _describe(self) -> Schema:
         files = self._files()
         columns = self._infer(files)
-        features = {name: column for name, column in columns.items() if name != self._label}
+        features = {name: column for name, column in columns.items() if name not in self._targets}
         if not features:
             raise DataError(f"{files[0].path} has no features. Give data with more than a label.")
         for name in [name for name, column in features.items() if column.is_sequence]:
             features[name + LENGTH_SUFFIX] = Feature(dtype="int32")
-        label = columns[self._label] if self._label else None
-        schema = self._schema(features, label, self._open(files, columns).notes)
+        seen = self._open(files, columns).notes["labels"]
+        labels = {
+            k: self._label(name, columns[name], seen[name]) for k, name in self._labels.items()
+        }
         described = ", ".join(f"{name} {c.dtype}{list(c.shape)}" for name, c in columns.items())
-        _log.info("%s: %s; the label is %s.", self._name, described, self._label or "absent")
-        return schema
+        named = " and ".join(self._labels.values()) or "absent"
+        _log.info("%s: %s; the label is %s.", self._name, described, named)
+        return Schema.of(features, labels)
 
-    def _schema(
-        self, features: dict[str, Feature], label: Feature | None, notes: dict[str, Any]
-    ) -> Schema:
-        if label is None:
-            return Schema(features=features)
-        if label.is_sequence or (label.dtype == "string" and label.shape):
+    def _label(self, name: str, stored: Feature, seen: Seen) -> Label:
+        if stored.is_sequence or (stored.dtype == "string" and stored.shape):
             raise DataError(
-                f"The label {self._label!r} holds several values of {label.dtype}. Give one class "
-                "a row, or several labels as a 0/1 vector of one length."
+                f"The label {name!r} holds several values of {stored.dtype}. Give one class a "
+                "row, or several classes as a 0/1 vector of one length."
             )
-        if label.dtype == "string":
-            names = tuple(notes["class_names"])
-            return Schema(features=features, label=Feature(dtype="int64"), classes=names)
-        low, high = notes.get("label_range", (-1, -1))
-        if label.shape or low < 0 or high >= MAX_CLASSES:
-            return Schema(features=features, label=label)
-        count = label.cardinality or max(high + 1, 2)
-        return Schema(features=features, label=label, classes=tuple(map(str, range(count))))
+        if stored.dtype == "string":
+            return Label(feature=Feature(dtype="int64"), classes=tuple(seen["names"]))
+        low, high = seen["range"] or (-1, -1)
+        if stored.shape or low < 0 or high >= MAX_CLASSES:
+            return Label(feature=stored)
+        count = stored.cardinality or max(high + 1, 2)
+        return Label(feature=stored, classes=tuple(map(str, range(count))))
 
     def _bind(self, schema: Schema) -> None:
         if schema.table is not None:
@@ -102,31 +121,37 @@ class CachedSource(Source):
                 f"The run trains on a table, which {self._name} cannot match. Use TableSource "
                 "for the evaluation data too."
             )
-        files = self._files()
-        columns = dict(schema.features)
-        if self._label and schema.label:
-            columns[self._label] = self._stored_label(files, schema)
-        self._cache = self._open(files, columns)
-        self._check_labels(schema, self._cache.notes)
+        if inputs := [name for name in self._targets if name in schema.features]:
+            raise ConfigError(
+                f"The run takes {inputs[0]!r} as a feature, so {self._name} cannot have it as a "
+                "label or a weight. Set that for the training data of a new run."
+            )
+        files, wanted = self._files(), schema.all_labels
+        labels = {name: wanted[key] for key, name in self._labels.items() if key in wanted}
+        found = self._infer(files, targets_only=True) if labels or self._weight else {}
+        columns = {name: self._stored(found[name], label) for name, label in labels.items()}
+        if self._weight:
+            columns[self._weight] = found[self._weight]
+        self._cache = self._open(files, {**schema.features, **columns})
+        for name, label in labels.items():
+            self._check_label(name, label, self._cache.notes["labels"][name])
         if skipped := self._cache.notes.get("skipped"):
             _log.warning("Skipped %d corrupt records: %s.", len(skipped), "; ".join(skipped[:10]))
 
-    def _stored_label(self, files: list[File], schema: Schema) -> Feature:
-        assert schema.label is not None
-        stored = self._infer(files, label_only=True)[str(self._label)]
-        named = schema.classes and schema.classes != tuple(map(str, range(len(schema.classes))))
-        return _TEXT if named or (schema.classes and stored == _TEXT) else schema.label
+    def _stored(self, found: Feature, label: Label) -> Feature:
+        """The type in which to keep a label that these files have as `found`."""
+        named = label.classes and label.classes != tuple(map(str, range(len(label.classes))))
+        return _TEXT if named or (label.classes and found == _TEXT) else label.feature
 
-    def _check_labels(self, schema: Schema, notes: dict[str, Any]) -> None:
-        if "class_names" not in notes:
-            return
-        ids = {name: index for index, name in enumerate(schema.classes or ())}
-        if unknown := [name for name in notes["class_names"] if name not in ids]:
+    def _check_label(self, name: str, label: Label, seen: Seen) -> None:
+        ids = {word: index for index, word in enumerate(label.classes or ())}
+        if unknown := [word for word in seen["names"] if word not in ids]:
             raise DataError(
                 f"{', '.join(self._patterns)} has the labels {unknown[:10]}, which match none of "
                 f"the training classes {list(ids)[:20]}. Correct them, or train on them too."
             )
-        self._class_ids = {name.encode(): index for name, index in ids.items()}
+        if seen["names"]:
+            self._class_ids[name] = {word.encode(): index for word, index in ids.items()}
 
     def _opened(self) -> RowCache:
         if self._cache is None:
@@ -141,40 +166,41 @@ class CachedSource(Source):
             name: dataclasses.replace(columns[name], cardinality=None)
             for name in sorted(columns.keys() - lengths)
         }
+        labels = [name for name in self._labels.values() if name in stored]
 
         def decode(notes: dict[str, Any]) -> Iterator[Chunk]:
-            names: set[str] = set()
+            seen = notes["labels"] = {name: Seen(names=[], range=[]) for name in labels}
             for chunk in self._decode(files, stored, notes):
-                if self._label in chunk:
-                    self._survey(chunk[str(self._label)], names, notes)
+                for name in labels:
+                    _survey(name, chunk[name], seen[name])
                 yield chunk
-            if names:
-                notes["class_names"] = sorted(names)
 
-        identity = [self._name, 1, [f.identity for f in files], self._label, self._settings()]
+        identity = [self._name, 2, [f.identity for f in files], labels, self._settings()]
         cached = open_row_cache(identity, stored, decode)
         if not len(cached):
             raise data_files.no_rows(files[0].path)
         return cached
 
-    def _survey(self, labels: np.ndarray | Ragged, names: set[str], notes: dict[str, Any]) -> None:
-        values = (labels.values if isinstance(labels, Ragged) else labels).ravel()
-        if values.dtype.kind in "iub" and len(values):
-            extremes = [*notes.get("label_range", ()), int(values.min()), int(values.max())]
-            notes["label_range"] = [min(extremes), max(extremes)]
-        elif values.dtype == object:
-            try:
-                names.update(v.decode() if isinstance(v, bytes) else v for v in set(values))
-            except UnicodeDecodeError:
-                raise DataError(
-                    f"The label {self._label!r} holds bytes that are not UTF-8 text. Store a "
-                    "class's number or name, or read these files through DatasetSource."
-                ) from None
-            if len(names) > MAX_CLASSES:
-                raise DataError(
-                    f"The label {self._label!r} has more than {MAX_CLASSES:,} different names. "
-                    "Check that it is the label, or store classes as numbers."
-                )
+
+def _survey(name: str, labels: np.ndarray | Ragged, seen: Seen) -> None:
+    values = (labels.values if isinstance(labels, Ragged) else labels).ravel()
+    if values.dtype.kind in "iub" and len(values):
+        extremes = [*seen["range"], int(values.min()), int(values.max())]
+        seen["range"] = [min(extremes), max(extremes)]
+    elif values.dtype == object:
+        try:
+            words = {value.decode() if isinstance(value, bytes) else value for value in set(values)}
+        except UnicodeDecodeError:
+            raise DataError(
+                f"The label {name!r} holds bytes that are not UTF-8 text. Store a class's number "
+                "or name, or read these files through DatasetSource."
+            ) from None
+        seen["names"] = sorted([*seen["names"], *words.difference(seen["names"])])
+        if len(seen["names"]) > MAX_CLASSES:
+            raise DataError(
+                f"The label {name!r} has more than {MAX_CLASSES:,} different names. Check that it "
+                "is the label, or store classes as numbers."
+            )
 
 
 def converted(values: Any, feature: Feature, what: str) -> Any:

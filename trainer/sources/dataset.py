@@ -3,27 +3,32 @@
 import concurrent.futures
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import checks
 from trainer.errors import ConfigError, DataError
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
-from trainer.sources.base import Locality, Rows, Source
+from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
+from trainer.sources.base import Locality, Rows, Source, as_rows
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 256
+_LABEL, _WEIGHT, _NAMED = "label", "weight", "label/"
+# An element's features, and its labels and weight under the names above.
+_Pair: TypeAlias = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
 _RECENT_BYTES = 64 << 20
 
 
 class DatasetSource(Source):
     """Reads `function()` from start to end once an epoch; the dataset does its own shuffling.
 
-    Elements are features or (features, label). `batched` says whether they are batches, where
-    their shapes do not. `rows` is an epoch's length, which is otherwise counted.
+    Elements are features, (features, labels) or (features, labels, weight). `batched` says whether
+    they are batches, where their shapes do not.
+    `rows` is an epoch's length, which is otherwise counted.
     """
 
     def __init__(
@@ -99,7 +104,7 @@ class _Reader:
             self._rows = int(dataset.cardinality())
         self._dataset = dataset.map(self._with_lengths).padded_batch(_CHUNK_ROWS).prefetch(2)
         self._iterator: Any = None
-        self._recent: dict[int, Rows] = {}
+        self._recent: dict[int, _Pair] = {}
         self._last_read = 0
         self.position = 0
 
@@ -114,9 +119,10 @@ class _Reader:
         cuts = np.flatnonzero((np.diff(chunks) != 0) | (np.diff(indices) < 0)) + 1
         pieces = [self._read_in_chunk(run) for run in np.split(indices, cuts)]
         features = {name: _join([piece[name] for piece, _ in pieces]) for name in pieces[0][0]}
-        return features, None if self.schema.label is None else _join([y for _, y in pieces])
+        targets = {key: _join([piece[key] for _, piece in pieces]) for key in pieces[0][1]}
+        return as_rows(features, _labels(targets), targets.get(_WEIGHT))
 
-    def _read_in_chunk(self, indices: np.ndarray) -> Rows:
+    def _read_in_chunk(self, indices: np.ndarray) -> _Pair:
         chunk = int(indices[0]) // _CHUNK_ROWS
         # A long step back is a new epoch, which the dataset may want to shuffle anew.
         new_epoch = self._last_read - indices[0] > self.count() // 2
@@ -129,7 +135,7 @@ class _Reader:
         features, labels = self._recent[chunk]
         within = indices % _CHUNK_ROWS
         taken = {name: values[within] for name, values in features.items()}
-        return taken, None if labels is None else labels[within]
+        return taken, {key: values[within] for key, values in labels.items()}
 
     def _advance(self) -> None:
         element = next(self._iterator, None)
@@ -139,7 +145,7 @@ class _Reader:
                 "were expected. Make every pass the same length, or lower DatasetSource.rows."
             )
         features, labels = tf.nest.map_structure(lambda tensor: tensor.numpy(), element)
-        self._recent[self.position // _CHUNK_ROWS] = features, labels.get("label")
+        self._recent[self.position // _CHUNK_ROWS] = features, labels
         self.position += len(next(iter(features.values())))
         size = sum(array.nbytes for array in tf.nest.flatten((features, labels)))
         while len(self._recent) > max(2, _RECENT_BYTES // max(size, 16 << 10)):
@@ -155,14 +161,20 @@ class _Reader:
 
 
 def _as_pair(*element: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An element as named features, and a dict that holds the label if there is one."""
-    if len(element) > 2:
+    """An element as named features, and a dict of whichever labels and weight it has."""
+    if len(element) > 3:
         raise DataError(
-            f"DatasetSource's elements have {len(element)} parts. Give features or "
-            "(features, label), with anything else among the features."
+            f"DatasetSource's elements have {len(element)} parts. Give features, (features, "
+            "labels) or (features, labels, weight), with anything else among the features."
         )
-    features = element[0] if isinstance(element[0], Mapping) else {"inputs": element[0]}
-    label = {"label": element[1]} if element[1:] and element[1] is not None else {}
+    inputs, labels, weight = [*element, None, None][:3]
+    features = inputs if isinstance(inputs, Mapping) else {"inputs": inputs}
+    named = (
+        {_NAMED + n: v for n, v in labels.items()}
+        if isinstance(labels, Mapping)
+        else {_LABEL: labels}
+    )
+    label = {key: value for key, value in {**named, _WEIGHT: weight}.items() if value is not None}
     for name, value in [*features.items(), *label.items()]:
         if not isinstance(value, tf.Tensor) or value.shape.rank is None:
             raise DataError(
@@ -195,7 +207,15 @@ def _schema(features: dict[str, tf.TensorSpec], label: dict[str, tf.TensorSpec])
     described = {name: describe(name, spec, 1) for name, spec in features.items()}
     for name in [name for name, feature in described.items() if feature.is_sequence]:
         described[name + LENGTH_SUFFIX] = Feature(dtype="int32")
-    return Schema(features=described, label=describe("label", label["label"], 0) if label else None)
+    labels = {
+        n: Label(feature=describe(n or _LABEL, spec, 0)) for n, spec in _labels(label).items()
+    }
+    return Schema.of(described, labels)
+
+
+def _labels(targets: Mapping[str, T]) -> dict[str | None, T]:
+    found = ((key, value) for key, value in targets.items() if key != _WEIGHT)
+    return {None if key == _LABEL else key.removeprefix(_NAMED): value for key, value in found}
 
 
 def _join(arrays: list[Any]) -> np.ndarray:

@@ -20,7 +20,10 @@ from trainer.errors import ConfigError, DataError, suggestion
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
-BAD_PACKING = (EOFError, gzip.BadGzipFile, isal_zlib.error, lzma.LZMAError, zlib.error)
+BAD_PACKING = (
+    *(EOFError, gzip.BadGzipFile, isal_zlib.error, lzma.LZMAError, zlib.error),
+    xopen.zstd.ZstdError,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,7 +65,7 @@ class IdxSource(CachedSource):
             paths.append(os.path.join(self._folder, found[0]))
         return data_files.find(paths)
 
-    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+    def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         columns = {}
         for name, file in zip(("pixels", "label"), files, strict=False):
             with _opened(file) as (_, dtype, shape):

@@ -12,8 +12,9 @@ from trainer.sources.files import File, Paths
 
 
 class NpzSource(CachedSource):
-    """Reads arrays that have one entry a row. `label` is an array's name, or None for no label.
+    """Reads arrays that have one entry a row. `label` is an array's name or a list of them.
 
+    `weight` names the rows' weights.
     `features` is a list of arrays, or a dict of feature name to array name; by default all.
     """
 
@@ -23,10 +24,11 @@ class NpzSource(CachedSource):
         self,
         files: Paths,
         *,
-        label: str | None = "label",
+        label: str | Sequence[str] | None = "label",
+        weight: str | None = None,
         features: Sequence[str] | Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(files, label)
+        super().__init__(files, label, weight)
         arrays: Any = features
         if isinstance(features, list | tuple):
             arrays = dict(zip(map(str, features), features, strict=True))
@@ -42,13 +44,13 @@ class NpzSource(CachedSource):
     def _settings(self) -> object:
         return self._arrays
 
-    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+    def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         with open_archive(files[0]) as archive:
-            label = {self._label: archive.feature(self._label)} if self._label else {}
-            if label_only:
-                return label
+            targets = {name: archive.feature(name) for name in self._targets}
+            if targets_only:
+                return targets
             arrays = self._arrays or {name: name for name in archive.names_with_rows()}
-            return {**{name: archive.feature(array) for name, array in arrays.items()}, **label}
+            return {**{name: archive.feature(array) for name, array in arrays.items()}, **targets}
 
     def _decode(
         self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]

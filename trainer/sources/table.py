@@ -13,12 +13,12 @@ from trainer.base.hashing import scramble
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Schema
 from trainer.sources import files as data_files
-from trainer.sources.base import Locality, Rows, Source
+from trainer.sources.base import Locality, Rows, Source, as_rows
 from trainer.sources.cache.rows import RowCache, open_row_cache
 from trainer.sources.files import File, Paths
 
 _log = logging.getLogger(__name__)
-_TYPES = ("number", "category", "list", "date", "id", "ignore")
+_TYPES = ("number", "raw", "category", "list", "date", "id", "ignore")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
 _HELD_OUT = 5
 
@@ -34,7 +34,8 @@ class TableSource(Source):
         self,
         files: Paths,
         *,
-        label: str | int | None = None,
+        label: str | int | Sequence[str | int] | None = None,
+        weight: str | int | None = None,
         split: str | None = None,
         eval_files: Paths | None = None,
         task: str | None = None,
@@ -54,14 +55,20 @@ class TableSource(Source):
         if eval_files is not None:
             held_out = data_files.patterns("TableSource.eval_files", eval_files)
             self._patterns, self._part = held_out if split == "eval" else self._patterns, None
-        if isinstance(label, bool) or not isinstance(label, str | int | None):
-            raise ConfigError(f"TableSource.label is {label!r}. Give a name or a position.")
+        label = list(label) if isinstance(label, list | tuple) else -1 if label is None else label
+        if not all(map(_is_column, label if isinstance(label, list) else [label])):
+            raise ConfigError(
+                f"TableSource.label is {label!r}. Give a name, a position, or a list of them."
+            )
+        if weight is not None and not _is_column(weight):
+            raise ConfigError(f"TableSource.weight is {weight!r}. Give a name or a position.")
         if not isinstance(types, Mapping | None):
             raise ConfigError(
                 f"TableSource.types is {types!r}. Give a dict like {{'zip': 'category'}}."
             )
         self._choices: dict[str, Any] = {
             "label": label,
+            "weight": weight,
             "task": task
             and checks.choice("TableSource.task", task, ("classification", "regression")),
             "types": {
@@ -81,8 +88,9 @@ class TableSource(Source):
         return len(self._opened())
 
     def read(self, indices: np.ndarray) -> Rows:
-        features = self._opened().read(indices)
-        return features, features.pop(self._label_key)
+        columns = self._opened().read(indices)
+        labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
+        return as_rows(columns, labels, columns.pop(self._weight_key, None))
 
     def _locality(self) -> Locality | None:
         return self._opened().locality()
@@ -96,20 +104,23 @@ class TableSource(Source):
     def _bind(self, schema: Schema) -> None:
         import pyarrow
 
-        from trainer.sources.tables import decoding
+        from trainer.sources.tables import decoding, inference
 
-        if schema.table is None or schema.label is None:
+        if schema.table is None:
             raise ConfigError(
                 "The run does not train on a table, so TableSource cannot match its features. Use "
                 "one kind of source for training and evaluation."
             )
         table = dataclasses.replace(schema.table, options=self._choices["options"])
+        weight = self._choices["weight"]
+        table = table if weight is None else inference.weighted_by(weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
-        self._label_key = decoding.LABEL
+        self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
+        identities = [file.identity for file in files]
         self._cache = cached = open_row_cache(
-            ["TableSource", 1, [file.identity for file in files], self._part, schema.to_json()],
-            {**schema.features, decoding.LABEL: schema.label},  # type: ignore[dict-item]
-            lambda notes: decoding.decode(files, schema, self._is_used, notes),
+            ["TableSource", 1, identities, self._part, weight, schema.to_json()],
+            decoding.stored_columns(schema),
+            lambda notes: decoding.decode(files, schema, weight is not None, self._is_used, notes),
         )
         pyarrow.default_memory_pool().release_unused()
         if not len(cached):
@@ -137,6 +148,10 @@ class TableSource(Source):
             return np.ones(count, bool)
         group, place = np.divmod(np.arange(first, first + count, dtype=np.uint64), _HELD_OUT)
         return np.asarray((scramble(group, 1) % _HELD_OUT == place) == (self._part == "eval"))
+
+
+def _is_column(key: object) -> bool:
+    return isinstance(key, str | int) and not isinstance(key, bool)
 
 
 def _options(

@@ -18,7 +18,7 @@ from trainer.sources.records.parsing import parse_blocks
 
 
 class TFRecordSource(CachedSource):
-    """Reads plain or compressed records. `label` is a key, or None for no label.
+    """Reads plain or compressed records. `label` is a key or a list of them, and `weight` a key.
 
     `features` is a list of keys, or a dict of key to Feature; what it leaves open is inferred.
     Up to `max_corrupt_records` damaged records are skipped, with a warning.
@@ -30,11 +30,12 @@ class TFRecordSource(CachedSource):
         self,
         files: Paths,
         *,
-        label: str | None = "label",
+        label: str | Sequence[str] | None = "label",
+        weight: str | None = None,
         features: Sequence[str] | Mapping[str, Feature | None] | None = None,
         max_corrupt_records: int = 0,
     ) -> None:
-        super().__init__(files, label)
+        super().__init__(files, label, weight)
         self._declared = None if features is None else _declarations(features)
         self._max_corrupt = checks.whole(
             f"{self._name}.max_corrupt_records", max_corrupt_records, minimum=0
@@ -43,13 +44,12 @@ class TFRecordSource(CachedSource):
     def _settings(self) -> object:
         return self._max_corrupt
 
-    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
-        wanted = {} if label_only else dict(self._declared or {})
-        if self._label:
-            wanted[self._label] = (self._declared or {}).get(self._label)
+    def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
+        wanted = {} if targets_only else dict(self._declared or {})
+        wanted |= {name: (self._declared or {}).get(name) for name in self._targets}
         block = self._first_block(files)
         found = inspection.infer(block, [name for name in wanted if wanted[name] is None])
-        if self._declared is None and not label_only:
+        if self._declared is None and not targets_only:
             return inspection.infer(block, None)
         return {name: feature or found[name] for name, feature in wanted.items()}
 

@@ -1,13 +1,12 @@
 """YouTube-8M's video-level and frame-level records."""
 
-from typing import Any
-
 import numpy as np
 
 from trainer.base import checks
 from trainer.errors import DataError
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Label
 from trainer.sources.base import Rows
+from trainer.sources.cached import Seen
 from trainer.sources.files import File, Paths
 from trainer.sources.records import inspection
 from trainer.sources.tfrecord import TFRecordSource
@@ -39,23 +38,21 @@ class YouTube8MSource(TFRecordSource):
         labels[rows, ids[rows, places]] = 1
         return features, labels
 
-    def _infer(self, files: list[File], *, label_only: bool = False) -> dict[str, Feature]:
+    def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         first = inspection.entries(self._first_block(files), 0)
         frames = any(entry.steps is not None for entry in first.values())
         return {**(_FRAMES if frames else _VIDEO), _LABEL: _LABEL_IDS}
 
-    def _schema(
-        self, features: dict[str, Feature], label: Feature | None, notes: dict[str, Any]
-    ) -> Schema:
-        return Schema(features=features, label=Feature(dtype="uint8", shape=(self._classes,)))
+    def _label(self, name: str, stored: Feature, seen: Seen) -> Label:
+        return Label(feature=Feature(dtype="uint8", shape=(self._classes,)))
 
-    def _stored_label(self, files: list[File], schema: Schema) -> Feature:
+    def _stored(self, found: Feature, label: Label) -> Feature:
         return _LABEL_IDS
 
-    def _check_labels(self, schema: Schema, notes: dict[str, Any]) -> None:
-        if schema.label and schema.label.shape:
-            self._classes = schema.label.shape[0] or self._classes
-        low, high = notes.get("label_range", (0, 0))
+    def _check_label(self, name: str, label: Label, seen: Seen) -> None:
+        if label.feature.shape:
+            self._classes = label.feature.shape[0] or self._classes
+        low, high = seen["range"] or (0, 0)
         if low < 0 or high >= self._classes:
             raise DataError(
                 f"{', '.join(self._patterns)} has labels from {low} to {high}, and the run has "

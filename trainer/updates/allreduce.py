@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import Session, clock_after
+from trainer.base.graphs import Session, clock_after, on_host
 from trainer.coordination.generation import Generation
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
@@ -17,10 +17,10 @@ _KEYS_A_COLLECTIVE = 64
 
 
 class AllReduce(Local):
-    def __init__(self, job: Job, generation_id: int, replica: Replica) -> None:
+    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
         self._collectives = 0
         self._previous: list[tf.Tensor] = []
-        super().__init__(job, generation_id, replica)
+        super().__init__(job, generation, replica)
 
     def join(self, session: Session, generation: Generation) -> None:
         if not self.replica.leads:
@@ -37,7 +37,8 @@ class AllReduce(Local):
 
     def _combine(self, own: Contribution) -> tuple[Contribution, tf.Tensor]:
         started = clock_after(own.tensors())
-        self._previous = [started]
+        # The watched step has the same keys as the loop's, since other workers may be in either.
+        self._previous, self._collectives = [started], 1
         sent = {
             g: change.with_values(g.narrowed(change.values)) for g, change in own.changes.items()
         }
@@ -92,7 +93,7 @@ class AllReduce(Local):
         self._collectives += 1
         key = self._collectives * _KEYS_A_COLLECTIVE
         shared = {"group_size": self.replica.workers, "group_key": 1, "ordering_token": []}
-        with tf.device("/device:CPU:0"), tf.control_dependencies(self._previous):
+        with on_host(), tf.control_dependencies(self._previous):
             if size_class is None:
                 result = tf.raw_ops.CollectiveReduceV2(
                     input=value, instance_key=key, merge_op="Add", final_op="Id", **shared

@@ -1,14 +1,17 @@
 """Each worker trains whole batches at its own pace."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
-from trainer.base.graphs import Node, RunMetadata, Session
+import tensorflow as tf
+
+from trainer.base.graphs import Node, Session
 from trainer.coordination.cancellable import Interrupted
 from trainer.coordination.generation import Generation
-from trainer.pipeline.batches import Batch
+from trainer.pipeline.batches import Stamp
 from trainer.pipeline.plan import Position
-from trainer.updates.base import Advance
+from trainer.updates.base import Advance, Watch
 from trainer.updates.gradients import Contribution, clip
 from trainer.updates.ledger import outstanding
 from trainer.updates.packing import PackedChanges
@@ -27,19 +30,19 @@ class Asynchronous(Served):
         self._tickets = Tickets(session, self.ledger, self.plan, len(self.job.topology.workers))
         self.feeder.assign(self.plan, self._tickets.take)
 
-    def advance(self, session: Session, steps: int, trace: RunMetadata | None = None) -> Advance:
+    def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if self._refused:
             self._refused = not self.ledger.is_open(session)
             time.sleep(_GATE_POLL_SECS * self._refused)
         if not steps or self._refused:
             self.step = self.ledger.step(session)
             return Advance(self.step)
-        taken, waited_secs = self._take(session, steps, trace)
+        taken, advance = self._take(session, steps, watch)
         for result in taken:
             self._refused = result.pushed.admitted < 0
             self._tickets.settle(int(result.ticket), retry=self._refused)
             self.step = int(min(result.pushed.reached))
-        return self._advanced(taken, waited_secs)
+        return dataclasses.replace(advance, step=self.step)
 
     def cut(self, session: Session, *, last: bool) -> Position:
         assert self.snapshot
@@ -52,11 +55,12 @@ class Asynchronous(Served):
         self.step = position.step
         return position
 
-    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
-        (changes,) = clip([own.changes])
+    def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
+        with tf.device(self.job.towers[0]):
+            (changes,) = clip([own.changes])
         received = []
         for shard, part in enumerate(self.store.split(changes)):
-            packed = PackedChanges(part, [] if shard else [batch.stamp.ticket], values_only=True)
+            packed = PackedChanges(part, [] if shard else [stamp.ticket], values_only=True)
             with self.store.home.on(shard):
                 received.append(packed.unpack(packed.data))
         _, (ticket,) = received[0]

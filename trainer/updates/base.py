@@ -1,5 +1,6 @@
 """What the step loop and the roles ask of a training graph, whatever the mode."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,16 +8,32 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.base.graphs import RunMetadata, Session
+from trainer.base.graphs import Node, RunMetadata, Session
 from trainer.checkpoints.catalog import Checkpoint
 from trainer.coordination.generation import Generation
-from trainer.pipeline.batches import Batch
+from trainer.pipeline.batches import Batch, Stamp
 from trainer.pipeline.feeder import Feeder, Replica
 from trainer.pipeline.plan import Plan, Position
 from trainer.run.job import Job
-from trainer.variables.group import Home
+from trainer.updates.gradients import Contribution, compute
+from trainer.variables.group import Home, Pull
 from trainer.variables.store import Store
 from trainer.variables.transfer import Restorer, Snapshot
+
+v1 = tf.compat.v1
+# The placeholder without which no batch can be taken, in a graph that hooks can reach.
+STEP_GATE = "trainer/only_in_a_step"
+_LOSS = "loss"
+
+
+@dataclasses.dataclass(frozen=True)
+class Watch:
+    """What observers want of one step. The call fills `metadata`."""
+
+    fetches: Sequence[object]
+    feed: Mapping[object, object]
+    options: tf.compat.v1.RunOptions
+    metadata: RunMetadata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +44,7 @@ class Advance:
     batches: int = 0  # that this task took from its queue
     loss: float = 0.0  # the mean over those batches
     communication_secs: float = 0.0
+    fetched: Sequence[object] = ()  # for each of the Watch's fetches
 
 
 class Updates:
@@ -39,18 +57,20 @@ class Updates:
     queue_batches = 128
 
     def __init__(
-        self, job: Job, generation_id: int, devices: Sequence[str], replica: Replica
+        self, job: Job, generation: Generation, devices: Sequence[str], replica: Replica
     ) -> None:
         self.job = job
-        self.generation_id = generation_id
+        self.generation_id = generation.id
         self.replica = replica
         topology, settings = job.topology, job.settings
         wire_dtype = settings.transfer_dtype if topology.is_distributed else None
         home = Home(f"store_{job.fingerprint}", devices, wire_dtype)
-        self.store = Store(job.inventory.specs, home, settings.optimizer)
+        self.store = Store(
+            job.inventory.specs, home, job.assignment.optimizations(generation.slots_began)
+        )
         self.feeder = Feeder(
-            source=settings.train_data,
-            schema=job.schema,
+            source=job.source,
+            towers=job.towers,
             order=job.order,
             batch_size=settings.batch_size,
             replica=replica,
@@ -59,6 +79,10 @@ class Updates:
         )
         self.snapshot = Snapshot(self.store) if topology.is_master else None
         self._calls: dict[int, Callable[[], Any]] = {}
+        self.summaries: list[tf.Tensor] = []
+        self._gate = v1.placeholder(tf.bool, [], STEP_GATE) if settings.session_hooks else None
+        # Kept for `expose`, whatever the model calls its own ops.
+        v1.get_default_graph().unique_name(_LOSS)
 
     def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint]) -> None:
         """Builds the ops for `restore`, if this task is one that restores."""
@@ -81,8 +105,11 @@ class Updates:
         tickets = iter(range(self.plan.tickets))
         self.feeder.assign(self.plan, lambda count: list(itertools.islice(tickets, count)))
 
-    def advance(self, session: Session, steps: int, trace: RunMetadata | None = None) -> Advance:
-        """Takes up to `steps` steps, for which the queue holds batches. It may be asked for 0."""
+    def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
+        """Takes up to `steps` steps, for which the queue holds batches. It may be asked for 0.
+
+        A step that is watched comes alone.
+        """
         raise NotImplementedError
 
     def cut(self, session: Session, *, last: bool) -> Position:
@@ -91,8 +118,21 @@ class Updates:
         session.run(self.snapshot.take)
         return self.plan.position(self.step - self.plan.origin.step)
 
-    def next_batch(self) -> Batch:
-        return Batch.of(self.feeder.input.queue.dequeue())
+    def expose(self) -> None:
+        """Lets hooks find the watched step's loss, variables and collections."""
+        own, stamp = self._watched
+        assert own.built
+        graph = v1.get_default_graph()
+        scale = tf.cast(stamp.all_rows / tf.maximum(stamp.own_rows, 1), tf.float32)
+        tf.identity(own.loss * scale, f"{_LOSS}/")
+        # No worker holds an embedding.
+        absent = {f"{spec.name}:0" for spec in self.job.inventory.specs if spec.is_embedding}
+        for key, values in own.built.collected.items():
+            if key not in (v1.GraphKeys.GLOBAL_STEP, v1.GraphKeys.QUEUE_RUNNERS):
+                held = [v for v in values if not (isinstance(v, tf.Variable) and v.name in absent)]
+                graph.get_collection_ref(key).extend(held)
+        for variable in v1.trainable_variables():
+            tf.identity(variable, variable.name.removesuffix(":0"))
 
     def peek_batch(self) -> Batch:
         return Batch.of(self.feeder.input.queue.peek())
@@ -101,19 +141,40 @@ class Updates:
         """The rows trained by `step`, if batches were taken in their order."""
         return self.plan.position(step - self.plan.origin.step).examples
 
+    def _gated(self, *after: Node) -> contextlib.AbstractContextManager[object]:
+        return tf.control_dependencies([*after, *([] if self._gate is None else [self._gate])])
+
+    def _compute(
+        self, pull: Pull, stamp: Stamp, parts: Sequence[Batch], *, watched: bool
+    ) -> Contribution:
+        """Build the `watched` step first, so that it has the names that the model gives its ops."""
+        summarize = watched and self.job.topology.is_master
+        own = compute(self.job, pull, parts, leads=self.replica.leads, summarize=summarize)
+        if watched and own.built:
+            self._watched, self.summaries = (own, stamp), own.built.summaries
+        return own
+
     def _call(
         self,
         session: Session,
         fetches: Sequence[object],
-        trace: RunMetadata | None,
+        watch: Watch | None,
         feed: Mapping[tf.Tensor, int] | None = None,
-    ) -> Any:
-        """Runs the step's fetches, skipping Session.run's parsing when nothing is fed or traced."""
-        if trace is not None:
-            options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.FULL_TRACE)
-            return session.run(fetches, feed, options=options, run_metadata=trace)
+    ) -> tuple[Any, Sequence[object]]:
+        """The values of `fetches`, and of the watch's."""
+        if watch:
+            fed = {
+                **(feed or {}),
+                **watch.feed,
+                **({} if self._gate is None else {self._gate: True}),
+            }
+            values, fetched = session.run(
+                [fetches, watch.fetches], fed, watch.options, watch.metadata
+            )
+            return values, fetched
         if feed:
-            return session.run(fetches, feed)
+            return session.run(fetches, feed), ()
+        # This skips Session.run's parsing.
         if id(fetches) not in self._calls:
             self._calls[id(fetches)] = session.make_callable(fetches)
-        return self._calls[id(fetches)]()
+        return self._calls[id(fetches)](), ()

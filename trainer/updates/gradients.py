@@ -7,11 +7,13 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from trainer.base.graphs import on_host
 from trainer.errors import ConfigError
 from trainer.model import Context
 from trainer.optimizers import Optimizer
 from trainer.pipeline.batches import Batch
 from trainer.run.job import Job
+from trainer.variables.building import BuiltModel
 from trainer.variables.changes import combine, ordered_sum
 from trainer.variables.group import Pull, Share
 from trainer.variables.store import Changes, build_on
@@ -26,36 +28,42 @@ class Contribution:
 
     loss: tf.Tensor
     changes: Changes
+    # The model on the first tower's first rows, where this is the contribution that computed it.
+    built: BuiltModel | None = None
 
     def tensors(self) -> list[tf.Tensor]:
         return [self.loss, *(change.values for change in self.changes.values())]
 
 
-def compute(job: Job, pull: Pull, batch: Batch, *, leads: bool) -> Contribution:
+def compute(
+    job: Job, pull: Pull, parts: Sequence[Batch], *, leads: bool, summarize: bool
+) -> Contribution:
     """Runs the model on this worker's rows: on each tower at once, and in turns on each tower."""
     turns = job.settings.accumulation_steps
-    parts = turns * len(job.towers)
-    totals = []
-    for tower, device in enumerate(job.towers):
-        total = None
-        for index in range(tower * turns, (tower + 1) * turns):
+    totals: list[Contribution] = []
+    for device, part in zip(job.towers, parts, strict=True):
+        total: Contribution | None = None
+        for turn in range(turns):
             # Waiting for the previous turn is what keeps one turn's activations in memory.
-            with (
-                tf.compat.v1.device(device),
-                tf.control_dependencies(total.tensors() if total else []),
-            ):
-                rows = batch.part(index, parts) if parts > 1 else batch
-                latest = _differentiate(job, pull, rows, leads and index == 0)
+            waits = total.tensors() if total else []
+            is_first = not (totals or turn)
+            with tf.device(device), tf.control_dependencies(waits):
+                rows = part.part(turn, turns)
+                latest = _differentiate(job, pull, rows, leads and is_first, summarize and is_first)
                 total = add([total, latest]) if total else latest
         assert total
         totals.append(total)
-    return add(totals)
+    with tf.device(job.towers[0]):
+        return add(totals)
 
 
 def add(contributions: Sequence[Contribution]) -> Contribution:
     """Sums in the order given, so that the result repeats bit for bit."""
-    changes = {g: combine([c.changes[g] for c in contributions]) for g in contributions[0].changes}
-    return Contribution(ordered_sum([c.loss for c in contributions]), changes)
+    first, changes = contributions[0], {}
+    for group in first.changes:
+        with group.beside_model():
+            changes[group] = combine([each.changes[group] for each in contributions])
+    return Contribution(ordered_sum([each.loss for each in contributions]), changes, first.built)
 
 
 def clip(parts: Sequence[Changes], on: Placement = contextlib.nullcontext) -> list[Changes]:
@@ -90,7 +98,9 @@ def _clip(optimizer: Optimizer, parts: Sequence[Changes], on: Placement) -> None
         replace(lambda values: values * tf.cast(scale, values.dtype))
 
 
-def _differentiate(job: Job, pull: Pull, batch: Batch, leads: bool) -> Contribution:
+def _differentiate(
+    job: Job, pull: Pull, batch: Batch, leads: bool, summarize: bool
+) -> Contribution:
     stamp, model = batch.stamp, job.settings.model
     context = Context(
         training=True,
@@ -99,8 +109,10 @@ def _differentiate(job: Job, pull: Pull, batch: Batch, leads: bool) -> Contribut
         run_seed=job.settings.seed,
         position=stamp.position,
     )
-    built, bindings = build_on(pull, model, batch, context)
-    share = Share(tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32), leads)
+    built, bindings = build_on(pull, model, batch, context, summarize=summarize)
+    with on_host():
+        fraction = tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32)
+    share = Share(fraction, leads)
     loss = tf.cast(tf.reduce_mean(built.losses), tf.float32)
     if built.penalty is not None:
         loss += built.penalty
@@ -114,10 +126,10 @@ def _differentiate(job: Job, pull: Pull, batch: Batch, leads: bool) -> Contribut
         if change:
             changes[group] = change
     with tf.control_dependencies(built.updates):
-        return Contribution(tf.identity(loss), changes)
+        return Contribution(tf.identity(loss), changes, built)
 
 
-def _gradients(job: Job, loss: tf.Tensor, sources: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def _gradients(job: Job, loss: tf.Tensor, sources: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
     # Pairwise, for the reason that `ordered_sum` gives.
     found = tf.gradients(loss, sources, aggregation_method=tf.AggregationMethod.EXPERIMENTAL_TREE)
     if all(gradient is None for gradient in found):
@@ -128,9 +140,7 @@ def _gradients(job: Job, loss: tf.Tensor, sources: Sequence[tf.Tensor]) -> list[
     return [_dense(gradient, source) for gradient, source in zip(found, sources, strict=True)]
 
 
-def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -> tf.Tensor:
-    if gradient is None:
-        return tf.zeros_like(source)
+def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -> tf.Tensor | None:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, tf.shape(source)[0])

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.base.graphs import RunMetadata, Session
+from trainer.base.graphs import Session
+from trainer.coordination.generation import Generation
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
-from trainer.updates.base import Advance, Updates
-from trainer.updates.gradients import Contribution, clip, compute
+from trainer.updates.base import STEP_GATE, Advance, Updates, Watch
+from trainer.updates.gradients import Contribution, clip
 
 
 class _Totals(NamedTuple):
@@ -20,24 +21,39 @@ class _Totals(NamedTuple):
 
 
 class Local(Updates):
-    def __init__(self, job: Job, generation_id: int, replica: Replica) -> None:
-        super().__init__(job, generation_id, [job.towers[0]], replica)
-        self._wanted = tf.compat.v1.placeholder(tf.int32, [])
-        steps = self._agree(self._wanted)
-        (self._totals,) = tf.while_loop(
-            lambda totals: (totals.steps < steps) & tf.math.is_finite(totals.loss),
-            lambda totals: [self._step(totals)],
-            [_Totals(0, 0.0, tf.constant(0, tf.float64))],
-            parallel_iterations=1,
-        )
+    """Steps run in a loop. Nothing can be fetched from one, so a watched step is built apart."""
 
-    def advance(self, session: Session, steps: int, trace: RunMetadata | None = None) -> Advance:
+    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
+        super().__init__(job, generation, [job.towers[0]], replica)
+        self._wanted = tf.compat.v1.placeholder(tf.int32, [], f"{STEP_GATE}_count")
+        steps, zero = self._agree(self._wanted), _Totals(0, 0.0, tf.constant(0, tf.float64))
+        # A lookup table cannot be initialised inside a loop, and hooks watch every step.
+        loops = not (job.inventory.has_lookup_tables or job.settings.session_hooks)
+        self._single = self._loop = None
+        if not loops or (job.inventory.has_summaries and job.topology.is_master):
+            with self._gated(steps):
+                first = zero._replace(steps=tf.constant(0))
+            self._single = self._step(first, watched=True)
+        if loops:
+            (self._loop,) = tf.while_loop(
+                lambda totals: (totals.steps < steps) & tf.math.is_finite(totals.loss),
+                lambda totals: [self._step(totals, watched=False)],
+                [zero],
+                parallel_iterations=1,
+            )
+
+    def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if not steps:
             return Advance(self.step)
-        totals: _Totals = self._call(session, self._totals, trace, {self._wanted: steps})
+        fetches = (self._single or self._loop) if watch else (self._loop or self._single)
+        assert fetches
+        feed = {self._wanted: steps if fetches is self._loop else 1}
+        totals, fetched = self._call(session, fetches, watch, feed)
         done = int(totals.steps)
         self.step += done
-        return Advance(self.step, done, float(totals.loss / done), float(totals.waited_secs))
+        return Advance(
+            self.step, done, float(totals.loss / done), float(totals.waited_secs), fetched
+        )
 
     def _agree(self, steps: tf.Tensor) -> tf.Tensor:
         return steps
@@ -46,16 +62,23 @@ class Local(Updates):
         """The whole update, and the seconds spent getting it from other workers."""
         return own, 0.0
 
-    def _step(self, totals: _Totals) -> _Totals:
+    def _step(self, totals: _Totals, *, watched: bool) -> _Totals:
         with tf.control_dependencies([totals.steps]):
-            batch, pull = self.next_batch(), self.store.pull()
-        update, secs = self._combine(compute(self.job, pull, batch, leads=self.replica.leads))
-        with tf.control_dependencies(self._push(update, batch.stamp.step)):
+            stamp, parts = self.feeder.input.take()
+        # Outside a loop, a hook may read the weights between steps.
+        with (
+            tf.device(self.job.towers[0]),
+            tf.control_dependencies([] if watched else [totals.steps]),
+        ):
+            pull = self.store.pull()
+        update, secs = self._combine(self._compute(pull, stamp, parts, watched=watched))
+        with tf.control_dependencies(self._push(update, stamp.step)):
             loss = tf.ensure_shape(totals.loss + update.loss, [])
             return _Totals(totals.steps + 1, loss, totals.waited_secs + secs)
 
     def _push(self, update: Contribution, step: tf.Tensor) -> list[tf.Operation]:
-        (changes,) = clip([update.changes])
+        with tf.device(self.job.towers[0]):
+            (changes,) = clip([update.changes])
         # While anything still reads the weights, updating them would copy them first.
         with tf.control_dependencies(update.tensors()):
             return self.store.apply(0, changes, step)

@@ -23,7 +23,7 @@ class Mode:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
 
-    def build(self, job: Job, generation_id: int) -> Updates:
+    def build(self, job: Job, generation: Generation) -> Updates:
         """Adds this worker's training ops to the default graph."""
         raise NotImplementedError
 
@@ -36,6 +36,9 @@ class Mode:
         topology = self._topology
         workers = topology.workers[1:] if topology.is_master else [topology.master]
         return [*topology.ps, *workers]
+
+    def workers_a_batch(self) -> int:
+        return len(self._topology.workers)
 
     def may_join(self, presence: TaskPresence, generation: Generation) -> bool:
         own = presence.heartbeat.beat
@@ -65,8 +68,8 @@ class Mode:
 class OneProcess(Mode):
     name = "one process"
 
-    def build(self, job: Job, generation_id: int) -> Updates:
-        return Local(job, generation_id, Replica())
+    def build(self, job: Job, generation: Generation) -> Updates:
+        return Local(job, generation, Replica())
 
     def configure(self, config: ConfigProto) -> None:
         pass
@@ -75,11 +78,14 @@ class OneProcess(Mode):
 class _Async(Mode):
     name = "async"
 
-    def build(self, job: Job, generation_id: int) -> Updates:
-        return Asynchronous(job, generation_id, Replica())
+    def build(self, job: Job, generation: Generation) -> Updates:
+        return Asynchronous(job, generation, Replica())
 
     def needs(self) -> list[TaskSpec]:
         return self._topology.ps
+
+    def workers_a_batch(self) -> int:
+        return 1
 
     def may_join(self, presence: TaskPresence, generation: Generation) -> bool:
         return True
@@ -94,16 +100,16 @@ class _Async(Mode):
 class _Sync(Mode):
     name = "sync"
 
-    def build(self, job: Job, generation_id: int) -> Updates:
+    def build(self, job: Job, generation: Generation) -> Updates:
         role = SyncLeader if self._topology.is_master else SyncFollower
-        return role(job, generation_id, self._replica())
+        return role(job, generation, self._replica())
 
 
 class _AllReduce(Mode):
     name = "allreduce"
 
-    def build(self, job: Job, generation_id: int) -> Updates:
-        return AllReduce(job, generation_id, self._replica())
+    def build(self, job: Job, generation: Generation) -> Updates:
+        return AllReduce(job, generation, self._replica())
 
     def configure(self, config: ConfigProto) -> None:
         master = self._topology.master

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, RunMetadata, Session, clock_after
+from trainer.base.graphs import Node, Session, clock_after
 from trainer.checkpoints.catalog import Checkpoint
 from trainer.cluster.topology import cpu_of
 from trainer.coordination.generation import Generation
-from trainer.pipeline.batches import Batch
+from trainer.pipeline.batches import Stamp
 from trainer.pipeline.feeder import Replica
 from trainer.pipeline.plan import Position
 from trainer.run.job import Job
-from trainer.updates.base import Advance, Updates
-from trainer.updates.gradients import Contribution, compute
+from trainer.updates.base import Advance, Updates, Watch
+from trainer.updates.gradients import Contribution
 from trainer.updates.ledger import Ledger, LedgerState, empty_ring, outstanding
 from trainer.variables.store import Changes
 
@@ -43,15 +43,17 @@ class StepResult(NamedTuple):
 class Served(Updates):
     queue_batches = 32
 
-    def __init__(self, job: Job, generation_id: int, replica: Replica) -> None:
+    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
         devices = [cpu_of(task) for task in job.topology.ps]
-        super().__init__(job, generation_id, devices, replica)
-        self.ledger = Ledger(devices, generation_id)
+        super().__init__(job, generation, devices, replica)
+        self.ledger = Ledger(devices, generation.id)
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
         self._single = [self._step(None)]
         self._several = [*self._single]
-        if len(graph.get_operations()) - before <= _SMALL_STEP_OPS:
+        is_small = len(graph.get_operations()) - before <= _SMALL_STEP_OPS
+        # Each copy of the step would have lookup tables of its own, and hooks watch every step.
+        if is_small and not (job.inventory.has_lookup_tables or job.settings.session_hooks):
             while len(self._several) < _STEPS_A_CALL:
                 self._several.append(self._step(self._several[-1]))
 
@@ -87,17 +89,18 @@ class Served(Updates):
         """For each ps, what a step must wait for there before it reads the weights."""
         return after
 
-    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
+    def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         raise NotImplementedError
 
     def _step(self, previous: StepResult | None) -> StepResult:
-        with tf.control_dependencies([previous.compute_secs] if previous else []):
-            batch = self.next_batch()
+        with self._gated(*([previous.compute_secs] if previous else [])):
+            stamp, parts = self.feeder.input.take()
         after = self._ready(previous.pushed.reached if previous else [])
-        pull = self.store.pull(after, timed=True)
-        own = compute(self.job, pull, batch, leads=self.replica.leads)
+        with tf.device(self.job.towers[0]):
+            pull = self.store.pull(after, timed=True)
+        own = self._compute(pull, stamp, parts, watched=not previous)
         compute_secs = clock_after(own.tensors()) - tf.reduce_max(pull.arrivals)
-        return StepResult(batch.stamp.ticket, self._push(own, batch, after), compute_secs)
+        return StepResult(stamp.ticket, self._push(own, stamp, after), compute_secs)
 
     def _commit(self, loss: tf.Tensor, ticket: tf.Tensor, parts: Sequence[Changes]) -> Pushed:
         """Applies each ps task's part, once the first ps has admitted the batch."""
@@ -114,14 +117,12 @@ class Served(Updates):
         return Pushed(loss, ticket, reached)
 
     def _take(
-        self, session: Session, steps: int, trace: RunMetadata | None
-    ) -> tuple[list[StepResult], float]:
-        """The results of up to `steps` steps, and the seconds that they spent not computing."""
-        fetches = self._several if steps >= len(self._several) and trace is None else self._single
+        self, session: Session, steps: int, watch: Watch | None
+    ) -> tuple[list[StepResult], Advance]:
+        """The results of up to `steps` steps, and an Advance that lacks only the step reached."""
+        fetches = self._several if steps >= len(self._several) and not watch else self._single
         started = time.perf_counter()
-        taken: list[StepResult] = self._call(session, fetches, trace)
-        return taken, time.perf_counter() - started - sum(step.compute_secs for step in taken)
-
-    def _advanced(self, taken: Sequence[StepResult], waited_secs: float) -> Advance:
+        taken, fetched = self._call(session, fetches, watch)
+        waited = time.perf_counter() - started - sum(step.compute_secs for step in taken)
         loss = sum(float(step.pushed.loss) for step in taken) / len(taken)
-        return Advance(self.step, len(taken), loss, max(waited_secs, 0.0))
+        return taken, Advance(self.step, len(taken), loss, max(waited, 0.0), fetched)

@@ -4,14 +4,15 @@ A worker reads weights only on the master's signal, which follows the previous u
 gradient is stale, and the master waits for every worker, so none is dropped.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, RunMetadata, Session
+from trainer.base.graphs import Node, Session
 from trainer.coordination.cancellable import Interrupted
-from trainer.pipeline.batches import Batch
-from trainer.updates.base import Advance
+from trainer.pipeline.batches import Stamp
+from trainer.updates.base import Advance, Watch
 from trainer.updates.gradients import Contribution, add, clip
 from trainer.updates.ledger import LedgerState
 from trainer.updates.packing import PackedChanges
@@ -19,14 +20,14 @@ from trainer.updates.served import Pushed, Served
 
 
 class _Synchronous(Served):
-    def advance(self, session: Session, steps: int, trace: RunMetadata | None = None) -> Advance:
+    def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if not steps:
             return Advance(self.step)
-        taken, waited_secs = self._take(session, steps, trace)
+        taken, advance = self._take(session, steps, watch)
         self.step += len(taken)
         if self.replica.leads and set(taken[-1].pushed.reached) != {self.step}:
             raise Interrupted("A ps holds other weights than this task expected.")
-        return self._advanced(taken, waited_secs)
+        return dataclasses.replace(advance, step=self.step)
 
     def _signals(self, rank: int) -> tf.queue.FIFOQueue:
         # A dead worker's dequeue may still be waiting on the ps, so each generation has its own.
@@ -35,8 +36,8 @@ class _Synchronous(Served):
     def _inbox(self, rank: int) -> tf.queue.FIFOQueue:
         return tf.queue.FIFOQueue(1, [tf.uint8], shared_name=f"inbox_{self.generation_id}_{rank}")
 
-    def _packed(self, own: Contribution, batch: Batch) -> list[PackedChanges]:
-        notes = [batch.stamp.ticket, own.loss]
+    def _packed(self, own: Contribution, stamp: Stamp) -> list[PackedChanges]:
+        notes = [stamp.ticket, own.loss]
         parts = self.store.split(own.changes)
         return [PackedChanges(part, notes, values_only=False) for part in parts]
 
@@ -45,13 +46,13 @@ class SyncFollower(_Synchronous):
     def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
         signals = []
         for shard in range(len(self.store.home.devices)):
-            with self.store.home.on(shard, after):
+            with self.store.home.on(shard, after), self._gated():
                 signals.append(self._signals(self.replica.rank).dequeue())
         return signals
 
-    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
-        sent, stamp = [], batch.stamp
-        for shard, packed in enumerate(self._packed(own, batch)):
+    def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
+        sent = []
+        for shard, packed in enumerate(self._packed(own, stamp)):
             with self.store.home.on(shard, after):
                 sent.append(self._inbox(self.replica.rank).enqueue(packed.data))
         whole = tf.cast(stamp.all_rows / tf.maximum(stamp.own_rows, 1), tf.float32)
@@ -63,9 +64,9 @@ class SyncLeader(_Synchronous):
         """An update that reached only some ps tasks could not be repeated bit for bit."""
         return len({step for state in states for step in (state.step, state.begun)}) == 1
 
-    def _push(self, own: Contribution, batch: Batch, after: Sequence[Node]) -> Pushed:
+    def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         totals, tickets = [], []
-        for shard, packed in enumerate(self._packed(own, batch)):
+        for shard, packed in enumerate(self._packed(own, stamp)):
             with self.store.home.on(shard, after):
                 sent = [packed.data, *map(self._collect, range(1, self.replica.workers))]
                 received = [packed.unpack(data) for data in sent]

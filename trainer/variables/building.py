@@ -5,19 +5,27 @@ They differ only in what they supply when the model calls `get_variable`.
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.base import tf_private
 from trainer.base.graphs import Node
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context, ModelLike
+from trainer.pipeline.batches import Batch
+from trainer.variables import summaries
+from trainer.variables.readonly import ReadOnlyVariable
+from trainer.variables.uses import upstream
 
 v1 = tf.compat.v1
 _KEYS = v1.GraphKeys
+# Collections that serve the whole graph, and not one building of the model.
+_GRAPH_WIDE = (_KEYS.TABLE_INITIALIZERS, _KEYS.ASSET_FILEPATHS)
 Initializer: TypeAlias = Callable[..., tf.Tensor] | tf.Tensor | np.ndarray | None
 
 
@@ -33,43 +41,64 @@ class Request:
     has_constraint: bool
 
 
+Collected: TypeAlias = dict[str, list[Any]]
 Supply: TypeAlias = Callable[[Request], tf.Tensor | tf.Variable]
 
 
 @dataclasses.dataclass(frozen=True)
 class BuiltModel:
-    losses: tf.Tensor  # one an example
+    """`ops` are those that the model made, and `collected` what it added to each collection."""
+
+    losses: tf.Tensor  # one an example, times its weight
     penalty: tf.Tensor | None
     updates: list[Node]
     metrics: dict[str, tf.Tensor | Metric]
+    summaries: list[tf.Tensor]
+    ops: list[tf.Operation]
+    collected: Collected
+
+    def results(self) -> list[Node]:
+        """What every step or evaluation needs, as opposed to summaries and hooks."""
+        metrics = (m.tensors if isinstance(m, Metric) else [m] for m in self.metrics.values())
+        penalty = [] if self.penalty is None else [self.penalty]
+        return [self.losses, *penalty, *self.updates, *itertools.chain(*metrics)]
 
 
 def build_outputs(
     model: ModelLike, features: Mapping[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
-    with _supplying(supply):
+    with _supplying(supply, context):
         return _forward(model, features, context)
 
 
 def build_model(
-    model: ModelLike,
-    features: Mapping[str, tf.Tensor],
-    labels: tf.Tensor | None,
-    context: Context,
-    supply: Supply,
+    model: ModelLike, batch: Batch, context: Context, supply: Supply, *, summarize: bool
 ) -> BuiltModel:
-    with _supplying(supply):
-        outputs = _forward(model, features, context)
-        losses = _per_example(model, "loss", model.loss(outputs, labels))
-        wants_metrics = not context.training and hasattr(model, "metrics")
-        metrics = model.metrics(outputs, labels) if wants_metrics else {}  # type: ignore[attr-defined]
-        updates = v1.get_collection(_KEYS.UPDATE_OPS)
-        penalties = v1.get_collection(_KEYS.REGULARIZATION_LOSSES)
+    graph = v1.get_default_graph()
+    first = len(graph.get_operations())
+    with _supplying(supply, context) as collected:
+        with summaries.recording(context.step) if summarize else contextlib.nullcontext():
+            outputs = _forward(model, batch.features, context)
+            losses = _per_example(model, "loss", model.loss(outputs, batch.labels))
+            wants_metrics = not context.training and hasattr(model, "metrics")
+            metrics = model.metrics(outputs, batch.labels) if wants_metrics else {}  # type: ignore[attr-defined]
+        ops = graph.get_operations()[first:]
+        made = summaries.collect(ops) if summarize else []
+        updates = [getattr(update, "op", update) for update in v1.get_collection(_KEYS.UPDATE_OPS)]
+        penalties = [tf.cast(p, tf.float32) for p in v1.get_collection(_KEYS.REGULARIZATION_LOSSES)]
+    # A table is initialised before any step, so it must not wait for one, as the model's ops may.
+    for op in upstream(v1.get_collection(_KEYS.TABLE_INITIALIZERS), control=False):
+        tf_private.remove_control_inputs(op)
+    if batch.weights is not None:
+        losses = tf.cast(losses, tf.float32) * batch.weights
     return BuiltModel(
         losses,
-        sum(tf.cast(term, tf.float32) for term in penalties) if penalties else None,
+        sum(penalties) if penalties else None,
         updates,
-        {name: _metric(model, name, value) for name, value in metrics.items()},
+        {name: _metric(model, name, value, batch.weights) for name, value in metrics.items()},
+        made,
+        ops,
+        collected,
     )
 
 
@@ -81,23 +110,27 @@ def unknown_variable(name: str) -> ConfigError:
 
 
 @contextlib.contextmanager
-def _supplying(supply: Supply) -> Iterator[None]:
-    """Answers `get_variable`, and afterwards empties the collections that belong to one build."""
-    graph = v1.get_default_graph()
-    trainable, penalties, updates = map(
-        graph.get_collection_ref,
-        (_KEYS.TRAINABLE_VARIABLES, _KEYS.REGULARIZATION_LOSSES, _KEYS.UPDATE_OPS),
-    )
-    supplied: dict[str, tf.Tensor | tf.Variable] = {}
+def _supplying(supply: Supply, context: Context) -> Iterator[Collected]:
+    """Answers `get_variable` and `get_global_step`, and gives the model collections of its own.
 
-    def getter(getter: object, name: str, **arguments: Any) -> tf.Tensor | tf.Variable:
+    The dict that it yields gets their contents, once the block has ended.
+    """
+    tf_private.enable_v1_layers()
+    graph = v1.get_default_graph()
+    supplied: dict[str, tf.Variable] = {}
+
+    def getter(getter: object, name: str, **arguments: Any) -> tf.Variable:
         request = _request(name, arguments)
         if name not in supplied:
-            supplied[name] = value = supply(request)
-            if request.trainable:
-                trainable.append(value)
+            value = supply(request)
+            if not isinstance(value, tf.Variable):
+                value = ReadOnlyVariable(name, value, request.trainable)
+            supplied[name] = value
+            graph.add_to_collections(
+                [_KEYS.GLOBAL_VARIABLES] + [_KEYS.TRAINABLE_VARIABLES] * request.trainable, value
+            )
             if arguments["regularizer"] and (term := arguments["regularizer"](value)) is not None:
-                penalties.append(term)
+                graph.add_to_collection(_KEYS.REGULARIZATION_LOSSES, term)
         if not supplied[name].shape.is_compatible_with(request.shape):
             raise ConfigError(
                 f"The model asks for variable {name!r} with shape {request.shape} and with shape "
@@ -105,12 +138,42 @@ def _supplying(supply: Supply) -> Iterator[None]:
             )
         return supplied[name]
 
+    def take_collections() -> Collected:
+        taken = {key: graph.get_collection(key) for key in graph.get_all_collection_keys()}
+        taken = {key: values for key, values in taken.items() if key not in _GRAPH_WIDE}
+        for key in taken:
+            graph.clear_collection(key)
+        return taken
+
+    outer = take_collections()
+    collected: Collected = {}
+    graph.add_to_collection(_KEYS.GLOBAL_STEP, context.step)
     try:
         with v1.variable_scope(v1.get_variable_scope(), custom_getter=getter):
-            yield
+            yield collected
+    except (RuntimeError, AttributeError) as error:
+        _explain(error)
+        raise
     finally:
-        for collection in (trainable, penalties, updates):
-            collection.clear()
+        collected.update(take_collections())
+        for key, values in outer.items():
+            graph.get_collection_ref(key).extend(values)
+    given = set(map(id, supplied.values()))
+    if strays := [v for v in collected.get(_KEYS.GLOBAL_VARIABLES, ()) if id(v) not in given]:
+        raise ConfigError(
+            f"The model makes {strays[0].name!r} with tf.Variable or a Keras layer. Use "
+            "tf.compat.v1.get_variable, or wrap a Keras model in trainer.KerasModel."
+        )
+
+
+def _explain(error: Exception) -> None:
+    if "not available with Keras 3" in str(error):
+        raise ConfigError(f"{error} For v1.layers, install tf_keras: the extra `v1`.") from error
+    if "capture an EagerTensor" in str(error):
+        raise ConfigError(
+            "The model uses a tensor, a variable or a lookup table that was made outside forward. "
+            "A Model holds settings only: make it in forward, or keep it as a NumPy array."
+        ) from error
 
 
 def _request(name: str, arguments: Mapping[str, Any]) -> Request:
@@ -138,11 +201,14 @@ def _forward(
             f"{type(model).__name__}.forward returned a {type(outputs).__name__}. Return a dict, "
             "such as {'logits': logits}."
         )
-    return outputs  # type: ignore[return-value]
+    return {n: v.value() if isinstance(v, ReadOnlyVariable) else v for n, v in outputs.items()}
 
 
-def _metric(model: ModelLike, name: str, value: tf.Tensor | Metric) -> tf.Tensor | Metric:
+def _metric(
+    model: ModelLike, name: str, value: tf.Tensor | Metric, weights: tf.Tensor | None
+) -> tf.Tensor | Metric:
     if isinstance(value, Metric):
+        value = value.weighted(weights)
         return Metric(value.function, *(tf.identity(tensor) for tensor in value.tensors))
     return _per_example(model, f"metrics[{name!r}]", value)
 

@@ -7,6 +7,8 @@ from typing import Self
 
 import tensorflow as tf
 
+from trainer.base.graphs import on_host
+
 
 @dataclasses.dataclass(frozen=True)
 class Change:
@@ -51,7 +53,8 @@ class RowChange(Change):
 
     def combined(self, summands: Sequence[tf.Tensor], columns: Sequence[tf.Tensor]) -> Self:
         values, keys = columns
-        unique, places = tf.unique(keys)
+        with on_host():
+            unique, places = tf.unique(keys)
         return type(self)(tf.math.unsorted_segment_sum(values, places, tf.size(unique)), unique)
 
 

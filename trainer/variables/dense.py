@@ -4,37 +4,47 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.base.graphs import Node
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import ALIGNMENT, Entry
-from trainer.optimizers import Optimizer
 from trainer.variables.changes import Change
-from trainer.variables.group import Binding, Group, Home, Pull, Saved, Share, round_up
-from trainer.variables.specs import VariableSpec
+from trainer.variables.group import (
+    Binding,
+    Group,
+    Home,
+    Pull,
+    Saved,
+    Share,
+    in_checkpoint,
+    round_up,
+)
+from trainer.variables.specs import Optimization, VariableSpec
 
 
 class DenseGroup(Group):
     """It passes through this task on its way to and from a checkpoint."""
 
     def __init__(
-        self, members: Sequence[VariableSpec], home: Home, optimizer: Optimizer | None
+        self, members: Sequence[VariableSpec], home: Home, optimization: Optimization | None
     ) -> None:
         shards = len(home.devices)
         self._sizes = [math.prod(member.shape) for member in members]
         padded = [round_up(size, ALIGNMENT) for size in self._sizes]
         self._offsets = list(itertools.accumulate(padded, initial=0))
         self._offsets[-1] = round_up(self._offsets[-1], ALIGNMENT * shards)
-        super().__init__(members, home, optimizer, (self._offsets[-1] // shards,))
+        super().__init__(members, home, optimization, (self._offsets[-1] // shards,))
 
     def read(self, pull: Pull) -> tf.Tensor:
         parts = []
         for shard, state in enumerate(self._live):
             with self.home.on(shard, pull.after):
-                value = tf.raw_ops.ReadVariableOp(resource=state[""].handle, dtype=self.dtype)
+                value = tf.raw_ops.ReadVariableOp(resource=state[0].handle, dtype=self.dtype)
                 parts.append(self.narrowed(value))
-        return self.widened(pull.arrived(tf.concat(parts, 0) if len(parts) > 1 else parts[0]))
+        with self.beside_model():
+            return self.widened(pull.arrived(tf.concat(parts, 0) if len(parts) > 1 else parts[0]))
 
     def bind(self, pull: Pull) -> Binding:
         return _Weights(self, pull.values[self])
@@ -43,19 +53,18 @@ class DenseGroup(Group):
         return [Change(part) for part in self._cut(change.values)]
 
     def apply(self, shard: int, change: Change, step: tf.Tensor) -> tf.Operation:
-        assert self.optimizer
-        return self.optimizer.apply(list(self._live[shard].values()), change.values, None, step)
+        return self._optimize(shard, change.values, None, step)
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         done: list[list[Node]] = [[] for _ in self.shards]
-        for suffix, first in self._suffixes.items():
-            parts = [member.whole().named(member.name + suffix) for member in self.members]
-            present = [part for part in parts if not suffix or part.tensor.name in saved.names]
+        for index, slot in enumerate(self._parts):
+            parts = [in_checkpoint(member.whole(), slot) for member in self.members]
+            present = [part for part in parts if not slot.name or part.tensor.name in saved.names]
             found = dict(zip(present, bundle.restore(saved.prefix, present), strict=True))
-            values = [found[p] if p in found else self._filled(p.shape, first) for p in parts]
-            for shard, value in enumerate(self._cut(self.pack(values, first))):
+            values = [found[p] if p in found else self._filled(p.shape, slot.first) for p in parts]
+            for shard, value in enumerate(self._cut(self.pack(values, slot.first))):
                 with self.home.on(shard, after):
-                    done[shard].append(self._live[shard][suffix].assign(value, read_value=False))
+                    done[shard].append(self._live[shard][index].assign(value, read_value=False))
         return [tf.group(ops) for ops in done]
 
     def pack(self, values: Sequence[tf.Tensor], filler: float = 0) -> tf.Tensor:
@@ -63,7 +72,7 @@ class DenseGroup(Group):
         for index, (value, size) in enumerate(zip(values, self._sizes, strict=True)):
             parts.append(tf.reshape(value, [size]))
             if gap := self._offsets[index + 1] - self._offsets[index] - size:
-                parts.append(self._filled((gap,), filler))
+                parts.append(tf.constant(np.full(gap, filler, self.dtype.as_numpy_dtype)))
         return tf.concat(parts, 0)
 
     def unpack(self, packed: tf.Tensor) -> dict[VariableSpec, tf.Tensor]:
@@ -80,15 +89,14 @@ class DenseGroup(Group):
         return list(tf.split(packed, len(self.shards))) if len(self.shards) > 1 else [packed]
 
     def _filled(self, shape: tuple[int, ...], value: float) -> tf.Tensor:
-        return tf.fill(
-            tf.constant(shape, tf.int64), tf.cast(tf.constant(value, tf.float64), self.dtype)
-        )
+        return tf.fill(tf.constant(shape, tf.int64), np.array(value, self.dtype.as_numpy_dtype))
 
 
 class _Weights(Binding):
     def __init__(self, group: DenseGroup, packed: tf.Tensor) -> None:
         self._group = group
-        self._values = group.unpack(packed)
+        with group.beside_model():
+            self._values = group.unpack(packed)
 
     def value(self, spec: VariableSpec) -> tf.Tensor:
         return self._values[spec]
@@ -96,5 +104,9 @@ class _Weights(Binding):
     def sources(self) -> list[tf.Tensor]:
         return list(self._values.values()) if self._group.optimizer else []
 
-    def change(self, gradients: Sequence[tf.Tensor], share: Share) -> Change | None:
-        return Change(self._group.pack(gradients)) if gradients else None
+    def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
+        pairs = zip(gradients, self.sources(), strict=True)
+        filled = [
+            tf.zeros_like(value) if gradient is None else gradient for gradient, value in pairs
+        ]
+        return Change(self._group.pack(filled)) if filled else None

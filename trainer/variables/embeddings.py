@@ -9,17 +9,26 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.base import tf_private
-from trainer.base.graphs import Node
+from trainer.base.graphs import Node, host_of, on_host
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
-from trainer.optimizers import Optimizer
 from trainer.variables.changes import Change, RowChange, combine
-from trainer.variables.group import Binding, Group, Home, Pull, Saved, Share, round_up
-from trainer.variables.specs import VariableSpec
-from trainer.variables.uses import gathers_of
+from trainer.variables.group import (
+    Binding,
+    Group,
+    Home,
+    Pull,
+    Saved,
+    Share,
+    in_checkpoint,
+    round_up,
+)
+from trainer.variables.specs import Optimization, VariableSpec
+from trainer.variables.uses import POOLS, uses_of
 
 
 class _Route(NamedTuple):
@@ -35,7 +44,7 @@ class EmbeddingGroup(Group):
     """
 
     def __init__(
-        self, members: Sequence[VariableSpec], home: Home, optimizer: Optimizer | None
+        self, members: Sequence[VariableSpec], home: Home, optimization: Optimization | None
     ) -> None:
         shards = len(home.devices)
         self._run_rows = {member: -(-member.shape[0] // shards) for member in members}
@@ -45,7 +54,7 @@ class EmbeddingGroup(Group):
         self._key_dtype = tf.int32 if self._shard_rows * shards < 2**31 else tf.int64
         self._routes: dict[object, _Route] = {}
         self.row_shape = members[0].shape[1:]
-        super().__init__(members, home, optimizer, (self._shard_rows, *self.row_shape))
+        super().__init__(members, home, optimization, (self._shard_rows, *self.row_shape))
 
     def bind(self, pull: Pull) -> Binding:
         return _Lookups(self, pull)
@@ -87,9 +96,10 @@ class EmbeddingGroup(Group):
         parts = []
         for shard, rows in enumerate(self._rows(keys)):
             with self.home.on(shard, pull.after):
-                parts.append(self.narrowed(self._live[shard][""].sparse_read(rows)))
+                parts.append(self.narrowed(self._live[shard][0].sparse_read(rows)))
         if len(parts) > 1:
-            parts = [tf.dynamic_stitch(self._dealt(tf.range(tf.size(keys)), keys), parts)]
+            with on_host():
+                parts = [tf.dynamic_stitch(self._dealt(tf.range(tf.size(keys)), keys), parts)]
         return self.widened(pull.arrived(parts[0]))
 
     def split(self, change: RowChange) -> list[RowChange]:  # type: ignore[override]
@@ -97,32 +107,31 @@ class EmbeddingGroup(Group):
         return [RowChange(values, rows) for values, rows in parts]
 
     def apply(self, shard: int, change: RowChange, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
-        assert self.optimizer
-        state = list(self._live[shard].values())
-        return self.optimizer.apply(state, change.values, change.keys, step)
+        return self._optimize(shard, change.values, change.keys, step)
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         """One slice after another, so that memory holds the shard and a single slice."""
         last = list(after)
-        for shard, suffix in itertools.product(self.shards, self._suffixes):
+        for shard, index in itertools.product(self.shards, range(len(self._parts))):
             with self.home.on(shard, last):
-                last[shard] = self._fill(saved, shard, suffix)
+                last[shard] = self._fill(saved, shard, index)
         return last
 
-    def _fill(self, saved: Saved, shard: int, suffix: str) -> tf.Operation:
-        variable = self._live[shard][suffix]
+    def _fill(self, saved: Saved, shard: int, index: int) -> tf.Operation:
+        variable, slot = self._live[shard][index], self._parts[index]
         freed = tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
         with tf.control_dependencies([freed]):
             # Graph optimisers would compute a constant one too, only to find it too large to keep.
-            shape = tf.constant(self._shard_shape, tf.int64) + saved.zero
-            first = tf.cast(tf.constant(self._suffixes[suffix], tf.float64), self.dtype)
+            with on_host():
+                shape = tf.constant(self._shape(slot), tf.int64) + saved.zero
+            first = np.array(slot.first, self.dtype.as_numpy_dtype)
             done = variable.assign(tf.fill(shape, first), read_value=False)
-        for part, offset in self._slices(shard):
-            part = part.named(part.tensor.name + suffix)
-            if not suffix or part.tensor.name in saved.names:
-                with tf.control_dependencies([done]):
+        for weights, offset in self._slices(shard):
+            part = in_checkpoint(weights, slot)
+            if not slot.name or part.tensor.name in saved.names:
+                with on_host(), tf.control_dependencies([done]):
                     (rows,) = bundle.restore(saved.prefix, [part])
-                places = tf.range(tf.shape(rows, self._key_dtype)[0]) + offset
+                    places = tf.range(tf.shape(rows, self._key_dtype)[0]) + offset
                 done = tf.raw_ops.ResourceScatterUpdate(
                     resource=variable.handle, indices=places, updates=rows
                 )
@@ -130,9 +139,9 @@ class EmbeddingGroup(Group):
 
     def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
         for shard, packed in enumerate(shards):
-            with self.home.on(shard):
+            with tf.device(packed.device):
                 entries = [(p, packed[at : at + len(p.rows)]) for p, at in self._slices(shard)]
-            yield from ((self.home.devices[shard], entry) for entry in entries)
+            yield from ((host_of(self.home.devices[shard]), entry) for entry in entries)
 
     def _slices(self, shard: int) -> Iterator[tuple[Slice, int]]:
         """The members' rows that a shard holds, and where each slice starts in it."""
@@ -148,13 +157,15 @@ class EmbeddingGroup(Group):
         """Each shard's part of `values`, which has an entry for each key."""
         if len(self.shards) == 1:
             return [values]
-        return list(tf.dynamic_partition(values, self._route(keys).owners, len(self.shards)))
+        with on_host():
+            return list(tf.dynamic_partition(values, self._route(keys).owners, len(self.shards)))
 
     def _route(self, keys: tf.Tensor) -> _Route:
         # Remembered, so that an update reuses the tensors that its lookup has sent to the shards.
         if keys.ref() not in self._routes:
-            owners = tf.cast(keys // self._shard_rows, tf.int32)
-            rows = tf.dynamic_partition(keys % self._shard_rows, owners, len(self.shards))
+            with on_host():
+                owners = tf.cast(keys // self._shard_rows, tf.int32)
+                rows = tf.dynamic_partition(keys % self._shard_rows, owners, len(self.shards))
             self._routes[keys.ref()] = _Route(owners, list(rows))
         return self._routes[keys.ref()]
 
@@ -177,35 +188,52 @@ class _Lookups(Binding):
 
     def lookups(self) -> list[tf.Operation]:
         for member in (member for member in self._group.members if member in self._stand_ins):
-            gathers = gathers_of(self._stand_ins[member])
-            if gathers is None:
-                # Only an evaluation graph gets here, such as a full softmax over a sampled one.
-                keys, _ = self._group.keys([member], [tf.range(member.shape[0], dtype=tf.int64)])
-                tf_private.redirect(self._stand_ins[member], self._group.gather(keys, self._pull))
-            self._members.update(dict.fromkeys(gathers or (), member))
+            self._members.update(dict.fromkeys(uses_of(self._stand_ins[member]).lookups, member))
         return list(self._members)
 
     def answer(self, lookups: Sequence[tf.Operation]) -> None:
         group, ids = self._group, [op.inputs[1] for op in lookups]
-        all_keys, counts = group.keys([self._members[op] for op in lookups], ids)
-        keys, places = tf.unique(all_keys)
-        rows = tf.identity(group.gather(keys, self._pull))
-        parts = tf.split(tf.gather(rows, places), counts, num=len(ids))
-        for op, wanted, part in zip(lookups, ids, parts, strict=True):
-            if wanted.shape.rank != 1:
-                row_shape = tf.constant(group.row_shape, tf.int32)
-                part = tf.reshape(part, tf.concat([tf.shape(wanted), row_shape], 0))
-            part.set_shape(op.outputs[0].shape)
-            tf_private.redirect(op.outputs[0], part)
+        with on_host():
+            all_keys, counts = group.keys([self._members[op] for op in lookups], ids)
+            keys, places = tf.unique(all_keys)
+        with group.beside_model():
+            rows = tf.identity(group.gather(keys, self._pull))
+            parts = tf.split(tf.gather(rows, places), counts, num=len(ids))
+            for op, part in zip(lookups, parts, strict=True):
+                _give_rows(op, part, group.row_shape)
         self._fetched.append(RowChange(rows, keys))
+
+    def finish(self) -> None:
+        """A summary, a hook or an evaluation may read a member whole."""
+        for member, stand_in in self._stand_ins.items():
+            if uses_of(stand_in).others:
+                with on_host():
+                    keys, _ = self._group.keys(
+                        [member], [tf.range(member.shape[0], dtype=tf.int64)]
+                    )
+                    tf_private.redirect(stand_in, self._group.gather(keys, self._pull))
 
     def sources(self) -> list[tf.Tensor]:
         return [fetched.values for fetched in self._fetched] if self._group.optimizer else []
 
-    def change(self, gradients: Sequence[tf.Tensor], share: Share) -> Change | None:
+    def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
         shape = [None, *self._group.row_shape]
         changes = [
             fetched.with_values(tf.ensure_shape(gradient, shape))
             for fetched, gradient in zip(self._fetched, gradients, strict=False)
+            if gradient is not None
         ]
         return combine(changes) if changes else None
+
+
+def _give_rows(lookup: tf.Operation, rows: tf.Tensor, row_shape: tuple[int, ...]) -> None:
+    """Puts `rows`, one for each id that the op looks up, in the place of that lookup."""
+    ids = lookup.inputs[1]
+    if lookup.type in POOLS:
+        tf_private.set_input(lookup, 1, tf.range(tf.size(ids, ids.dtype)))
+        tf_private.set_input(lookup, 0, rows)
+        return
+    if ids.shape.rank != 1:
+        rows = tf.reshape(rows, tf.concat([tf.shape(ids), tf.constant(row_shape, tf.int32)], 0))
+    rows.set_shape(lookup.outputs[0].shape)
+    tf_private.redirect(lookup.outputs[0], rows)

@@ -8,15 +8,15 @@ itself, so a new kind of variable is a new Group, with its Binding, and a line i
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, clock_after, scratch_variable
-from trainer.checkpoints.bundle import Entry
-from trainer.optimizers import Optimizer
+from trainer.base.graphs import Node, clock_after, host_of, on_host, scratch_variable
+from trainer.checkpoints.bundle import Entry, Slice, TensorInfo
+from trainer.optimizers import Slot
 from trainer.variables.changes import Change
-from trainer.variables.specs import VariableSpec
+from trainer.variables.specs import Kind, Optimization, VariableSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Home:
         """Places ops beside a shard, once that shard's entry of `after` has run."""
         with tf.device(self.devices[shard]), tf.control_dependencies(after[shard : shard + 1]):
             yield
+
+    def hosts(self) -> "Home":
+        """The same shards, in their tasks' main memory."""
+        return dataclasses.replace(self, devices=[host_of(device) for device in self.devices])
 
 
 class Pull:
@@ -84,12 +88,16 @@ class Binding(abc.ABC):
         """Gives some of those ops their rows. None of them needs another's result."""
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """Called once every lookup has been answered."""
+        return
+
     def sources(self) -> list[tf.Tensor]:
         """The tensors whose gradients `change` wants."""
         return []
 
     @abc.abstractmethod
-    def change(self, gradients: Sequence[tf.Tensor], share: Share) -> Change | None:
+    def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
         """None when the step leaves the group as it is."""
 
 
@@ -108,30 +116,43 @@ class Copy:
 
     take: list[tf.Operation] = dataclasses.field(default_factory=list)
     release: list[tf.Operation] = dataclasses.field(default_factory=list)
-    finite: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    finite: dict[Slice, tf.Tensor] = dataclasses.field(default_factory=dict)
     entries: dict[str | None, list[Entry]] = dataclasses.field(default_factory=dict)
 
 
+# To a shard, the weights are one more slot, whose name adds nothing to its variable's.
+_WEIGHTS = Slot("", 0.0)
+_FIXED = (Kind.FROZEN, Kind.HELD)
+
+
+def in_checkpoint(rows: Slice, part: Slot) -> Slice:
+    """Where a checkpoint has some of a variable's weights, or a slot for them."""
+    variable = rows.tensor
+    name = f"{variable.name}/{part.name}" if part.name else variable.name
+    shape = variable.shape[:1] if part.per_row else variable.shape
+    return Slice(TensorInfo(name, shape, variable.dtype), rows.rows)
+
+
 class Group(abc.ABC):
-    """Each shard has its weights, and then the optimizer's slots, all of `shard_shape`."""
+    """Each shard has its weights, and then the optimizer's slots."""
 
     def __init__(
         self,
         members: Sequence[VariableSpec],
         home: Home,
-        optimizer: Optimizer | None,
+        optimization: Optimization | None,
         shard_shape: tuple[int, ...],
     ) -> None:
         self.members = list(members)
         self.home = home
-        self.optimizer = optimizer
+        self.optimization = optimization
+        self.optimizer = optimizer = optimization.optimizer if optimization else None
         self.dtype = members[0].dtype
         self.shards = range(len(home.devices))
         self._shard_shape = shard_shape
-        slots = optimizer.slots() if optimizer else {}
-        # What follows a variable's name in a checkpoint, and the value that it starts from.
-        self._suffixes = {"": 0.0, **{f"/{slot}": first for slot, first in slots.items()}}
-        self._live = self._allocate("live")
+        slots = optimizer.slots_for(is_embedding=members[0].is_embedding) if optimizer else []
+        self._parts = [_WEIGHTS, *slots]
+        self._live = self._allocate(home, "live")
 
     def read(self, pull: Pull) -> tf.Tensor | None:
         """What a step takes before it has seen its batch."""
@@ -152,28 +173,37 @@ class Group(abc.ABC):
         """An op for each shard, which follows its entry of `after`. Absent slots start afresh."""
 
     def snapshot(self, copy: Copy) -> None:
-        """Adds this group. A copy shares its buffer until the next update of a whole shard."""
-        copies = self._allocate("snapshot")
-        for suffix in self._suffixes:
+        """Adds this group. On a CPU, a copy shares its buffer until a whole shard is updated."""
+        hosts, copies = self.home.hosts(), self._allocate(self.home.hosts(), "snapshot")
+        for index, part in enumerate(self._parts):
             values = []
             for shard in self.shards:
-                live, kept = self._live[shard][suffix], copies[shard][suffix]
                 with self.home.on(shard):
+                    live, kept = self._live[shard][index].read_value(), copies[shard][index]
+                with hosts.on(shard):
                     copy.take.append(kept.assign(live, read_value=False))
                     copy.release.append(tf.raw_ops.DestroyResourceOp(resource=kept.handle))
                     values.append(kept.read_value())
-                    if self.optimizer and not suffix:
-                        copy.finite.append(tf.reduce_all(tf.math.is_finite(values[-1])))
-            for device, (part, value) in self._entries(values):
-                named = part.named(part.tensor.name + suffix)
-                copy.entries.setdefault(device, []).append((named, value))
+            for device, (rows, value) in self._entries(values):
+                copy.entries.setdefault(device, []).append((in_checkpoint(rows, part), value))
+                if (
+                    part is _WEIGHTS
+                    and self.dtype.is_floating
+                    and self.members[0].kind not in _FIXED
+                ):
+                    with tf.device(value.device):
+                        copy.finite[rows] = tf.reduce_all(tf.math.is_finite(value))
+
+    def beside_model(self) -> contextlib.AbstractContextManager[None]:
+        """Places the group's values where the model runs. Integers do not suit a GPU."""
+        return contextlib.nullcontext() if self.dtype.is_floating else on_host()
 
     def free(self) -> list[tf.Operation]:
         """Ops that give back the group's memory, which a ps would otherwise keep for ever."""
         ops = []
         for shard, state in enumerate(self._live):
             with self.home.on(shard):
-                ops += [tf.raw_ops.DestroyResourceOp(resource=v.handle) for v in state.values()]
+                ops += [tf.raw_ops.DestroyResourceOp(resource=v.handle) for v in state]
         return ops
 
     def narrowed(self, values: tf.Tensor) -> tf.Tensor:
@@ -188,13 +218,24 @@ class Group(abc.ABC):
     def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
         """The members' values within these packed ones, each with the device that writes it."""
 
-    def _allocate(self, label: str) -> list[Mapping[str, tf.Variable]]:
-        def state(shard: int) -> dict[str, tf.Variable]:
-            with self.home.on(shard), tf.name_scope(f"{self.home.name}/{label}/{shard}/"):
-                return {
-                    suffix: scratch_variable(self._shard_shape, self.dtype, f"part_{index}")
-                    for index, suffix in enumerate(self._suffixes)
-                }
+    def _optimize(
+        self, shard: int, gradient: tf.Tensor, rows: tf.Tensor | None, step: tf.Tensor
+    ) -> tf.Operation:
+        assert self.optimization
+        optimizer, first_step = self.optimization
+        with self.home.on(shard):
+            return optimizer.apply(self._live[shard], gradient, rows, step, first_step)
+
+    def _shape(self, part: Slot) -> tuple[int, ...]:
+        return self._shard_shape[:1] if part.per_row else self._shard_shape
+
+    def _allocate(self, home: Home, label: str) -> list[list[tf.Variable]]:
+        def state(shard: int) -> list[tf.Variable]:
+            with home.on(shard), tf.name_scope(f"{home.name}/{label}/{shard}/"):
+                return [
+                    scratch_variable(self._shape(part), self.dtype, f"part_{index}")
+                    for index, part in enumerate(self._parts)
+                ]
 
         return [state(shard) for shard in self.shards]
 

@@ -7,7 +7,7 @@ any cluster, and an embedding is never held whole.
 import copy
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -73,8 +73,7 @@ def _first_value(part: bundle.Slice, initializer: Any, seed: int) -> tf.Tensor |
             )
         return initializer if part.is_whole else initializer[rows.start : rows.stop]
     if hasattr(initializer, "seed") and (rows.start or _given_seed(initializer) is None):
-        initializer = copy.copy(initializer)
-        initializer.seed = stable_seed(seed, f"{spec.name}/{rows.start}")
+        initializer = _seeded(initializer, stable_seed(seed, f"{spec.name}/{rows.start}"))
     arguments = {"dtype": spec.dtype}
     if not part.is_whole and "partition_info" in inspect.signature(initializer).parameters:
         arguments["partition_info"] = types.SimpleNamespace(full_shape=spec.shape)
@@ -85,3 +84,12 @@ def _given_seed(initializer: Any) -> object:
     """Given none, a Keras initializer draws a seed of its own, which its config leaves out."""
     config = initializer.get_config() if hasattr(initializer, "get_config") else {}
     return config.get("seed", initializer.seed)
+
+
+def _seeded(initializer: Any, seed: int) -> Callable[..., tf.Tensor]:
+    # tf_keras reads a seed only in the constructor.
+    if type(initializer).__module__.startswith("tf_keras."):
+        return initializer.from_config({**initializer.get_config(), "seed": seed})
+    initializer = copy.copy(initializer)
+    initializer.seed = seed
+    return initializer

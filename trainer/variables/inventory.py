@@ -10,17 +10,22 @@ from trainer.errors import ConfigError, suggestion
 from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
 from trainer.schema import Schema
+from trainer.variables import summaries
 from trainer.variables.building import BuiltModel, Initializer, Request, build_model
 from trainer.variables.specs import Kind, VariableSpec
-from trainer.variables.uses import gathers_of
+from trainer.variables.uses import upstream, uses_of
 
 v1 = tf.compat.v1
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _ADDS = {"AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterAdd", "ResourceScatterSub"}
+_LARGE_BYTES = 1 << 20
 
 
 class Inventory:
-    """A model's variables in the order it made them, their initializers, and its metrics' names."""
+    """A model's variables in the order it made them, their initializers, and its metrics' names.
+
+    `warnings` are about things that will work, though not as their author may expect.
+    """
 
     def __init__(
         self, model: ModelLike, schema: Schema, seed: int, freeze: Sequence[re.Pattern[str]] = ()
@@ -28,29 +33,35 @@ class Inventory:
         self.graph = tf.Graph()
         self.graph.seed = seed
         self.initializers: dict[str, Initializer] = {}
+        self.warnings: list[str] = []
+        self._freeze = freeze
         self._stand_ins: dict[str, tf.Tensor | tf.Variable] = {}
         # The ops with which a variable comes, as opposed to those that the model adds.
         self._own_ops: set[tf.Operation] = set()
         with self.graph.as_default():
-            batch = Batch.placeholder(schema)
+            batch = Batch.placeholder(schema, weighted=False)
+            self._data = {column.op for column in batch.columns.values()}
 
             def build(training: bool) -> BuiltModel:
                 context = Context(
                     training=training, step=batch.stamp.step, schema=schema, run_seed=seed
                 )
-                return build_model(model, batch.features, batch.labels, context, self._supply)
+                return build_model(model, batch, context, self._supply, summarize=True)
 
-            build(training=True)
-            # Uses are judged on the training graph alone: evaluation may read an embedding whole.
-            specs = {name: self._classify(name, freeze) for name in self._stand_ins}
-            self.metric_names = ["loss", *build(training=False).metrics]
-            for name in self._stand_ins:
-                specs.setdefault(name, self._classify(name, freeze))
-            if strays := v1.global_variables():
-                raise ConfigError(
-                    f"The model makes {strays[0].name!r} with tf.Variable or a Keras layer. Use "
-                    "tf.compat.v1.get_variable, or wrap a Keras model in trainer.KerasModel."
+            built = build(training=True)
+            self.has_summaries = bool(built.summaries)
+            self.has_lookup_tables = bool(v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
+            if count := summaries.count_nested(self.graph):
+                self.warnings.append(
+                    f"{count} of the model's summaries are inside a cond, a loop, a tf.function or "
+                    "record_if, and will not be written. Make them outside it."
                 )
+            # Only what a step needs counts: a summary or an evaluation may read anything whole.
+            needed = upstream(built.results())
+            specs = {name: self._classify(name, needed) for name in self._stand_ins}
+            built = build(training=False)
+            self.metric_names, needed = ["loss", *built.metrics], upstream(built.results())
+            specs |= {n: self._classify(n, needed) for n in self._stand_ins if n not in specs}
         self.specs = list(specs.values())
         for pattern in freeze:
             if not any(pattern.search(name) for name in specs):
@@ -70,26 +81,43 @@ class Inventory:
             _check(request)
             self.initializers[name] = request.initializer
             if request.trainable:
-                self._stand_ins[name] = v1.placeholder(request.dtype, request.shape)
+                with tf.init_scope():
+                    self._stand_ins[name] = v1.placeholder(request.dtype, request.shape)
             else:
-                self._stand_ins[name] = state = scratch_variable(
-                    request.shape, request.dtype, "state"
-                )
+                state = scratch_variable(request.shape, request.dtype, "state")
+                self._stand_ins[name] = state
                 self._own_ops.update(state.handle.consumers())
         return self._stand_ins[name]
 
-    def _classify(self, name: str, freeze: Sequence[re.Pattern[str]]) -> VariableSpec:
+    def _classify(self, name: str, needed: set[tf.Operation]) -> VariableSpec:
         stand_in = self._stand_ins[name]
+        frozen = any(pattern.search(name) for pattern in self._freeze)
         if isinstance(stand_in, tf.Variable):
-            uses = {op.type for op in stand_in.handle.consumers() if op not in self._own_ops}
-            writes = uses - _READS
-            kind = Kind.FROZEN if not writes else Kind.ADDED if writes <= _ADDS else Kind.ASSIGNED
-            is_embedding = uses == {"ResourceGather"}
+            tensor, kind = stand_in.handle, self._written_kind(stand_in.handle, frozen)
         else:
-            frozen = any(pattern.search(name) for pattern in freeze)
-            kind = Kind.TRAINED if stand_in.dtype.is_floating and not frozen else Kind.FROZEN
-            is_embedding = bool(gathers_of(stand_in))
-        return VariableSpec(name, tuple(stand_in.shape), stand_in.dtype, kind, is_embedding)
+            trained = stand_in.dtype.is_floating and not frozen
+            tensor, kind = stand_in, Kind.TRAINED if trained else Kind.FROZEN
+        lookups, others = ([op for op in ops if op in needed] for ops in uses_of(tensor))
+        is_embedding = bool(lookups) and not others and kind in (Kind.TRAINED, Kind.FROZEN)
+        spec = VariableSpec(name, tuple(stand_in.shape), stand_in.dtype, kind, is_embedding)
+        if lookups and others and spec.bytes >= _LARGE_BYTES:
+            self.warnings.append(
+                f"The variable {name!r} is gathered from, but {others[0].name} (a {others[0].type} "
+                "op) reads it whole, so each step moves and updates all "
+                f"{spec.bytes / 1e6:,.0f} MB of it. To shard it, apply that op to the rows."
+            )
+        return spec
+
+    def _written_kind(self, handle: tf.Tensor, frozen: bool) -> Kind:
+        users = set(handle.consumers()) - self._own_ops
+        writes = [op for op in users if op.type not in _READS]
+        if not writes or frozen:
+            return Kind.HELD if writes else Kind.FROZEN
+        # Control inputs only order the ops, and say nothing of what is written.
+        sources = upstream((tensor for op in writes for tensor in op.inputs[1:]), control=False)
+        if any(op.type not in _ADDS for op in writes) or handle.op in sources:
+            return Kind.AVERAGED
+        return Kind.SUMMED if sources & self._data else Kind.TICKED
 
 
 def _check(request: Request) -> None:

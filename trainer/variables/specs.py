@@ -2,17 +2,21 @@
 
 import dataclasses
 import enum
+from typing import NamedTuple
 
 from trainer.checkpoints.bundle import TensorInfo
+from trainer.optimizers import Optimizer
 
 
 class Kind(enum.Enum):
-    """How a step changes a variable."""
+    """How a step changes a variable. The model's own ops write the last four."""
 
-    TRAINED = "trained"  # by an optimizer
-    FROZEN = "frozen"
-    ADDED = "added"  # the model adds to it: every replica's change counts
-    ASSIGNED = "assigned"  # the model assigns it: replicas' values are averaged
+    TRAINED = enum.auto()  # by an optimizer
+    FROZEN = enum.auto()
+    SUMMED = enum.auto()  # something of the batch is added: every replica's change counts
+    TICKED = enum.auto()  # a constant is added: once an update
+    AVERAGED = enum.auto()  # it is assigned, or moved towards a value: replicas' are averaged
+    HELD = enum.auto()  # Trainer.freeze matches it, so the writes are dropped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,3 +25,10 @@ class VariableSpec(TensorInfo):
 
     kind: Kind
     is_embedding: bool
+
+
+class Optimization(NamedTuple):
+    """What trains a variable, and the step at which that optimizer's slots for it began."""
+
+    optimizer: Optimizer
+    first_step: int = 0

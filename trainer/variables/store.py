@@ -8,35 +8,53 @@ import tensorflow as tf
 
 from trainer.base.graphs import Node
 from trainer.model import Context, ModelLike
-from trainer.optimizers import Optimizer
 from trainer.pipeline.batches import Batch
 from trainer.variables.building import BuiltModel, Request, build_model, unknown_variable
 from trainer.variables.changes import Change
 from trainer.variables.dense import DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
 from trainer.variables.group import Binding, Group, Home, Pull
-from trainer.variables.specs import Kind, VariableSpec
-from trainer.variables.statistics import AddedGroup, AssignedGroup
-from trainer.variables.uses import downstream
+from trainer.variables.repeatable import make_repeatable
+from trainer.variables.specs import Kind, Optimization, VariableSpec
+from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
+from trainer.variables.uses import downstream, upstream
 
 Changes: TypeAlias = dict[Group, Change]
 
 
+_STATISTICS = {
+    Kind.SUMMED: SummedGroup,
+    Kind.TICKED: TickedGroup,
+    Kind.AVERAGED: AveragedGroup,
+    Kind.HELD: HeldGroup,
+}
+# Embeddings that fit a GPU easily, even with two slots beside them.
+_GPU_EMBEDDING_BYTES = 64 << 20
+
+
 class Store:
-    """With no `optimizer`, it can only be restored and read."""
+    """`optimizations` has one for each variable to train, and is empty in evaluation."""
 
     def __init__(
-        self, specs: Sequence[VariableSpec], home: Home, optimizer: Optimizer | None = None
+        self, specs: Sequence[VariableSpec], home: Home, optimizations: Mapping[str, Optimization]
     ) -> None:
         self.home = home
         alike: dict[object, list[VariableSpec]] = {}
         for spec in specs:
-            key = (spec.kind, spec.dtype, spec.shape[1:] if spec.is_embedding else None)
+            width = spec.shape[1:] if spec.is_embedding else None
+            key = (spec.kind, spec.dtype, width, optimizations.get(spec.name))
             alike.setdefault(key, []).append(spec)
-        self.groups = [
-            _group(members, dataclasses.replace(home, name=f"{home.name}/{index}"), optimizer)
-            for index, members in enumerate(alike.values())
-        ]
+        large = sum(spec.bytes for spec in specs if spec.is_embedding) > _GPU_EMBEDDING_BYTES
+        self.groups: list[Group] = []
+        for index, members in enumerate(alike.values()):
+            first, own = members[0], dataclasses.replace(home, name=f"{home.name}/{index}")
+            if (first.is_embedding and large) or not first.dtype.is_floating:
+                own = own.hosts()
+            if first.kind in _STATISTICS:
+                self.groups.append(_STATISTICS[first.kind](members, own))
+            else:
+                kind = EmbeddingGroup if first.is_embedding else DenseGroup
+                self.groups.append(kind(members, own, optimizations.get(first.name)))
 
     def pull(self, after: Sequence[Node] = (), *, timed: bool = False) -> Pull:
         return Pull(self.groups, after, timed)
@@ -50,15 +68,14 @@ class Store:
         return parts
 
     def apply(self, shard: int, changes: Changes, step: tf.Tensor) -> list[tf.Operation]:
-        with self.home.on(shard):
-            return [group.apply(shard, change, step) for group, change in changes.items()]
+        return [group.apply(shard, change, step) for group, change in changes.items()]
 
     def free(self) -> list[tf.Operation]:
         return [op for group in self.groups for op in group.free()]
 
 
 def build_on(
-    pull: Pull, model: ModelLike, batch: Batch, context: Context
+    pull: Pull, model: ModelLike, batch: Batch, context: Context, *, summarize: bool
 ) -> tuple[BuiltModel, Mapping[Group, Binding]]:
     """Builds a model on the values that a step has pulled."""
     bindings = {group: group.bind(pull) for group in pull.values}
@@ -71,8 +88,21 @@ def build_on(
         return binding.value(spec)
 
     with tf.control_dependencies([op for binding in bindings.values() for op in binding.loaded]):
-        built = build_model(model, batch.features, batch.labels, context, supply)
-    pending = {binding: binding.lookups() for binding in bindings.values()}
+        built = build_model(model, batch, context, supply, summarize=summarize)
+    needed = upstream(built.results())
+    make_repeatable([op for op in built.ops if op in needed], context)
+    lookups = {binding: binding.lookups() for binding in bindings.values()}
+    # Those that only a summary or a hook wants are fetched apart, and cost other steps nothing.
+    for is_needed in (True, False):
+        _answer(
+            {b: [op for op in ops if (op in needed) == is_needed] for b, ops in lookups.items()}
+        )
+    for binding in bindings.values():
+        binding.finish()
+    return built, bindings
+
+
+def _answer(pending: dict[Binding, list[tf.Operation]]) -> None:
     while any(pending.values()):
         # Ids that come out of another lookup must wait for a later round.
         later = downstream(op for ops in pending.values() for op in ops)
@@ -80,14 +110,3 @@ def build_on(
             if ready := [op for op in ops if op not in later]:
                 binding.answer(ready)
             pending[binding] = [op for op in ops if op in later]
-    return built, bindings
-
-
-def _group(members: Sequence[VariableSpec], home: Home, optimizer: Optimizer | None) -> Group:
-    first = members[0]
-    if first.kind is Kind.ADDED:
-        return AddedGroup(members, home)
-    if first.kind is Kind.ASSIGNED:
-        return AssignedGroup(members, home)
-    kind = EmbeddingGroup if first.is_embedding else DenseGroup
-    return kind(members, home, optimizer if first.kind is Kind.TRAINED else None)

@@ -1,13 +1,13 @@
 """Moves a store's values from a checkpoint, and to one."""
 
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import tensorflow as tf
 
 from trainer.base.graphs import Node, Session
 from trainer.checkpoints import bundle
-from trainer.checkpoints.catalog import BOOKKEEPING, bookkeeping
+from trainer.checkpoints.catalog import BOOKKEEPING, SLOTS_BEGAN, bookkeeping
 from trainer.errors import TrainerError
 from trainer.pipeline.plan import Position
 from trainer.variables.group import Copy, Saved
@@ -41,6 +41,7 @@ class Snapshot:
         copy = Copy()
         for group in store.groups:
             group.snapshot(copy)
+        copy.entries.setdefault(None, []).extend(_beginnings(store))
         self.take, self.release, self._finite = copy.take, copy.release, copy.finite
         entries = [entry for entries in copy.entries.values() for entry in entries]
         self._count = len({part.tensor.name for part, _ in entries})
@@ -48,22 +49,31 @@ class Snapshot:
         self._folder = v1.placeholder(tf.string, [])
         self._bookkeeping = [v1.placeholder(tf.int64) for _ in BOOKKEEPING]
         parts = [part for part, _ in bookkeeping(Position(), self._count)]
-        own = [*copy.entries.pop(None, []), *zip(parts, self._bookkeeping, strict=True)]
+        own = [*copy.entries.pop(None), *zip(parts, self._bookkeeping, strict=True)]
         self._save = [bundle.save(self._folder + "dense", own)]
         for index, (device, entries) in enumerate(copy.entries.items()):
             with tf.device(device):
                 self._save.append(bundle.save(self._folder + f"rows-{index}", entries))
 
     def write(self, session: Session, folder: str, position: Position) -> None:
-        if not all(session.run(self._finite)):
+        finite = zip(self._finite, session.run(list(self._finite.values())), strict=True)
+        if broken := [part.tensor.name for part, is_finite in finite if not is_finite]:
             raise TrainerError(
-                f"The weights are not finite at step {position.step}, so they were not saved. "
-                "Lower the learning rate or set the optimizer's clip_norm, then run again to "
-                "resume from the last checkpoint."
+                f"The variable {broken[0]!r} is not finite at step {position.step}, so nothing was "
+                "saved. Lower the learning rate or set the optimizer's clip_norm, then run again "
+                "to resume from the last checkpoint."
             )
         values = [value for _, value in bookkeeping(position, self._count)]
         feed = dict(zip(self._bookkeeping, values, strict=True))
         session.run(self._save, {**feed, self._folder: os.path.join(folder, "")})
+
+
+def _beginnings(store: Store) -> Iterator[bundle.Entry]:
+    for group in store.groups:
+        if group.optimization and (step := group.optimization.first_step):
+            for member in group.members:
+                saved = bundle.TensorInfo(SLOTS_BEGAN + member.name, (), tf.int64)
+                yield saved.whole(), tf.constant(step, tf.int64)
 
 
 def _samples(store: Store, copy: Copy) -> dict[str, tf.Tensor]:

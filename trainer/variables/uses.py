@@ -1,44 +1,74 @@
 """Reads from a graph how a model uses a variable."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from trainer.base import tf_private
+from trainer.base.graphs import Node
+
+# These take a variable and row numbers, as a gather does, and then pool the rows.
+POOLS = {
+    f"SparseSegment{kind}{ending}"
+    for kind in ("Sum", "Mean", "SqrtN")
+    for ending in ("", "WithNumSegments")
+}
+_SHAPES = ("Shape", "Size", "Rank", "VariableShape")
 
 
-def gathers_of(tensor: tf.Tensor) -> list[tf.Operation] | None:
-    """The ops that take rows of `tensor`; None when anything else uses it."""
-    gathers = []
-    for op in _users(tensor):
-        if op.type == "ResourceGather":
-            axis = 0
-        elif op.type == "GatherV2" and op.inputs[0].dtype == tensor.dtype:
-            axis = tf.get_static_value(op.inputs[2])
-        else:
-            return None
-        if axis != 0 or op.get_attr("batch_dims") != 0:
-            return None
-        gathers.append(op)
-    return gathers
+class Uses(NamedTuple):
+    """The ops that take some of a tensor's rows, and those that need all of it."""
+
+    lookups: list[tf.Operation]
+    others: list[tf.Operation]
+
+
+def uses_of(tensor: tf.Tensor) -> Uses:
+    uses = Uses([], [])
+    for source, op in _users(tensor):
+        (uses.lookups if _is_lookup(source, op) else uses.others).append(op)
+    return uses
+
+
+def upstream(nodes: Iterable[Node], *, control: bool = True) -> set[tf.Operation]:
+    """Every op that must run for these to, their own included."""
+    ops = [node if isinstance(node, tf.Operation) else node.op for node in nodes]
+    return {
+        *ops,
+        *_reached(ops, lambda op: [i.op for i in op.inputs] + op.control_inputs * control),
+    }
 
 
 def downstream(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     """Every op that needs a result of one of these."""
+    return _reached(ops, lambda op: [user for out in op.outputs for user in out.consumers()])
+
+
+def _reached(
+    ops: Iterable[tf.Operation], following: Callable[[tf.Operation], list[tf.Operation]]
+) -> set[tf.Operation]:
     found: set[tf.Operation] = set()
     stack = list(ops)
     while stack:
-        for user in (user for output in stack.pop().outputs for user in output.consumers()):
-            if user not in found:
-                found.add(user)
-                stack.append(user)
+        fresh = set(following(stack.pop())) - found
+        found |= fresh
+        stack += fresh
     return found
 
 
-def _users(tensor: tf.Tensor) -> Iterator[tf.Operation]:
+def _is_lookup(source: tf.Tensor, op: tf.Operation) -> bool:
+    if op.inputs[0] is not source:
+        return False
+    if op.type == "GatherV2":
+        return tf.get_static_value(op.inputs[2]) == 0 and not op.get_attr("batch_dims")
+    return op.type in POOLS or (op.type == "ResourceGather" and not op.get_attr("batch_dims"))
+
+
+def _users(tensor: tf.Tensor) -> Iterator[tuple[tf.Tensor, tf.Operation]]:
     # Sorted, because every worker must build its lookups in the same order.
     for op in sorted(tensor.consumers(), key=tf_private.creation_order):
-        if op.type == "Identity":
+        if op.type in ("Identity", "ReadVariableOp") and op.outputs[0].consumers():
             yield from _users(op.outputs[0])
-        elif op.type not in ("Shape", "Size", "Rank"):
-            yield op
+        elif op.type not in _SHAPES:
+            yield tensor, op

@@ -45,13 +45,13 @@ class Vocabulary:
 class Built:
     """`inputs` is the model's structure of inputs, with a feature's name at each place.
 
-    `captured` lists what layers hold that only eager mode can read: (layer, attribute, value).
+    `captured` lists what only eager mode can read: (layer or regularizer, attribute, value).
     """
 
     model: keras.Layer
     inputs: Any
     weights: list[Weight]
-    captured: list[tuple[keras.Layer, str, np.ndarray | Vocabulary]]
+    captured: list[tuple[object, str, np.ndarray | Vocabulary]]
     global_seeds: keras.random.SeedGenerator
 
     def output_names(self, count: int) -> list[str]:
@@ -113,7 +113,7 @@ def _seeded(seed: int) -> Iterator[None]:
 def _build(
     model: keras.Layer, features: Sequence[str] | None, schema: Schema, deferred: bool
 ) -> Built:
-    # Inside this scope Keras allocates no weights, so a worker never holds a sharded table.
+    # Inside this scope Keras allocates no weights, so a worker never holds a sharded embedding.
     scope = keras.StatelessScope(initialize_variables=False)
     with scope if deferred else contextlib.nullcontext():
         if not isinstance(model, keras.Layer):
@@ -226,16 +226,22 @@ def _numbered(names: Sequence[str]) -> list[str]:
     return list(unique)
 
 
-def _captured(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, np.ndarray | Vocabulary]]:
-    for layer in private.all_layers(model):
-        for attribute, value in vars(layer).items():
+def _captured(model: keras.Layer) -> Iterator[tuple[object, str, np.ndarray | Vocabulary]]:
+    layers = private.all_layers(model)
+    regularizers = [layer.activity_regularizer for layer in layers]
+    regularizers += [weight.regularizer for weight in model.weights]
+    for holder in [
+        *layers,
+        *(each for each in regularizers if isinstance(each, keras.Regularizer)),
+    ]:
+        for attribute, value in vars(holder).items():
             if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
-                yield layer, attribute, np.asarray(value.numpy(), _numpy_type(value))
+                yield holder, attribute, np.asarray(value.numpy(), _numpy_type(value))
             elif isinstance(value, tf.lookup.StaticHashTable):
                 keys, values = (tensor.numpy() for tensor in value.export())
                 order = np.argsort(keys)
                 default = tf_private.default_value(value)
-                yield layer, attribute, Vocabulary(keys[order], values[order], default)
+                yield holder, attribute, Vocabulary(keys[order], values[order], default)
 
 
 def _numpy_type(tensor: tf.Tensor) -> type:

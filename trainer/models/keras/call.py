@@ -36,14 +36,15 @@ def call(built: Built, features: dict[str, tf.Tensor], context: Context) -> Any:
     with _in_graph(built), private.global_seeds(built.global_seeds), scope:
         inputs = keras.tree.map_structure(features.__getitem__, built.inputs)
         outputs = built.model(inputs, training=context.training)
+        losses = scope.losses + [
+            variable.regularizer(value)
+            for variable, value in state[: len(values)]
+            if variable.trainable and variable.regularizer is not None
+        ]
 
-    losses = list(scope.losses)
     for weight, variable, value in zip(built.weights, variables, values, strict=True):
         latest = scope.get_current_value(weight.variable)
-        if weight.variable.trainable:
-            if weight.variable.regularizer is not None:
-                losses.append(weight.variable.regularizer(value))
-        elif context.training and latest is not value:
+        if context.training and not weight.variable.trainable and latest is not value:
             update = variable.assign(latest, read_value=False)
             v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, update)
     for loss in losses:
@@ -74,10 +75,10 @@ def _value(weight: Weight, variable: tf.Tensor | tf.Variable) -> tf.Tensor:
 @contextlib.contextmanager
 def _in_graph(built: Built) -> Iterator[None]:
     """Replaces, for one call, the eager state that a graph cannot read."""
-    originals = [vars(layer)[attribute] for layer, attribute, _ in built.captured]
+    originals = [vars(holder)[attribute] for holder, attribute, _ in built.captured]
     try:
-        for layer, attribute, value in built.captured:
-            vars(layer)[attribute] = (
+        for holder, attribute, value in built.captured:
+            vars(holder)[attribute] = (
                 _table(value) if isinstance(value, Vocabulary) else tf.constant(value)
             )
         yield
@@ -89,8 +90,8 @@ def _in_graph(built: Built) -> Iterator[None]:
             f"as a NumPy array, a weight, or a direct attribute of its layer. {error}"
         ) from error
     finally:
-        for (layer, attribute, _), original in zip(built.captured, originals, strict=True):
-            vars(layer)[attribute] = original
+        for (holder, attribute, _), original in zip(built.captured, originals, strict=True):
+            vars(holder)[attribute] = original
 
 
 def _table(vocabulary: Vocabulary) -> tf.lookup.StaticHashTable:

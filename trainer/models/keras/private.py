@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
 
@@ -32,7 +33,7 @@ def pending_initializer(variable: keras.Variable) -> object:
 
 
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
-    return getattr(tensor, "_keras_mask", None)
+    return get_keras_mask(tensor)
 
 
 @contextlib.contextmanager

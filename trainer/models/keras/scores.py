@@ -1,5 +1,9 @@
-"""Keras's losses and metrics, as one value for each example or as a whole-set Metric."""
+"""Keras's losses and metrics, as one value for each example or as a whole-set Metric.
 
+They equal those of the model's own `evaluate`, given the metrics as `weighted_metrics`.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -8,91 +12,224 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.base import checks
 from trainer.errors import ConfigError, suggestion
-from trainer.metrics import Metric
+from trainer.metrics import Metric, WeightedMetric, roc_auc
+from trainer.model import Labels
 from trainer.models.keras import private
 from trainer.models.keras.build import eagerly
 
 Loss: TypeAlias = str | keras.Loss | Callable[..., tf.Tensor]
 KerasMetric: TypeAlias = str | keras.Metric | Callable[..., tf.Tensor]
+Metrics: TypeAlias = Sequence[KerasMetric] | Mapping[str, Sequence[KerasMetric]]
+_CHUNK_ROWS = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    """An output beside its label, as floats with the last axis that Keras's functions reduce."""
+
+    name: str
+    loss: keras.Loss | None
+    truth: tf.Tensor
+    predicted: tf.Tensor
+    mask: tf.Tensor | None
 
 
 class KerasScores:
-    """Applies losses to a model's outputs. Metrics judge the first output that has a loss."""
-
     def __init__(
-        self, loss: Loss | Mapping[str, Loss] | None, metrics: Sequence[KerasMetric] | None
+        self,
+        loss: Loss | Mapping[str, Loss] | None,
+        metrics: Metrics | None,
+        loss_weights: Mapping[str, float] | None,
     ) -> None:
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {None: loss}
         self._losses = {output: _get_loss(each) for output, each in given.items()}
-        first = next(iter(self._losses.values()), None)
-        names = (type(first).__name__, getattr(first, "__name__", ""))
-        self._classifies = any("crossentropy" in name.lower() for name in names)
-        self._from_logits = isinstance(first, keras.Loss) and bool(
-            getattr(first, "from_logits", None) or first.get_config().get("from_logits")
-        )
-        if metrics is None:
-            metrics = ["accuracy"] if self._classifies else []
-        self._metrics = list(metrics) if isinstance(metrics, list | tuple) else [metrics]
+        self._metrics = metrics
+        self._loss_weights = {
+            name: checks.number(f"KerasModel.loss_weights[{name!r}]", weight)
+            for name, weight in dict(loss_weights or {}).items()
+        }
 
     def single_output_name(self) -> str:
         named = [output for output in self._losses if output is not None]
         if len(named) == 1:
             return str(named[0])
-        if not self._classifies:
+        first = next(iter(self._losses.values()), None)
+        if not _classifies(first):
             return "predictions"
-        return "logits" if self._from_logits else "probabilities"
+        return "logits" if _from_logits(first) else "probabilities"
 
-    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
+    def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         total = tf.zeros(tf.shape(next(iter(outputs.values())))[:1])
-        for name, loss in self._losses.items():
-            output = _output(outputs, name)
-            function = loss.call if isinstance(loss, keras.Loss) else loss
-            total += _per_example(function(*_aligned(labels, output)), output)
+        heads = self._heads(outputs, labels) if self._losses else []
+        _check_names("loss_weights", self._loss_weights, [head.name for head in heads])
+        for head in heads:
+            total += _losses(head) * self._loss_weights.get(head.name, 1.0)
         return total
 
     def metrics(
-        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+        self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
-        if not self._metrics:
-            return {}
-        output = _output(outputs, next(iter(self._losses), None))
-        truth, predicted = _aligned(labels, output)
+        heads = self._heads(outputs, labels) if self._losses or self._metrics else []
         results: dict[str, tf.Tensor | Metric] = {}
-        for given in self._metrics:
-            if given in ("accuracy", "acc"):
-                results["accuracy"] = _per_example(self._correct(truth, predicted), output)
-            elif given in ("auc", "AUC"):
-                results["auc"] = _auc(truth, predicted, self._from_logits)
-            elif isinstance(metric := _get_metric(given), keras.Metric):
-                name = given if isinstance(given, str) else metric.name
-                results[name] = Metric(functools.partial(_whole_set, metric), truth, predicted)
-            else:
-                results[metric.__name__] = _per_example(metric(truth, predicted), output)
+        by_output = isinstance(self._metrics, Mapping)
+        # With one label, a plain list judges the first output, under the metrics' own names.
+        is_named = len(outputs) > 1 and (by_output or isinstance(labels, Mapping))
+        if isinstance(self._metrics, Mapping):
+            _check_names("metrics", self._metrics, [head.name for head in heads])
+        for index, head in enumerate(heads):
+            if len(heads) > 1:
+                results[f"{head.name}_loss"] = WeightedMetric(_mean_product, _losses(head))
+            for given in self._metrics_of(head) if is_named or not index else ():
+                name, value = _metric(given, head)
+                results[f"{head.name}_{name}" if is_named else name] = value
         return results
 
-    def _correct(self, truth: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
-        loss = next(iter(self._losses.values()), None)
-        name = getattr(loss, "__name__", type(loss).__name__)
-        if predicted.shape[-1] == 1 or "binary" in name.lower():
-            threshold = 0.0 if self._from_logits else 0.5
-            return tf.equal(predicted > threshold, truth > 0.5)
-        if truth.shape.rank < predicted.shape.rank:
-            truth = truth[..., None]
-        wanted = truth[..., 0] if truth.shape[-1] == 1 else tf.argmax(truth, -1)
-        return tf.equal(tf.argmax(predicted, -1), tf.cast(wanted, tf.int64))
+    def _metrics_of(self, head: _Head) -> Sequence[KerasMetric]:
+        given = self._metrics
+        if given is None:
+            return ["accuracy"] * _classifies(head.loss)
+        given = given.get(head.name, []) if isinstance(given, Mapping) else given
+        return given if isinstance(given, list | tuple) else [given]
+
+    def _heads(self, outputs: dict[str, tf.Tensor], labels: Labels) -> list[_Head]:
+        if labels is None:
+            raise ConfigError(
+                "KerasModel has a loss or metrics, but the data has no labels. Give it labels, or "
+                "set KerasModel.loss = None and use add_loss in the model."
+            )
+        losses = dict(self._losses or {None: None})
+        if None in losses and (len(outputs) == 1 or isinstance(labels, Mapping)):
+            losses = dict.fromkeys(outputs, losses[None])
+        heads = []
+        for name, loss in losses.items():
+            if name is None or name not in outputs:
+                raise ConfigError(
+                    f"The Keras model's outputs are {list(outputs)}. Say which of them the label "
+                    f"is for: KerasModel.loss = {{{next(iter(outputs))!r}: ...}}."
+                )
+            truth, predicted = _label_of(name, labels, len(losses)), outputs[name]
+            mask = private.mask_of(predicted)
+            predicted = (
+                predicted if predicted.dtype == tf.float32 else tf.cast(predicted, tf.float32)
+            )
+            predicted = predicted[:, None] if predicted.shape.rank == 1 else predicted
+            if truth.shape.rank == predicted.shape.rank - 1 and predicted.shape[-1] == 1:
+                truth = truth[..., None]
+            heads.append(_Head(name, loss, tf.cast(truth, tf.float32), predicted, mask))
+        return heads
 
 
-def _get_loss(loss: Loss) -> keras.Loss:
+def _label_of(output: str, labels: Labels, heads: int) -> tf.Tensor:
+    if not isinstance(labels, Mapping):
+        return labels
+    if output not in labels and not len(labels) == heads == 1:
+        raise ConfigError(
+            f"The Keras model's output {output!r} is none of the labels, {list(labels)}. Name each "
+            "output after its label, or list only those with one in KerasModel.loss."
+        )
+    return labels.get(output, next(iter(labels.values())))
+
+
+def _losses(head: _Head) -> tf.Tensor:
+    """One for each row, whose mean is Keras's loss: the mean over the batch's unmasked entries."""
+    function = head.loss.call if isinstance(head.loss, keras.Loss) else head.loss
+    assert function
+    values = function(head.truth, head.predicted)
+    masks = [m for m in (head.mask, private.mask_of(values)) if m is not None]
+    values = tf.cast(values, tf.float32)
+    if values.shape.rank == 0:
+        return tf.fill(tf.shape(head.predicted)[:1], values)
+    if masks := [_spread(mask, values) for mask in masks if mask.shape.rank <= values.shape.rank]:
+        kept = functools.reduce(tf.logical_and, masks)
+        share = tf.reduce_mean(tf.cast(kept, tf.float32))
+        values = tf.math.divide_no_nan(tf.where(kept, values, 0.0), share)
+    return tf.reduce_mean(values, list(range(1, values.shape.rank)))
+
+
+def _metric(given: KerasMetric, head: _Head) -> tuple[str, tf.Tensor | Metric]:
+    truth, predicted, mask = head.truth, head.predicted, head.mask
+    if given in ("accuracy", "acc"):
+        return "accuracy", _averaged(_correct(head), head)
+    if given in ("auc", "AUC"):
+        if predicted.shape[-1] == 2 and truth.shape[-1] != 2:
+            predicted = (tf.nn.softmax(predicted) if _from_logits(head.loss) else predicted)[..., 1]
+        elif truth.shape.rank != predicted.shape.rank:
+            raise ConfigError(
+                "The 'auc' metric needs labels of 0 and 1. Remove it from the metrics."
+            )
+        return "auc", WeightedMetric(roc_auc, truth, predicted, mask=mask)
+    metric = _get_metric(given)
+    if not isinstance(metric, keras.Metric):
+        return metric.__name__, _averaged(metric(truth, predicted), head)
+    whole_set = WeightedMetric(functools.partial(_whole_set, metric), truth, predicted, mask=mask)
+    return given if isinstance(given, str) else metric.name, whole_set
+
+
+def _averaged(values: tf.Tensor, head: _Head) -> tf.Tensor | Metric:
+    values = tf.cast(values, tf.float32)
+    if values.shape.rank == 0:
+        return tf.fill(tf.shape(head.predicted)[:1], values)
+    if head.mask is None or head.mask.shape.rank > values.shape.rank:
+        return tf.reduce_mean(values, list(range(1, values.shape.rank)))
+    return WeightedMetric(_average, values, mask=_spread(head.mask, values))
+
+
+def _correct(head: _Head) -> tf.Tensor:
+    truth, predicted = head.truth, head.predicted
+    if predicted.shape[-1] == 1 or "binary" in _name(head.loss):
+        return tf.equal(predicted > (0.0 if _from_logits(head.loss) else 0.5), truth > 0.5)
+    if truth.shape.rank < predicted.shape.rank:
+        truth = truth[..., None]
+    wanted = truth[..., 0] if truth.shape[-1] == 1 else tf.argmax(truth, -1)
+    return tf.equal(tf.argmax(predicted, -1), tf.cast(wanted, tf.int64))
+
+
+def _spread(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    mask = tf.cast(mask, tf.bool)[(..., *[None] * (values.shape.rank - mask.shape.rank))]
+    return tf.broadcast_to(mask, tf.shape(values))
+
+
+def _name(loss: keras.Loss | None) -> str:
+    return str(getattr(loss, "__name__", type(loss).__name__)).lower()
+
+
+def _classifies(loss: keras.Loss | None) -> bool:
+    return "crossentropy" in _name(loss)
+
+
+def _from_logits(loss: keras.Loss | None) -> bool:
+    return isinstance(loss, keras.Loss) and bool(
+        getattr(loss, "from_logits", None) or loss.get_config().get("from_logits")
+    )
+
+
+def _check_names(setting: str, given: Mapping[str, object], known: Sequence[str]) -> None:
+    for name in given.keys() - set(known):
+        raise ConfigError(
+            f"KerasModel.{setting} names {name!r}, but the outputs that have a loss are {known}."
+            + suggestion(name, known)
+        )
+
+
+def _get_loss(given: Loss) -> keras.Loss:
     try:
-        if isinstance(loss, type) or loss is None:
+        if isinstance(given, type) or given is None:
             raise ValueError
-        return keras.losses.get(loss)
+        loss = keras.losses.get(given)
     except (TypeError, ValueError):
         raise ConfigError(
-            f"KerasModel.loss is {loss!r}. Give a Keras loss's name, such as 'mse', a loss object, "
-            f"or a function of (labels, predictions).{suggestion(str(loss), dir(keras.losses))}"
+            f"KerasModel.loss is {given!r}. Give a Keras loss's name, such as 'mse', a loss "
+            "object, or a function of (labels, predictions)."
+            + suggestion(str(given), dir(keras.losses))
         ) from None
+    if (reduction := getattr(loss, "reduction", None)) in ("sum", "mean_with_sample_weight"):
+        raise ConfigError(
+            f"KerasModel.loss has reduction={reduction!r}, but the trainer takes the mean over a "
+            "batch's rows, however they are shared out. Use the default reduction."
+        )
+    return loss
 
 
 def _get_metric(metric: KerasMetric) -> keras.Metric:
@@ -106,59 +243,26 @@ def _get_metric(metric: KerasMetric) -> keras.Metric:
         ) from None
 
 
-def _output(outputs: dict[str, tf.Tensor], name: str | None) -> tf.Tensor:
-    if name is None and len(outputs) == 1:
-        return next(iter(outputs.values()))
-    if name is None or name not in outputs:
-        raise ConfigError(
-            f"The Keras model's outputs are {list(outputs)}. Say which of them the label is for: "
-            f"KerasModel.loss = {{{next(iter(outputs))!r}: ...}}."
-        )
-    return outputs[name]
+def _average(values: np.ndarray, weights: np.ndarray | None = None) -> float:
+    weights = np.ones(len(values)) if weights is None else weights.astype(np.float64)
+    return float(weights @ values / weights.sum()) if weights.any() else np.nan
 
 
-def _aligned(labels: tf.Tensor | None, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Both as floats with a last axis, which Keras's functions reduce."""
-    if labels is None:
-        raise ConfigError(
-            "KerasModel has a loss or metrics, but the data has no labels. Give it labels, or "
-            "set KerasModel.loss = None and use add_loss in the model."
-        )
-    if output.dtype != tf.float32:
-        output = tf.cast(output, tf.float32)
-    if output.shape.rank == 1:
-        output = output[:, None]
-    if labels.shape.rank == output.shape.rank - 1 and output.shape[-1] == 1:
-        labels = labels[..., None]
-    return tf.cast(labels, tf.float32), output
+def _mean_product(values: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
+    return float(np.mean(values * weights, dtype=np.float64))
 
 
-def _per_example(values: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
-    values = tf.cast(values, tf.float32)
-    if values.shape.rank == 0:
-        return tf.fill(tf.shape(output)[:1], values)
-    axes = list(range(1, values.shape.rank))
-    mask = private.mask_of(output)
-    if mask is None or mask.shape.rank > values.shape.rank:
-        return tf.reduce_mean(values, axes)
-    mask = tf.cast(mask, tf.float32)[(..., *[None] * (values.shape.rank - mask.shape.rank))]
-    mask = tf.broadcast_to(mask, tf.shape(values))
-    return tf.math.divide_no_nan(tf.reduce_sum(values * mask, axes), tf.reduce_sum(mask, axes))
-
-
-def _auc(truth: tf.Tensor, predicted: tf.Tensor, from_logits: bool) -> Metric:
-    if predicted.shape[-1] == 2 and truth.shape[1:] != [2]:
-        predicted = (tf.nn.softmax(predicted) if from_logits else predicted)[:, 1]
-    elif truth.shape.rank != predicted.shape.rank:
-        raise ConfigError("The 'auc' metric needs labels of 0 and 1. Remove it from the metrics.")
-    return Metric.auc(truth, predicted)
-
-
-def _whole_set(metric: keras.Metric, labels: np.ndarray, predictions: np.ndarray) -> float:
+def _whole_set(
+    metric: keras.Metric,
+    labels: np.ndarray,
+    predictions: np.ndarray,
+    weights: np.ndarray | None = None,
+) -> float:
     def compute() -> float:
         metric.reset_state()
-        for start in range(0, len(labels), 8192):
-            metric.update_state(labels[start : start + 8192], predictions[start : start + 8192])
+        for rows in (slice(at, at + _CHUNK_ROWS) for at in range(0, len(labels), _CHUNK_ROWS)):
+            weighted = {} if weights is None else {"sample_weight": weights[rows]}
+            metric.update_state(labels[rows], predictions[rows], **weighted)
         return float(np.mean(metric.result()))
 
     return eagerly(compute)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Column, Feature, Schema, Table
-from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
+from trainer.serving.predict.predictor import Predictor
 from trainer.sources import idx
 from trainer.sources.archives import open_archive
 from trainer.sources.cache.rows import Ragged
@@ -28,14 +28,14 @@ class Request:
     inputs: Mapping[str, np.ndarray]
     keys: Sequence[object] | None = None
     progress: float = 0.0
-    signature: str = RAW_SIGNATURE
 
 
-def requests(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
+def requests(file: File, predictor: Predictor, key: str | None) -> Iterator[Request]:
+    schema = predictor.schema
     if file.path.lower().endswith(".npz"):
         return _arrays(file, schema, key)
     if framing.is_tfrecord(file):
-        return _records(file, key)
+        return _records(file, predictor, key)
     if "ubyte" in file.path.rpartition("/")[2] and len(schema.features) == 1 and not key:
         return _images(file, schema)
     return _table(file, schema, key)
@@ -127,15 +127,14 @@ def _images(file: File, schema: Schema) -> Iterator[Request]:
         yield Request({name: images}, progress=done / total)
 
 
-def _records(file: File, key: str | None) -> Iterator[Request]:
+def _records(file: File, predictor: Predictor, key: str | None) -> Iterator[Request]:
     for block in framing.blocks(file, framing.Damage(0, "Write the file again.")):
         keys = (
             None
             if key is None
             else [_record_key(file, block, i, key) for i in range(len(block.records))]
         )
-        inputs = {"examples": np.array(block.records, object)}
-        yield Request(inputs, keys, block.progress, EXAMPLES_SIGNATURE)
+        yield Request(predictor.parse(block.records), keys, block.progress)
 
 
 def _record_key(file: File, block: framing.RecordBlock, index: int, key: str) -> object:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from trainer.errors import DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Column, Feature, Schema, Table
 from trainer.serving.predict.inputs import Request
-from trainer.sources.base import pad
+from trainer.sources.bound import pad
 from trainer.sources.cache.rows import Ragged
 from trainer.sources.records import examples
 from trainer.sources.tables import cells

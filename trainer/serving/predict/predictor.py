@@ -1,15 +1,20 @@
 """Predicts with an export, which needs neither the model's code nor its config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer.base import checks, storage
+from trainer.base.graphs import on_host
+from trainer.cluster import gpus
+from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError
 from trainer.run.directory import RunDir
 from trainer.schema import Schema
+from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
+from trainer.sources.records import examples
 
 v1 = tf.compat.v1
 # Bounds the model's activations, whatever the size of a read.
@@ -17,9 +22,9 @@ _BATCH_ROWS = 2048
 
 
 class Predictor:
-    """The newest export of a run."""
+    """A signature of a run's newest export. `schema` has only the features that it takes."""
 
-    def __init__(self, run_dir: RunDir) -> None:
+    def __init__(self, run_dir: RunDir, devices: Devices, signature: str | None) -> None:
         exports = run_dir.exports()
         if not exports:
             raise ConfigError(
@@ -27,7 +32,9 @@ class Predictor:
                 "export` on its --train_dir."
             )
         folder = exports[-1]
-        self._session = v1.Session(graph=tf.Graph())
+        config = devices.config_for("worker", 1)
+        gpus.claim(config, required=devices.requires_gpu("worker"))
+        self._session = v1.Session(graph=tf.Graph(), config=config)
         try:
             saved = storage.read_json(os.path.join(folder, "assets.extra", "schema.json"))
             self.schema = Schema.from_json(saved)
@@ -37,11 +44,23 @@ class Predictor:
             raise ConfigError(
                 f"The export {folder} is damaged ({type(error).__name__}). Run `export` again."
             ) from None
-        self._signatures = graph.signature_def
+        names = sorted(name for name in graph.signature_def if not name.startswith("__"))
+        names.remove(EXAMPLES_SIGNATURE)
+        self._signature = graph.signature_def[
+            checks.choice("--signature", signature or RAW_SIGNATURE, names)
+        ]
+        self.schema = self.schema.taking(self._signature.inputs)
+        with self._session.graph.as_default(), on_host():
+            self._serialized = v1.placeholder(tf.string, [None])
+            self._parsed = examples.parse_padded(self._serialized, self.schema)
 
-    def predict(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def parse(self, records: Sequence[bytes]) -> dict[str, np.ndarray]:
+        """The inputs that are in these Examples."""
+        return self._run(self._parsed, {self._serialized: np.array(records, object)})
+
+    def predict(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Each output that has an entry for every row. A classifier gives only its verdict."""
-        definition = self._signatures[signature]
+        definition = self._signature
         fetches = {name: info.name for name, info in sorted(definition.outputs.items())}
         if {"class", "probabilities"} <= fetches.keys():
             fetches.pop("logits", None)
@@ -49,13 +68,18 @@ class Predictor:
         for start in range(0, rows, _BATCH_ROWS):
             stop = min(start + _BATCH_ROWS, rows)
             feed = {info.name: inputs[n][start:stop] for n, info in definition.inputs.items()}
-            try:
-                outputs: dict[str, np.ndarray] = self._session.run(fetches, feed)
-            except tf.errors.InvalidArgumentError as error:
-                cause = error.message.rpartition("\nNode: ")[2].split("\n\t")[0].split("\n", 1)[-1]
-                raise DataError(
-                    f"The model refuses the input: {cause.strip()} Give rows like those that it "
-                    "was trained on."
-                ) from None
+            outputs = self._run(fetches, feed)
             parts.append({n: v for n, v in outputs.items() if np.shape(v)[:1] == (stop - start,)})
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _run(
+        self, fetches: Mapping[str, object], feed: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        try:
+            return dict(self._session.run(fetches, feed))
+        except tf.errors.InvalidArgumentError as error:
+            cause = error.message.rpartition("\nNode: ")[2].split("\n\t")[0].split("\n", 1)[-1]
+            raise DataError(
+                f"The model refuses the input: {cause.strip()} Give rows like those that it was "
+                "trained on."
+            ) from None

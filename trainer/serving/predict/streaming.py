@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 import tqdm
 
 from trainer.errors import ConfigError, DataError
-from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs
 from trainer.serving.predict.predictor import Predictor
 from trainer.sources.files import File
@@ -30,8 +29,8 @@ def predict_files(
     with outputs.opened(output) as stream, bar:
         writer = outputs.Writer(stream, as_json, key, predictor.schema.classes)
         for file in files:
-            for request in _requests(file, predictor.schema, key):
-                writer.write(predictor.predict(request.signature, request.inputs), request.keys)
+            for request in _requests(file, predictor, key):
+                writer.write(predictor.predict(request.inputs), request.keys)
                 bar.update(done + int(request.progress * file.size) - bar.n)
             done += file.size
         if not writer.rows:
@@ -50,7 +49,7 @@ def answer_lines(predictor: Predictor, output: str | None, key: str | None) -> i
                 lines = pending.pop()
                 try:
                     request = json_lines.request(lines, predictor.schema, key)
-                    writer.write(predictor.predict(request.signature, request.inputs), request.keys)
+                    writer.write(predictor.predict(request.inputs), request.keys)
                 except DataError as error:
                     if len(lines) > 1:
                         pending += [lines[len(lines) // 2 :], lines[: len(lines) // 2]]
@@ -61,11 +60,11 @@ def answer_lines(predictor: Predictor, output: str | None, key: str | None) -> i
     return failures
 
 
-def _requests(file: File, schema: Schema, key: str | None) -> Iterator[inputs.Request]:
+def _requests(file: File, predictor: Predictor, key: str | None) -> Iterator[inputs.Request]:
     if not file.path.lower().endswith(json_lines.SUFFIXES):
-        yield from inputs.requests(file, schema, key)
+        yield from inputs.requests(file, predictor, key)
         return
     with file.open() as stream:
         for lines in json_lines.line_groups(stream.read):
-            request = json_lines.request(lines, schema, key)
+            request = json_lines.request(lines, predictor.schema, key)
             yield inputs.Request(request.inputs, request.keys, stream.tell() / file.size)

@@ -8,22 +8,40 @@ from typing import Any
 import numpy as np
 
 from trainer.features import encoding
-from trainer.schema import Schema
+from trainer.schema import Feature, Schema
 from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.files import File
 from trainer.sources.tables import cells, labels, values
 from trainer.sources.tables.inference import Selector, blocks
 from trainer.sources.tables.reading import CellBlock
 
-# No feature has this name, since a column's name is trimmed.
-LABEL = " label"
+# No feature's name starts with a space, since a column's name is trimmed.
+WEIGHT = " weight"
 _DECODERS = 2
 
 
+def label_keys(schema: Schema) -> dict[str | None, str]:
+    """Each label's name among the stored columns."""
+    return {name: f" label {name}" for name in schema.all_labels}
+
+
+def stored_columns(schema: Schema) -> dict[str, Feature]:
+    labels = {key: schema.all_labels[name].feature for name, key in label_keys(schema).items()}
+    weight = {WEIGHT: Feature(dtype="float32")} if schema.table and schema.table.weight else {}
+    return {**schema.features, **labels, **weight}
+
+
 def decode(
-    files: Sequence[File], schema: Schema, is_used: Selector, notes: dict[str, Any]
+    files: Sequence[File],
+    schema: Schema,
+    needs_weight: bool,
+    is_used: Selector,
+    notes: dict[str, Any],
 ) -> Iterator[Chunk]:
-    """The rows in file order. Blocks are encoded in other threads while the next is parsed."""
+    """The rows in file order. Blocks are encoded in other threads while the next is parsed.
+
+    Unless it `needs_weight`, a file may lack the weight's column, and its rows then weigh 1.
+    """
     table = schema.table
     assert table
     encoder = _Encoder(schema)
@@ -37,7 +55,8 @@ def decode(
 
     with ThreadPoolExecutor(_DECODERS, "decoder") as pool:
         position = 0
-        for block, places in blocks(files, table, [*table.inputs, table.label]):
+        needed = [*table.inputs, *table.labels, *filter(None, [table.weight] * needs_weight)]
+        for block, places in blocks(files, table, needed):
             pending.append(
                 pool.submit(encoder.encode, block, places, is_used(position, len(block)))
             )
@@ -53,18 +72,25 @@ def decode(
 class _Encoder:
     def __init__(self, schema: Schema) -> None:
         assert schema.table
-        self._table, self._classes = schema.table, schema.classes
+        self._table, self._schema = schema.table, schema
         words = [column for column in self._table.inputs if column.type in ("category", "list")]
         self._vocabularies = {column.name: encoding.Vocabulary(column) for column in words}
 
     def encode(
         self, block: CellBlock, places: dict[str, int], used: np.ndarray
     ) -> tuple[Chunk, int]:
-        """The `used` rows that have a label, and how many had none."""
+        """The `used` rows that have every label, and how many had not."""
         table = self._table
-        targets = labels.encode(block, places[table.label.name], table, self._classes)
-        kept = used & np.isfinite(targets)
-        chunk: dict[str, Any] = {LABEL: targets[kept]}
+        targets, kept = {}, used
+        columns = {column.name: column for column in table.labels}
+        for key, stored in label_keys(self._schema).items():
+            column = table.label if key is None else columns[key]
+            classes = self._schema.all_labels[key].classes
+            targets[stored] = labels.encode(block, places[column.name], column, table, classes)
+            kept = kept & np.isfinite(targets[stored])
+        if weight := table.weight:
+            targets[WEIGHT] = labels.weights(block, places.get(weight.name), weight, table, kept)
+        chunk: dict[str, Any] = {stored: found[kept] for stored, found in targets.items()}
         for column in table.inputs:
             name, place = column.name, places[column.name]
             if column.type == "category":

@@ -2,13 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
-from trainer.schema import Column, Feature, Schema, Table
+from trainer.schema import Column, Feature, Label, Schema, Table
 from trainer.sources.files import File, no_rows
 from trainer.sources.tables import cells, guessing, labels, values
 from trainer.sources.tables.formats import open_table
@@ -26,7 +26,8 @@ _ROWS_TO_TELL_A_KEY = 50
 class Choices:
     """What the user has decided. `options` are for reading files."""
 
-    label: str | int | None
+    label: str | int | list[str | int]
+    weight: str | int | None
     task: str | None
     types: Mapping[str | int, str]
     missing: Sequence[str]
@@ -55,15 +56,23 @@ def blocks(
 
 
 def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Schema:
-    named = [name for name in (choices.label, *choices.types) if isinstance(name, str)]
+    keys = choices.label if isinstance(choices.label, list) else [choices.label]
+    named = [name for name in (*keys, choices.weight, *choices.types) if isinstance(name, str)]
     first = open_table(files[0], choices.options, named)
     names = values.names_of(first)
-    label = _find("TableSource.label", -1 if choices.label is None else choices.label, names)
+    targets = {_find("TableSource.label", key, names): "label" for key in keys}
+    if choices.weight is not None:
+        weight = _find("TableSource.weight", choices.weight, names)
+        if targets.setdefault(weight, "weight") != "weight":
+            raise ConfigError(
+                f"The column {weight!r} is both the weight and the label, which by default is the "
+                "last column. Set TableSource.label, or LABEL in tabular.gin."
+            )
     given = {_find("TableSource.types", key, names): kind for key, kind in choices.types.items()}
     reasons = {name: "as set" for name, kind in given.items() if kind == "ignore"}
-    if first.has_header and not first.names[0] and names[0] not in (label, *given):
+    if first.has_header and not first.names[0] and names[0] not in (*targets, *given):
         reasons[names[0]] = "it has no name, like a row index"
-    kinds = {**dict.fromkeys(reasons, "ignore"), label: "label"}
+    kinds = {**dict.fromkeys(reasons, "ignore"), **targets}
     outline = Table(
         columns=tuple(Column(name=name, type=kinds.get(name, "")) for name in names),
         rows=0,
@@ -84,23 +93,43 @@ def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Sche
     return schema
 
 
+def weighted_by(key: str | int, table: Table) -> Table:
+    """The run's table as one source reads it, whose weights may be in a column of its own."""
+    names = [column.name for column in table.columns]
+    is_new = table.has_header and plain_name(str(key)) not in map(plain_name, names)
+    name = key if isinstance(key, str) and is_new else _find("TableSource.weight", key, names)
+    if name in (column.name for column in (*table.inputs, *table.labels)):
+        raise ConfigError(
+            f"The run trains on the column {name!r}, so it cannot be TableSource.weight. Set that "
+            "for the training data of a new run."
+        )
+    columns = {
+        c.name: c for c in table.ignoring([table.weight.name] if table.weight else []).columns
+    }
+    columns[name] = Column(name=name, type="weight")
+    return dataclasses.replace(table, columns=tuple(columns.values()))
+
+
 class _Scan:
     def __init__(self, outline: Table, choices: Choices, types: Mapping[str, str]) -> None:
         self._outline, self._choices, self._types = outline, choices, types
-        self._label = labels.LabelSurvey(outline.label, outline, choices.task)
+        self._labels = {
+            c.name: labels.LabelSurvey(c, outline, choices.task) for c in outline.labels
+        }
         self._surveys: dict[str, Numbers | Words] = {}
         self._unusable: set[str] = set()
         self._rows = self.unlabelled = 0
 
     def run(self, files: Sequence[File], is_used: Selector) -> None:
         outline, position = self._outline, 0
-        for block, places in blocks(files, outline, [*outline.inputs, outline.label]):
+        for block, places in blocks(files, outline, [*outline.inputs, *outline.labels]):
             used = is_used(position, len(block))
             position += len(block)
-            place = places[outline.label.name]
-            if not labels.is_usable(block.columns[place]):
-                raise DataError(f"The label {outline.label.name!r} holds lists. Give another.")
-            labelled = self._label.add(block, place, used)
+            labelled = np.ones(len(block), bool)
+            for name, label in self._labels.items():
+                if not labels.is_usable(block.columns[places[name]]):
+                    raise DataError(f"The label {name!r} holds lists. Give another.")
+                labelled &= label.add(block, places[name], used)
             self.unlabelled += int((~labelled).sum())
             used = used & labelled
             self._rows += int(used.sum())
@@ -110,7 +139,7 @@ class _Scan:
         if not self._rows:
             raise DataError(
                 f"No training row of {files[0].path} has a value in the label column, "
-                f"{outline.label.name!r}. Set TableSource.label, or LABEL in tabular.gin."
+                f"{_listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
             )
 
     def misjudged(self) -> set[str]:
@@ -119,29 +148,18 @@ class _Scan:
 
     def schema(self, reasons: dict[str, str], given: Mapping[str, str]) -> Schema:
         """Adds to `reasons` why each further column is ignored."""
-        label, classes = self._label.result()
-        columns = []
-        for name in (column.name for column in self._outline.columns):
-            survey = self._surveys.get(name)
-            if isinstance(survey, Numbers) and survey.stray:
-                raise survey.stray
-            if name != label.name and name not in reasons:
-                if not (survey and survey.count):
-                    reasons[name] = guessing.UNUSABLE if name in self._unusable else "it is empty"
-                elif name not in given and _is_key(survey):
-                    reasons[name] = "nearly every row has a value of its own"
-            if name == label.name:
-                columns.append(label)
-            else:
-                is_input = survey and name not in reasons
-                columns.append(
-                    survey.result() if survey and is_input else Column(name=name, type="ignore")
-                )
+        measured = {name: survey.result() for name, survey in self._labels.items()}
+        columns = [
+            measured[column.name][0]
+            if column.name in measured
+            else self._column(column, reasons, given)
+            for column in self._outline.columns
+        ]
         table = dataclasses.replace(self._outline, columns=tuple(columns), rows=self._rows)
         features = [item for column in table.inputs for item in column.features().items()]
         if not features:
             raise DataError(
-                f"The table has no column to train on besides its label, {label.name!r}. Check "
+                f"The table has no column to train on besides {_listed(measured)}. Check "
                 "TableSource.separator, and name the columns to use in TableSource.types."
             )
         if len(dict(features)) < len(features):
@@ -149,8 +167,30 @@ class _Scan:
                 "A column has the name of another's feature, ending in _length or /bucket. Rename "
                 "it, or set it to 'ignore' in TableSource.types."
             )
-        target = Feature(dtype="int64" if classes else "float32")
-        return Schema(features=dict(features), label=target, classes=classes, table=table)
+        is_dict = isinstance(self._choices.label, list)
+        targets = {
+            name if is_dict else None: Label(
+                feature=Feature(dtype="int64" if classes else "float32"), classes=classes
+            )
+            for name, (_, classes) in measured.items()
+        }
+        return Schema.of(dict(features), targets, table)
+
+    def _column(
+        self, outlined: Column, reasons: dict[str, str], given: Mapping[str, str]
+    ) -> Column:
+        name, survey = outlined.name, self._surveys.get(outlined.name)
+        if outlined.type:
+            return outlined
+        if isinstance(survey, Numbers) and survey.stray:
+            raise survey.stray
+        if not (survey and survey.count):
+            reasons[name] = guessing.UNUSABLE if name in self._unusable else "it is empty"
+        elif name not in given and _is_key(survey):
+            reasons[name] = "nearly every row has a value of its own"
+        else:
+            return survey.result()
+        return Column(name=name, type="ignore")
 
     def _begin(self, block: CellBlock, place: int, name: str) -> Numbers | Words | None:
         column = guessing.guess(block, place, name, self._types.get(name), self._outline)
@@ -164,6 +204,10 @@ class _Scan:
         else:
             self._surveys[name] = Numbers(column, self._outline)
         return self._surveys.get(name)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(map(repr, names))
 
 
 def _is_key(survey: Numbers | Words) -> bool:
@@ -211,9 +255,15 @@ def _report(
 
 def _detail(column: Column, schema: Schema) -> str:
     if column.type == "label":
-        classes = schema.classes or ()
+        classes = schema.all_labels[column.name if schema.labels else None].classes or ()
         listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
-        return f"{schema.task}{f': {listed}' if classes else ''}"
+        return (
+            f"{'binary' if len(classes) == 2 else 'multiclass'}: {listed}"
+            if classes
+            else "regression"
+        )
+    if column.type in ("raw", "weight"):
+        return "as written"
     if column.type == "id":
         return f"from 0 to {column.limit - 1:,}"
     if column.type == "number":

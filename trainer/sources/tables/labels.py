@@ -1,4 +1,4 @@
-"""A table's label: whether it names classes or is a number, and each row's value."""
+"""A table's labels and weights: whether a label names classes, and each row's values."""
 
 import collections
 from collections.abc import Sequence
@@ -73,10 +73,12 @@ class LabelSurvey:
         return self._column, tuple(sorted(counts, key=str if numbers.strays else float))
 
 
-def encode(block: CellBlock, place: int, table: Table, classes: Sequence[str] | None) -> np.ndarray:
+def encode(
+    block: CellBlock, place: int, column: Column, table: Table, classes: Sequence[str] | None
+) -> np.ndarray:
     """Each row's quantity or class number as a float, and NaN for a row with no label."""
     if classes is None:
-        return values.numbers(block, place, table.label, table)
+        return values.numbers(block, place, column, table)
     names, places = class_names(block, place, table)
     folded = collections.Counter(name.casefold() for name in classes)
     ids = {n.casefold(): float(i) for i, n in enumerate(classes) if folded[n.casefold()] == 1}
@@ -87,6 +89,21 @@ def encode(block: CellBlock, place: int, table: Table, classes: Sequence[str] | 
         raise DataError(
             f"{block.place(row)}, has the label {names[places[row]]!r}, which is none of the "
             f"training classes {list(classes[:20])}. Correct it, or train on that class too."
+        )
+    return found
+
+
+def weights(
+    block: CellBlock, place: int | None, column: Column, table: Table, used: np.ndarray
+) -> np.ndarray:
+    if place is None:
+        return np.ones(len(block))
+    found = values.numbers(block, place, column, table)
+    if (unusable := used & ~(np.isfinite(found) & (found >= 0))).any():
+        row = int(unusable.argmax())
+        raise DataError(
+            f"{block.place(row)}, has the weight {block.columns[place][row].as_py()!r} in column "
+            f"{column.name!r}. A weight is a number, 0 or more."
         )
     return found
 

@@ -68,11 +68,13 @@ class TableFile:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except UnicodeError as error:
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 30, 0) : error.end + 10]
             raise DataError(
-                f"{self.path} cannot be decoded: {error}. Set TableSource.encoding."
+                f"{self.path} is not {error.encoding} at {bytes(near)!r}. Correct that, or set "
+                "TableSource.encoding."
             ) from None
-        except (pa.ArrowException, csv.Error, *BAD_PACKING) as error:
+        except (pa.ArrowException, csv.Error, UnicodeError, *BAD_PACKING) as error:
             if re.search("straddl|field limit", str(error)):
                 raise self._too_long() from None
             raise DataError(

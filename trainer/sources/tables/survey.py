@@ -48,13 +48,15 @@ class Numbers:
         found = found[used & (np.abs(found) <= np.finfo(np.float32).max)]
         if len(found):
             self._largest = max(self._largest, found.max())
-            if self.column.type != "id":
+            if self.column.type not in ("id", "raw"):
                 self._measure(found)
             self.count += len(found)
 
     def result(self) -> Column:
         if self.column.type == "id":
             return dataclasses.replace(self.column, limit=int(self._largest) + 1)
+        if self.column.type == "raw":
+            return self.column
         deviation = math.sqrt(self._squares / max(self.count, 1))
         if self.distinct is not None:
             edges = self.distinct[1:] / 2 + self.distinct[:-1] / 2

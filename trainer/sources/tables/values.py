@@ -42,8 +42,10 @@ def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str,
                 + suggestion(lacking[0], set(names) - set(wanted))
             )
         return found
-    unlabelled = [column.name for column in table.columns if column.type != "label"]
-    for order in [wanted] if table.label in needed else [wanted, unlabelled]:
+    # Columns that are not needed may be left out: the weight, or that and the labels.
+    spare = [column for column in table.columns if column not in needed]
+    for kinds in ((), ("weight",), ("weight", "label")):
+        order = [c.name for c in table.columns if not (c.type in kinds and c in spare)]
         if len(order) == len(names):
             return {name: index for index, name in enumerate(order)}
     raise DataError(
