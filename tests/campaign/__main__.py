@@ -20,9 +20,9 @@ SHAPES = [
     Shape("async", 2, 1),
     Shape("sync", 3, 2),
     Shape("allreduce", 3),
-    Shape("async", 3, 2, evaluator=True),
+    Shape("async", 3, 2, evaluator=True, weighted=True),
     Shape(None),
-    Shape("sync", 2, 1, evaluator=True),
+    Shape("sync", 2, 1, evaluator=True, weighted=True),
     Shape("allreduce", 2, evaluator=True),
 ]
 

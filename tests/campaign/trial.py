@@ -6,6 +6,8 @@ import random
 import signal
 import time
 
+import numpy as np
+
 from tests.campaign import sites
 from tests.support import harness, jobs
 
@@ -22,6 +24,7 @@ class Shape:
     workers: int = 1
     ps: int = 0
     evaluator: bool = False
+    weighted: bool = False  # with two labels and two optimizers too
 
     @property
     def tasks(self):
@@ -29,7 +32,17 @@ class Shape:
         return [f"{job}-{index}" for job, count in counts.items() for index in range(count)]
 
     def __str__(self):
-        return f"{self.mode or 'single'}-{self.workers}w{self.ps}p{'e' * self.evaluator}"
+        return (
+            f"{self.mode or 'single'}-{self.workers}w{self.ps}p{'e' * self.evaluator}{self._kind}"
+        )
+
+    @property
+    def _kind(self):
+        return "-weighted" * self.weighted
+
+    @property
+    def source(self):
+        return "WeightedRows" if self.weighted else "Rows"
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,8 +55,11 @@ class Fault:
 
 def job_flags(shape, loop):
     bindings = {"Rows__count": ROWS, "Witness__rows": ROWS, "Witness__dropout": 0.25}
-    bindings |= {"epochs": EPOCHS, "loop": loop, "mode": shape.mode, "eval_data": "@Rows()"}
-    if shape.mode != "async":
+    bindings |= {"epochs": EPOCHS, "loop": loop, "mode": shape.mode}
+    bindings |= {"train_data": f"@train/{shape.source}()", "eval_data": f"@{shape.source}()"}
+    if shape.weighted:
+        bindings["optimizer"] = "{'seen': @SGD(), '': @Adam()}"
+    elif shape.mode != "async":
         bindings["optimizer"] = "@Adam()"
     return jobs.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
 
@@ -73,7 +89,7 @@ class Trial:
             checkpoint_steps=CHECKPOINT_STEPS,
             export=True,
         )
-        slowed = [f"--gin.train/Rows.secs={secs}", "--gin.Trainer.train_data=@train/Rows()"]
+        slowed = [f"--gin.train/Rows.secs={secs}"]
         self._site = site(shell, shape, [*job_flags(shape, loop), *watched[1:], *slowed])
         self.faults = []
 
@@ -110,6 +126,8 @@ class Trial:
             jobs.assert_same_weights(jobs.weights(self._shell.train_dir), unbroken)
             return 0
         counts = jobs.times_seen(self._shell.train_dir, BATCH)
+        if self._shape.weighted:
+            counts /= jobs.row_weights(np.arange(ROWS))
         assert counts.min() >= EPOCHS, f"{(counts < EPOCHS).sum()} rows were lost"
         repeats = int((counts - EPOCHS).sum())
         assert repeats <= len(self.faults) * self._shape.workers * BATCH

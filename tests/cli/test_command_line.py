@@ -63,6 +63,21 @@ def test_a_users_module_beside_the_gin_file_and_the_saved_config(shell):
     jobs.assert_same_weights(jobs.weights(shell.folder / "again"), jobs.weights(shell.train_dir))
 
 
+def test_check_says_how_many_rows_the_model_sees(shell):
+    flags = jobs.flags(mode="sync", batch_size=96, towers=2, accumulation_steps=3)
+    checked = shell.run("check", *shell.cluster(2, 1)["worker-0"], *flags)
+    assert "96 rows an update; the model sees 8 at a time" in checked.stdout
+
+
+@pytest.mark.parametrize("name", ["RMSProp", "StopAtStepHook"])
+def test_a_users_class_keeps_a_name_that_the_trainer_has_too(shell, name):
+    (shell.folder / "mine.py").write_text(USERS_MODULE.replace("Slope", name))
+    lines = ["import mine", f"Trainer.model = @{name}()", "Trainer.train_data = @Line()"]
+    (shell.folder / "mine.gin").write_text("\n".join(lines))
+    shell.run("--gin_file=mine.gin")
+    assert "w" in jobs.weights(shell.train_dir)
+
+
 def test_start_new_model_sets_aside_only_what_a_run_wrote(shell):
     shell.run(*jobs.flags(epochs=2))
     (shell.train_dir / "notes.txt").write_text("mine")

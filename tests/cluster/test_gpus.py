@@ -1,16 +1,33 @@
-"""Devices, memory and placement on pretend GPUs, which do no arithmetic."""
+"""Devices, memory and placement on pretend GPUs. A step aborts at its first matrix product."""
 
 import collections
 import os
 import re
+import shutil
 import sys
 
 import pytest
 
+import trainer
 from tests.support import harness, jobs, launching, pretend_cuda
+from trainer.cluster import gpus
 
-THIRD, ALL = pytest.approx(16 / 3, abs=0.1), pytest.approx(14.5, abs=1)
-BIG = ["--gin.Witness.rows=20000000"]
+THIRD, MOST = pytest.approx(16 / 3, abs=0.1), pytest.approx(14.5, abs=1)
+PLACED = r"(?m)^(\S+): \((\w+)\): /job:(\w+)/replica:0/task:\d+/device:(\w+:\d+)$"
+LOGGED = jobs.flags(
+    optimizer="@Momentum()",
+    Momentum__clip_norm=1,
+    Devices__log_device_placement=True,
+    Devices__allow_soft_placement=False,
+)
+FROM_PYTHON = """
+import sys, tensorflow as tf, trainer
+from tests.support import jobs
+if sys.argv[1] == "late":
+    tf.constant(1)
+devices = trainer.Devices(visible_device_list=1, gpu_memory_fraction="1/3")
+jobs.train("run", devices=devices)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -20,60 +37,30 @@ def libraries(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    with harness.Shell(tmp_path_factory.mktemp("finished")) as shell:
-        settings = {"eval_data": "@Rows()", "export": True, "Devices__gpu_memory_fraction": "1/3"}
-        shell.run(*jobs.flags(**settings))
-        return shell.train_dir
-
-
 class Machine:
-    """Starts programs anew, since the libraries must be there when TensorFlow loads."""
+    """Starts each program anew, since the libraries must be there when TensorFlow loads."""
 
     def __init__(self, shell, libraries):
-        self._shell, self._log = shell, shell.folder / "gpus.txt"
-        self._environment = {"LD_LIBRARY_PATH": str(libraries), "PRETEND_LOG": str(self._log)}
+        self._shell, self._usage = shell, shell.folder / "gpus.txt"
+        self.log = shell.folder / "program.log"
+        self._variables = {"LD_LIBRARY_PATH": libraries, "PRETEND_LOG": self._usage}
 
-    def python(self, *arguments, gpus=2, **variables):
-        log = self._shell.folder / "program.log"
-        env = os.environ | self._environment | {"PRETEND_GPUS": str(gpus), **variables}
+    def python(self, *arguments, count=2, **variables):
+        variables |= {**self._variables, "PRETEND_GPUS": count, "PYTHONUNBUFFERED": 1}
+        env = os.environ | {name: str(value) for name, value in variables.items()}
         command = [sys.executable, *map(str, arguments)]
-        return self._shell.enter_context(
-            launching.running(command, log, env=env, cwd=self._shell.folder)
-        )
+        started = launching.running(command, self.log, env=env, cwd=self._shell.folder)
+        return self._shell.enter_context(started)
 
     def start(self, *arguments, **options):
-        return self.python(
-            "-m", "trainer", *arguments, f"--train_dir={self._shell.train_dir}", **options
-        )
+        return self.python("-m", "trainer", *arguments, "--train_dir=run", **options)
 
     def usage(self):
-        return pretend_cuda.usage(self._log)
+        return pretend_cuda.usage(self._usage)
 
-    def settled(self, task=None):
-        """The placement, once it has been logged for the step, whose last ops release a lock."""
-        harness.wait_until(lambda: "Unstage" in self.text(task), 240, self._shell.logs)
-        return self.placement(task)
-
-    def text(self, task):
-        path = (
-            self._shell.train_dir / "logs" / f"{task}.log"
-            if task
-            else self._shell.folder / "program.log"
-        )
-        return path.read_text(errors="replace") if path.exists() else ""
-
-    def placement(self, task=None):
-        """For each type of op: the names of those on each device, such as "GPU:0" or "ps CPU:0"."""
-        found = collections.defaultdict(lambda: collections.defaultdict(set))
-        for name, kind, job, device in re.findall(_PLACED, self.text(task)):
-            found[kind]["ps " * (job == "ps") + device].add(name)
-        return found
-
-
-_PLACED = r"(?m)^(\S+): \((\w+)\): /job:(\w+)/replica:0/task:\d+/device:(\w+:\d+)$"
-LOGGED = jobs.flags(epochs=10**6, optimizer="@Momentum()", Devices__log_device_placement=True)
+    def wait_for(self, usage):
+        """A GPU's memory is taken when the first batch is sent there."""
+        harness.wait_until(lambda: self.usage() == usage, 120, lambda: str(self.usage()))
 
 
 @pytest.fixture
@@ -81,25 +68,126 @@ def machine(shell, libraries):
     return Machine(shell, libraries)
 
 
-def test_one_process_takes_its_share_of_its_gpu_and_keeps_dense_work_there(machine):
-    devices = ["--gin.Devices.visible_device_list='1'", "--gin.Devices.gpu_memory_fraction=1/3"]
-    job = machine.start(*LOGGED, *devices, "--gin.Devices.allow_soft_placement=False")
-    placed = machine.settled(None)
+def placement(log):
+    """For each type of op, the names of those on each device, such as "GPU:0" or "ps CPU:0"."""
+    found = collections.defaultdict(lambda: collections.defaultdict(set))
+    for name, kind, job, device in re.findall(PLACED, log.read_text(errors="replace")):
+        found[kind]["ps " * (job == "ps") + device].add(name)
+    assert found["MatMul"], log.read_text(errors="replace")[-3000:]
+    return found
+
+
+def assert_dense_work_is_on(towers, placed):
+    for kind in ("MatMul", "Unstage", "TanhGrad"):
+        assert set(placed[kind]) == towers, kind
+    # Each tower cuts the two dense variables from the packed weights for itself.
+    assert all(len(placed["Slice"][tower]) >= 2 for tower in towers)
+    on_gpus = {name for tower in towers for name in placed["VarHandleOp"][tower]}
+    assert not [name for name in on_gpus if "snapshot" in name]
+
+
+def test_one_process_takes_a_share_of_one_gpu_and_works_there(machine):
+    devices = ["--gin.Devices.visible_device_list=1", "--gin.Devices.gpu_memory_fraction=1/3"]
+    job = machine.start(*LOGGED, *devices)
+    job.wait(240)
+    placed = placement(machine.log)
     assert machine.usage() == {job.pid: {1: THIRD}}
-    for kind in ("MatMul", "Slice", "ResourceApplyMomentum", "ResourceScatterUpdate", "Unstage"):
-        assert set(placed[kind]) - {"CPU:0"} == {"GPU:0"}, kind
-    assert_dense_work_is_on_gpus(placed)
-    assert all("snapshot" not in name for name in placed["VarHandleOp"]["GPU:0"])
+    assert_dense_work_is_on({"GPU:0"}, placed)
+    for kind in ("ResourceApplyMomentum", "ResourceGather", "ResourceScatterUpdate"):
+        assert set(placed[kind]) == {"GPU:0"}, kind
 
 
-def assert_dense_work_is_on_gpus(placed):
-    assert "CPU:0" not in placed["MatMul"] and "CPU:0" not in placed["Unstage"]
+@pytest.mark.parametrize("mode", [None, "allreduce", "sync", "async"])
+def test_towers_sum_on_a_gpu_and_a_big_table_stays_on_a_host(shell, machine, mode):
+    cluster = ["launch", "--workers=2", "--max_restarts=0", f"--gin.Trainer.mode={mode}"]
+    # Off the master a step would abort too, and might end the job before the master had placed.
+    cluster += [
+        "--gin.worker/Devices.device_count={'GPU': 0}",
+        "--gin.master/Devices.device_count={}",
+    ]
+    big = "--gin.Witness.rows=17000000"
+    machine.start(*cluster * bool(mode), *LOGGED, big, count=4 if mode else 2).wait(400)
+    placed = placement(shell.train_dir / "logs/worker-0.log" if mode else machine.log)
+    assert list(machine.usage().values()) == [{0: MOST, 2 if mode else 1: MOST}]
+    assert_dense_work_is_on({"GPU:0", "GPU:1"}, placed)
+    on_ps = mode in ("sync", "async")
+    assert set(placed["ResourceApplyMomentum"]) == {"ps CPU:0" if on_ps else "GPU:0"}
+    for kind in ("ResourceGather", "ResourceScatterUpdate"):
+        assert set(placed[kind]) == {"ps CPU:0" if on_ps else "CPU:0"}, kind
+    # The first GPU adds up the towers' losses and gradients.
+    assert len(placed["AddV2"]["GPU:0"]) >= len(placed["AddV2"]["GPU:1"]) + 2
 
 
-def test_towers_sum_on_a_gpu_and_a_big_table_stays_on_the_host(machine):
-    job = machine.start(*LOGGED, *BIG)
-    placed = machine.settled(None)
-    assert machine.usage() == {job.pid: {0: ALL, 1: ALL}}
-    assert set(placed["MatMul"]) == set(placed["Unstage"]) == {"GPU:0", "GPU:1"}
-    assert set(placed["ResourceApplyMomentum"]) == {"GPU:0"}
-    assert set(placed["ResourceGather"]) == set(placed["ResourceScatterUpdate"]) == {"CPU:0"}
+def test_launch_deals_out_the_gpus_that_are_visible(shell, machine):
+    waiting = jobs.flags(hooks="[@Stuck()]", eval_data="@Rows()")
+    machine.start(
+        "launch", "--workers=3", "--evaluator", *waiting, count=4, CUDA_VISIBLE_DEVICES="3,1"
+    )
+    tasks = ["worker-0", "worker-1", "worker-2", "ps-0", "evaluator-0"]
+    harness.wait_until(lambda: all(shell.beat(t).get("serving") for t in tasks), 240, shell.logs)
+    half = pytest.approx(7.2, abs=0.1)
+    expected = {"worker-0": {3: half}, "worker-1": {1: MOST}, "worker-2": {3: half}}
+    machine.wait_for({shell.pids()[task]: taken for task, taken in expected.items()})
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers", "shares"),
+    [
+        ({}, 2, [("0,2", 0), ("1,3", 0)]),
+        ({"visible_device_list": "3,1,2"}, 2, [("3,2", 0), ("1", 0)]),
+        ({"visible_device_list": 2, "gpu_memory_fraction": 0.25}, 2, [("2", 0.25)] * 2),
+        ({"device_count": {"GPU": 1}, "gpu_memory_fraction": 0.75}, 2, [("0", 0.45)] * 2),
+        ({"device_count": {"GPU": 0}}, 2, [("", 0)] * 2),
+    ],
+)
+def test_dealing_stays_within_the_settings(monkeypatch, settings, workers, shares):
+    monkeypatch.setattr(gpus, "present", lambda: 4)
+    configs = [trainer.Devices(**settings).config_for("worker", 1) for _ in range(workers)]
+    for index, config in enumerate(configs):
+        gpus.deal(config, index, workers)
+    found = [config.gpu_options for config in configs]
+    assert [(o.visible_device_list, o.per_process_gpu_memory_fraction) for o in found] == shares
+
+
+def test_tasks_started_by_hand_take_what_their_roles_are_given(shell, machine):
+    roles = ["--gin.master/Devices.visible_device_list=1", "--gin.Devices.gpu_memory_fraction=1/3"]
+    tasks = shell.cluster(1, 1)
+    master, _ = (
+        machine.start(*task, *jobs.flags(hooks="[@Stuck()]"), *roles) for task in tasks.values()
+    )
+    harness.wait_until(lambda: all(shell.beat(t).get("serving") for t in tasks), 240, shell.logs)
+    machine.wait_for({master.pid: {1: THIRD}})
+
+
+def test_a_job_on_the_cpu_touches_no_gpu(machine):
+    flags = jobs.flags(Devices__device_count={"GPU": 0}, eval_data="@Rows()", export=True)
+    assert machine.start(*flags).wait(240) == 0, machine.log.read_text()
+    assert machine.usage() == {}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    with harness.Shell(tmp_path_factory.mktemp("finished")) as shell:
+        shell.run(*jobs.flags(eval_data="@Rows()", export=True, Devices__gpu_memory_fraction="1/3"))
+        return shell.train_dir
+
+
+@pytest.mark.parametrize("command", ["evaluate", "export", "predict"])
+def test_a_command_touches_a_gpu_only_when_asked(shell, machine, finished, command):
+    shutil.copytree(finished, shell.train_dir)
+    (shell.folder / "rows.jsonl").write_text('{"x": [1, 2, 3, 4], "row": 0}\n')
+    arguments = [command, *["--input=rows.jsonl"] * (command == "predict")]
+    assert machine.start(*arguments).wait(240) == 0, machine.log.read_text()
+    assert machine.usage() == {}
+    asked = machine.start(*arguments, "--gin.Devices.visible_device_list=1")
+    asked.wait(240)
+    # An export computes nothing, so it never asks for its memory.
+    assert machine.usage() == {asked.pid: {1: 0 if command == "export" else THIRD}}
+
+
+def test_from_python_the_settings_hold_or_it_says_why_they_cannot(machine):
+    early = machine.python("-c", FROM_PYTHON, "early")
+    early.wait(240)
+    assert machine.usage() == {early.pid: {1: THIRD}}
+    assert machine.python("-c", FROM_PYTHON, "late").wait(240) == 1
+    assert "already given the GPUs to TensorFlow" in machine.log.read_text()

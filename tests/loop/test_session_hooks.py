@@ -60,10 +60,11 @@ def test_stock_hooks_from_gin_log_and_stop_a_cluster(shell, mode, loop):
     flags = jobs.flags(
         mode=mode, loop=loop, hooks=hooks, epochs=10**5, StopAtStepHook__last_step=21
     )
-    flags += ["--gin.LoggingTensorHook.tensors=['global_step/Read/ReadVariableOp', 'loss']"]
+    flags += ["--gin.LoggingTensorHook.tensors=['global_step', 'loss']"]
     flags += ["--gin.LoggingTensorHook.every_n_iter=5", "--gin.NanTensorHook.loss_tensor=loss:0"]
     shell.run("launch", "--workers=2", *flags)
-    assert re.search(r"loss = -?\d", "".join(p.read_text() for p in shell.train_dir.glob("logs/*")))
+    logs = "".join(path.read_text() for path in shell.train_dir.glob("logs/*"))
+    assert re.search(r"global_step = \d+, loss = -?\d", logs)
     step = shell.result()["step"]
     assert step == 21 or (mode == "async" and step > 21)
     assert jobs.times_seen(shell.train_dir).sum() == step * 16

@@ -132,6 +132,13 @@ def test_a_workers_hook_stops_the_cluster(shell, mode):
     assert 9 <= shell.result()["step"] == jobs.weights(shell.train_dir)["global_step"]
 
 
+def test_a_cluster_with_no_steps_to_take_evaluates_and_exports(shell):
+    flags = jobs.flags(max_steps=0, eval_data="@Rows()", export=True)
+    shell.run("launch", "--workers=2", "--evaluator", *flags)
+    assert (shell.result()["step"], shell.result()["metrics"]["examples"]) == (0, 256)
+    assert list(shell.train_dir.glob("export/*/saved_model.pb"))
+
+
 def test_a_peer_that_never_comes_is_named(shell):
     tasks = shell.cluster(1, 1)
     done = shell.run(*tasks["worker-0"], *jobs.flags(startup_timeout_secs=2), code=200)

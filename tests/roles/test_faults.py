@@ -18,8 +18,8 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
     ("shape", "site", "loop"),
     [
         (Shape(None), Launched, "supervisor"),
-        (Shape("async", 2, 2), Launched, "supervisor"),
-        (Shape("sync", 2, 1), Launched, "monitored"),
+        (Shape("async", 2, 2, weighted=True), Launched, "supervisor"),
+        (Shape("sync", 2, 1, weighted=True), Launched, "monitored"),
         (Shape("allreduce", 2), Launched, "monitored"),
         (Shape("async", 2, 1), Hosts, "monitored"),
     ],

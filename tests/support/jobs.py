@@ -1,6 +1,7 @@
 """A job whose weights are a record of what was trained, written as a user's module would be."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -35,6 +36,19 @@ class Rows(trainer.Source):
 
 
 @gin.configurable
+class WeightedRows(Rows):
+    """With a second label, and weights that are powers of two."""
+
+    def read(self, indices):
+        features, y = super().read(indices)
+        return features, {"y": y, "is_odd": (indices % 2).astype("f")}, row_weights(indices)
+
+
+def row_weights(rows):
+    return 2.0 ** (rows % 3 - 1)
+
+
+@gin.configurable
 class Witness(trainer.Model):
     """A small network with an embedding, and the table `seen`.
 
@@ -59,10 +73,17 @@ class Witness(trainer.Model):
         return {"value": value, "seen": tf.gather(seen, features["row"])}
 
     def loss(self, outputs, labels):
-        return tf.square(outputs["value"] - labels) - outputs["seen"]
+        losses = tf.square(outputs["value"] - _first(labels)) - outputs["seen"]
+        if isinstance(labels, dict):
+            losses += tf.nn.sigmoid_cross_entropy_with_logits(labels["is_odd"], outputs["value"])
+        return losses
 
     def metrics(self, outputs, labels):
-        return {"mae": tf.abs(outputs["value"] - labels)}
+        return {"mae": tf.abs(outputs["value"] - _first(labels))}
+
+
+def _first(labels):
+    return labels["y"] if isinstance(labels, dict) else labels
 
 
 @gin.configurable
@@ -110,6 +131,14 @@ class At(trainer.Hook):
             report.request_stop()
         while self._action == "wait" and os.path.exists(self._path):
             time.sleep(0.01)
+
+
+@gin.configurable
+class Stuck(v1.train.SessionRunHook):
+    """Keeps a worker from its first step, for which everything is ready."""
+
+    def before_run(self, context):
+        threading.Event().wait()
 
 
 def flags(**bindings):

@@ -1,6 +1,7 @@
 """The command line: picks a command, parses its flags, and turns its errors into exit codes."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import signal
@@ -26,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
+    # Device placement is logged through C's standard output.
+    ctypes.CDLL(None).fflush(None)
     # TensorFlow's server cannot be stopped, and a thread stuck on a lost peer cannot be joined.
     os._exit(code)
 

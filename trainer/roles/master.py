@@ -16,7 +16,7 @@ from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.generation import Generation
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
-from trainer.errors import ConfigError, DataError, TrainerError
+from trainer.errors import ConfigError, DataError
 from trainer.loop.accounts import Accounts, Meter
 from trainer.loop.saver import Saver
 from trainer.loop.session_hooks import SessionHooks
@@ -314,9 +314,9 @@ class Master:
         except DataError:
             save()
             raise
-        except TrainerError:
-            # The loss may have turned NaN after the snapshot that is being written.
-            with contextlib.suppress(TrainerError):
+        except Exception:
+            # The snapshot that is being written is from before the error.
+            with contextlib.suppress(Exception):
                 saver.wait()
             raise
         position = save()
