@@ -173,3 +173,17 @@ class Forgetful(jobs.SignedMean):
 def test_a_mistake_is_refused_with_the_remedy(tmp_path, optimizer, message):
     with pytest.raises(trainer.ConfigError, match=message):
         check(tmp_path, optimizer, {})
+
+
+@pytest.mark.parametrize("is_warm_start", [True, False])
+def test_ftrl_keeps_weights_that_were_trained_before_it(tmp_path, is_warm_start):
+    jobs.train(tmp_path / "run", max_steps=20)
+    before = jobs.weights(tmp_path / "run")
+    folder, start = (
+        (tmp_path / "new", tmp_path / "run") if is_warm_start else (tmp_path / "run", None)
+    )
+    ftrl = trainer.Ftrl(1e-5, l1=0.1, l2=0.1)
+    for steps in (21, 24):
+        jobs.train(folder, optimizer=ftrl, warm_start=start, max_steps=steps)
+    for name in ("first", "table"):
+        np.testing.assert_allclose(jobs.weights(folder)[name], before[name], 0, 1e-3)

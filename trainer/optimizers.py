@@ -75,11 +75,14 @@ class Optimizer:
         gradient: Tensor,
         rows: Tensor | None,
         step: Tensor,
-        first_step: int,
+        first_step: int | None,
     ) -> tf.Operation:
-        """Updates `state`, the weights and then their slots: whole, or only the unique `rows`."""
+        """Updates `state`, the weights and then their slots: whole, or only the unique `rows`.
+
+        `first_step` is None unless the slots began on weights that had been trained already.
+        """
         with on_host():
-            rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - first_step
+            rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - (first_step or 0)
         # A subclass that has an `update` of its own must not get its parent's kernel.
         owner = next(kind for kind in type(self).__mro__ if "update" in vars(kind))
         if rows is None and "_kernel" in vars(owner):
@@ -93,6 +96,8 @@ class Optimizer:
             )
         names = [slot.name for slot in self.slots_for(is_embedding=rows is not None)]
         before = dict(zip(names, slots, strict=True))
+        if first_step is not None:
+            before = self._holding(weights, before, rate)
         answer = self.update(self._decayed(weights, rate), gradient, dict(before), rate, age)
         values = self._checked(answer, weights, before)
         # Every value is ready before any is written, so each was computed from the old ones.
@@ -104,6 +109,12 @@ class Optimizer:
     ) -> tf.Operation:
         """`update` as one fused op on whole variables, in a class that has such an op."""
         raise NotImplementedError
+
+    def _holding(
+        self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor
+    ) -> dict[str, Tensor]:
+        """Slots with which entries that have had no update yet would keep their weights."""
+        return slots
 
     def _decayed(self, weights: Tensor, rate: Tensor) -> Tensor:
         return weights * (1 - rate * self.weight_decay) if self.weight_decay else weights
@@ -359,3 +370,13 @@ class Ftrl(Optimizer):
         linear = slots["Ftrl_1"] + gradient - (root - tf.sqrt(slots["Ftrl"])) / rate * weights
         shrunk = tf.clip_by_value(linear, -self.l1, self.l1) - linear
         return shrunk / (root / rate + 2 * self.l2), {"Ftrl": squares, "Ftrl_1": linear}
+
+    def _holding(
+        self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor
+    ) -> dict[str, Tensor]:
+        """FTRL computes each weight from its slots alone."""
+        squares, linear = slots["Ftrl"], slots["Ftrl_1"]
+        scale = tf.sqrt(squares) / tf.maximum(rate, 1e-12) + 2 * self.l2
+        is_new = tf.equal(linear, 0) & tf.equal(squares, self.initial_accumulator)
+        holding = -weights * scale - self.l1 * tf.sign(weights)
+        return {**slots, "Ftrl_1": tf.where(is_new, holding, linear)}

@@ -92,9 +92,10 @@ def test_require_gpu_fails_clearly_with_none(shell):
 
 def test_a_roles_settings_reach_its_server(shell):
     threads = []
-    for count in (1, 101):
+    for count in (1, 301):
         flags = [*jobs.flags(), f"--gin.ps/Devices.intra_op_threads={count}"]
         ps = shell.start(*shell.cluster(1, 1)["ps-0"], *flags, f"--train_dir={count}")
         ps.wait_for_text("Serving")
         threads.append(psutil.Process(ps.pid).num_threads())
-    assert threads[1] - threads[0] >= 95
+    # gRPC's own threads come and go.
+    assert threads[1] - threads[0] >= 200

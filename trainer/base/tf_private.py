@@ -1,10 +1,13 @@
 """Every use of TensorFlow's private parts. Check these when its version bound is raised."""
 
 import importlib.util
+import sys
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import timeline
+from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.util.lazy_loader import LazyLoader
 
 # What `tf.is_tensor` looks for.
@@ -15,8 +18,22 @@ def enable_v1_layers() -> None:
     """Gives `v1.layers` tf_keras, if it is there. TF_USE_LEGACY_KERAS changes tf.keras too."""
     if importlib.util.find_spec("tf_keras"):
         package = "tf_keras.api._v1.keras.__internal__.legacy"
-        for parent, name in ((tf.compat.v1, "layers"), (tf.compat.v1.nn, "rnn_cell")):
-            setattr(parent, name, LazyLoader(name, {}, f"{package}.{name}"))
+        # `import tensorflow.compat.v1` makes a second module, and a program may hold either.
+        for root in ("tensorflow._api.v2.compat.v1", "tensorflow.compat.v1"):
+            for parent, name in ((root, "layers"), (f"{root}.nn", "rnn_cell")):
+                if parent in sys.modules:
+                    setattr(sys.modules[parent], name, LazyLoader(name, {}, f"{package}.{name}"))
+
+
+def on_init_from_checkpoint(action: Callable[[], None]) -> None:
+    """Has `v1.train.init_from_checkpoint` call this first. It finds only TensorFlow's variables."""
+    original = checkpoint_utils._init_from_checkpoint
+
+    def intercepted(*arguments: object) -> None:
+        action()
+        original(*arguments)
+
+    checkpoint_utils._init_from_checkpoint = intercepted
 
 
 def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

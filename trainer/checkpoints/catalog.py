@@ -21,7 +21,7 @@ _FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
 # The step; the data position, as the frontier and then each gap's start and stop; and the number
 # of tensors, because a reader silently skips a damaged block of the index.
 _STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "trainer/tensors")
-# Followed by a variable's name: the step at which its slots began, where that is not 0.
+# Followed by a variable's name: the step at which its slots began, on weights trained before.
 SLOTS_BEGAN = "trainer/slots_began/"
 
 

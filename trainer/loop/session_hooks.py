@@ -24,7 +24,8 @@ class SessionHooks:
             return
         updates.expose()
         # Hooks read the step between runs too, so it is a variable of this task's own.
-        step = scratch_variable((), tf.int64, "global_step")
+        step = scratch_variable((), tf.int64, "trainer/step")
+        tf.identity(step, "global_step")
         v1.add_to_collection(v1.GraphKeys.GLOBAL_STEP, step)
         self._value = v1.placeholder(tf.int64, [])
         self._assign = step.assign(self._value, read_value=False)
@@ -95,7 +96,7 @@ class _Hook(Observer):
 def _unknown_tensor(hook: object, error: Exception) -> ConfigError:
     return ConfigError(
         f"{type(hook).__name__} asks for a tensor that the training graph lacks ({error}). Give it "
-        "a name: 'loss:0', a variable's, or one that forward gives with tf.identity(x, name=...)."
+        "a name: 'loss:0', a dense variable's, or one given by tf.identity(x, name=...)."
     )
 
 

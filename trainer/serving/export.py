@@ -46,6 +46,9 @@ def export_model(
                 variables[name] = scratch_variable(
                     saved.shape, saved.dtype, name, trainable=request.trainable
                 )
+            # The model's own view of it is listed there.
+            listed = v1.get_collection_ref(v1.GraphKeys.TRAINABLE_VARIABLES)
+            listed[:] = [each for each in listed if each is not variables[name]]
         return tf.convert_to_tensor(variables[name]) if request.trainable else variables[name]
 
     try:

@@ -17,6 +17,7 @@ from trainer.pipeline.plan import Plan, Position
 from trainer.run.job import Job
 from trainer.updates.gradients import Contribution, compute
 from trainer.variables.group import Home, Pull
+from trainer.variables.readonly import ReadOnlyVariable
 from trainer.variables.store import Store
 from trainer.variables.transfer import Restorer, Snapshot
 
@@ -126,11 +127,15 @@ class Updates:
         scale = tf.cast(stamp.all_rows / tf.maximum(stamp.own_rows, 1), tf.float32)
         tf.identity(own.loss * scale, f"{_LOSS}/")
         # No worker holds an embedding.
-        absent = {f"{spec.name}:0" for spec in self.job.inventory.specs if spec.is_embedding}
+        absent = {spec.name for spec in self.job.inventory.specs if spec.is_embedding}
+        hidden = {id(own.built.variables.get(name)) for name in absent}
         for key, values in own.built.collected.items():
             if key not in (v1.GraphKeys.GLOBAL_STEP, v1.GraphKeys.QUEUE_RUNNERS):
-                held = [v for v in values if not (isinstance(v, tf.Variable) and v.name in absent)]
-                graph.get_collection_ref(key).extend(held)
+                graph.get_collection_ref(key).extend(v for v in values if id(v) not in hidden)
+        with tf.control_dependencies([own.loss]):
+            for name in own.built.variables.keys() - absent:
+                if not isinstance(own.built.variables[name], ReadOnlyVariable):
+                    tf.identity(own.built.variables[name], name)
         for variable in v1.trainable_variables():
             tf.identity(variable, variable.name.removesuffix(":0"))
 

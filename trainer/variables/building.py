@@ -26,6 +26,8 @@ v1 = tf.compat.v1
 _KEYS = v1.GraphKeys
 # Collections that serve the whole graph, and not one building of the model.
 _GRAPH_WIDE = (_KEYS.TABLE_INITIALIZERS, _KEYS.ASSET_FILEPATHS)
+# While a model is built, this collection holds the dict of its variables.
+_SUPPLIED = "trainer/supplied"
 Initializer: TypeAlias = Callable[..., tf.Tensor] | tf.Tensor | np.ndarray | None
 
 
@@ -56,12 +58,24 @@ class BuiltModel:
     summaries: list[tf.Tensor]
     ops: list[tf.Operation]
     collected: Collected
+    variables: Mapping[str, tf.Variable]
 
     def results(self) -> list[Node]:
         """What every step or evaluation needs, as opposed to summaries and hooks."""
         metrics = (m.tensors if isinstance(m, Metric) else [m] for m in self.metrics.values())
         penalty = [] if self.penalty is None else [self.penalty]
         return [self.losses, *penalty, *self.updates, *itertools.chain(*metrics)]
+
+
+def _refuse_in_a_model() -> None:
+    if v1.get_collection(_SUPPLIED):
+        raise ConfigError(
+            "The model calls init_from_checkpoint, which would load nothing. Remove the call, and "
+            "set Trainer.warm_start, with a WarmStart.name_map if the names differ."
+        )
+
+
+tf_private.on_init_from_checkpoint(_refuse_in_a_model)
 
 
 def build_outputs(
@@ -85,7 +99,10 @@ def build_model(
         ops = graph.get_operations()[first:]
         made = summaries.collect(ops) if summarize else []
         updates = [getattr(update, "op", update) for update in v1.get_collection(_KEYS.UPDATE_OPS)]
-        penalties = [tf.cast(p, tf.float32) for p in v1.get_collection(_KEYS.REGULARIZATION_LOSSES)]
+        terms = v1.get_collection(_KEYS.REGULARIZATION_LOSSES)
+        # Under Estimator, a model had to add these to its loss itself.
+        counted = upstream([losses], control=False) if terms else set()
+        penalties = [tf.cast(term, tf.float32) for term in terms if term.op not in counted]
     # A table is initialised before any step, so it must not wait for one, as the model's ops may.
     for op in upstream(v1.get_collection(_KEYS.TABLE_INITIALIZERS), control=False):
         tf_private.remove_control_inputs(op)
@@ -98,14 +115,16 @@ def build_model(
         {name: _metric(model, name, value, batch.weights) for name, value in metrics.items()},
         made,
         ops,
-        collected,
+        {key: values for key, values in collected.items() if key != _SUPPLIED},
+        collected[_SUPPLIED][0],
     )
 
 
 def unknown_variable(name: str) -> ConfigError:
     return ConfigError(
         f"The model asked for a new variable, {name!r}, when it was built again. Make forward "
-        "ask for the same names each time."
+        "ask for the same names each time. ExponentialMovingAverage names its variables after "
+        "ops, so use v1.layers.batch_normalization, or get_variable with trainable=False."
     )
 
 
@@ -148,10 +167,11 @@ def _supplying(supply: Supply, context: Context) -> Iterator[Collected]:
     outer = take_collections()
     collected: Collected = {}
     graph.add_to_collection(_KEYS.GLOBAL_STEP, context.step)
+    graph.add_to_collection(_SUPPLIED, supplied)
     try:
         with v1.variable_scope(v1.get_variable_scope(), custom_getter=getter):
             yield collected
-    except (RuntimeError, AttributeError) as error:
+    except (RuntimeError, AttributeError, ValueError) as error:
         _explain(error)
         raise
     finally:
@@ -164,15 +184,20 @@ def _supplying(supply: Supply, context: Context) -> Iterator[Collected]:
             f"The model makes {strays[0].name!r} with tf.Variable or a Keras layer. Use "
             "tf.compat.v1.get_variable, or wrap a Keras model in trainer.KerasModel."
         )
+    if local := [v for v in collected.get(_KEYS.LOCAL_VARIABLES, ()) if id(v) not in given]:
+        raise ConfigError(
+            f"The model makes the local variable {local[0].name!r}, as v1.metrics do. Have "
+            "`metrics` return one value for each example, or a trainer.Metric."
+        )
 
 
 def _explain(error: Exception) -> None:
     if "not available with Keras 3" in str(error):
         raise ConfigError(f"{error} For v1.layers, install tf_keras: the extra `v1`.") from error
-    if "capture an EagerTensor" in str(error):
+    if "capture an EagerTensor" in str(error) or "from the same graph" in str(error):
         raise ConfigError(
-            "The model uses a tensor, a variable or a lookup table that was made outside forward. "
-            "A Model holds settings only: make it in forward, or keep it as a NumPy array."
+            "The model uses a tensor, variable, layer or lookup table that was made outside "
+            "forward. A Model holds settings only: make it in forward, or keep it as a NumPy array."
         ) from error
 
 
@@ -201,7 +226,7 @@ def _forward(
             f"{type(model).__name__}.forward returned a {type(outputs).__name__}. Return a dict, "
             "such as {'logits': logits}."
         )
-    return {n: v.value() if isinstance(v, ReadOnlyVariable) else v for n, v in outputs.items()}
+    return {n: v.value() if isinstance(v, tf.Variable) else v for n, v in outputs.items()}
 
 
 def _metric(

@@ -16,7 +16,7 @@ import tensorflow as tf
 from trainer.base.graphs import ConfigProto, without_gpus
 from trainer.base.hashing import stable_seed
 from trainer.checkpoints import bundle
-from trainer.checkpoints.catalog import Catalog, bookkeeping
+from trainer.checkpoints.catalog import SLOTS_BEGAN, Catalog, bookkeeping
 from trainer.checkpoints.matching import Match
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
@@ -51,7 +51,10 @@ def _entries(
             value = warm.read(part) if warm and part not in fresh else fresh[part]
             value = session.run(value) if tf.is_tensor(value) else value
             yield part, np.asarray(value, part.tensor.dtype.as_numpy_dtype)
-    yield from bookkeeping(Position(), len(inventory.specs))
+    loaded = warm.sources if warm else {}
+    for name in loaded:
+        yield bundle.TensorInfo(SLOTS_BEGAN + name, (), tf.int64).whole(), np.array(0, np.int64)
+    yield from bookkeeping(Position(), len(inventory.specs) + len(loaded))
 
 
 def _first_value(part: bundle.Slice, initializer: Any, seed: int) -> tf.Tensor | np.ndarray:

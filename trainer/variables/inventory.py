@@ -11,7 +11,13 @@ from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
 from trainer.schema import Schema
 from trainer.variables import summaries
-from trainer.variables.building import BuiltModel, Initializer, Request, build_model
+from trainer.variables.building import (
+    BuiltModel,
+    Initializer,
+    Request,
+    build_model,
+    unknown_variable,
+)
 from trainer.variables.specs import Kind, VariableSpec
 from trainer.variables.uses import upstream, uses_of
 
@@ -61,7 +67,11 @@ class Inventory:
             specs = {name: self._classify(name, needed) for name in self._stand_ins}
             built = build(training=False)
             self.metric_names, needed = ["loss", *built.metrics], upstream(built.results())
-            specs |= {n: self._classify(n, needed) for n in self._stand_ins if n not in specs}
+            if later := {n: self._classify(n, needed) for n in self._stand_ins if n not in specs}:
+                specs |= later
+                # Those that are named after ops would be new each time.
+                for name in build(training=False).variables.keys() - specs.keys():
+                    raise unknown_variable(name)
         self.specs = list(specs.values())
         for pattern in freeze:
             if not any(pattern.search(name) for name in specs):

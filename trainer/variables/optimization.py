@@ -44,13 +44,11 @@ class Assignment:
 
     def slots_began(self, checkpoint: Checkpoint) -> dict[str, int]:
         """For training on from a checkpoint. Slots that it lacks begin at its step."""
-        began = {
-            name: checkpoint.slots_began.get(name, 0)
-            if all(f"{name}/{slot.name}" in checkpoint.tensors for slot in slots)
-            else checkpoint.position.step
-            for name, slots in self.slots.items()
-        }
-        return {name: step for name, step in began.items() if step}
+        began, step = dict(checkpoint.slots_began), checkpoint.position.step
+        for name, slots in self.slots.items():
+            if step and not all(f"{name}/{slot.name}" in checkpoint.tensors for slot in slots):
+                began[name] = step
+        return began
 
     def optimizations(self, slots_began: Mapping[str, int]) -> dict[str, Optimization]:
-        return {n: Optimization(o, slots_began.get(n, 0)) for n, o in self._optimizers.items()}
+        return {n: Optimization(o, slots_began.get(n)) for n, o in self._optimizers.items()}

@@ -9,6 +9,15 @@ from trainer.base import tf_private
 from trainer.errors import ConfigError
 
 
+class _Renamed:
+    def __init__(self, name: str, op: tf.Operation) -> None:
+        self.name = name
+        self._op = op
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._op, name)
+
+
 class ReadOnlyVariable(tf.Variable, tf_private.TensorLike):
     """A tensor that passes for a variable, as layers and feature columns require.
 
@@ -26,7 +35,7 @@ class ReadOnlyVariable(tf.Variable, tf_private.TensorLike):
     dtype = property(lambda self: self._tensor.dtype)
     device = property(lambda self: self._tensor.device)
     graph = property(lambda self: self._tensor.graph)
-    op = property(lambda self: self._tensor.op)
+    op = property(lambda self: _Renamed(self._own_name, self._tensor.op))
     constraint = None
 
     def __getattr__(self, name: str) -> object:
@@ -37,6 +46,10 @@ class ReadOnlyVariable(tf.Variable, tf_private.TensorLike):
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self._tensor, dtype)
+
+    def __tf_tracing_type__(self, context: object) -> object:
+        """A tf.function takes it as a tensor."""
+        return tf.TensorSpec(self.shape, self.dtype)
 
     def value(self) -> tf.Tensor:
         return self._tensor

@@ -28,7 +28,7 @@ class VariableSpec(TensorInfo):
 
 
 class Optimization(NamedTuple):
-    """What trains a variable, and the step at which that optimizer's slots for it began."""
+    """What trains a variable, and the step at which it took over any weights trained before."""
 
     optimizer: Optimizer
-    first_step: int = 0
+    first_step: int | None = None

@@ -70,7 +70,7 @@ class Snapshot:
 
 def _beginnings(store: Store) -> Iterator[bundle.Entry]:
     for group in store.groups:
-        if group.optimization and (step := group.optimization.first_step):
+        if group.optimization and (step := group.optimization.first_step) is not None:
             for member in group.members:
                 saved = bundle.TensorInfo(SLOTS_BEGAN + member.name, (), tf.int64)
                 yield saved.whole(), tf.constant(step, tf.int64)

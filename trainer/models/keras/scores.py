@@ -5,6 +5,7 @@ They equal those of the model's own `evaluate`, given the metrics as `weighted_m
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -46,6 +47,10 @@ class KerasScores:
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {None: loss}
         self._losses = {output: _get_loss(each) for output, each in given.items()}
         self._metrics = metrics
+        if not isinstance(loss_weights, Mapping | None):
+            raise ConfigError(
+                f"KerasModel.loss_weights is {loss_weights!r}. Give a dict by output."
+            )
         self._loss_weights = {
             name: checks.number(f"KerasModel.loss_weights[{name!r}]", weight)
             for name, weight in dict(loss_weights or {}).items()
@@ -83,7 +88,9 @@ class KerasScores:
                 results[f"{head.name}_loss"] = WeightedMetric(_mean_product, _losses(head))
             for given in self._metrics_of(head) if is_named or not index else ():
                 name, value = _metric(given, head)
-                results[f"{head.name}_{name}" if is_named else name] = value
+                stem = f"{head.name}_{name}" if is_named else name
+                names = (f"{stem}_{count}" if count else stem for count in itertools.count())
+                results[next(name for name in names if name not in results)] = value
         return results
 
     def _metrics_of(self, head: _Head) -> Sequence[KerasMetric]:

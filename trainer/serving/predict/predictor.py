@@ -49,6 +49,11 @@ class Predictor:
         self._signature = graph.signature_def[
             checks.choice("--signature", signature or RAW_SIGNATURE, names)
         ]
+        if not self._signature.inputs:
+            raise ConfigError(
+                f"The signature {signature} takes no features, so it has no row for each input "
+                "row. Call it from Python, with tf.saved_model.load."
+            )
         self.schema = self.schema.taking(self._signature.inputs)
         with self._session.graph.as_default(), on_host():
             self._serialized = v1.placeholder(tf.string, [None])
