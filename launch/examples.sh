@@ -13,7 +13,7 @@ data=/usr/share/datasets/fashion-mnist
 for format in kubernetes tfjob; do
     manifest --format=$format --image=registry.example.com/trainer:1 --tensorboard \
         --volume=fashion-mnist:/data:ro --gin.DATA_DIR=/data \
-        --resources=worker:cpu=4,memory=4Gi --resources=evaluator:cpu=1,memory=2Gi >$format.yaml
+        --resources=worker:cpu=4,memory=4Gi,disk=10Gi --resources=evaluator:cpu=1,memory=2Gi >$format.yaml
 done
 manifest --format=compose --tensorboard --volume=$data:/data:ro --gin.DATA_DIR=/data >compose.yaml
 manifest --format=slurm --resources=worker:cpu=1,memory=4Gi --gin.DATA_DIR=$data >slurm.sbatch

@@ -83,7 +83,7 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimitPerIndex: 26
+  backoffLimitPerIndex: 10000
   maxFailedIndexes: 0
   podFailurePolicy:
     rules:
@@ -139,18 +139,16 @@ spec:
         env:
         - name: TRAINER_MAX_RESTARTS
           value: '25'
-        - name: TRAINER_RESTARTS
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.annotations['batch.kubernetes.io/job-index-failure-count']
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests:
             cpu: '4'
             memory: 4096Mi
+            ephemeral-storage: 10240Mi
           limits:
             cpu: '4'
             memory: 4096Mi
+            ephemeral-storage: 10240Mi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -194,7 +192,7 @@ spec:
   completionMode: Indexed
   completions: 1
   parallelism: 1
-  backoffLimitPerIndex: 26
+  backoffLimitPerIndex: 10000
   maxFailedIndexes: 0
   podFailurePolicy:
     rules:
@@ -250,10 +248,6 @@ spec:
         env:
         - name: TRAINER_MAX_RESTARTS
           value: '25'
-        - name: TRAINER_RESTARTS
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.annotations['batch.kubernetes.io/job-index-failure-count']
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests:
@@ -305,7 +299,7 @@ spec:
   completionMode: Indexed
   completions: 1
   parallelism: 1
-  backoffLimitPerIndex: 26
+  backoffLimitPerIndex: 10000
   maxFailedIndexes: 0
   podFailurePolicy:
     rules:
@@ -361,10 +355,6 @@ spec:
         env:
         - name: TRAINER_MAX_RESTARTS
           value: '25'
-        - name: TRAINER_RESTARTS
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.annotations['batch.kubernetes.io/job-index-failure-count']
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests:

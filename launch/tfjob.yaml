@@ -109,9 +109,11 @@ spec:
               requests:
                 cpu: '4'
                 memory: 4096Mi
+                ephemeral-storage: 10240Mi
               limits:
                 cpu: '4'
                 memory: 4096Mi
+                ephemeral-storage: 10240Mi
             securityContext:
               allowPrivilegeEscalation: false
               capabilities:

@@ -1,5 +1,6 @@
 """A whole job in one process, from Python."""
 
+import contextlib
 import json
 import shutil
 import threading
@@ -13,6 +14,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainer
 from tests.support import jobs
 from tests.support.jobs import Rows, Witness
+from trainer.base.criterion import Criterion
+from trainer.checkpoints.catalog import Catalog
+from trainer.cluster.topology import Topology
+from trainer.evaluation.history import History
+from trainer.evaluation.scorer import Scores
+from trainer.run.directory import RunDir
+from trainer.updates.modes import choose
+from trainer.variables.specs import Kind, VariableSpec
 
 
 def test_both_loops_give_the_same_weights_and_leave_eager_mode_on(tmp_path):
@@ -238,3 +247,48 @@ def test_synthetic_input_reads_once(tmp_path):
     result = jobs.train(tmp_path, train_data=source, synthetic_input=True, max_steps=600)
     assert source.reads == 3  # for the schema, its check, and the one sample
     assert result.step == 600 and result.limited_by
+
+
+def test_a_stop_holds_until_the_goal_or_that_hook_changes(tmp_path):
+    def train(patience, *others):
+        hooks = [trainer.EarlyStopping("mae", patience, min_delta=99), *others]
+        return jobs.train(tmp_path, eval_data=jobs.Rows(), epochs=6, hooks=hooks).step
+
+    assert train(1) == train(1, trainer.Hook()) == 32
+    assert train(3) == 64
+    assert jobs.train(tmp_path, epochs=6).step == 96
+
+
+def test_a_failed_export_is_an_error_and_a_rerun_mends_it(tmp_path):
+    (tmp_path / "export").touch()
+    with pytest.raises(trainer.ConfigError, match=r"Cannot export.*done and saved"):
+        jobs.train(tmp_path, export=True)
+    assert not (tmp_path / "result.json").exists()
+    (tmp_path / "export").unlink()
+    assert jobs.train(tmp_path, export=True).steps_redone == 0
+    assert set(jobs.times_seen(tmp_path)) == {1} and list(tmp_path.glob("export/*/saved_model.pb"))
+
+
+def test_the_best_stays_when_a_better_step_has_been_pruned(tmp_path):
+    jobs.train(tmp_path, eval_data=jobs.Rows(), keep_best="mae")
+    catalog = Catalog(str(tmp_path), tf.compat.v1.ConfigProto())
+    History(RunDir(str(tmp_path)), catalog, Criterion("", "mae")).add(9, Scores({"mae": 0.0}))
+    assert catalog.choose("best").position.step == 16
+
+
+def test_a_value_that_its_type_cannot_hold_is_an_error(tmp_path):
+    def source(rows):
+        return trainer.ArraySource({"row": rows}, np.zeros(2))
+
+    data = {"train_data": source(np.int32([1, 7])), "eval_data": source(np.int64([1, 2**32 + 7]))}
+    with pytest.raises(trainer.DataError, match="holds 4294967303, which is no int32"):
+        jobs.train(tmp_path, model=jobs.Tally(), **data)
+
+
+@pytest.mark.parametrize(("mode", "ps", "remedy"), [("async", 1, "2 ps tasks"), ("sync", 2, None)])
+def test_dense_variables_that_no_message_could_hold_are_refused(mode, ps, remedy):
+    cluster = {"worker": ["a:1"], "ps": [f"b:{port + 1}" for port in range(ps)]}
+    chosen = choose(mode, Topology(cluster, trainer.TaskSpec("worker", 0)))
+    specs = [VariableSpec("huge", (550, 10**6), tf.float32, Kind.TRAINED, False)]
+    with pytest.raises(trainer.ConfigError, match=remedy) if remedy else contextlib.nullcontext():
+        chosen.check_fits(specs, None)

@@ -72,17 +72,20 @@ class Devices:
         devices._asks_for_gpu = self._asks_for_gpu or bool(own & _GPU_SETTINGS)
         return devices
 
-    def config_for(self, job: str, local_tasks: int) -> ConfigProto:
-        """The ConfigProto for a task of `job` that shares its machine's CPUs with others."""
+    def config_for(self, job: str, local_tasks: int, side_by_side: int = 1) -> ConfigProto:
+        """The ConfigProto for a task of `job` that shares its machine's CPUs with others.
+
+        By default it can run `side_by_side` ops at once, however few those CPUs are.
+        """
         get = self._settings.get
         config = tf.compat.v1.ConfigProto(
             allow_soft_placement=get("allow_soft_placement", True),
             log_device_placement=get("log_device_placement", False),
         )
         threads = max(available_cpus() // local_tasks, 1)
-        for kind in ("intra", "inter"):
+        for kind, default in (("intra", threads), ("inter", max(threads, side_by_side))):
             count = checks.whole(
-                f"Devices.{kind}_op_threads", get(f"{kind}_op_threads", threads), 0
+                f"Devices.{kind}_op_threads", get(f"{kind}_op_threads", default), 0
             )
             setattr(config, f"{kind}_op_parallelism_threads", count)
 

@@ -32,8 +32,20 @@ class PeerLost(TrainerError):
         return cls(f"{reason} Restart this task, and the job will go on.")
 
 
+class StorageOutage(TrainerError):
+    """The storage has failed for long, in a way that may pass."""
+
+    exit_code = 200
+
+
+class Replaced(TrainerError):
+    """Another process has taken this task's place."""
+
+    exit_code = 200
+
+
 class Stopped(TrainerError):
-    """A signal stopped this task, after it saved."""
+    """A signal stopped this task."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -50,6 +50,7 @@ class EarlyStopping(Hook):
     """Stops once `patience` evaluations in a row have not beaten the best by `min_delta`."""
 
     def __init__(self, metric: str = "loss", patience: int = 3, min_delta: float = 0.0) -> None:
+        self.metric = metric
         self.criterion = Criterion("EarlyStopping.metric", metric)
         self.patience = checks.whole("EarlyStopping.patience", patience)
         self.min_delta = checks.number("EarlyStopping.min_delta", min_delta)

@@ -98,7 +98,8 @@ class Schema:
             return dict(raw)
         from trainer.features.tensors import encode_tensors
 
-        return encode_tensors(self.table, raw)
+        encoded = encode_tensors(self.table, raw)
+        return {name: encoded[name] for name in self.features if name in encoded}
 
     def to_json(self) -> dict[str, Any]:
         return _to_json(self)

@@ -132,7 +132,10 @@ class Trainer:
             peer_timeout_secs=checks.number("Trainer.peer_timeout_secs", peer_timeout_secs, 1),
         )
         self._check_evaluation_has_data()
-        self.config = self._settings.devices.config_for(self.task.type, topology.local_tasks())
+        # The master saves what the ps tasks hold, even while one of its own ops takes long.
+        side_by_side = 2 if topology.is_master and topology.ps else 1
+        devices = self._settings.devices
+        self.config = devices.config_for(self.task.type, topology.local_tasks(), side_by_side)
         if self.task in topology.workers:
             if (self._settings.towers or 1) > 1:
                 self.config.device_count.setdefault("CPU", self._settings.towers)
@@ -151,12 +154,12 @@ class Trainer:
     def evaluate(self, checkpoint: str | int = "latest") -> dict[str, float]:
         """Scores a checkpoint ("latest", "best" or a step) on the whole evaluation set."""
         run_dir = RunDir(self.train_dir)
-        run_dir.require_record()
+        schema = run_dir.require_record().schema
         with quiet_tensorflow():
             tower = self.runner.claim_devices()[0]
             catalog = Catalog(run_dir.path, self.config)
             chosen = catalog.choose(checkpoint)
-            scorer = StandaloneScorer(self._settings, run_dir, catalog, tower)
+            scorer = StandaloneScorer(self._settings, schema, catalog, tower)
             try:
                 return {"step": chosen.position.step, **scorer.score(chosen, lambda: None).metrics}
             finally:

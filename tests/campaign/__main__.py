@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from tests.campaign.sites import Hosts, Launched
-from tests.campaign.trial import Shape, Trial, unbroken_weights
+from tests.campaign.trial import HARDSHIPS, Shape, Trial, unbroken_weights
 from tests.support import harness, netns
 
 RECOVERY_LIMIT_SECS = 10
@@ -28,14 +28,14 @@ SHAPES = [
 
 
 def plans():
-    """Every shape at each site and under each loop, for ever."""
+    """Every shape at each site, under each loop and with each hardship, for ever."""
     if reason := netns.available():
         print(f"No partitions, because {reason}.")
     for turn in itertools.count():
         for index, shape in enumerate(SHAPES):
-            on_hosts = turn % 2 and shape.mode and not reason
+            on_hosts = turn % 2 and not reason
             loop = ("monitored", "supervisor")[(turn // 2 + turn + index) % 2]
-            yield shape, Hosts if on_hosts else Launched, loop
+            yield shape, Hosts if on_hosts else Launched, loop, HARDSHIPS[(turn + index) % 5]
 
 
 def summary(faults, repeats):
@@ -53,23 +53,27 @@ def summary(faults, repeats):
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.campaign", description=__doc__)
-    parser.add_argument("--faults", type=int, default=110, help="inject at least this many")
+    parser.add_argument("--faults", type=int, default=300, help="inject at least this many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first job to run")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="campaign-"))
     faults, repeats, failed, unbroken = [], 0, 0, {}
-    for number, (shape, site, loop) in itertools.islice(enumerate(plans()), options.first, None):
+    for number, (shape, site, loop, hardship) in itertools.islice(
+        enumerate(plans()), options.first, None
+    ):
         if len(faults) >= options.faults:
             break
-        if shape.mode != "async" and shape not in unbroken:
-            unbroken[shape] = unbroken_weights(folder / f"unbroken-{shape}", shape)
-        began, verdict = time.monotonic(), "passed"
+        key = (shape, hardship == "large")
+        if shape.mode != "async" and key not in unbroken:
+            unbroken[key] = unbroken_weights(folder / f"unbroken-{number}", shape, hardship)
+        began = time.monotonic()
         with harness.Shell(folder / str(number)) as shell:
-            trial = Trial(shell, shape, site, loop, f"{options.seed}/{number}")
+            trial = Trial(shell, shape, site, loop, f"{options.seed}/{number}", hardship)
             try:
                 trial.run(8)
-                repeats += trial.check(unbroken.get(shape))
+                repeats += trial.check(unbroken.get(key))
+                verdict = f"passed, with at most {trial.at_stake:.1f} s unsaved"
             except AssertionError:
                 (shell.folder / "failure.txt").write_text(
                     f"{trial.faults}\n{traceback.format_exc()}"
@@ -77,7 +81,10 @@ def main():
                 failed, verdict = failed + 1, f"FAILED, see {shell.folder}"
         faults += trial.faults
         took = f"{len(trial.faults)} faults in {time.monotonic() - began:.0f} s"
-        print(f"Job {number}: {shape}, {site.__name__}, {loop}, {took}: {verdict}", flush=True)
+        job = f"{shape}, {site.__name__}, {loop}, hardship {hardship}"
+        print(f"Job {number}: {job}, {took}: {verdict}", flush=True)
+        if verdict.startswith("passed"):
+            shutil.rmtree(shell.folder)
     print(f"{len(faults)} faults; {failed} jobs failed.")
     if summary(faults, repeats) > RECOVERY_LIMIT_SECS or failed:
         sys.exit(1)

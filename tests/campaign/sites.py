@@ -26,11 +26,11 @@ class Launched:
 
 
 class Hosts:
-    kinds = ("cut", "cut", "cut", "kill", "term", "freeze")
+    kinds = ("cut", "cut", "replace", "kill", "term", "freeze")
 
     def __init__(self, shell, shape, flags):
         self._shell = shell
-        self.network = shell.enter_context(netns.Network(shape.tasks))
+        self.network = shell.enter_context(netns.Network([*shape.tasks, "spare"]))
         hosts = [[f"{t}:2222" for t in shape.tasks if t.startswith(job)] for job in ("w", "p")]
         roles = harness.cluster_flags(*hosts)
         roles["evaluator-0"] = ["--job=evaluator", *roles["worker-0"][1:]]
@@ -49,6 +49,13 @@ class Hosts:
                 self._start(task)
         return all(command.code == 0 for command in self._tasks.values())
 
+    def replace(self, task):
+        """Starts the task again on another machine. Returns the process that it was."""
+        earlier = self._tasks[task]
+        self.network.swap(task, "spare")
+        self._start(task)
+        return earlier
+
     def _start(self, task):
         self._tasks[task] = self._shell.start(*self._flags[task], host=self.network.name(task))
         self.seen.add(self._tasks[task].pid)
@@ -64,3 +71,4 @@ def send(pid, number):
 
 
 SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
+SIGNALS["replace"] = signal.SIGSTOP

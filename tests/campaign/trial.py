@@ -1,5 +1,6 @@
 """One job, the faults that it meets, and the checks on how it ends."""
 
+import contextlib
 import dataclasses
 import functools
 import random
@@ -9,13 +10,17 @@ import time
 import numpy as np
 
 from tests.campaign import sites
+from tests.campaign.exposure import Watcher
 from tests.support import harness, jobs
 
 ROWS, BATCH, EPOCHS = 1024, 16, 8
 STEPS = ROWS // BATCH * EPOCHS
 PEER_TIMEOUT_SECS = 3
 HANG_SECS = 90
-CHECKPOINT_STEPS = 40
+STEP_SECS, LONG_SECS = 0.02, 2.5
+# What else a job meets: faults oftener than checkpoints, long steps and evaluations, storage that
+# is slow, cached and failing, or a table of 200 MB. Every process's clock is skewed.
+HARDSHIPS = ("none", "frequent", "slow", "storage", "large")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,47 +58,54 @@ class Fault:
     recovery_secs: float | None = None
 
 
-def job_flags(shape, loop):
+def job_flags(shape, loop, hardship):
     bindings = {"Rows__count": ROWS, "Witness__rows": ROWS, "Witness__dropout": 0.25}
     bindings |= {"epochs": EPOCHS, "loop": loop, "mode": shape.mode}
     bindings |= {"train_data": f"@train/{shape.source}()", "eval_data": f"@{shape.source}()"}
-    if shape.weighted:
-        bindings["optimizer"] = "{'seen': @SGD(), '': @Adam()}"
-    elif shape.mode != "async":
-        bindings["optimizer"] = "@Adam()"
+    bindings |= {"model": "@Laden()", "Laden__megabytes": 200 * (hardship == "large")}
+    if shape.weighted or shape.mode != "async":
+        bindings["optimizer"] = "{'seen|big': @SGD(), '': @Adam()}"
     return jobs.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
 
 
-def unbroken_weights(folder, shape):
+def unbroken_weights(folder, shape, hardship="none"):
     """With no faults, no periodic checkpoints and no pauses."""
     with harness.Shell(folder) as shell:
         roles = [f"--workers={shape.workers}", f"--ps={shape.ps}"]
-        shell.run("launch", *roles, *job_flags(shape, "monitored"))
+        shell.run("launch", *roles, *job_flags(shape, "monitored", hardship))
         return jobs.weights(shell.train_dir)
 
 
 class Trial:
-    def __init__(self, shell, shape, site, loop, seed):
-        self._shell, self._shape = shell, shape
+    def __init__(self, shell, shape, site, loop, seed, hardship="none"):
+        self._shell, self._shape, self._hardship = shell, shape, hardship
+        self._checkpoint_secs = 5 if hardship == "frequent" else 1.5
         self._random = random.Random(seed)
         self._diary = shell.folder / "diary"
         self._diary.touch()
         self._limit = shell.folder / "limit"
         self._allow(0)
         # Reading is slowed, so that most faults meet a job that is taking steps.
-        secs = 0.008 / BATCH * shape.workers
+        secs = STEP_SECS / BATCH * shape.workers
         watched = jobs.flags(
             hooks="[@Diary()]",
             Diary__path=self._diary,
             Diary__limit=self._limit,
-            checkpoint_steps=CHECKPOINT_STEPS,
+            checkpoint_secs=self._checkpoint_secs,
             export=True,
         )
         slowed = [f"--gin.train/Rows.secs={secs}"]
-        self._site = site(shell, shape, [*job_flags(shape, loop), *watched[1:], *slowed])
+        if hardship == "slow":
+            long = jobs.flags(Laden__secs=LONG_SECS, Laden__folder=shell.folder, eval_steps=56)
+            slowed += long[1:]
+        if hardship == "storage":
+            shell.environment["UNTIDY_STORAGE"] = str(shell.train_dir)
+        shell.environment["UNTIDY_CLOCK"] = "random"
+        self._watcher = shell.enter_context(contextlib.closing(Watcher(shell.train_dir)))
+        self._site = site(shell, shape, [*job_flags(shape, loop, hardship), *watched[1:], *slowed])
         self.faults = []
 
-    def run(self, count):
+    def run(self, count, kinds=None):
         """Injects `count` faults, and waits for the job to finish by itself.
 
         The job is held back until each has come. Only one that is aimed at the shutdown may miss.
@@ -103,11 +115,13 @@ class Trial:
         stretch = STEPS * 7 // 8 // count
         for index, task in enumerate(victims[:count]):
             moment = choose.choice(["step", "step", "checkpoint", "recovery"])
-            if index in (0, count - 1) and choose.random() < 0.7:
+            if self._hardship == "slow":
+                moment = choose.choice(["long step", "long evaluation"][: 1 + bool(index)])
+            elif index in (0, count - 1) and choose.random() < 0.7:
                 moment = "shutdown" if index else "start-up"
             self._allow(2 * STEPS if moment == "shutdown" else (index + 1) * stretch)
-            self._await(moment, index * stretch + choose.randrange(5, stretch - CHECKPOINT_STEPS))
-            fault = Fault(choose.choice(self._site.kinds), task, moment)
+            moment = self._await(moment, index * stretch + choose.randrange(5, stretch // 3))
+            fault = Fault(choose.choice(kinds or self._site.kinds), task, moment)
             if moment == "shutdown":
                 self._inject(fault)
             else:
@@ -122,6 +136,13 @@ class Trial:
         result = self._shell.result()
         assert (result["examples"], result["metrics"]["examples"]) == (ROWS * EPOCHS, ROWS)
         assert list(self._shell.train_dir.glob("export/*/saved_model.pb"))
+        # Workers go on for a second after their master is lost, and the diary lags a little.
+        allowed = self._checkpoint_secs + self._watcher.longest_write + 0.3
+        allowed += self._shape.mode == "async"
+        self.at_stake = self._watcher.most_at_stake(self._entries(0))
+        assert 0 < self.at_stake <= allowed
+        assert not list(self._shell.train_dir.glob("damaged/*.index"))
+        assert np.abs(jobs.weights(self._shell.train_dir)["mean"]).max() < 1
         if unbroken:
             jobs.assert_same_weights(jobs.weights(self._shell.train_dir), unbroken)
             return 0
@@ -139,12 +160,21 @@ class Trial:
         elif moment == "shutdown":
             self._wait(lambda: any(entry[2] > STEPS - 5 for entry in self._entries()))
             self._pause(self._random.uniform(0, 0.5))
+        elif moment.startswith("long"):
+            # A killed process leaves its mark behind, and a step that is saved may not come again.
+            (mark := self._shell.folder / moment).unlink(missing_ok=True)
+            self._wait(lambda: mark.exists() or self._is_held())
+            return moment if mark.exists() else "step"
         else:
             since = self._allowed_at
             self._wait(lambda: self._has_reached(step, since))
             if moment == "checkpoint":
                 drafts = functools.partial(self._shell.train_dir.glob, ".saving-*")
-                self._wait(lambda: any(drafts()) or self._has_reached(self._allowed, since))
+                self._wait(lambda: any(drafts()) or self._is_held())
+        return moment
+
+    def _is_held(self):
+        return self._has_reached(self._allowed, self._allowed_at)
 
     def _allow(self, step):
         self._allowed, self._allowed_at = step, time.monotonic()
@@ -157,6 +187,7 @@ class Trial:
         """Whether the task was there to meet it."""
         site, pid = self._site, self._site.pid(fault.task)
         is_timed = isinstance(site, sites.Launched) and fault.task != "evaluator-0"
+        is_timed &= self._hardship in ("none", "frequent")
         # Shorter than the time-out, so that it passes unnoticed, or longer.
         secs = self._random.choice([0.3, 2]) * PEER_TIMEOUT_SECS
         if fault.kind == "cut" and harness.is_alive(pid):
@@ -168,10 +199,22 @@ class Trial:
         elif fault.kind == "freeze":
             self._pause(secs)
             sites.send(pid, signal.SIGCONT)
+        elif fault.kind == "replace":
+            self._wake_too_late(fault.task, site.replace(fault.task))
         elif fault.kind == "kill" and fault.moment in ("step", "checkpoint") and is_timed:
             fault.recovery_secs = self._time_recovery(fault.task, pid)
         self.faults.append(fault)
         return True
+
+    def _wake_too_late(self, task, earlier):
+        has_joined = self._shell.beat(task).get("pid") == earlier.pid
+        self._wait(lambda: self._shell.beat(task).get("pid") == self._site.pid(task))
+        self._pause(self._random.uniform(0, 3))
+        # One that had not yet joined would wake as a second job.
+        earlier.send(signal.SIGCONT if has_joined else signal.SIGKILL)
+        self._wait(lambda: earlier.code is not None)
+        harness.wait_until(lambda: earlier.code is not None, HANG_SECS, self._shell.logs)
+        assert earlier.code >= 128 or self._shell.result(), earlier.stderr
 
     def _time_recovery(self, task, old_pid):
         """Until the restarted worker has taken steps, or anyone has on the restarted ps."""
@@ -187,9 +230,11 @@ class Trial:
         self._wait(resumed)
         return resumed()
 
-    def _entries(self):
+    def _entries(self, latest=60):
         lines = self._diary.read_text().split("\n")[:-1]
-        return [(float(at), int(pid), int(step)) for at, pid, step in map(str.split, lines[-60:])]
+        return [
+            (float(at), int(pid), int(step)) for at, pid, step in map(str.split, lines[-latest:])
+        ]
 
     def _pause(self, secs):
         end = time.monotonic() + secs

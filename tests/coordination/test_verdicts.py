@@ -8,16 +8,21 @@ from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.heartbeat import Beat
 from trainer.coordination.verdicts import Verdicts
 from trainer.errors import ConfigError, TrainerError
+from trainer.hooks import EarlyStopping
 from trainer.run.directory import RunDir
+from trainer.run.ending import Ending
 from trainer.run.settings import Invocation
 
 CLUSTER = {"worker": ["localhost:1", "localhost:2", "localhost:3"]}
+HOOK = EarlyStopping()
 
 
 def task(folder, index=0, *, launch="", epochs=1, previous=None, **invocation):
     topology, environ = Topology(CLUSTER, TaskSpec("worker", index)), {"TRAINER_LAUNCH_ID": launch}
     started = Invocation(environ=environ, **invocation)
-    return Verdicts(topology, {"epochs": epochs}, RunDir(str(folder)), started, previous)
+    return Verdicts(
+        topology, Ending({"epochs": epochs}, [HOOK]), RunDir(str(folder)), started, previous
+    )
 
 
 @pytest.mark.parametrize("has_launch_ids", [False, True])
@@ -54,7 +59,7 @@ def test_a_finish_and_the_first_stop_hold_only_for_the_ending_that_they_had(tmp_
             verdicts.finish(step)
             finished = (epochs, step)
         else:
-            verdicts.request_stop(step)
+            verdicts.request_stop(HOOK, step)
             stopped = stopped if stopped[0] == epochs else (epochs, step)
 
 

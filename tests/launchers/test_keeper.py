@@ -13,9 +13,9 @@ from trainer.errors import TrainerError
 KEEP = "import sys; from trainer.launchers.keeper import keep; sys.exit(keep(sys.argv[1:]))"
 
 
-def keeper(script, limit="1"):
+def keeper(script, limit="1", tally="sh"):
     return subprocess.Popen(
-        [sys.executable, "-c", KEEP, "sh", "-c", script],
+        [sys.executable, "-c", KEEP, "sh", "-c", script, str(tally)],
         env=os.environ | {"TRAINER_MAX_RESTARTS": limit},
         stdout=subprocess.PIPE,
         text=True,
@@ -31,10 +31,11 @@ def keeper(script, limit="1"):
         ("[ $TRAINER_RESTARTS = 1 ] || exit 200", "0 1", 0),
         ("[ $TRAINER_RESTARTS = 1 ] || kill -TERM $$", "0 1", 0),
         ("kill -KILL $$", "0 1 2", 137),
+        ("rm $TRAINER_UNCOUNTED; echo >> $0; [ $(wc -l < $0) = 4 ] || exit 200", "0 0 0 0", 0),
     ],
 )
-def test_only_codes_from_128_are_retried(ending, starts, code):
-    with keeper(f"echo $TRAINER_RESTARTS; {ending}") as process:
+def test_only_codes_from_128_are_retried(tmp_path, ending, starts, code):
+    with keeper(f"echo $TRAINER_RESTARTS; {ending}", tally=tmp_path / "n") as process:
         assert (process.stdout.read().split(), process.wait()) == (starts.split(), code)
 
 

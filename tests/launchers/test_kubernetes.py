@@ -81,15 +81,11 @@ def test_a_real_error_fails_the_job_at_once(namespace, code):
     assert list(namespace.waiting_pods()) == ["job-ps-0"]
 
 
-def test_a_lost_peer_is_retried_within_a_limit_that_preemption_does_not_use_up(namespace):
-    namespace.apply(jobs("--max_restarts=1"))
-    counts = []
-    for code, preempted in [(143, True), (200, False), (2, True), (137, False), (200, False)]:
-        pod = namespace.pod("job-ps-0")
-        counts.append(kube.resolve(pod)[1]["TRAINER_RESTARTS"])
-        namespace.report_exit(pod, code, preempted)
-    assert counts == ["0", "0", "1", "1", "2"]
-    assert wait_until(namespace.outcomes) == {"job-ps": "MaxFailedIndexesExceeded"}
+def test_a_lost_peer_and_a_preemption_are_retried_until_the_task_itself_gives_up(namespace):
+    namespace.apply(jobs("--max_restarts=0"))
+    for code, preempted in [(143, True), (200, False), (2, True), (137, False), (1, False)]:
+        namespace.report_exit(namespace.pod("job-ps-0"), code, preempted)
+    assert wait_until(namespace.outcomes) == {"job-ps": "PodFailurePolicy"}
 
 
 def test_a_tfjobs_pods_and_other_objects_are_accepted(namespace):
@@ -181,6 +177,12 @@ def test_a_role_that_runs_out_of_restarts_ends_the_others(namespace, tmp_path):
     namespace.apply(jobs(f"--train_dir={tmp_path / 'run'}", "--workers=1", "--max_restarts=0"))
     names = dns_names(namespace, 2)
     namespace.report_exit(namespace.pod("job-ps-0"), 137)
+    # The heartbeat that the killed process left.
+    beats = tmp_path / "claims/trainer-runs" / str(tmp_path / "run").lstrip("/") / "state/tasks"
+    beats.mkdir(parents=True)
+    (beats / "ps-0.json").write_text('{"task": "ps-0", "state": "serving"}')
+    for folder in (beats, *beats.parents[:2]):
+        folder.chmod(0o777)
     with netns.Network(names, names) as network, launching.Engine(network, tmp_path) as engine:
         kubelet = Kubelet(namespace, engine, tmp_path / "claims")
         kubelet.run_until(lambda: len(namespace.outcomes()) == 2)

@@ -130,7 +130,7 @@ def test_a_job_trains_on_two_nodes_and_a_killed_task_is_restarted(slurm):
     tasks = processes_on(slurm.network, NODES[-1])
     next(task for task in tasks if task.info["cmdline"][1:3] == ["-m", "trainer"]).kill()
     assert slurm.outcome(job) == "COMPLETED", slurm.logs()
-    assert "exited with 137. Restart 1" in (slurm.folder / f"trainer-{job}.log").read_text()
+    assert "exited with 137. Restarting" in (slurm.folder / f"trainer-{job}.log").read_text()
     assert all(slurm.network.traffic(node)[0] > 10**7 for node in NODES)
     launching.assert_trained(run)
 

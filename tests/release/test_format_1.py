@@ -59,6 +59,14 @@ def test_a_table_run_and_its_export(shell):
     assert_continues(shell, "--gin.Trainer.epochs=5")
 
 
+def test_a_table_run_learns_its_files(shell):
+    unpack(shell, "table")
+    shell.run("--gin_file=run/config.gin")
+    header, *rows = (shell.folder / "table.csv").read_text().splitlines(keepends=True)
+    (shell.folder / "table.csv").write_text("".join([header, *reversed(rows)]))
+    assert "table.csv has changed" in shell.refused("--gin_file=run/config.gin")
+
+
 def test_a_keras_run(shell):
     unpack(shell, "keras")
     assert_continues(shell, "--gin.Trainer.max_steps=50")

@@ -15,22 +15,22 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 
 
 @pytest.mark.parametrize(
-    ("shape", "site", "loop"),
+    ("shape", "site", "loop", "hardship", "kinds"),
     [
-        (Shape(None), Launched, "supervisor"),
-        (Shape("async", 2, 2, weighted=True), Launched, "supervisor"),
-        (Shape("sync", 2, 1, weighted=True), Launched, "monitored"),
-        (Shape("allreduce", 2), Launched, "monitored"),
-        (Shape("async", 2, 1), Hosts, "monitored"),
+        (Shape(None), Launched, "supervisor", "frequent", ["kill"]),
+        (Shape("async", 2, 2, weighted=True), Launched, "supervisor", "storage", None),
+        (Shape("sync", 2, 1, weighted=True), Launched, "monitored", "none", None),
+        (Shape("allreduce", 2), Launched, "monitored", "none", None),
+        (Shape("async", 2, 1), Hosts, "monitored", "none", ["cut", "replace"]),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_a_short_campaign(shell, shape, site, loop):
+def test_a_short_campaign(shell, shape, site, loop, hardship, kinds):
     if site is Hosts and (reason := netns.available()):
         pytest.skip(reason)
     unbroken = shape.mode != "async" and unbroken_weights(shell.folder / "unbroken", shape)
-    trial = Trial(shell, shape, site, loop, seed=1)
-    trial.run(4)
+    trial = Trial(shell, shape, site, loop, 1, hardship)
+    trial.run(3, kinds)
     trial.check(unbroken)
 
 

@@ -149,3 +149,16 @@ def test_a_named_signature_takes_only_what_it_needs(shell):
     with pytest.raises(trainer.ConfigError, match="Did you mean 'town_id'"):
         jobs.train(shell.folder / "other", model=Towers(), train_data=source, export=True)
     assert not list(shell.folder.glob("other/model.*"))
+
+
+def test_a_line_that_is_too_deep_or_too_large_gets_an_error_and_the_next_an_answer(shell):
+    data = trainer.ArraySource({"row": np.int32([1, 7])}, np.zeros(2))
+    jobs.train(shell.train_dir, model=jobs.Tally(), train_data=data, export=True)
+    values = ["[" * 100_000 + "]" * 100_000, "[" * 500 + "]" * 500, 2**32 + 7, 1.5, 7]
+    (lines := shell.folder / "lines").write_text("".join(f'{{"row": {v}}}\n' for v in values))
+    answers = shell.run("predict", stdin=lines, code=2).stdout.splitlines()
+    assert [list(json.loads(answer)) for answer in answers] == [["error"]] * 4 + [["seen"]]
+    (shell.folder / "a.csv").write_text(f"row\n{2**32 + 7}\n")
+    records.write_records(shell.folder / "a.tfrecord", [records.example({"row": 2**32 + 7})])
+    for name in ("a.csv", "a.tfrecord"):
+        assert "no int32" in shell.refused("predict", f"--input={name}")

@@ -52,8 +52,10 @@ def _become(arguments, folder, stem, environment, host, stdin):
         os.dup2(os.open(stem + suffix, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     os.environ.update(environment)
     sys.path.append(str(ROOT))
+    from tests.support import untidy
     from trainer import cli
 
+    untidy.install(environment)
     cli.main(arguments)
 
 
@@ -110,13 +112,14 @@ class Shell(contextlib.ExitStack):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.train_dir = self.folder / "run"
+        self.environment = {"TRAINER_CACHE_DIR": str(self.folder / "cache")}
         self._numbers = itertools.count()
 
     def start(self, *arguments, env=None, host=None, stdin=None):
         arguments = [str(argument) for argument in arguments]
         if not any(argument.startswith("--train_dir") for argument in arguments):
             arguments.append(f"--train_dir={self.train_dir}")
-        environment = {"TRAINER_CACHE_DIR": str(self.folder / "cache"), **(env or {})}
+        environment = {**self.environment, **(env or {})}
         stem = self.folder / f"command-{next(self._numbers):02d}"
         command = Command(arguments, self.folder, stem, environment, host, stdin and str(stdin))
         self.callback(command.kill)

@@ -87,6 +87,56 @@ def _first(labels):
 
 
 @gin.configurable
+class Tally(trainer.Model):
+    """Only the table `seen`, for any source that has the feature `row`."""
+
+    def forward(self, features, context):
+        seen = v1.get_variable("seen", [256], initializer=v1.zeros_initializer())
+        return {"seen": tf.gather(seen, features["row"])}
+
+    def loss(self, outputs, labels):
+        return -outputs["seen"]
+
+
+@gin.configurable
+class Laden(Witness):
+    """With a moving mean, and a further table of `megabytes`.
+
+    Every `period`-th step and each evaluation take `secs`, and meanwhile leave a file in `folder`.
+    """
+
+    def __init__(self, megabytes=0, period=56, secs=0, folder=None):
+        super().__init__()
+        self._big_rows, self._period = max(megabytes * 10**6 // 32, 10), period
+        self._secs, self._folder = secs, folder
+
+    def forward(self, features, context):
+        big = v1.get_variable("big", [self._big_rows, 8], initializer=v1.zeros_initializer())
+        x = features["x"] + tf.gather(big, features["row"] * 104_729 % self._big_rows)[:, :4]
+        mean = v1.get_variable("mean", [4], initializer=v1.zeros_initializer(), trainable=False)
+        if context.training:
+            moved = mean.assign_sub(0.5 * (mean - tf.reduce_mean(features["x"], 0)))
+            v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, moved)
+        if context.training and self._secs:
+            x += tf.ensure_shape(tf.numpy_function(self._step, [context.step], tf.float32), [])
+        return super().forward({**features, "x": x}, context)
+
+    def metrics(self, outputs, labels):
+        slow = trainer.Metric(lambda _: self._dawdle("evaluation"), outputs["value"])
+        return {**super().metrics(outputs, labels), "slow": slow}
+
+    def _step(self, step):
+        return self._dawdle("step") if step % self._period == self._period // 2 else np.float32(0)
+
+    def _dawdle(self, what):
+        if self._secs:
+            (mark := Path(self._folder, f"long {what}")).touch()
+            time.sleep(self._secs)
+            mark.unlink(missing_ok=True)
+        return np.float32(0)
+
+
+@gin.configurable
 class SignedMean(trainer.Optimizer):
     """Follows the mean of the gradient's signs. On a gradient of 0 it gives NaN."""
 

@@ -27,6 +27,7 @@ class Counting:
 
     def open(self, step=0):
         self.session.run(self._reset)
+        self.ledger.claim(self.session)
         self.ledger.open(self.session, step)
 
     def commit(self, ticket, shards=SHARDS):

@@ -64,6 +64,7 @@ class Network:
             raise ValueError(f"Give at most 250 different hostnames, not {self.hosts}.")
         self._aliases = aliases or {}
         self._holders = {}
+        self._ports = {host: f"port{self._number(host)}" for host in self.hosts}
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -95,10 +96,17 @@ class Network:
 
     def cut(self, host):
         """Drops every packet to and from a host. Neither end is told."""
-        _batch(self._switch, "ip", [f"link set {self._port(host)} nomaster"])
+        _batch(self._switch, "ip", [f"link set {self._ports[host]} nomaster"])
 
     def heal(self, host):
-        _batch(self._switch, "ip", [f"link set {self._port(host)} master switch"])
+        _batch(self._switch, "ip", [f"link set {self._ports[host]} master switch"])
+
+    def swap(self, first, second):
+        """Gives each of two machines the other's address, as when a pod is replaced."""
+        for known in (self._holders, self._ports):
+            known[first], known[second] = known[second], known[first]
+        for host in (first, second):
+            self._configure(host)
 
     def shape(self, host, bits_per_second):
         """Limits a host's link to this rate in each direction."""
@@ -106,7 +114,7 @@ class Network:
         burst = max(int(bits_per_second / 8 / 500), 2**17)
         rule = f"root tbf rate {int(bits_per_second)}bit burst {burst} latency 100ms"
         _batch(self._holders[host], "tc", [f"qdisc replace dev eth0 {rule}"])
-        _batch(self._switch, "tc", [f"qdisc replace dev {self._port(host)} {rule}"])
+        _batch(self._switch, "tc", [f"qdisc replace dev {self._ports[host]} {rule}"])
 
     def traffic(self, host):
         """The bytes that a host has (sent, received) so far."""
@@ -115,9 +123,6 @@ class Network:
 
     def _number(self, host):
         return self.hosts.index(host) + 1
-
-    def _port(self, host):
-        return f"port{self._number(host)}"
 
     def _mac(self, host):
         return f"02:00:00:00:00:{self._number(host):02x}"
@@ -129,20 +134,24 @@ class Network:
     def _wire(self):
         commands = ["link add switch up type bridge"]
         for host, pid in self._holders.items():
-            peer = f"name eth0 address {self._mac(host)} netns {pid}"
-            commands.append(f"link add {self._port(host)} type veth peer {peer}")
-            commands.append(f"link set {self._port(host)} master switch up")
+            peer = f"name eth0 netns {pid}"
+            commands.append(f"link add {self._ports[host]} type veth peer {peer}")
+            commands.append(f"link set {self._ports[host]} master switch up")
         _batch(self._switch, "ip", commands)
-        for host, pid in self._holders.items():
-            commands = ["link set lo up", f"address add {self.address(host)}/24 dev eth0"]
-            commands.append("link set eth0 up")
-            # With fixed neighbours, no failed ARP request turns a cut into "no route to host".
-            commands += [
-                f"neighbour add {self.address(other)} lladdr {self._mac(other)} dev eth0"
-                for other in self.hosts
-                if other != host
-            ]
-            _batch(pid, "ip", commands)
+        for host in self.hosts:
+            self._configure(host)
+
+    def _configure(self, host):
+        commands = ["link set lo up", "address flush dev eth0"]
+        commands.append(f"link set eth0 address {self._mac(host)} up")
+        commands.append(f"address add {self.address(host)}/24 dev eth0")
+        # With fixed neighbours, no failed ARP request turns a cut into "no route to host".
+        commands += [
+            f"neighbour replace {self.address(other)} lladdr {self._mac(other)} dev eth0"
+            for other in self.hosts
+            if other != host
+        ]
+        _batch(self._holders[host], "ip", commands)
 
 
 @contextlib.contextmanager

@@ -1,29 +1,40 @@
-"""Every access to a run's directory, which is local or behind TensorFlow's file layer.
-
-Local paths do not import TensorFlow, so `status` and the launcher stay quick.
-"""
+"""Every access to a run's directory, whose storage may be slow, cached, or failing for a while."""
 
 import contextlib
 import dataclasses
+import errno
 import json
+import math
 import os
-import shutil
+import time
 import uuid
-from collections.abc import Iterator
-from types import ModuleType
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from trainer.errors import ConfigError
+from trainer.base import fence, file_systems
+from trainer.base.file_systems import is_local
+from trainer.errors import ConfigError, StorageOutage
 
-
-def is_local(path: str) -> bool:
-    return "://" not in path
+T = TypeVar("T")
+OUTAGE_SECS = 60.0
+# How long one host may go on seeing what another has since changed.
+STALE_SECS = 6.0
+_PASSING = {
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
+    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTDOWN),
+    *(errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
+}
+# How TensorFlow's messages name those, from a mount and from an object store.
+PASSING_WORDS = (*map(os.strerror, _PASSING), "retry attempts failed", "HTTP response code 5")
 
 
 def check_scheme(path: str) -> None:
     """Refuses a URL that TensorFlow has no file system for, without opening it."""
     if is_local(path):
         return
+    # By default a file's length is cached for 5 s, and the smallest read fetches 64 MiB.
+    os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
+    os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "4")
     import tensorflow as tf
 
     scheme = path.split("://")[0]
@@ -34,17 +45,31 @@ def check_scheme(path: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def file_layer() -> Iterator[ModuleType]:
-    """TensorFlow's file layer, raising the errors that local files would."""
-    import tensorflow as tf
+def pauses(secs: float) -> Iterator[None]:
+    """Yields at once, and then after ever longer sleeps, until `secs` have passed."""
+    deadline, pause = time.monotonic() + secs, 0.01
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.5)
+        yield
 
-    try:
-        yield tf.io.gfile
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(error.message) from error
-    except tf.errors.OpError as error:
-        raise OSError(error.message) from error
+
+def retried(path: str, action: Callable[[], T], *, is_there: bool = False) -> T:
+    """Outlasts passing errors. For a file that `is_there`, "not found" is one, for a short time."""
+    began = time.monotonic()
+    for _ in pauses(OUTAGE_SECS):
+        try:
+            return action()
+        except OSError as error:
+            is_cached = is_there and time.monotonic() - began < STALE_SECS
+            if error.errno not in _PASSING and not (is_cached and error.errno == errno.ENOENT):
+                raise
+            cause = error.strerror
+    raise StorageOutage(
+        f"{path} has been out of reach for {OUTAGE_SECS:g} s: {cause}. Restart this task when the "
+        "storage is back."
+    )
 
 
 @contextlib.contextmanager
@@ -54,83 +79,77 @@ def writing(train_dir: str) -> Iterator[None]:
     except OSError as error:
         raise ConfigError(
             f"Cannot write to {train_dir}: {error.strerror or error}. Give a --train_dir that is "
-            "a writable folder with free space."
+            "a writable folder with free space, in which files can be renamed."
         ) from None
 
 
+def status(path: str) -> file_systems.Status | None:
+    try:
+        return retried(path, lambda: file_systems.of(path).status(path))
+    except (OSError, ValueError):
+        return None
+
+
 def exists(path: str) -> bool:
-    if is_local(path):
-        return os.path.exists(path)
-    with file_layer() as gfile:
-        return bool(gfile.exists(path))
+    return status(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    found = status(path)
+    return found is not None and found.is_folder
+
+
+def age(*paths: str) -> float:
+    """The seconds since the oldest file was written, by the storage's clock: hosts' differ."""
+    probe = os.path.join(os.path.dirname(paths[0]), f".clock-{uuid.uuid4().hex[:8]}")
+    write_text(probe, "", durable=False)
+    now, found = status(probe), map(status, paths)
+    remove(probe)
+    return max((now.modified - then.modified for then in found if now and then), default=math.inf)
 
 
 def listdir(path: str) -> list[str]:
     """The sorted names in a folder; none when it is missing."""
     try:
-        if is_local(path):
-            return sorted(os.listdir(path))
-        with file_layer() as gfile:
-            return sorted(name.rstrip("/") for name in gfile.listdir(path))
+        return sorted(retried(path, lambda: file_systems.of(path).listdir(path)))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
 def makedirs(path: str) -> None:
-    if is_local(path):
-        os.makedirs(path, exist_ok=True)
-    else:
-        with file_layer() as gfile:
-            gfile.makedirs(path)
+    fence.passage(path)
+    retried(path, lambda: file_systems.of(path).makedirs(path))
 
 
-def read_bytes(path: str) -> bytes:
-    if is_local(path):
-        with open(path, "rb") as file:
-            return file.read()
-    with file_layer() as gfile, gfile.GFile(path, "rb") as file:
-        return bytes(file.read())
+def read_bytes(path: str, start: int = 0, size: int = -1) -> bytes:
+    return retried(path, lambda: file_systems.of(path).read(path, start, size))
 
 
-def read_json(path: str) -> Any:
-    """The file's value, or None when it is missing or garbled."""
-    try:
-        return json.loads(read_bytes(path))
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
+def read_json(path: str, *, patient: bool = True) -> Any:
+    """The file's value, or None when it is missing or garbled.
+
+    A cached length cuts a file short, so a `patient` read gives that time to pass.
+    """
+    for _ in pauses(STALE_SECS * patient):
+        try:
+            return json.loads(read_bytes(path))
+        except (FileNotFoundError, NotADirectoryError):
+            break
+        except ValueError:
+            pass
+    return None
 
 
 def write_text(path: str, text: str, *, durable: bool = True) -> None:
     """Makes the file appear whole or not at all. A durable file also survives a power cut."""
-    folder, name = os.path.split(path)
-    if not is_local(path):
-        # An object store shows an object only once its upload is complete.
-        with file_layer() as gfile:
-            gfile.makedirs(folder)
-            with gfile.GFile(path, "wb") as file:
-                file.write(text.encode())
-        return
-    makedirs(folder or ".")
-    temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        with open(temporary, "w", encoding="utf-8") as file:
-            file.write(text)
-        if durable:
-            sync(temporary)
-        os.replace(temporary, path)
-    except BaseException:
-        remove(temporary)
-        raise
+    files, folder = file_systems.of(path), os.path.dirname(path) or "."
 
+    def write() -> None:
+        scratch = fence.passage(path) or folder
+        files.makedirs(folder)
+        files.write(path, text.encode(), scratch, durable)
 
-@contextlib.contextmanager
-def open_for_writing(path: str) -> Iterator[BinaryIO]:
-    if is_local(path):
-        with open(path, "wb") as file:
-            yield file
-    else:
-        with file_layer() as gfile, gfile.GFile(path, "wb") as file:
-            yield file
+    retried(path, write)
 
 
 def write_json(path: str, value: object, *, durable: bool = True) -> None:
@@ -141,8 +160,8 @@ def write_json(path: str, value: object, *, durable: bool = True) -> None:
 class JsonFile:
     path: str
 
-    def read(self) -> Any:
-        return read_json(self.path)
+    def read(self, *, patient: bool = True) -> Any:
+        return read_json(self.path, patient=patient)
 
     def write(self, value: object, *, durable: bool = True) -> None:
         write_json(self.path, value, durable=durable)
@@ -152,50 +171,34 @@ class JsonFile:
 
 
 def sync(path: str) -> None:
-    """Waits until a local file is on the disk."""
-    if is_local(path):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    retried(path, lambda: file_systems.of(path).sync(path), is_there=True)
 
 
 def rename(source: str, target: str) -> None:
-    """Moves a file or a folder. On an object store a folder moves one file at a time."""
-    if is_local(source):
-        os.replace(source, target)
-        return
-    with file_layer() as gfile:
-        if not gfile.isdir(source):
-            gfile.rename(source, target, overwrite=True)
-            return
-        gfile.makedirs(target)
-    for name in listdir(source):
-        rename(os.path.join(source, name), os.path.join(target, name))
-    remove(source)
+    """Moves a file or a folder, in a way that survives a power cut."""
+    fence.passage(target)
+    try:
+        retried(source, lambda: file_systems.of(source).rename(source, target))
+    except FileNotFoundError:
+        # An attempt may have worked, and only its answer been lost.
+        if not exists(target):
+            raise
+    sync(os.path.dirname(target) or ".")
 
 
 def copy(source: str, target: str) -> None:
     """Copies a file that will never change, by a hard link where the file system has them."""
-    if is_local(source) and is_local(target):
-        remove(target)
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copyfile(source, target)
-        return
-    with file_layer() as gfile:
-        gfile.copy(source, target, overwrite=True)
+    fence.passage(target)
+    retried(source, lambda: file_systems.of(source).copy(source, target))
 
 
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
+    files, doomed = file_systems.of(path), path
+    if scratch := fence.passage(path):
+        doomed = os.path.join(scratch, uuid.uuid4().hex)
+        with contextlib.suppress(FileNotFoundError):
+            retried(path, lambda: files.rename(path, doomed))
     with contextlib.suppress(FileNotFoundError):
-        if not is_local(path):
-            with file_layer() as gfile:
-                (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
-        elif os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
-            os.remove(path)
+        retried(path, lambda: files.remove(doomed))

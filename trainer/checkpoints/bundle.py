@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer.base import file_systems, links, storage
 from trainer.base.graphs import ConfigProto, Session, without_gpus
 from trainer.errors import ConfigError
 
@@ -20,13 +21,7 @@ DRAFT_PREFIX = ".saving-"
 SLICE_BYTES = 64 << 20
 # A slice that starts on a multiple of this shares memory with the tensor that it is cut from.
 ALIGNMENT = 32
-# A full disk, a file past its size limit, and no permission.
-_STORAGE_ERRORS = (
-    OSError,
-    tf.errors.ResourceExhaustedError,
-    tf.errors.OutOfRangeError,
-    tf.errors.PermissionDeniedError,
-)
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +81,18 @@ class Slice(NamedTuple):
 Entry = tuple[Slice, tf.Tensor | np.ndarray]
 
 
+def number(name: str, value: int | Sequence[int]) -> Entry:
+    array = np.array(value, np.int64)
+    return TensorInfo(name, array.shape, tf.int64).whole(), array
+
+
 class Reader:
     """Any checkpoint, TensorFlow 1's included. Reading a tensor checks its checksum."""
 
     def __init__(self, prefix: str, config: ConfigProto) -> None:
         self.prefix = prefix
         self._config = config
-        self._reader = v1.train.NewCheckpointReader(prefix)
+        self._reader = v1.train.NewCheckpointReader(links.plain_prefix(prefix))
         dtypes = self._reader.get_variable_to_dtype_map()
         self.tensors = {
             name: TensorInfo(name, tuple(shape), dtypes[name])
@@ -106,7 +106,22 @@ class Reader:
         if part.is_whole:
             return self.get(part.tensor.name)
         with _side_session(self._config) as session:
-            return np.asarray(session.run(restore(self.prefix, [part])[0]))
+            return np.asarray(session.run(restore(links.plain_prefix(self.prefix), [part])[0]))
+
+
+def on_files(folder: str, action: Callable[[], T]) -> T:
+    """Runs ops that open files in a folder as `storage` would: errors are retried, or OSErrors."""
+
+    def attempt() -> T:
+        try:
+            return action()
+        except tf.errors.OpError as error:
+            cause = file_systems.as_os_error(error)
+            if not any(name in str(cause.strerror) for name in (folder, links.FOLDER)):
+                raise
+            raise cause from None
+
+    return storage.retried(folder, attempt, is_there=True)
 
 
 def restore(prefix: tf.Tensor | str, parts: Sequence[Slice]) -> list[tf.Tensor]:
@@ -121,57 +136,73 @@ def save(prefix: tf.Tensor | str, entries: Sequence[Entry]) -> tf.Operation:
     return tf.raw_ops.SaveV2(prefix=prefix, tensors=list(values), **_addresses(parts))
 
 
+class Draft:
+    """A hidden folder in `parent` for the parts of one checkpoint."""
+
+    def __init__(self, parent: str) -> None:
+        self._parent = parent
+        self._name = DRAFT_PREFIX + uuid.uuid4().hex[:8]
+        self.folder = os.path.join(parent, self._name)
+        # Listing the folder would not do: what a ps has written may not show here yet.
+        self._parts: list[str] = []
+
+    def new_part(self) -> str:
+        """A prefix to save at."""
+        self._parts.append(f"part-{len(self._parts):05d}")
+        return self._prefixes()[-1]
+
+    def write(self, entries: Iterable[Entry], config: ConfigProto) -> None:
+        """Writes arrays, holding few of them at a time."""
+        held: list[Entry] = []
+        for entry in entries:
+            held.append(entry)
+            if sum(value.nbytes for _, value in held) > SLICE_BYTES // 2:
+                self._write_part(held, config)
+                held = []
+        if held:
+            self._write_part(held, config)
+
+    def merge(self, stem: str, config: ConfigProto) -> None:
+        """Joins the parts in `parent`. The index, which makes a checkpoint real, appears last."""
+        for part, suffix in itertools.product(self._parts, (".index", ".data-00000-of-00001")):
+            storage.sync(os.path.join(self.folder, part + suffix))
+        merged = os.path.join(links.plain(self._parent), self._name, stem)
+        with _side_session(config) as session:
+            merge = tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=self._prefixes(),
+                destination_prefix=merged,
+                delete_old_dirs=False,
+            )
+            on_files(self._parent, lambda: session.run(merge))
+        storage.sync(os.path.join(self.folder, f"{stem}.index"))
+        for name in storage.listdir(self.folder):
+            if name.startswith(stem):
+                storage.rename(os.path.join(self.folder, name), os.path.join(self._parent, name))
+
+    def _prefixes(self) -> list[str]:
+        return [os.path.join(links.plain(self._parent), self._name, part) for part in self._parts]
+
+    def _write_part(self, held: Sequence[Entry], config: ConfigProto) -> None:
+        with _side_session(config) as session:
+            feed = {v1.placeholder(part.tensor.dtype): value for part, value in held}
+            saving = save(self.new_part(), list(zip((p for p, _ in held), feed, strict=True)))
+            on_files(self._parent, lambda: session.run(saving, feed))
+
+
 @contextlib.contextmanager
-def draft(parent: str) -> Iterator[str]:
-    """A hidden folder for the parts of one checkpoint."""
-    folder = os.path.join(parent, DRAFT_PREFIX + uuid.uuid4().hex[:8])
+def draft(parent: str) -> Iterator[Draft]:
+    made = Draft(parent)
     try:
-        storage.makedirs(folder)
-        yield folder
-    except _STORAGE_ERRORS as error:
-        cause = getattr(error, "message", str(error)).split("[[")[0].strip().splitlines()[-1]
+        storage.makedirs(made.folder)
+        yield made
+    except OSError as error:
         raise ConfigError(
-            f"A checkpoint could not be written in {parent}: {cause}. "
+            f"A checkpoint could not be written in {parent}: {error.strerror or error}. "
             "Free some space or fix the permissions, then run again to resume from the last one."
         ) from None
     finally:
         with contextlib.suppress(OSError):
-            storage.remove(folder)
-
-
-def write_parts(folder: str, entries: Iterable[Entry], config: ConfigProto) -> None:
-    """Writes arrays into a draft, holding few of them at a time."""
-
-    def write(held: Sequence[Entry]) -> None:
-        prefix = os.path.join(folder, f"part-{len(storage.listdir(folder)):05d}")
-        with _side_session(config) as session:
-            feed = {v1.placeholder(part.tensor.dtype): value for part, value in held}
-            parts = (part for part, _ in held)
-            session.run(save(prefix, list(zip(parts, feed, strict=True))), feed)
-
-    held: list[Entry] = []
-    for entry in entries:
-        held.append(entry)
-        if sum(value.nbytes for _, value in held) > SLICE_BYTES // 2:
-            write(held)
-            held = []
-    if held:
-        write(held)
-
-
-def merge(folder: str, prefix: str, config: ConfigProto) -> None:
-    """Joins a draft's parts. The index, which makes a checkpoint real, appears last."""
-    names = storage.listdir(folder)
-    for name in names:
-        storage.sync(os.path.join(folder, name))
-    parts = [os.path.join(folder, n.removesuffix(".index")) for n in names if n.endswith(".index")]
-    with _side_session(config) as session:
-        session.run(
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
-            )
-        )
-    storage.sync(prefix + ".index")
+            storage.remove(made.folder)
 
 
 def _addresses(parts: Sequence[Slice]) -> dict[str, list[str]]:

@@ -1,19 +1,21 @@
 """Which checkpoints a folder has, and which of them can be trusted."""
 
 import dataclasses
+import errno
+import itertools
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from trainer.base import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import TensorInfo
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, TrainerError
 from trainer.pipeline.plan import Position
 
 _log = logging.getLogger(__name__)
@@ -23,14 +25,18 @@ _FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
 _STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "trainer/tensors")
 # Followed by a variable's name: the step at which its slots began, on weights trained before.
 SLOTS_BEGAN = "trainer/slots_began/"
+_SECOND_LOOK_SECS = 2.0
+
+
+class Damaged(ConfigError):
+    """A checkpoint's files could be read, and were found wrong or incomplete."""
 
 
 def bookkeeping(position: Position, variables: int) -> list[bundle.Entry]:
     """The trainer's own entries in a checkpoint that has `variables` other tensors."""
     places = [position.frontier, *(edge for gap in position.gaps for edge in gap)]
-    values = [np.array(v, np.int64) for v in (position.step, places, variables + len(BOOKKEEPING))]
-    named = zip(BOOKKEEPING, values, strict=True)
-    return [(TensorInfo(name, value.shape, tf.int64).whole(), value) for name, value in named]
+    values: tuple[int | list[int], ...] = (position.step, places, variables + len(BOOKKEEPING))
+    return list(map(bundle.number, BOOKKEEPING, values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +72,6 @@ class Checkpoint:
         return is_own or name.rpartition("/")[0] in self.tensors
 
 
-def _damage(prefix: str, error: Exception) -> str:
-    cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]
-    return f"{prefix} is damaged or incomplete ({cause[0]})"
-
-
 class Catalog:
     """The files are the truth. The `checkpoint` file is written for other tools, and never read."""
 
@@ -78,7 +79,8 @@ class Catalog:
         self.folder = folder
         self.config = config
         self._verified: dict[int, Checkpoint] = {}
-        self._warned: set[str] = set()
+        self._damaged: dict[int, Damaged] = {}
+        self._warned: set[int] = set()
 
     def prefix(self, step: int) -> str:
         return os.path.join(self.folder, f"model.ckpt-{step}")
@@ -87,6 +89,11 @@ class Catalog:
         """The steps of the checkpoints that were completed, oldest first."""
         return sorted(step for step, kind, _ in self._files() if kind == "index")
 
+    def age(self, step: int) -> float:
+        """The seconds since the first of a checkpoint's files was written."""
+        paths = [os.path.join(self.folder, name) for name in self.files(step)]
+        return storage.age(*paths) if paths else math.inf
+
     def files(self, step: int) -> list[str]:
         """The names of a checkpoint's files, the index last."""
         return [name for found, _, name in self._files() if found == step]
@@ -94,6 +101,44 @@ class Catalog:
     def open(self, step: int, *, verify: bool = True) -> Checkpoint:
         if step in self._verified:
             return self._verified[step]
+        try:
+            return self._read(step, verify)
+        except TrainerError:
+            raise
+        except Exception:  # Whatever the cause, TensorFlow's reader may raise anything.
+            self._read_plainly(step)
+        # The files can be read, so an error that comes again and again is in their contents.
+        for _ in storage.pauses(_SECOND_LOOK_SECS):
+            try:
+                return storage.retried(self.folder, lambda: self._read(step, verify))
+            except TrainerError:
+                raise
+            except Exception as error:
+                cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]
+        raise Damaged(f"{self.prefix(step)} is damaged or incomplete ({cause[0]}).")
+
+    def _read_plainly(self, step: int) -> None:
+        for path in (os.path.join(self.folder, name) for name in self.files(step)):
+            try:
+                for start in itertools.count(0, bundle.SLICE_BYTES):
+                    if not storage.read_bytes(path, start, bundle.SLICE_BYTES):
+                        break
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise ConfigError(
+                    f"Cannot read {path}: {error.strerror or error}. Let this user read it."
+                ) from None
+
+    def _read(self, step: int, verify: bool) -> Checkpoint:
+        try:
+            return self._parse(step, verify)
+        except tf.errors.OpError as error:
+            if any(words in error.message for words in storage.PASSING_WORDS):
+                raise OSError(errno.EIO, error.message) from None
+            raise
+
+    def _parse(self, step: int, verify: bool) -> Checkpoint:
         reader = bundle.Reader(self.prefix(step), self.config)
         if reader.get(_COUNT) != len(reader.tensors) or reader.get(_STEP) != step:
             raise ValueError("its index does not match its contents")
@@ -116,22 +161,24 @@ class Catalog:
 
     def require_newest(self) -> Checkpoint:
         """The newest checkpoint that reads whole."""
-        problems = []
         for step in sorted({step for step, _, _ in self._files()}, reverse=True):
+            if step in self._damaged:
+                continue
             try:
                 checkpoint = self.open(step)
-            except Exception as error:  # A damaged file raises anything, IndexError included.
-                problems.append(_damage(self.prefix(step), error))
+            except Damaged as error:
+                self._damaged[step] = error
                 continue
             if not step and max(self.steps()):
                 # Going back from a completed checkpoint to the first values is a fresh start.
                 break
-            for problem in set(problems) - self._warned:
-                _log.warning("%s. Using the checkpoint of step %d.", problem, step)
-            self._warned.update(problems)
+            for later in self._damaged.keys() - self._warned:
+                _log.warning("%s Using the checkpoint of step %d.", self._damaged[later], step)
+            self._warned.update(self._damaged)
             return checkpoint
+        problems = " ".join(map(str, self._damaged.values())) or "All are gone."
         raise ConfigError(
-            f"{self.folder} has no usable checkpoint: {'; '.join(problems) or 'all are gone'}. "
+            f"{self.folder} has no usable checkpoint. {problems} "
             "Restore the files from a backup, or start over with --start_new_model."
         )
 
@@ -153,29 +200,30 @@ class Catalog:
             )
         try:
             return catalog.open(int(which))
-        except Exception as error:
-            raise ConfigError(
-                f"{_damage(catalog.prefix(int(which)), error)}. Use another."
-            ) from None
+        except Damaged as error:
+            raise ConfigError(f"{error} Use another.") from None
 
-    def roll_back_to(self, step: int) -> None:
-        """Sets aside the damaged checkpoints after `step`, and clears abandoned drafts."""
+    def tidy(self) -> None:
+        """Sets aside the checkpoints that were found damaged, and clears abandoned drafts."""
         for found, _, name in self._files():
-            if found > step:
+            if found in self._damaged:
                 storage.makedirs(os.path.join(self.folder, "damaged"))
                 storage.rename(
                     os.path.join(self.folder, name), os.path.join(self.folder, "damaged", name)
                 )
+        self._damaged, self._warned = {}, set()
         for name in storage.listdir(self.folder):
             if name.startswith(bundle.DRAFT_PREFIX):
                 storage.remove(os.path.join(self.folder, name))
         self.announce(self.steps())
 
-    def publish(self, draft: str, step: int, keep: int, spare: Collection[int] = ()) -> None:
+    def publish(
+        self, draft: bundle.Draft, step: int, keep: int, spare: Collection[int] = ()
+    ) -> None:
         """Makes a draft the newest checkpoint, then prunes all but `keep` and those to `spare`."""
-        bundle.merge(draft, self.prefix(step), self.config)
+        draft.merge(os.path.basename(self.prefix(step)), self.config)
         steps = [found for found in self.steps() if found or not step]
-        self.prune([found for found in steps if found in steps[-keep:] or found in spare])
+        self.prune([found for found in steps if found in (*steps[-keep:], *spare, step)])
 
     def prune(self, kept: Sequence[int]) -> None:
         self.announce(kept)

@@ -1,6 +1,5 @@
 """Finds a model's variables in the checkpoint that a warm start names."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer.base import links, storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.bundle import Reader, Slice, TensorInfo
 from trainer.errors import ConfigError, suggestion
@@ -18,56 +17,68 @@ _log = logging.getLogger(__name__)
 _OBJECT_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
-@dataclasses.dataclass(frozen=True)
 class Match:
-    """`sources` has the checkpoint's tensor for each of the model's variables that it supplies."""
+    """`sources` has the checkpoint's tensor for each of the model's variables that it supplies.
 
-    reader: Reader
-    sources: Mapping[str, TensorInfo]
+    `rows` has, for a variable whose rows are to be rearranged, the checkpoint's row for each.
+    """
 
-    def read(self, part: Slice) -> np.ndarray:
-        return self.reader.read(Slice(self.sources[part.tensor.name], part.rows))
-
-
-def match(start: WarmStart, specs: Sequence[TensorInfo], config: ConfigProto) -> Match:
-    """Logs what is loaded, and what is fresh."""
-    reader = _open(start.checkpoint, config)
-    saved = {name.removesuffix(_OBJECT_SUFFIX): t for name, t in reader.tensors.items()}
-    names = [spec.name for spec in specs]
-    for key in start.name_map:
-        if not any(_covers(key, name) for name in names):
-            raise ConfigError(
-                f"WarmStart.name_map has the key {key!r}, which is none of the model's "
-                f"variables, {names}." + suggestion(key, names)
-            )
-    sources, report = {}, []
-    for spec in specs:
-        source = _source_name(start.name_map, spec.name).removesuffix(_OBJECT_SUFFIX)
-        wanted = any(p.search(spec.name) for p in start.include)
-        if not wanted or any(p.search(spec.name) for p in start.exclude):
-            report.append(f"fresh   {spec.name} (left out)")
-        elif source not in saved:
-            if spec.name in start.name_map:
+    def __init__(self, start: WarmStart, names: Sequence[str], config: ConfigProto) -> None:
+        self.reader = reader = _open(start.checkpoint, config)
+        self.sources: dict[str, TensorInfo] = {}
+        self.rows: dict[str, np.ndarray] = {}
+        self._report: list[str] = []
+        saved = {name.removesuffix(_OBJECT_SUFFIX): t for name, t in reader.tensors.items()}
+        for key in start.name_map:
+            if not any(_covers(key, name) for name in names):
+                raise ConfigError(
+                    f"WarmStart.name_map has the key {key!r}, which is none of the model's "
+                    f"variables, {names}." + suggestion(key, names)
+                )
+        for name in names:
+            source = _source_name(start.name_map, name).removesuffix(_OBJECT_SUFFIX)
+            wanted = any(p.search(name) for p in start.include)
+            if not wanted or any(p.search(name) for p in start.exclude):
+                self._report.append(f"fresh   {name} (left out)")
+            elif source in saved:
+                self.sources[name] = saved[source]
+                self._report.append(f"loaded  {name}" + f" (from {source})" * (source != name))
+            elif name in start.name_map:
                 raise ConfigError(
                     f"WarmStart.name_map names {source!r}, which {reader.prefix} lacks."
                     + suggestion(source, saved)
                 )
-            report.append(f"fresh   {spec.name} (the checkpoint has no {source})")
-        elif saved[source].shape != spec.shape:
+            else:
+                self._report.append(f"fresh   {name} (the checkpoint has no {source})")
+        if not self.sources:
             raise ConfigError(
-                f"Variable {spec.name!r} has shape {spec.shape}, but {source!r} in "
-                f"{reader.prefix} has {saved[source].shape}. Add it to WarmStart.exclude."
+                f"{reader.prefix} supplies none of the model's variables, {names}. It has "
+                f"{sorted(saved)}. Correct WarmStart.include, or give a WarmStart.name_map."
             )
-        else:
-            sources[spec.name] = saved[source]
-            report.append(f"loaded  {spec.name}" + f" (from {source})" * (source != spec.name))
-    if not sources:
-        raise ConfigError(
-            f"{reader.prefix} supplies none of the model's variables, {names}. It has "
-            f"{sorted(saved)}. Correct WarmStart.include, or give a WarmStart.name_map."
-        )
-    _log.info("Warm start from %s:\n  %s", reader.prefix, "\n  ".join(report))
-    return Match(reader, sources)
+
+    def confirm(self, specs: Sequence[TensorInfo]) -> None:
+        """Checks the shapes, and logs what is loaded and what is fresh."""
+        for spec in (spec for spec in specs if spec.name in self.sources):
+            source, shape = self.sources[spec.name], spec.shape
+            if spec.name in self.rows:
+                shape = (int(self.rows[spec.name].max()) + 1, *shape[1:])
+            if source.shape != shape:
+                raise ConfigError(
+                    f"Variable {spec.name!r} has shape {spec.shape}, but {source.name!r} in "
+                    f"{self.reader.prefix} has {source.shape}. Add it to WarmStart.exclude."
+                )
+        _log.info("Warm start from %s:\n  %s", self.reader.prefix, "\n  ".join(self._report))
+
+    def read(self, part: Slice) -> np.ndarray:
+        source = self.sources[part.tensor.name]
+        if part.tensor.name not in self.rows:
+            return self.reader.read(Slice(source, part.rows))
+        wanted = self.rows[part.tensor.name][part.rows.start : part.rows.stop]
+        values = np.empty(part.shape, source.dtype.as_numpy_dtype)
+        for held in source.slices():
+            if (inside := (wanted >= held.rows.start) & (wanted < held.rows.stop)).any():
+                values[inside] = self.reader.read(held)[wanted[inside] - held.rows.start]
+        return values
 
 
 def _covers(key: str, name: str) -> bool:
@@ -85,8 +96,13 @@ def _open(path: str, config: ConfigProto) -> Reader:
         for prefix in (path.removesuffix(".index"), os.path.join(path, "variables/variables")):
             if storage.exists(prefix + ".index"):
                 return Reader(prefix, config)
-        in_folder = storage.listdir(path) and tf.train.latest_checkpoint(path)
-        return Reader(in_folder or path, config)
+        state = storage.listdir(path) and tf.train.get_checkpoint_state(links.plain(path))
+        if not state:
+            return Reader(path, config)
+        # A folder that was moved may still name its checkpoint by the old path.
+        name = os.path.basename(named := state.model_checkpoint_path)
+        is_here = storage.exists(os.path.join(path, f"{name}.index"))
+        return Reader(os.path.join(path, name) if is_here else named, config)
     except Exception as error:  # A damaged file raises anything.
         raise ConfigError(
             f"WarmStart.checkpoint, {path}, is unreadable: {getattr(error, 'message', error)}. "

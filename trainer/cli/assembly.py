@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from trainer.base import storage
+from trainer.base import memory, storage
 from trainer.base.quiet import import_tensorflow
 from trainer.cli import flags
 from trainer.cluster.discovery import discover
@@ -74,6 +74,7 @@ def _text_of(run_dir: RunDir) -> ConfigText:
 
 
 def _start_tensorflow() -> None:
+    memory.limit_arenas()
     import_tensorflow()
     from trainer.cluster import gpus
 

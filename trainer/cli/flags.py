@@ -33,7 +33,7 @@ GIN_BINDINGS = flags.DEFINE_multi_string(
 WORKERS = flags.DEFINE_integer("workers", 1, "Training tasks, the master included.", lower_bound=1)
 PS = flags.DEFINE_integer("ps", None, "Parameter servers. Default: 1, or 0 under allreduce.", 0)
 EVALUATOR = flags.DEFINE_bool("evaluator", False, "Adds a task that evaluates checkpoints.")
-MAX_RESTARTS = flags.DEFINE_integer("max_restarts", 25, "How often a task may restart.", 0)
+MAX_RESTARTS = flags.DEFINE_integer("max_restarts", 25, "Restarts of a task without progress.", 0)
 CHECKPOINT = flags.DEFINE_string("checkpoint", "latest", "Which one: latest, best or a step.")
 
 GIN = (GIN_FILES, GIN_BINDINGS)

@@ -19,7 +19,7 @@ FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", _FORMATS, "The platform 
 IMAGE = absl_flags.DEFINE_string("image", "trainer", "The container image that every task runs.")
 NAME = absl_flags.DEFINE_string("name", "trainer", "The job's name on the platform.")
 RESOURCES = absl_flags.DEFINE_multi_string(
-    "resources", [], "What each task of a role gets, like worker:cpu=4,memory=8Gi,gpu=1."
+    "resources", [], "What each task of a role gets, like worker:cpu=4,memory=8Gi,disk=100Gi,gpu=1."
 )
 VOLUMES = absl_flags.DEFINE_multi_string(
     "volume", [], "A claim, volume or folder for every task to mount, as SOURCE:/PATH[:ro]."
@@ -48,6 +48,8 @@ def run() -> None:
     text = importlib.import_module(f"trainer.launchers.{FORMAT.value}").render(deployment)
     if FORMAT.value == "slurm" and IMAGE.present:
         _log.warning("The Slurm script runs the Python on its PATH, and does not use --image.")
+    if FORMAT.value == "compose" and any(each.disk_mib for each in deployment.resources.values()):
+        _log.warning("Compose cannot reserve disk. Its containers share the engine's.")
     if FORMAT.value in ("kubernetes", "tfjob") and not IMAGE.present:
         _log.warning("Give --image, naming an image that the cluster's nodes can pull.")
     sys.stdout.buffer.write(text.encode())

@@ -2,22 +2,20 @@
 
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer.base import mounts, storage
 from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.matching import match
 from trainer.cluster import server
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.generation import Generation
 from trainer.loop.session_hooks import SessionHooks
 from trainer.pipeline.plan import Plan, Position
-from trainer.roles.preparation import check_ahead, open_job
+from trainer.roles.preparation import check_ahead, new_job, resume_job
 from trainer.roles.task import TaskRunner
 from trainer.run.job import Job
 from trainer.updates.modes import OneProcess
@@ -40,8 +38,12 @@ def inspect(
     _check_writable(run_dir.path)
     record = None if starts_over else run_dir.record()
     with quiet_tensorflow():
-        job = open_job(Topology(None, TaskSpec("worker")), settings, towers, record)
-        check_ahead(job)
+        alone = Topology(None, TaskSpec("worker"))
+        if record:
+            job = resume_job(alone, settings, towers, record)
+        else:
+            job, _ = new_job(alone, settings, towers, config)
+        check_ahead(job, runner.mode)
         job.source.read(np.arange(min(job.rows, settings.batch_size)))
         held_out = "no" if settings.eval_data is None else f"{len(settings.eval_data):,}"
         yield "data", f"{job.rows:,} training rows, {held_out} evaluation rows"
@@ -54,8 +56,6 @@ def inspect(
             checkpoint = Catalog(run_dir.path, config).require_newest()
             checkpoint.check_fits(job.inventory.specs)
             position = checkpoint.position
-        elif settings.warm_start:
-            match(settings.warm_start, job.inventory.specs, config)
     plan = Plan(position, job.rows, settings.batch_size, settings.goal)
     yield "storage", f"{run_dir.path} is writable; steps {position.step:,} to {plan.last_step:,}"
 
@@ -84,7 +84,5 @@ def _check_writable(path: str) -> None:
     folder = path
     while storage.is_local(folder) and not os.path.lexists(folder):
         folder = os.path.dirname(folder)
-    probe = os.path.join(folder, f".check-{uuid.uuid4().hex[:8]}")
     with storage.writing(path):
-        storage.write_text(probe, "", durable=False)
-        storage.remove(probe)
+        mounts.check(folder)

@@ -2,11 +2,12 @@
 
 import time
 
+from trainer.base import storage
 from trainer.cli import flags
 from trainer.coordination.heartbeat import Beat, period_secs, read_beats
 from trainer.errors import ConfigError
 from trainer.result import describe_metrics
-from trainer.run.directory import RunDir
+from trainer.run.directory import RunDir, StateFolder
 from trainer.run.failure import Failure
 from trainer.run.progress import Progress
 
@@ -25,7 +26,7 @@ def run() -> None:
     beats = read_beats(run_dir)
     if not beats:
         raise ConfigError(f"{run_dir.path} has no record of any task. Run the job first.")
-    newest = max(beats, key=lambda beat: (beat.is_master, beat.time))
+    newest = max(beats, key=lambda beat: (beat.is_master, _written(run_dir, beat)))
     beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
     alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
     print(f"{run_dir.path}: {_verdict(run_dir, bool(alive))}")
@@ -45,7 +46,7 @@ def run() -> None:
     for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
         name = beat.task + " (master)" * beat.is_master
         step = "" if beat.step is None else f"{beat.step:,}"
-        health = _health(beat, beat.task in alive)
+        health = _health(run_dir, beat, beat.task in alive)
         print(f"{name:<22}{beat.pid:>8}{step:>12}{beat.restarts:>10}  {health}")
 
 
@@ -58,7 +59,17 @@ def _verdict(run_dir: RunDir, is_running: bool) -> str:
     return f"failed in {failure.task}: {failure.message}" if failure else "stopped"
 
 
-def _health(beat: Beat, is_alive: bool) -> str:
+def _written(run_dir: RunDir, beat: Beat) -> float:
+    found = storage.status(run_dir.entry(StateFolder.TASKS, beat.task).path)
+    return found.modified if found else 0.0
+
+
+def _health(run_dir: RunDir, beat: Beat, is_alive: bool) -> str:
     if beat.code is not None:
         return f"exited with {beat.code}"
-    return beat.state if is_alive else f"silent for {max(time.time() - beat.time, 0):,.0f} s"
+    if is_alive:
+        return beat.state
+    try:
+        return f"silent for {storage.age(run_dir.entry(StateFolder.TASKS, beat.task).path):,.0f} s"
+    except OSError:
+        return "silent"

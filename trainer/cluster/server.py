@@ -16,6 +16,9 @@ _log = logging.getLogger(__name__)
 # Servers drop a client that pings more often than every five minutes, so heartbeats detect
 # frozen peers instead. The time-out still drops a connection whose data goes unacknowledged.
 _GRPC_OPTIONS = "grpc.keepalive_time_ms=360000,grpc.keepalive_timeout_ms=10000"
+_OPTIONS_VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
+# Unless it is 0, gRPC sends calls between tasks to any http_proxy.
+_PROXY_OPTION = "grpc.enable_http_proxy"
 # A server cannot be stopped, so a second run in this process uses the first one's.
 _SERVERS: dict[str, tf.distribute.Server] = {}
 
@@ -27,7 +30,9 @@ def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> str:
     if key not in _SERVERS:
         host, port = split_address(topology.addresses[task])
         check_port(topology)
-        os.environ.setdefault("TF_GRPC_DEFAULT_OPTIONS", _GRPC_OPTIONS)
+        options = os.environ.get(_OPTIONS_VARIABLE, _GRPC_OPTIONS)
+        if _PROXY_OPTION not in options:
+            os.environ[_OPTIONS_VARIABLE] = f"{options},{_PROXY_OPTION}=0".lstrip(",")
         try:
             server = tf.distribute.Server(
                 tf.train.ClusterSpec(topology.jobs()),

@@ -19,7 +19,8 @@ class Generation:
     members: Mapping[str, str]
     checkpoint_step: int
     fingerprint: str
-    # For each variable whose optimizer slots began after step 0: that step.
+    layout: str = ""
+    # For each variable whose optimizer slots began on trained weights: at which step.
     slots_began: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def publish(self, run_dir: RunDir) -> None:

@@ -12,7 +12,9 @@ import time
 from typing import Any
 
 from trainer.base import storage
+from trainer.errors import TrainerError
 from trainer.run.directory import RunDir, StateFolder
+from trainer.run.progress import Stall
 
 _FINAL_CODES = (0, 1, 2, 130)
 
@@ -44,13 +46,17 @@ class Beat:
     pid: int = 0
     train_dir: str = ""
     patience: float = 0.0  # the seconds of silence after which it counts as lost
+    has_lock: bool = True
     restarts: int = 0
+    stall: Stall = Stall()  # noqa: RUF009
     time: float = 0.0
     state: TaskState = TaskState.STARTING
     step: int | None = None
     serving: bool = False
-    prepared: bool = False  # the master has checked or written the run's record
+    record: str = ""  # the digest of the run's record, once the master has checked or written it
+    unsaved: bool = False  # the master would save what the ps tasks hold before it left
     generation: int = 0  # the one it is training in
+    trained: int = 0  # the one in which it reached `step`
     opened: int = 0  # the last one that the master has made ready to join
     abandoned: int = 0  # the last one it gave up on
     leaving: bool = False  # it has been told to stop, and waits for the master to save
@@ -63,15 +69,12 @@ class Beat:
 
 
 def read_beat(run_dir: RunDir, task: object) -> Beat | None:
-    try:
-        saved = run_dir.entry(StateFolder.TASKS, task).read()
-    except OSError:
-        # NFS fails a read that races with the file's replacement.
-        return None
+    saved = run_dir.entry(StateFolder.TASKS, task).read(patient=False)
     if not saved:
         return None
     known = {f.name: saved[f.name] for f in dataclasses.fields(Beat) if f.name in saved}
-    return dataclasses.replace(Beat(**known), state=TaskState(saved["state"]))
+    known |= {"state": TaskState(saved["state"]), "stall": Stall(*saved.get("stall", ()))}
+    return Beat(**known)
 
 
 def read_beats(run_dir: RunDir) -> list[Beat]:
@@ -110,8 +113,8 @@ class Heartbeat:
             self._changed.wait(period_secs(self._run_dir))
             self._changed.clear()
             ended = self.beat.code is not None
-            # A full disk is reported by the checkpoint that meets it.
-            with contextlib.suppress(OSError):
+            # A full disk is reported by the checkpoint that meets it, and a loss by the next tick.
+            with contextlib.suppress(OSError, TrainerError):
                 self._write()
 
     def _write(self) -> None:

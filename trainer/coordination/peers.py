@@ -80,6 +80,9 @@ class Peers:
                     self._heard[task] = time.monotonic()
                 self._beats[task] = beat
 
+    def was_heard(self, task: TaskSpec) -> bool:
+        return task in self._heard
+
     def beat(self, task: TaskSpec) -> Beat | None:
         """The heartbeat of a task that is alive and in reach."""
         return None if self.problem(task) else self._beats[task]

@@ -6,12 +6,11 @@ import os
 import signal
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from trainer.base import storage
-from trainer.cluster.restarts import check_restarts
+from trainer.base import mounts, storage
+from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination import claim
 from trainer.coordination.cancellable import CancellableThread, Interrupted
@@ -23,10 +22,12 @@ from trainer.coordination.heartbeat import (
     read_beat,
     read_beats,
 )
+from trainer.coordination.ownership import Ownership
 from trainer.coordination.peers import Peers
 from trainer.coordination.verdicts import Verdicts
 from trainer.errors import PeerLost, Stopped, TrainerError
 from trainer.run.directory import RunDir
+from trainer.run.progress import Stall
 from trainer.run.settings import Invocation, Settings
 
 T = TypeVar("T")
@@ -36,7 +37,8 @@ _FIRST_NOTICE_SECS = 2.0
 _NOTICE_SECS = 10.0
 # How long a peer may take to get ready while it is alive, as when it decodes a large data set.
 _BUSY_PEER_SECS = 6 * 3600.0
-_STOP_SECS = 8.0
+# How long a task that was told to stop waits for a step to end. The platform may cut that short.
+STEP_SECS = 50.0
 _STOP_WHILE_SAVING_SECS = 600.0
 
 
@@ -60,26 +62,29 @@ class TaskPresence:
         self.invocation = invocation
         self.signal = 0
         self._signalled = 0.0
+        self.is_hurried = False  # by a second SIGINT
+        self._name = "master" if topology.is_master else str(topology.task)
+        self.ownership = Ownership(run_dir, self._name)
         self._tick_secs = period_secs(run_dir) * 0.4
 
     @contextlib.contextmanager
     def present(self, probed: Sequence[TaskSpec], followed: Sequence[TaskSpec]) -> Iterator[None]:
         """Joins the job. An error that a restart would not cure is passed on to every task."""
         topology = self.topology
-        name = "master" if topology.is_master else str(topology.task)
-        with self._catching_signals(), claim.lock(self.run_dir, name) as locked:
-            with storage.writing(self.run_dir.path):
-                self._enter(locked)
+        with self._catching_signals(), self._entered():
             patience = self.settings.peer_timeout_secs
             self.peers = Peers(topology, self.run_dir, patience, probed, followed)
             code = 0
             try:
-                check_restarts(self.invocation.environ, topology.task)
+                restarts = self.heartbeat.beat.stall.restarts
+                check_restarts(self.invocation.environ, topology.task, restarts)
                 yield
             except Finished:
                 pass
             except BaseException as error:
                 code = getattr(error, "exit_code", 1)
+                # Losing the directory makes all sorts of things fail.
+                self.ownership.check()
                 if code < 128:
                     own = isinstance(error, TrainerError)
                     self.verdicts.fail(code, str(error) if own else repr(error))
@@ -90,6 +95,9 @@ class TaskPresence:
 
     def tick(self) -> None:
         """Reads the news. Raises when the job has failed or, off the master, finished."""
+        self.ownership.check()
+        if self.signal and not self.heartbeat.beat.leaving:
+            self.heartbeat.announce(leaving=True)
         if not self.topology.is_master and self.verdicts.finished_step() is not None:
             raise Finished
         self.verdicts.check_failure()
@@ -143,56 +151,87 @@ class TaskPresence:
         finally:
             work.cancel()
 
-    def may_linger(self, saving: bool) -> bool:
-        """Whether there is still time, after a signal, to wait for a last checkpoint."""
-        limit = _STOP_WHILE_SAVING_SECS if saving else _STOP_SECS
+    def may_linger(self, saving: bool, step_secs: float = STEP_SECS) -> bool:
+        """Whether there is still time, since this task began to leave, to wait for a checkpoint."""
+        self._signalled = self._signalled or time.monotonic()
+        limit = _STOP_WHILE_SAVING_SECS if saving else step_secs
         return time.monotonic() - self._signalled < limit
 
     def master_needs_me(self) -> bool:
-        """After a signal: asks the master to save, and says whether to stay for that."""
-        if not self.heartbeat.beat.leaving:
-            self.heartbeat.announce(leaving=True)
+        """Says whether a task that is leaving should stay until the master has saved."""
         master = self.peers.beat(self.topology.master)
-        return bool(master and master.generation) and self.may_linger(
-            saving=master is not None and master.state == TaskState.SAVING
-        )
+        is_ps = self.topology.task.type == "ps"
+        if not (master and (master.generation or (is_ps and master.unsaved))):
+            return False
+        return self.may_linger(saving=master.state == TaskState.SAVING)
+
+    def watch_peers(self) -> None:
+        """As `pause`, for a task that is leaving anyway and has no use for a verdict."""
+        time.sleep(self._tick_secs)
+        self.ownership.check()
+        self.peers.refresh()
 
     def stopped(self, detail: str = "") -> Stopped:
         name = signal.Signals(self.signal).name
         return Stopped(f"Stopped by {name}{detail}. Run the same command to resume.", self.signal)
 
-    def _enter(self, locked: bool) -> None:
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
         topology, run_dir = self.topology, self.run_dir
         run_dir.check_format()
-        task = str(topology.task)
-        rivals = [
-            beat
-            for beat in read_beats(run_dir)
-            if (beat.task == task and not locked)
-            or not (beat.task.startswith("evaluator") or topology.shares_job(beat.cluster))
-        ]
-        claim.refuse_if_alive(run_dir, rivals)
-        previous = read_beat(run_dir, task)
+        restarts = MAX_RESTARTS_VARIABLE in self.invocation.environ
+        patience = self.settings.peer_timeout_secs
+        holder = claim.Holder(run_dir, self._name, patience, topology.identity, restarts)
+
+        def outwait() -> bool:
+            if self.signal:
+                raise self.stopped()
+            return holder.is_lost()
+
+        with claim.lock(run_dir, self._name, outwait) as locked:
+            rivals = [
+                beat
+                for beat in read_beats(run_dir)
+                if (beat.task == str(topology.task) and not (locked and beat.has_lock))
+                or not (beat.task.startswith("evaluator") or topology.shares_job(beat.cluster))
+            ]
+            claim.refuse_if_alive(run_dir, rivals)
+            with self.ownership.taken():
+                with storage.writing(run_dir.path):
+                    if topology.is_master:
+                        mounts.check(run_dir.path)
+                    self.heartbeat = Heartbeat(run_dir, self._first_beat(locked))
+                yield
+
+    def _first_beat(self, locked: bool) -> Beat:
+        topology, run_dir = self.topology, self.run_dir
+        previous = read_beat(run_dir, topology.task)
         self.verdicts = Verdicts(topology, self.settings.ending, run_dir, self.invocation, previous)
-        counted = previous and not self.verdicts.starts_over
-        first = Beat(
-            task=task,
+        restarts, stall = 0, Stall()
+        if previous and not self.verdicts.starts_over:
+            restarts = previous.restarts + (not previous.ended_for_good)
+            if previous.code == 128 + signal.SIGTERM:
+                stall = previous.stall
+            elif not previous.ended_for_good:
+                stall = previous.stall.after_restart(run_dir)
+        return Beat(
+            task=str(topology.task),
             cluster=topology.identity,
             is_master=topology.is_master,
-            incarnation=uuid.uuid4().hex,
+            incarnation=self.ownership.incarnation,
             pid=os.getpid(),
             train_dir=run_dir.path,
             patience=self.settings.peer_timeout_secs,
-            restarts=previous.restarts + (not previous.ended_for_good)
-            if previous and counted
-            else 0,
+            has_lock=locked,
+            restarts=restarts,
+            stall=stall,
         )
-        self.heartbeat = Heartbeat(run_dir, first)
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         def catch(number: int, frame: object) -> None:
             if self.signal == number == signal.SIGINT and time.monotonic() - self._signalled > 1:
+                self.is_hurried = True
                 raise Stopped("Stopped by a second SIGINT, without waiting to save.", number)
             if not self.signal:
                 self.signal, self._signalled = number, time.monotonic()

@@ -2,16 +2,20 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainer.base import storage
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import Topology
 from trainer.coordination.heartbeat import Beat
 from trainer.errors import ConfigError, TrainerError
 from trainer.run.directory import RunDir, StateFile
+from trainer.run.ending import Ending
 from trainer.run.failure import Failure
 from trainer.run.settings import Invocation
+
+_CLOCK_GRAIN_SECS = 1.0
 
 
 class Verdicts:
@@ -20,7 +24,7 @@ class Verdicts:
     def __init__(
         self,
         topology: Topology,
-        ending: Mapping[str, object],
+        ending: Ending,
         run_dir: RunDir,
         invocation: Invocation,
         previous: Beat | None,
@@ -36,8 +40,10 @@ class Verdicts:
             self._launch or not (previous and previous.ended_for_good)
         )
         self.starts_over = invocation.start_new_model and not restarted
-        self._old_finish = run_dir.state(StateFile.FINISHED).read() if self.starts_over else None
+        self._old_finish = run_dir.state(StateFile.FINISHED).read()
+        self._old_stop = run_dir.state(StateFile.STOPPING).read()
         self._old_failure = Failure.read(run_dir)
+        self._is_current: dict[Failure, bool] = {}
         self._relayed = False
 
     def record_start_over(self) -> None:
@@ -45,18 +51,25 @@ class Verdicts:
 
     def finished_step(self) -> int | None:
         notice = self._run_dir.state(StateFile.FINISHED).read()
-        return None if notice == self._old_finish else self._step_of(notice)
+        if notice == self._old_finish:
+            return None if self.starts_over else self._step_of(notice)
+        return self._step_of(notice, is_new=True)
 
     def finish(self, step: int) -> None:
-        self._run_dir.state(StateFile.FINISHED).write(self._notice(step))
+        stop = self._run_dir.state(StateFile.STOPPING).read()
+        hooks = [] if self.stop_step() is None else stop["ending"]["hooks"]
+        self._run_dir.state(StateFile.FINISHED).write(self._notice(step, hooks))
 
     def stop_step(self) -> int | None:
-        return self._step_of(self._run_dir.state(StateFile.STOPPING).read())
+        notice = self._run_dir.state(StateFile.STOPPING).read()
+        return self._step_of(notice, is_new=notice != self._old_stop)
 
-    def request_stop(self, step: int) -> None:
+    def request_stop(self, hook: object, step: int) -> None:
         """The step is kept, so that a run that rolls back still trains that far."""
         if self.stop_step() is None:
-            self._run_dir.state(StateFile.STOPPING).write(self._notice(step))
+            self._run_dir.state(StateFile.STOPPING).write(
+                self._notice(step, [self._ending.describe(hook)])
+            )
 
     def fail(self, code: int, message: str) -> None:
         if self._relayed or self._current_failure():
@@ -69,7 +82,7 @@ class Verdicts:
             message=message,
             time=time.time(),
         )
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, TrainerError):
             failure.write(self._run_dir)
 
     def check_failure(self) -> None:
@@ -92,15 +105,26 @@ class Verdicts:
             return None
         if self._launch:
             return notice if notice.launch == self._launch else None
-        return notice if notice != self._old_failure or notice.time > self._started else None
+        if notice not in self._is_current:
+            # It may be from while this process loaded, or an old one that a cache had hidden.
+            margin = -_CLOCK_GRAIN_SECS if notice == self._old_failure else _CLOCK_GRAIN_SECS
+            age = storage.age(self._run_dir.state(StateFile.FAILURE).path)
+            self._is_current[notice] = age < time.time() - self._started + margin
+        return notice if self._is_current[notice] else None
 
     def _relay(self, notice: Failure, context: str) -> TrainerError:
         self._relayed = True
         kind = ConfigError if notice.code == ConfigError.exit_code else TrainerError
         return kind(f"{context}{notice.task} failed: {notice.message}")
 
-    def _notice(self, step: int) -> dict[str, object]:
-        return {"ending": self._ending, "step": step, "time": time.time()}
+    def _notice(self, step: int, hooks: Sequence[str]) -> dict[str, object]:
+        return {"ending": {**self._ending.goal, "hooks": hooks}, "step": step, "time": time.time()}
 
-    def _step_of(self, notice: Mapping[str, Any] | None) -> int | None:
-        return notice["step"] if notice and notice["ending"] == self._ending else None
+    def _step_of(self, notice: Mapping[str, Any] | None, *, is_new: bool = False) -> int | None:
+        """One that `is_new` is from this job, even if it names a hook that this task lacks."""
+        if not notice:
+            return None
+        goal = dict(notice["ending"])
+        hooks = goal.pop("hooks")
+        holds = goal == self._ending.goal and (is_new or self._ending.has(hooks))
+        return notice["step"] if holds else None

@@ -1,5 +1,6 @@
 """A run's evaluations so far, and its best checkpoint."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -7,11 +8,13 @@ from typing import Any
 
 from trainer.base import storage
 from trainer.base.criterion import Criterion
-from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.catalog import Catalog, Damaged
 from trainer.evaluation.scorer import Scores
 from trainer.result import metrics_from_json, metrics_to_json
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.events import Events
+
+_log = logging.getLogger(__name__)
 
 
 class History:
@@ -58,8 +61,15 @@ class History:
         if criterion.score(metrics_from_json(record["metrics"])) <= to_beat:
             return
         storage.makedirs(best.folder)
-        for name in self._catalog.files(step):
-            storage.copy(self._run_dir.join(name), os.path.join(best.folder, name))
+        try:
+            for name in self._catalog.files(step):
+                storage.copy(self._run_dir.join(name), os.path.join(best.folder, name))
+            best.open(step)
+        except (FileNotFoundError, Damaged):
+            _log.warning("Step %d scored best, but its checkpoint is gone, so best/ stays.", step)
+            best.remove_files(lambda found: not saved or found != saved["step"])
+            return
+        storage.sync(best.folder)
         # This file says which checkpoint is the best, so a kill at any point leaves a whole one.
         storage.write_json(path, record)
         best.prune([step])

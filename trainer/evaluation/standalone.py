@@ -3,23 +3,20 @@
 import logging
 from collections.abc import Callable
 
-import tensorflow as tf
-
-from trainer.checkpoints.catalog import Catalog, Checkpoint
+from trainer.checkpoints.catalog import Catalog, Checkpoint, Damaged
 from trainer.errors import ConfigError
 from trainer.evaluation.scorer import Scorer, Scores
-from trainer.run.directory import RunDir
 from trainer.run.settings import Settings
+from trainer.schema import Schema
 from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 
 
 class StandaloneScorer:
-    def __init__(self, settings: Settings, run_dir: RunDir, catalog: Catalog, tower: str) -> None:
+    def __init__(self, settings: Settings, schema: Schema, catalog: Catalog, tower: str) -> None:
         if settings.eval_data is None:
             raise ConfigError("There is nothing to evaluate on. Set Trainer.eval_data.")
-        schema = run_dir.require_record().schema
         self._catalog = catalog
         self._inventory = Inventory(settings.model, schema, settings.seed)
         self._scorer = Scorer(settings, schema, self._inventory, catalog.config, tower)
@@ -32,26 +29,12 @@ class StandaloneScorer:
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
         """None for a checkpoint that is damaged, or that the master has pruned meanwhile."""
         try:
-            checkpoint = self._catalog.open(step, verify=False)
-        except Exception as error:  # A damaged file raises anything.
-            self._skip(step, error)
-            return None
-        try:
-            return self.score(checkpoint, check)
-        except (
-            tf.errors.NotFoundError,
-            tf.errors.DataLossError,
-            tf.errors.OutOfRangeError,
-        ) as error:
-            self._skip(step, error)
+            return self.score(self._catalog.open(step, verify=False), check)
+        except Damaged as error:
+            if step not in self._unreadable and step in self._catalog.steps():
+                self._unreadable.add(step)
+                _log.warning("%s", error)
             return None
 
     def close(self) -> None:
         self._scorer.close()
-
-    def _skip(self, step: int, error: Exception) -> None:
-        if step not in self._unreadable and step in self._catalog.steps():
-            self._unreadable.add(step)
-            _log.warning(
-                "The checkpoint of step %d cannot be read (%s).", step, type(error).__name__
-            )

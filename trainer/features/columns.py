@@ -33,6 +33,11 @@ class Label:
     feature: Feature
     classes: tuple[str, ...] | None = None
 
+    @property
+    def is_named(self) -> bool:
+        """Whether its classes are anything but the numbers from 0."""
+        return any(name != str(index) for index, name in enumerate(self.classes or ()))
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Column:

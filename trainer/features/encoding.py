@@ -5,6 +5,8 @@ exist. This one is without TensorFlow, because running an op would create device
 has configured them.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from trainer.features.columns import BUCKET_SUFFIX, Column
@@ -38,12 +40,17 @@ def fingerprints(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return keys
 
 
+def fingerprints_of(values: Iterable[str]) -> np.ndarray:
+    encoded = [value.encode() for value in values]
+    lengths = np.fromiter(map(len, encoded), np.int64)
+    return fingerprints(np.frombuffer(b"".join(encoded), np.uint8), lengths)
+
+
 class Vocabulary:
     """Maps fingerprints to ids. Searching sorted keys spares an export any table to initialise."""
 
     def __init__(self, column: Column) -> None:
-        known = [b"", *(value.encode() for value in column.vocabulary)]
-        keys = fingerprints(np.frombuffer(b"".join(known), np.uint8), np.array([*map(len, known)]))
+        keys = fingerprints_of(["", *column.vocabulary])
         self.key_ids = np.argsort(keys).astype(np.int32)
         self.keys = keys[self.key_ids]
         self.buckets = column.hash_buckets

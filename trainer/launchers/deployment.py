@@ -23,9 +23,11 @@ TRAINER = ("python", "-m", "trainer")
 KEEPER = ("python", "-m", "trainer.launchers.keeper")
 
 _ROLES = ("worker", "ps", "evaluator")
+_SIZE = (r"\d{1,9}(\.\d{1,3})?[MGT]i?B?", "a size with its unit, like 512Mi or 8Gi")
 _AMOUNTS = {
     "cpu": (r"\d{1,6}(\.\d{1,3})?", "a number of CPUs, like 4 or 0.5"),
-    "memory": (r"\d{1,9}(\.\d{1,3})?[MGT]i?B?", "a size with its unit, like 512Mi or 8Gi"),
+    "memory": _SIZE,
+    "disk": _SIZE,
     "gpu": (r"\d{1,6}", "a whole number of GPUs"),
 }
 
@@ -37,6 +39,7 @@ class Resources:
     cpu: float = 0
     memory_mib: int = 0
     gpu: int = 0
+    disk_mib: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,15 +126,16 @@ def parse_resources(texts: Sequence[str]) -> dict[str, Resources]:
 def _with_amount(resources: Resources, kind: str, value: str) -> Resources:
     if kind not in _AMOUNTS:
         raise ConfigError(
-            f"--resources asks for {kind!r}. Give cpu, memory or gpu." + suggestion(kind, _AMOUNTS)
+            f"--resources asks for {kind!r}. Give cpu, memory, disk or gpu."
+            + suggestion(kind, _AMOUNTS)
         )
     pattern, wanted = _AMOUNTS[kind]
     if not re.fullmatch(pattern, value):
         raise ConfigError(f"--resources has {kind}={value!r}. Give {wanted}.")
-    if kind == "memory":
+    if kind in ("memory", "disk"):
         number = value.rstrip("MGTiB")
         mib = float(number) * 1024 ** "MGT".index(value[len(number)])
-        return dataclasses.replace(resources, memory_mib=round(mib))
+        return dataclasses.replace(resources, **{f"{kind}_mib": round(mib)})
     if kind == "cpu":
         return dataclasses.replace(resources, cpu=float(value))
     return dataclasses.replace(resources, gpu=int(value))

@@ -4,14 +4,16 @@ It is the entry point on platforms that cannot do that themselves, a bounded num
 """
 
 import os
+import pathlib
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from types import FrameType
 
-from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, RESTARTS_VARIABLE
+from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, RESTARTS_VARIABLE, UNCOUNTED_VARIABLE
 from trainer.errors import ConfigError
 
 _FIRST_RETRIED_CODE = 128
@@ -28,21 +30,23 @@ class _Keeper:
     def run(self, max_restarts: int) -> int:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._stop)
-        code = self._run_once(0)
-        # The extra start trains nothing: it tells the other tasks to end (see check_restarts).
-        for restarts in range(1, max_restarts + 2):
-            if code < _FIRST_RETRIED_CODE:
-                break
-            time.sleep(_PAUSE_SECS)
-            if self._stop_signal:
-                break
-            if restarts <= max_restarts:
-                _say(f"The task exited with {code}. Restart {restarts} of {max_restarts}.")
-            code = self._run_once(restarts)
+        restarts = 0
+        with tempfile.TemporaryDirectory() as folder:
+            uncounted = pathlib.Path(folder, "uncounted")
+            while (code := self._run_once(restarts, uncounted)) >= _FIRST_RETRIED_CODE:
+                # A task that gets as far as the run's directory keeps the count there.
+                restarts = (restarts + 1) * uncounted.exists()
+                time.sleep(_PAUSE_SECS)
+                # The extra start trains nothing: it tells the others to end (see check_restarts).
+                if self._stop_signal or restarts > max_restarts + 1:
+                    break
+                _say(f"The task exited with {code}. Restarting it.")
         return code
 
-    def _run_once(self, restarts: int) -> int:
-        environment = {**os.environ, RESTARTS_VARIABLE: str(restarts)}
+    def _run_once(self, restarts: int, uncounted: pathlib.Path) -> int:
+        uncounted.touch()
+        told = {RESTARTS_VARIABLE: str(restarts), UNCOUNTED_VARIABLE: str(uncounted)}
+        environment = {**os.environ, **told}
         self._task = subprocess.Popen(self._command, env=environment)
         if self._stop_signal:
             self._task.send_signal(self._stop_signal)

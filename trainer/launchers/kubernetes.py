@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from trainer.cluster.restarts import RESTARTS_VARIABLE
 from trainer.errors import ConfigError, TrainerError
 from trainer.launchers import pods, yaml_text
 from trainer.launchers.command import task_arguments
 from trainer.launchers.deployment import PORT, TRAINER, Deployment
 
-_FAILURE_COUNT = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
+# Kubernetes cannot tell progress, so each task counts for itself, and fails with exit code 1.
+_MOST_RESTARTS = 10_000
 
 
 def render(deployment: Deployment) -> str:
@@ -40,8 +40,7 @@ def _job(deployment: Deployment, role: str, count: int) -> pods.Object:
         "completionMode": "Indexed",
         "completions": count,
         "parallelism": count,
-        # The extra start trains nothing: it tells the other roles to end (see check_restarts).
-        "backoffLimitPerIndex": deployment.max_restarts + 1,
+        "backoffLimitPerIndex": max(deployment.max_restarts + 1, _MOST_RESTARTS),
         "maxFailedIndexes": 0,
         "podFailurePolicy": {"rules": rules},
         # A task that is still saving must not meet its replacement.
@@ -64,7 +63,4 @@ def _container(deployment: Deployment, role: str) -> pods.Object:
         "command": list(TRAINER),
         "args": task_arguments(job, role, "$(JOB_COMPLETION_INDEX)", workers, ps),
         "ports": [{"name": "grpc", "containerPort": PORT}],
-        "env": [
-            {"name": RESTARTS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": _FAILURE_COUNT}}}
-        ],
     }

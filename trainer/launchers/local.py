@@ -21,7 +21,7 @@ from trainer.launchers import command
 from trainer.launchers.children import Child, Main, reserve_port
 from trainer.run.directory import RunDir, StateFile
 from trainer.run.failure import Failure
-from trainer.run.progress import LINE_PREFIX, Display, Progress
+from trainer.run.progress import LINE_PREFIX, Display, Progress, Stall
 
 _log = logging.getLogger(__name__)
 _POLL_SECS = 0.05
@@ -37,7 +37,7 @@ class _Slot:
     address: str | None
     log: str
     child: Child | None = None
-    restarts: int = 0
+    stall: Stall = Stall()  # noqa: RUF009
     beat: Beat | None = None
     silent_secs: float = 0.0
 
@@ -150,20 +150,21 @@ class LocalCluster:
         raise Stopped("The cluster has stopped. Run the same command to resume.", self._signal)
 
     def _restart(self, slot: _Slot) -> None:
-        if slot.code and slot.restarts == self._max_restarts:
+        if slot.code:
+            slot.stall = slot.stall.after_restart(self._run_dir)
+        if slot.stall.restarts > self._max_restarts:
             code = slot.code
             for other in self._slots:
                 if other.child:
                     other.child.send(signal.SIGTERM)
             self._wind_down(_END_SECS)
             raise PeerLost(
-                f"{slot.task} exited with {code} after {slot.restarts} restarts, which is all that "
-                f"--max_restarts allows. See {slot.log}, then run the same command to resume."
+                f"{slot.task} exited with {code} after {self._max_restarts} restarts without "
+                f"progress, which is all that --max_restarts allows. See {slot.log}, then run the "
+                "same command to resume."
             )
         if slot.code:
-            slot.restarts += 1
-            count = f"Restart {slot.restarts} of {self._max_restarts}"
-            _log.info("%s exited with %d. %s.", slot.task, slot.code, count)
+            _log.info("%s exited with %d. Restarting it.", slot.task, slot.code)
         self._start(slot)
 
     def _fail(self, slot: _Slot) -> int:
@@ -199,7 +200,9 @@ class LocalCluster:
         began, signalled, master = time.monotonic(), self._signal, self._slots[0]
         while any(slot.code is None for slot in only or self._slots) and self._signal == signalled:
             beat = read_beat(self._run_dir, master.task)
-            saving = master.code is None and beat and beat.state == TaskState.SAVING
+            saving = (
+                master.code is None and beat and (beat.state == TaskState.SAVING or beat.leaving)
+            )
             if time.monotonic() - began > (_STOP_SECS if saving else secs):
                 break
             time.sleep(_POLL_SECS)
@@ -230,5 +233,7 @@ class LocalCluster:
 
 
 def _last_line(path: str) -> str:
+    if not storage.exists(path):
+        return "its log has been deleted"
     lines = storage.read_bytes(path).decode(errors="replace").strip().splitlines()
     return lines[-1].removeprefix("Error: ") if lines else "it printed nothing"

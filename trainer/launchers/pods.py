@@ -90,10 +90,11 @@ def task_template(deployment: Deployment, role: str, container: Object) -> Objec
         asked.cpu or _DEFAULT_RESOURCES.cpu,
         asked.memory_mib or _DEFAULT_RESOURCES.memory_mib,
         asked.gpu,
+        asked.disk_mib,
     )
     variables = [{"name": key, "value": value} for key, value in deployment.environment().items()]
     container = container | {
-        "env": [*variables, *container.get("env", [])],
+        "env": variables,
         # `kubectl describe pod` then shows why a task failed.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -125,6 +126,8 @@ def _pod(deployment: Deployment, container: Object, asked: Resources, read_only:
     amounts = {"cpu": f"{asked.cpu:g}", "memory": f"{asked.memory_mib}Mi"}
     if asked.gpu:
         amounts["nvidia.com/gpu"] = str(asked.gpu)
+    if asked.disk_mib:
+        amounts["ephemeral-storage"] = f"{asked.disk_mib}Mi"
     mounts: list[Object] = [{"name": "tmp", "mountPath": "/tmp"}]
     claims: dict[str, str] = {}
     for volume in deployment.mounts():

@@ -67,6 +67,7 @@ def _resource_options(deployment: Deployment) -> list[str]:
         "--cpus-per-task={}": cpus,
         "--mem-per-cpu={}M": math.ceil(max(r.memory_mib for r in asked) / (cpus or 1)),
         "--gpus-per-task={}": max(resources.gpu for resources in asked),
+        "--tmp={}M": max(resources.disk_mib for resources in asked),
     }
     return [option.format(amount) for option, amount in amounts.items() if amount]
 

@@ -1,18 +1,22 @@
 """The master's accounts of speed and of what faults cost, carried across its restarts."""
 
 import contextlib
+import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 
+from trainer.base import storage
 from trainer.coordination.heartbeat import period_secs, read_beats
 from trainer.loop.steps import Observer, Tick
 from trainer.result import Result
-from trainer.run.directory import RunDir
+from trainer.run.directory import RunDir, StateFile
 from trainer.run.progress import Display, Progress
 from trainer.updates.base import Updates
 
 _RATE_SECS = 2.0
 _COUNT_SECS = 5.0
+_STALL_FACTOR = 10
 
 
 class Accounts:
@@ -21,20 +25,25 @@ class Accounts:
     def __init__(self, run_dir: RunDir, started: float, longest_gap: float) -> None:
         self._run_dir = run_dir
         self.progress = progress = Progress.read(run_dir) or Progress()
-        gap = time.time() - progress.time
-        since = progress.time if progress.interrupted and 0 < gap < longest_gap else started
-        self._origin = time.monotonic() - progress.elapsed_secs - max(time.time() - since, 0)
+        waited = time.time() - started
+        if progress.interrupted:
+            gap = storage.age(run_dir.state(StateFile.PROGRESS).path)
+            waited = gap if gap < longest_gap else waited
+        self._origin = time.monotonic() - progress.elapsed_secs - max(waited, 0)
         progress.interrupted, progress.loss = True, None
         self._display = Display()
         self._written = self._counted = 0.0
 
-    def resume(self, step: int, last_step: int, examples: int) -> None:
+    def resume(self, step: int, last_step: int, examples: int, reached: int = 0) -> float:
+        """Returns the seconds of training that are lost. Others may have `reached` further."""
         progress = self.progress
-        if (lost := progress.step - step) > 0:
-            progress.steps_redone += lost
-            progress.kept_secs *= step / progress.step
+        lost = max(max(progress.step, reached) - step, 0)
+        step_secs = progress.kept_secs / max(progress.step, 1)
+        progress.steps_redone += lost
+        progress.kept_secs = step_secs * step
         progress.step, progress.last_step, progress.examples = step, last_step, examples
         self._counted = 0.0
+        return lost * step_secs
 
     def faults(self) -> dict[str, float]:
         names = ("restarts", "steps_redone", "goodput")
@@ -91,32 +100,49 @@ class Meter(Observer):
         self._updates = updates
         self._everyone_trains = everyone_trains
         self._warm = self._steady = False
-        self._time = time.monotonic()
+        self._time = self._moved = time.monotonic()
+        self._counted = self._progress.examples
+        self._step_secs = math.inf
+        self._lock = threading.Lock()
         self._lately = (self._time, self._progress.step, self._progress.examples)
 
     def after(self, tick: Tick) -> None:
         progress, now = self._progress, time.monotonic()
         secs, self._time = now - self._time, now
         examples = self._updates.examples(tick.step)
-        if self._warm:
-            progress.kept_secs += secs
+        self.count(tick.step)
         if self._steady:
             progress.steady_secs += secs
-            progress.steady_examples += examples - progress.examples
+            progress.steady_examples += examples - self._counted
             waits = {"input": tick.input_secs, "communication": tick.communication_secs}
             for name, part in {**waits, "compute": secs - sum(waits.values())}.items():
                 progress.secs[name] = progress.secs.get(name, 0.0) + part
         elif self._warm and self._everyone_trains():
             self._steady = True
-        progress.step, progress.examples = tick.step, examples
+        self._counted = examples
         if tick.batches:
             self._update_rates(now)
             progress.loss = tick.loss
 
+    def count(self, step: int) -> None:
+        """From any thread. Of a wait that is out of all proportion, only a part was training."""
+        progress = self._progress
+        with self._lock:
+            if (steps := step - progress.step) <= 0:
+                return
+            now = time.monotonic()
+            secs = min(now - self._moved, max(_STALL_FACTOR * steps * self._step_secs, 1.0))
+            if self._warm:
+                progress.kept_secs += secs
+                self._step_secs = secs / steps
+            progress.step, progress.examples = step, self._updates.examples(step)
+            self._moved = now
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         yield
-        self._time, self._steady = time.monotonic(), False
+        self._time = self._moved = time.monotonic()
+        self._steady = False
 
     def _update_rates(self, now: float) -> None:
         progress = self._progress

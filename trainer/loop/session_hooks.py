@@ -35,7 +35,9 @@ class SessionHooks:
             except (KeyError, ValueError) as error:
                 raise _unknown_tensor(hook, error) from None
 
-    def start(self, session: Session, step: int, stop: Callable[[int], None]) -> list[Observer]:
+    def start(
+        self, session: Session, step: int, stop: Callable[[object, int], None]
+    ) -> list[Observer]:
         if not self._hooks:
             return []
         self._session = session
@@ -67,7 +69,10 @@ class _Step(Observer):
 
 class _Hook(Observer):
     def __init__(
-        self, hook: tf.compat.v1.train.SessionRunHook, session: Session, stop: Callable[[int], None]
+        self,
+        hook: tf.compat.v1.train.SessionRunHook,
+        session: Session,
+        stop: Callable[[object, int], None],
     ) -> None:
         self._hook = hook
         self._session = session
@@ -90,7 +95,7 @@ class _Hook(Observer):
             with _calling(self._hook):
                 self._hook.after_run(self._context, tick.answers[self])
             if self._context.stop_requested:
-                self._stop(tick.step)
+                self._stop(self._hook, tick.step)
 
 
 def _unknown_tensor(hook: object, error: Exception) -> ConfigError:

@@ -11,14 +11,14 @@ from trainer.updates.base import Updates
 
 
 class StepHooks(Observer):
-    """`check` raises once the generation is given up, and `stop` ends the job at a step."""
+    """`check` raises once the generation is given up, and `stop` ends the job for a hook."""
 
     def __init__(
         self,
         presence: TaskPresence,
         updates: Updates,
         check: Callable[[], None],
-        stop: Callable[[int], None],
+        stop: Callable[[object, int], None],
     ) -> None:
         self._presence = presence
         self._updates = updates
@@ -36,7 +36,9 @@ class StepHooks(Observer):
         self._check()
         if not tick.batches:
             return
-        self._presence.heartbeat.note(state=TaskState.TRAINING, step=tick.step)
+        self._presence.heartbeat.note(
+            state=TaskState.TRAINING, step=tick.step, trained=self._updates.generation_id
+        )
         for hook, every in self._hooks:
             if every.is_due(tick.step):
                 every.restart(tick.step)
@@ -45,6 +47,6 @@ class StepHooks(Observer):
                     examples=self._updates.examples(tick.step),
                     loss=tick.loss,
                     is_master=self._presence.topology.is_master,
-                    on_stop=functools.partial(self._stop, tick.step),
+                    on_stop=functools.partial(self._stop, hook, tick.step),
                 )
                 hook.after_step(report)

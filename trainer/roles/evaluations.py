@@ -35,7 +35,7 @@ class Evaluations:
         job: Job,
         catalog: Catalog,
         progress: Progress,
-        stop: Callable[[int], None],
+        stop: Callable[[object, int], None],
     ) -> None:
         self.catalog = catalog
         self.history = History(presence.run_dir, catalog, job.settings.keep_best)
@@ -47,6 +47,7 @@ class Evaluations:
         self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
+        self.reserved: list[int] = []
         large = sum(spec.bytes for spec in job.inventory.specs if spec.is_embedding) > SLICE_BYTES
         # Large embeddings are scored where they are trained, so that no worker holds them.
         self.ps = job.topology.ps if large and job.settings.eval_data is not None else []
@@ -65,9 +66,10 @@ class Evaluations:
         return self._presence.peers.beat(EVALUATOR) is not None
 
     def in_use(self) -> list[int]:
-        """The steps of the checkpoints that the evaluator may be reading."""
+        """The steps of the checkpoints that this task or the evaluator may be reading."""
         beat = self._presence.peers.beat(EVALUATOR)
-        return [*self.catalog.steps()[-1:], *filter(None, [beat.step])] if beat else []
+        theirs = [*self.catalog.steps()[-1:], *filter(None, [beat.step])] if beat else []
+        return [*self.reserved, *theirs]
 
     def evaluate(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         step = checkpoint.position.step
@@ -128,7 +130,7 @@ class Evaluations:
                 is_master=True,
                 metrics=dict(metrics),
                 history=[*self.history.before(step), dict(metrics)],
-                on_stop=lambda: self._stop(step),
+                on_stop=functools.partial(self._stop, hook, step),
             )
             hook.after_evaluation(report)
 
@@ -171,8 +173,10 @@ class PeriodicEvaluation(Observer):
         evaluations = self._evaluations
         step = self._saver.save(last=False).step
         if not evaluations.has_evaluator():
+            evaluations.reserved = [step]
             with self._meter.paused():
                 self._saver.wait()
                 if not evaluations.history.metrics(step):
                     evaluations.evaluate(evaluations.catalog.open(step, verify=False), self._check)
+            evaluations.reserved = []
         return step

@@ -10,20 +10,20 @@ from trainer.coordination.presence import TaskPresence
 from trainer.evaluation.history import History
 from trainer.evaluation.standalone import StandaloneScorer
 from trainer.result import describe_metrics
+from trainer.roles.preparation import agreed_record
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
-from trainer.roles.worker import unprepared
 
 _log = logging.getLogger(__name__)
 
 
 def follow(presence: TaskPresence, runtime: Runtime) -> None:
     settings, recovery = presence.settings, FaultRecovery(presence, runtime.mode)
-    presence.wait_for(functools.partial(unprepared, presence))
+    schema = agreed_record(presence).schema
     catalog = Catalog(presence.run_dir.path, runtime.config)
     history = History(presence.run_dir, catalog, settings.keep_best)
     scorer = recovery.attempt(
-        lambda _: StandaloneScorer(settings, presence.run_dir, catalog, runtime.towers[0])
+        lambda _: StandaloneScorer(settings, schema, catalog, runtime.towers[0])
     )
 
     def evaluate(step: int, work: CancellableThread[None]) -> None:

@@ -27,13 +27,12 @@ def export(presence: TaskPresence, job: Job, checkpoint: Checkpoint, config: Con
             seed=job.settings.seed,
         )
     except ConfigError as error:
-        # The training is done and saved, and `export` can be run again.
-        _log.warning("%s", error)
-    else:
-        _log.info("Exported %s.", folder)
+        raise ConfigError(f"{error} The training itself is done and saved.") from None
+    _log.info("Exported %s.", folder)
 
 
 def announce(presence: TaskPresence, result: Result) -> None:
+    presence.run_dir.require_record()
     with storage.writing(presence.run_dir.path):
         presence.run_dir.result_file.write(result.to_json())
         presence.verdicts.finish(result.step)

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import secrets
+import time
 from collections.abc import Mapping
 
 from trainer.base import storage
@@ -14,11 +15,11 @@ from trainer.checkpoints.catalog import Catalog, Checkpoint
 from trainer.cluster.topology import TaskSpec
 from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.generation import Generation
-from trainer.coordination.heartbeat import TaskState
-from trainer.coordination.presence import TaskPresence
-from trainer.errors import ConfigError, DataError
+from trainer.coordination.heartbeat import TaskState, read_beats
+from trainer.coordination.presence import STEP_SECS, TaskPresence
+from trainer.errors import ConfigError, DataError, Replaced, Stopped, TrainerError
 from trainer.loop.accounts import Accounts, Meter
-from trainer.loop.saver import Saver
+from trainer.loop.saver import Backlog, CheckpointWriter, Saver
 from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS, Driver
 from trainer.loop.step_hooks import StepHooks
@@ -32,12 +33,18 @@ from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
 from trainer.roles.preparation import prepare
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
+from trainer.roles.salvage import salvage
 from trainer.run.directory import StateFile
 from trainer.run.events import Events
+from trainer.run.layout import Layout
+from trainer.run.progress import Progress
 from trainer.updates.base import Updates
 
 _log = logging.getLogger(__name__)
 _ANCESTORS_KEPT = 32
+# Where weights can be saved without this task's step, a longer one is not waited for.
+_SHORT_STEP_SECS = 2.0
+_SHORTEST_INTERVAL_SECS = 1.0
 
 
 class _SaveNow(Exception):
@@ -53,20 +60,49 @@ class Master:
         self._recovery = FaultRecovery(presence, runtime.mode)
         self._needs = runtime.mode.needs()
         self._stop_step: float = math.inf
-        self._someone_leaves = False
-        self._described = False
+        self._someone_left: float | None = None  # when a task was first seen to be stopping
+        self._layout: Layout | None = None
+        self._described = self._warned = False
 
     def run(self) -> None:
         presence = self._presence
-        action = functools.partial(prepare, presence, self._runtime.towers, self._catalog)
-        self._job = self._recovery.attempt(action)
+        try:
+            self._run()
+        except TrainerError as error:
+            # Exit code 1 casts doubt on the weights themselves.
+            if not (error.exit_code == 1 or presence.is_hurried or isinstance(error, Replaced)):
+                self._salvage()
+            if isinstance(error, Stopped) and not presence.is_hurried:
+                raise presence.stopped(self._what_is_saved()) from None
+            raise
+
+    def _salvage(self) -> None:
+        if self._presence.heartbeat.beat.unsaved or not self._presence.heartbeat.beat.record:
+            salvage(self._presence, self._runtime, self._catalog, self._layout)
+
+    def _what_is_saved(self) -> str:
+        saved, step = self._run_dir.saved_step(), (Progress.read(self._run_dir) or Progress()).step
+        if step > saved:
+            return f" before it could save, so steps {saved + 1:,} to {step:,} were dropped"
+        return f" after saving step {saved:,}" if saved else ""
+
+    def _run(self) -> None:
+        presence = self._presence
+        self._job = self._recovery.attempt(
+            functools.partial(prepare, presence, self._runtime, self._catalog)
+        )
+        self._layout = self._job.layout
         checkpoint = self._catalog.require_newest()
         if presence.verdicts.finished_step() == checkpoint.position.step and self._run_dir.result():
             _log.info("The job is already finished. Raise Trainer.epochs or max_steps to go on.")
             return
         self._run_dir.state(StateFile.FINISHED).remove()
         self._run_dir.result_file.remove()
-        presence.heartbeat.announce(prepared=True, state=TaskState.WAITING)
+        presence.heartbeat.announce(
+            record=self._job.record.digest,
+            state=TaskState.WAITING,
+            unsaved=bool(presence.topology.ps),
+        )
         self._accounts = Accounts(
             self._run_dir, presence.invocation.started, presence.settings.startup_timeout_secs
         )
@@ -96,19 +132,20 @@ class Master:
             presence.wait_for(self._unready)
             members = self._members(self._needs)
             number = secrets.randbits(62) + 1
-            self._someone_leaves = False
-            presence.heartbeat.announce(state=TaskState.JOINING, generation=number)
+            self._someone_left = None
+            presence.heartbeat.announce(
+                state=TaskState.JOINING, generation=number, unsaved=bool(presence.topology.ps)
+            )
             try:
                 position = self._recovery.attempt(
                     functools.partial(self._lead, number, members),
                     functools.partial(self._trouble, number, members),
-                    lambda: presence.may_linger(
-                        saving=presence.heartbeat.beat.state == TaskState.SAVING
-                    ),
+                    self._may_linger,
                 )
+                presence.heartbeat.announce(unsaved=False)
                 if presence.signal:
-                    raise presence.stopped(f" after saving step {position.step:,}")
-                if self._someone_leaves:
+                    raise presence.stopped()
+                if self._someone_left:
                     raise Interrupted(f"Saved step {position.step:,}, since a task is stopping.")
             except Interrupted as reason:
                 presence.heartbeat.announce(state=TaskState.WAITING, generation=0)
@@ -117,7 +154,21 @@ class Master:
             presence.heartbeat.announce(state=TaskState.FINISHING, generation=0)
             return self._catalog.open(position.step, verify=False)
         self._roll_back(checkpoint)
+        presence.heartbeat.announce(unsaved=False)
         return checkpoint
+
+    def _may_linger(self) -> bool:
+        """After a signal. The platform may not wait, so this says what is then lost."""
+        presence = self._presence
+        saving = presence.heartbeat.beat.state == TaskState.SAVING
+        if not (self._warned or presence.may_linger(False, 1.0)):
+            self._warned = True
+            _log.info(
+                "Stopping, once the step and a checkpoint are done. If this task is killed first, "
+                "training after step %s may be dropped.",
+                f"{self._run_dir.saved_step():,}",
+            )
+        return presence.may_linger(saving, _SHORT_STEP_SECS if presence.topology.ps else STEP_SECS)
 
     def _finish(self, checkpoint: Checkpoint) -> Result:
         presence, position = self._presence, checkpoint.position
@@ -155,6 +206,8 @@ class Master:
                 continue
             if beat.leaving:
                 reasons[task] = "is stopping"
+                if task.type == "ps":
+                    self._salvage()
             elif task.type != "ps" and beat.state != TaskState.WAITING:
                 reasons[task] = f"is {beat.state}"
             elif has_embeddings and task.type == "ps" and beat.train_dir != self._run_dir.path:
@@ -169,17 +222,21 @@ class Master:
         self._accounts.publish()
         self._read_stop_request()
         beats = [beat for beat in map(self._presence.peers.beat, self._needs) if beat]
-        self._someone_leaves |= any(beat.leaving for beat in beats)
+        if any(beat.leaving for beat in beats):
+            self._someone_left = self._someone_left or time.monotonic()
         if self._presence.heartbeat.beat.state == TaskState.SAVING:
             # Workers have no part in a checkpoint.
             return self._presence.peers.missing(members, self._presence.topology.ps)
+        is_slow = time.monotonic() - (self._someone_left or math.inf) > _SHORT_STEP_SECS
         for beat in beats:
+            if beat.leaving and is_slow and self._presence.topology.ps:
+                return f"{beat.task} is stopping."
             if beat.abandoned == number:
                 return f"{beat.task} lost touch with a peer."
         return self._presence.peers.missing(members, self._needs)
 
-    def _request_stop(self, step: int) -> None:
-        self._presence.verdicts.request_stop(step)
+    def _request_stop(self, hook: object, step: int) -> None:
+        self._presence.verdicts.request_stop(hook, step)
         self._stop_step = min(self._stop_step, step)
 
     def _read_stop_request(self) -> None:
@@ -187,7 +244,7 @@ class Master:
 
     def _roll_back(self, checkpoint: Checkpoint) -> None:
         with storage.writing(self._run_dir.path):
-            self._catalog.roll_back_to(checkpoint.position.step)
+            self._catalog.tidy()
             self._evaluations.history.roll_back_to(checkpoint.position.step)
 
     def _lead(
@@ -205,6 +262,7 @@ class Master:
                 members=members,
                 checkpoint_step=checkpoint.position.step,
                 fingerprint=self._job.fingerprint,
+                layout=self._job.layout.name,
                 slots_began=self._job.assignment.slots_began(checkpoint),
             )
             updates = runtime.mode.build(self._job, draft)
@@ -231,6 +289,8 @@ class Master:
     ) -> None:
         """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
         work.use(session)
+        updates.claim(session)
+        self._presence.ownership.check()
         previous = Generation.read(self._run_dir)
         generation = draft
         if (
@@ -252,7 +312,18 @@ class Master:
         self._presence.heartbeat.announce(opened=generation.id)
         self._presence.verdicts.forget_old_failure()
         plan = generation.plan
-        self._accounts.resume(plan.origin.step, plan.last_step, plan.origin.examples)
+        # In `async` the workers may have trained on while there was no master to count.
+        beats = read_beats(self._run_dir) if previous else []
+        steps = [b.step or 0 for b in beats if previous and b.trained == previous.id]
+        lost_secs = self._accounts.resume(
+            plan.origin.step, plan.last_step, plan.origin.examples, max(steps, default=0)
+        )
+        saved = generation.checkpoint_step
+        self._backlog = Backlog(
+            saved,
+            self._catalog.age(saved) if plan.origin.step > saved else 0.0,
+            max(lost_secs / 2, _SHORTEST_INTERVAL_SECS) if lost_secs else math.inf,
+        )
         how = "from the weights on the ps tasks" if generation.ancestors else "from its checkpoint"
         _log.info(
             "%s: %s rows, %s, until step %s.",
@@ -273,14 +344,17 @@ class Master:
     ) -> Position:
         presence, settings = self._presence, self._job.settings
         session = driver.run(lambda session: session)
-        saver = Saver(updates, session, self._catalog, events, work.check, self._evaluations.in_use)
+        keep, in_use = settings.keep_checkpoints, self._evaluations.in_use
+        writer = CheckpointWriter(self._catalog, keep, work.check, in_use)
+        saver = Saver(updates, session, writer, events, self._backlog)
         meter = Meter(self._accounts, updates, self._everyone_trains)
 
         def must_save() -> bool:
             work.check()
-            return bool(presence.signal or self._someone_leaves)
+            return bool(presence.signal or self._someone_left)
 
         def check() -> None:
+            saver.check()
             if must_save():
                 raise _SaveNow
 
@@ -296,19 +370,24 @@ class Master:
 
         steps = range(updates.step, updates.plan.last_step)
         try:
-            observers: list[Observer] = [
-                meter,
-                Summaries(updates, ops, session, events, self._accounts),
-                ModelSummaries(updates, events),
-                Timelines(
-                    settings.trace_steps, steps.start, self._run_dir, presence.topology.task, events
-                ),
-                StepHooks(presence, updates, work.check, self._request_stop),
-                *hooks.start(session, updates.step, self._request_stop),
-                PeriodicEvaluation(self._evaluations, saver, meter, steps, check),
-                saver,
-            ]
-            train(updates, driver, observers, end)
+            with saver.escorting(meter.count):
+                observers: list[Observer] = [
+                    meter,
+                    Summaries(updates, ops, session, events, self._accounts),
+                    ModelSummaries(updates, events),
+                    Timelines(
+                        settings.trace_steps,
+                        steps.start,
+                        self._run_dir,
+                        presence.topology.task,
+                        events,
+                    ),
+                    StepHooks(presence, updates, work.check, self._request_stop),
+                    *hooks.start(session, updates.step, self._request_stop),
+                    PeriodicEvaluation(self._evaluations, saver, meter, steps, check),
+                    saver,
+                ]
+                train(updates, driver, observers, end)
         except _SaveNow:
             pass
         except DataError:

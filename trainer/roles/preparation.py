@@ -1,23 +1,32 @@
 """Checks the data and the model against a run's directory, and begins a run in a new one."""
 
+import contextlib
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 
 from trainer.base import storage
+from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.matching import match
-from trainer.cluster.topology import Topology
+from trainer.checkpoints.matching import Match
+from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.cancellable import CancellableThread
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, DataError
 from trainer.hooks import EarlyStopping
+from trainer.roles.runtime import Runtime
 from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
 from trainer.run.job import Job
 from trainer.run.settings import Settings
 from trainer.serving.export import check_signatures
-from trainer.sources.bound import BoundSource, describe
+from trainer.sources.bound import BoundSource, describe, files_of, over
+from trainer.sources.files import File
+from trainer.sources.identity import KnownFile, identify
+from trainer.updates.modes import Mode
+from trainer.variables.inheritance import inherit
 from trainer.variables.initial import write_initial
+from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 _REMEDY = (
@@ -26,29 +35,75 @@ _REMEDY = (
 )
 
 
-def open_job(
-    topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord | None
+def resume_job(
+    topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord
 ) -> Job:
     """The job that the settings describe, which must be able to continue `record`'s run."""
-    schema = record.schema if record else describe(settings.train_data)
-    job = Job(topology, settings, towers, schema)
-    if record and record.seed != settings.seed:
+    if record.seed != settings.seed:
         raise ConfigError(
             f"Trainer.seed is {settings.seed}, but the run began with {record.seed}, which fixes "
             f"its order of rows. {_REMEDY}"
         )
-    if record and record_of(job) != record:
-        change = f"{job.rows:,} rows" if job.rows != record.rows else "another layout"
+    files, known = _same_files(files_of(settings.train_data), record.files)
+    source = BoundSource(over(settings.train_data, files, record.schema), record.schema)
+    now = _record(source, settings.seed, known or record.files)
+    if (now.rows, now.locality) != (record.rows, record.locality):
+        change = f"{now.rows:,} rows" if now.rows != record.rows else "another layout"
         raise DataError(
             f"The training data now has {change}, but the run began with {record.rows:,} rows, "
             f"so its place in them is lost. {_REMEDY}"
         )
-    return job
+    return Job(topology, settings, towers, now, source)
 
 
-def check_ahead(job: Job) -> None:
+def new_job(
+    topology: Topology, settings: Settings, towers: Sequence[str], config: ConfigProto
+) -> tuple[Job, Match | None]:
+    """The job that begins a run, and what any warm start gives it."""
+    files, known = _same_files(files_of(settings.train_data), None)
+    data = over(settings.train_data, files, None)
+    schema, warm = describe(data), None
+    if settings.warm_start:
+        inventory = Inventory(settings.model, schema, settings.seed)
+        warm = Match(settings.warm_start, [spec.name for spec in inventory.specs], config)
+        schema = inherit(schema, inventory, warm)
+    source = BoundSource(data, schema)
+    job = Job(topology, settings, towers, _record(source, settings.seed, known), source)
+    if warm:
+        warm.confirm(job.inventory.specs)
+    return job, warm
+
+
+def _same_files(
+    found: list[File] | None, known: Sequence[KnownFile] | None
+) -> tuple[list[File] | None, list[KnownFile] | None]:
+    """The files found and what they hold, in the order of any that are `known`, by contents."""
+    if found is None:
+        return None, None
+    present = identify(found, known or ())
+    if known is None:
+        return found, present
+    places = {file.digest: index for index, file in enumerate(present)}
+    digests = {file.digest for file in known}
+    new = [file for file in present if file.digest not in digests]
+    for lost in (file for file in known if file.digest not in places):
+        # A folder may have been moved too.
+        alike = [f.path for f in new if os.path.basename(f.path) == os.path.basename(lost.path)]
+        path = lost.path if lost.path in alike or not alike else alike[0]
+        raise DataError(
+            f"{path} {'has changed' if alike else 'has left the training data'} since the run "
+            f"began, so its place in the rows is lost. {_REMEDY}"
+        )
+    if new:
+        raise DataError(f"{new[0].path} was not among the files that the run began with. {_REMEDY}")
+    order = [places[file.digest] for file in known]
+    return [found[index] for index in order], [present[index] for index in order]
+
+
+def check_ahead(job: Job, mode: Mode) -> None:
     """Finds now what would otherwise fail after hours of training."""
     settings = job.settings
+    mode.check_fits(job.inventory.specs, settings.transfer_dtype)
     if settings.eval_data is not None:
         BoundSource(settings.eval_data, job.schema)
     stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
@@ -60,29 +115,34 @@ def check_ahead(job: Job) -> None:
         _log.warning("%s", warning)
 
 
-def record_of(job: Job) -> RunRecord:
-    locality = job.locality and dataclasses.asdict(job.locality)
+def _record(source: BoundSource, seed: int, files: Sequence[KnownFile] | None) -> RunRecord:
+    locality = dataclasses.asdict(source.locality) if source.locality else None
     return RunRecord(
-        schema=job.schema, rows=job.rows, seed=job.settings.seed, locality=locality or None
+        schema=source.schema, rows=source.rows, seed=seed, locality=locality, files=files
     )
 
 
 def prepare(
-    presence: TaskPresence, towers: Sequence[str], catalog: Catalog, work: CancellableThread[Job]
+    presence: TaskPresence, runtime: Runtime, catalog: Catalog, work: CancellableThread[Job]
 ) -> Job:
     """On the master. Nothing of an existing run changes until every check has passed."""
     run_dir, settings = presence.run_dir, presence.settings
     starts_over = presence.verdicts.starts_over
     record = None if starts_over else run_dir.record()
-    job = open_job(presence.topology, settings, towers, record)
-    check_ahead(job)
+    if record:
+        job, warm = resume_job(presence.topology, settings, runtime.towers, record), None
+    else:
+        job, warm = new_job(presence.topology, settings, runtime.towers, catalog.config)
+    check_ahead(job, runtime.mode)
     config = presence.invocation.operative_config()
     work.check()
     with storage.writing(run_dir.path):
         if record:
             catalog.require_newest().check_fits(job.inventory.specs)
+            if job.record.files != record.files:
+                run_dir.note_files(job.record)
         else:
-            _begin(presence, job, catalog)
+            _begin(presence, job, catalog, warm)
         if presence.invocation.start_new_model and record:
             _log.info("Resuming, because this command has already started the run over once.")
         if config is not None:
@@ -91,9 +151,29 @@ def prepare(
     return job
 
 
-def _begin(presence: TaskPresence, job: Job, catalog: Catalog) -> None:
-    run_dir, warm_start = presence.run_dir, job.settings.warm_start
-    loaded = match(warm_start, job.inventory.specs, catalog.config) if warm_start else None
+def agreed_record(presence: TaskPresence) -> RunRecord:
+    """Off the master: waits until this task reads the record that the master is using."""
+    master = presence.topology.master
+
+    def unprepared() -> dict[TaskSpec, str]:
+        beat = presence.peers.beat(master)
+        return {master: "is preparing"} if beat and not beat.record else presence.absent([master])
+
+    presence.wait_for(unprepared)
+    for _ in storage.pauses(storage.OUTAGE_SECS):
+        presence.wait_for(unprepared)
+        beat = presence.peers.beat(master)
+        with contextlib.suppress(ConfigError):
+            if beat and (record := presence.run_dir.require_record()).digest == beat.record:
+                return record
+    raise ConfigError(
+        f"{presence.topology.task} reads another record in {presence.run_dir.path} than the master "
+        "does. Give every task the same release, and storage that shows changes within seconds."
+    )
+
+
+def _begin(presence: TaskPresence, job: Job, catalog: Catalog, loaded: Match | None) -> None:
+    run_dir = presence.run_dir
     if presence.verdicts.starts_over:
         if loaded and loaded.reader.prefix.startswith(run_dir.join("")):
             raise ConfigError(
@@ -105,8 +185,8 @@ def _begin(presence: TaskPresence, job: Job, catalog: Catalog) -> None:
         _forget_other_tasks(run_dir, presence.topology)
         presence.verdicts.record_start_over()
     run_dir.state(StateFile.BEGINNING).write({})
-    write_initial(catalog, job.inventory, job.settings.seed, loaded)
-    run_dir.begin(record_of(job))
+    write_initial(catalog, job.inventory, job.settings.seed, loaded, job.layout.notes)
+    run_dir.begin(job.record)
     run_dir.state(StateFile.BEGINNING).remove()
 
 

@@ -2,8 +2,10 @@
 
 import logging
 
+from trainer.base import links, memory
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
+from trainer.errors import ConfigError
 
 _log = logging.getLogger(__name__)
 
@@ -12,8 +14,19 @@ def serve(presence: TaskPresence) -> None:
     master = [presence.topology.master]
     _log.info("Serving as %s.", presence.topology.name(presence.topology.task))
     presence.heartbeat.announce(state=TaskState.SERVING)
-    while not presence.signal or presence.master_needs_me():
-        if presence.absent(master):
-            presence.wait_for(lambda: presence.absent(master))
-        presence.pause()
+    opened = 0
+    try:
+        while not presence.signal or presence.master_needs_me():
+            # The master's ops open the run's directory by this name, here too.
+            links.plain(presence.run_dir.path)
+            if presence.absent(master):
+                presence.wait_for(lambda: presence.absent(master))
+            presence.pause()
+            if (beat := presence.peers.beat(*master)) and opened != (opened := beat.opened):
+                memory.release()
+    except ConfigError:
+        # Nothing is wrong with the weights, so the master will want to save them.
+        while presence.master_needs_me():
+            presence.watch_peers()
+        raise
     raise presence.stopped()

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from trainer.base import memory
 from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import PeerLost, TrainerError
+from trainer.updates.ledger import DEPOSED
 from trainer.updates.modes import Mode
 
 T = TypeVar("T")
@@ -46,6 +48,8 @@ class FaultRecovery:
         if self._last:
             # Calls that were stuck on a peer end soon after it is back.
             self._last.done.wait(_DIAGNOSIS_SECS)
+            self._last = None
+            memory.release()
         self._last = work = CancellableThread("attempt", action)
         try:
             return self._presence.supervise(work, trouble, linger)
@@ -67,6 +71,8 @@ class FaultRecovery:
     def _diagnose(self, error: tf.errors.OpError, trouble: Callable[[], str | None]) -> Exception:
         if not self._presence.topology.is_distributed:
             return _failure(error)
+        if DEPOSED in error.message:
+            return Interrupted(DEPOSED)
         deadline = time.monotonic() + _DIAGNOSIS_SECS
         while time.monotonic() < deadline:
             self._presence.pause()

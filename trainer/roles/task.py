@@ -6,11 +6,12 @@ from collections.abc import Mapping
 
 from trainer.base.graphs import ConfigProto
 from trainer.base.quiet import quiet_tensorflow
+from trainer.base.storage import STALE_SECS, pauses
 from trainer.cluster import gpus, server
 from trainer.cluster.restarts import GPU_SHARERS_VARIABLE
 from trainer.cluster.topology import EVALUATOR, Topology, device_of
 from trainer.coordination.presence import TaskPresence
-from trainer.errors import ConfigError, TrainerError
+from trainer.errors import ConfigError, PeerLost, TrainerError
 from trainer.result import Result
 from trainer.roles import evaluator, ps
 from trainer.roles.master import Master
@@ -44,7 +45,7 @@ class TaskRunner:
                 _log.info("The job is already finished, so %s has nothing to do.", task)
             else:
                 self._play(presence)
-        result = self.run_dir.result()
+        result = next(filter(None, (self.run_dir.result() for _ in pauses(STALE_SECS))), None)
         if result is None:
             raise TrainerError(f"The job finished, but {self.run_dir.result_file.path} is gone.")
         return result
@@ -70,7 +71,12 @@ class TaskRunner:
         serves = topology.is_distributed and task != EVALUATOR
         prefix = device_of(task) if serves else ""
         towers = [prefix + device for device in self.claim_devices(presence.invocation.environ)]
-        target = server.start(topology, self.config) if serves else ""
+        try:
+            target = server.start(topology, self.config) if serves else ""
+        except ConfigError as error:
+            beat = presence.heartbeat.beat
+            # The frozen process whose place this one has taken may have the port.
+            raise (PeerLost(str(error)) if beat.restarts and not beat.has_lock else error) from None
         presence.heartbeat.announce(serving=True)
         runtime = Runtime(self.mode, self.config, target, prefix + "/device:CPU:0", towers)
         if topology.is_master:

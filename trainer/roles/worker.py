@@ -17,7 +17,7 @@ from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
 from trainer.loop.steps import train
 from trainer.loop.timelines import Timelines
-from trainer.roles.preparation import open_job
+from trainer.roles.preparation import agreed_record, resume_job
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
 from trainer.run.job import Job
@@ -36,7 +36,6 @@ class Worker:
 
     def run(self) -> None:
         presence = self._presence
-        presence.wait_for(functools.partial(unprepared, presence))
         job = self._open_job()
         while True:
             presence.heartbeat.announce(state=TaskState.WAITING, generation=0)
@@ -62,10 +61,12 @@ class Worker:
 
     def _open_job(self) -> Job:
         presence = self._presence
+        record = agreed_record(presence)
         presence.heartbeat.announce(state=TaskState.PREPARING)
-        record = presence.run_dir.require_record()
         return self._recovery.attempt(
-            lambda _: open_job(presence.topology, presence.settings, self._runtime.towers, record),
+            lambda _: resume_job(
+                presence.topology, presence.settings, self._runtime.towers, record
+            ),
         )
 
     def _unready(self) -> dict[TaskSpec, str]:
@@ -127,12 +128,3 @@ class Worker:
                 while True:
                     work.check()
                     time.sleep(_IDLE_SECS)
-
-
-def unprepared(presence: TaskPresence) -> dict[TaskSpec, str]:
-    """Empty once the run's record is the one that the master will use."""
-    master = presence.topology.master
-    beat = presence.peers.beat(master)
-    if beat is None:
-        return presence.absent([master])
-    return {} if beat.prepared else {master: "is preparing"}

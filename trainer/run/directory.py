@@ -2,16 +2,20 @@
 
 import dataclasses
 import enum
+import functools
+import hashlib
+import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from trainer.base import storage
 from trainer.base.storage import JsonFile
 from trainer.errors import ConfigError
 from trainer.result import Result
 from trainer.schema import Schema
+from trainer.sources.identity import KnownFile
 
 FORMAT = 1
 _OWN_FILES = re.compile(
@@ -24,7 +28,8 @@ _FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
 class StateFile(enum.Enum):
     """The JSON files in state/."""
 
-    RUN = "run"  # the RunRecord
+    RUN = "run"  # the RunRecord, but for its files
+    FILES = "files"
     BEGINNING = "beginning"  # there while the checkpoint of step 0 is written
     FOLDERS = "folders"  # where the config's modules and relative paths were found
     GENERATION = "generation"
@@ -58,6 +63,14 @@ class RunRecord:
     rows: int
     seed: int
     locality: Mapping[str, object] | None
+    # In the order of their rows. None for a source without files, or a run that has yet to learn.
+    files: Sequence[KnownFile] | None = None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        contents = [file.digest for file in self.files or ()]
+        facts = [self.schema.to_json(), self.rows, self.seed, self.locality, contents]
+        return hashlib.blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()
 
 
 class RunDir:
@@ -81,8 +94,9 @@ class RunDir:
         names = storage.listdir(self.join("state", folder.value))
         return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
-    def lock_path(self, name: str) -> str:
-        return self.join("state", StateFolder.TASKS.value, f"{name}.lock")
+    def task_path(self, *name: str) -> str:
+        """Among the heartbeats, where each live task also has its lock and its scratch folder."""
+        return self.join("state", StateFolder.TASKS.value, *name)
 
     def record(self) -> RunRecord | None:
         """None for a directory in which no run has begun."""
@@ -91,8 +105,12 @@ class RunDir:
             self._check_unused()
             return None
         self.check_format()
-        schema = Schema.from_json(saved["schema"])
-        return RunRecord(schema=schema, **{key: saved[key] for key in ("rows", "seed", "locality")})
+        files = self.state(StateFile.FILES).read()
+        return RunRecord(
+            schema=Schema.from_json(saved["schema"]),
+            files=files and [KnownFile(**file) for file in files],
+            **{key: saved[key] for key in ("rows", "seed", "locality")},
+        )
 
     def check_format(self) -> None:
         if (found := (self.state(StateFile.RUN).read() or {}).get("format", FORMAT)) != FORMAT:
@@ -102,8 +120,19 @@ class RunDir:
             )
 
     def begin(self, record: RunRecord) -> None:
-        saved = {"format": FORMAT, **vars(record), "schema": record.schema.to_json()}
-        self.state(StateFile.RUN).write(saved)
+        self.note_files(record)
+        facts = {key: getattr(record, key) for key in ("rows", "seed", "locality")}
+        self.state(StateFile.RUN).write(
+            {"format": FORMAT, "schema": record.schema.to_json(), **facts}
+        )
+
+    def note_files(self, record: RunRecord) -> None:
+        self.state(StateFile.FILES).write(record.files and list(map(vars, record.files)))
+
+    def saved_step(self) -> int:
+        """That of the newest checkpoint, whole or not."""
+        found = map(re.compile(r"model\.ckpt-(\d+)\.index").fullmatch, storage.listdir(self.path))
+        return max((int(match[1]) for match in found if match), default=0)
 
     def require_record(self) -> RunRecord:
         storage.check_scheme(self.path)

@@ -5,12 +5,13 @@ import os
 import re
 import threading
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer.base import fence, links, storage
+from trainer.base.file_systems import file_layer
 from trainer.base.graphs import RunMetadata
 
 v1 = tf.compat.v1
@@ -24,27 +25,19 @@ class Events(contextlib.AbstractContextManager["Events"]):
     def __init__(self, folder: str, first_step: int) -> None:
         self._folder = folder
         self._lock = threading.Lock()
-        # Readers take files in the order of their names, and hosts' clocks differ.
-        found = filter(None, map(_NAME.fullmatch, storage.listdir(folder)))
-        stamps = [int(match[1] + match[2]) + 1 for match in found]
-        secs, micros = divmod(max([time.time_ns() // 1000, *stamps]), 10**6)
-        path = os.path.join(folder, f"events.out.tfevents.{secs}.{micros:06d}.trainer")
-        with self._writing():
-            storage.makedirs(folder)
-            self._file = tf.io.TFRecordWriter(path)
         self._closed = False
-        self._write(file_version="brain.Event:2")
+        self._file: tf.io.TFRecordWriter | None = None
         self._write(step=first_step, session_log=v1.SessionLog(status=v1.SessionLog.START))
 
     def __exit__(self, *exception: object) -> None:
         with self._lock, contextlib.suppress(tf.errors.OpError):
             self._closed = True
-            self._file.close()
+            if self._file:
+                self._file.close()
 
     def flush(self) -> None:
-        with self._lock, self._writing():
-            if not self._closed:
-                self._file.flush()
+        fence.passage(os.path.join(self._folder, ""))
+        self._use(lambda file: file.flush())
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         summary = [v1.Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
@@ -95,14 +88,29 @@ class Events(contextlib.AbstractContextManager["Events"]):
 
     def _write(self, **fields: object) -> None:
         record = v1.Event(wall_time=time.time(), **fields).SerializeToString()
-        with self._lock, self._writing():
-            if not self._closed:
-                self._file.write(record)
+        self._use(lambda file: file.write(record))
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with storage.writing(self._folder):
-            try:
-                yield
-            except tf.errors.OpError as error:
-                raise OSError(error.message) from None
+    def _use(self, action: Callable[[tf.io.TFRecordWriter], None]) -> None:
+        def attempt() -> None:
+            # After an error the file may end in half a record, so the next attempt begins another.
+            file, self._file = self._file, None
+            with file_layer():
+                action(file := file or self._open())
+            self._file = file
+
+        with self._lock, storage.writing(self._folder):
+            if not self._closed:
+                storage.retried(self._folder, attempt)
+
+    def _open(self) -> tf.io.TFRecordWriter:
+        # Readers take files in the order of their names, and hosts' clocks differ.
+        found = filter(None, map(_NAME.fullmatch, storage.listdir(self._folder)))
+        stamps = [int(match[1] + match[2]) + 1 for match in found]
+        secs, micros = divmod(max([time.time_ns() // 1000, *stamps]), 10**6)
+        storage.makedirs(self._folder)
+        name = f"events.out.tfevents.{secs}.{micros:06d}.trainer"
+        file = tf.io.TFRecordWriter(os.path.join(links.plain(self._folder), name))
+        file.write(
+            v1.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+        )
+        return file

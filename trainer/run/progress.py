@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.run.directory import RunDir, StateFile
 
@@ -31,7 +31,7 @@ class Progress:
     steady_secs: float = 0.0
     # The master's time in the steady state, by what it was waiting for.
     secs: dict[str, float] = dataclasses.field(default_factory=dict)
-    time: float = 0.0
+    time: float = 0.0  # by the master's clock, so only a change in it means anything
     interrupted: bool = False  # the time from here to the next start counts as elapsed
 
     @classmethod
@@ -58,6 +58,20 @@ class Progress:
 
     def line(self) -> str:
         return f"{LINE_PREFIX}{self.step:,} of {self.last_step:,}, {self.details()}".rstrip(", ")
+
+
+class Stall(NamedTuple):
+    """A task's restarts since the job last got further, and how far it had then got."""
+
+    restarts: int = 0
+    step: int = 0
+    saved_step: int = 0
+
+    def after_restart(self, run_dir: RunDir) -> "Stall":
+        step = max(self.step, (Progress.read(run_dir) or Progress()).step)
+        saved_step = max(self.saved_step, run_dir.saved_step())
+        is_stuck = (step, saved_step) == (self.step, self.saved_step)
+        return Stall(self.restarts * is_stuck + 1, step, saved_step)
 
 
 class Display:

@@ -13,6 +13,7 @@ from trainer.hooks import Hook
 from trainer.model import ModelLike
 from trainer.optimizers import Optimizer
 from trainer.pipeline.plan import Goal
+from trainer.run.ending import Ending
 from trainer.sources.base import SourceLike
 from trainer.warm_start import WarmStart
 
@@ -49,11 +50,11 @@ class Settings:
     startup_timeout_secs: float
     peer_timeout_secs: float
 
-    @property
-    def ending(self) -> dict[str, object]:
-        """What decides when the job ends. A finished run goes on when this changes."""
-        hooks = sorted(type(hook).__name__ for hook in (*self.hooks, *self.session_hooks))
-        return {**dataclasses.asdict(self.goal), "hooks": hooks}
+    ending: Ending = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        ending = Ending(dataclasses.asdict(self.goal), [*self.hooks, *self.session_hooks])
+        object.__setattr__(self, "ending", ending)
 
     def hooks_with(self, method: str) -> list[Hook]:
         """The hooks, of any class, that do anything in `method`."""

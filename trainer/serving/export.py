@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer.base import links, storage
 from trainer.base.graphs import ConfigProto, scratch_variable
 from trainer.checkpoints import bundle
 from trainer.checkpoints.catalog import Checkpoint
@@ -51,7 +51,8 @@ def export_model(
             listed[:] = [each for each in listed if each is not variables[name]]
         return tf.convert_to_tensor(variables[name]) if request.trainable else variables[name]
 
-    try:
+    def write() -> str:
+        variables.clear()
         with tf.Graph().as_default():
             step = tf.constant(checkpoint.position.step, tf.int64)
             context = Context(training=False, step=step, schema=schema, run_seed=seed)
@@ -60,7 +61,9 @@ def export_model(
                 keys = [v1.GraphKeys.TRAINABLE_VARIABLES] * variable.trainable
                 v1.add_to_collections([v1.GraphKeys.GLOBAL_VARIABLES, *keys], variable)
             with _new_version(root) as (draft, version):
-                builder = v1.saved_model.Builder(draft)
+                builder = v1.saved_model.Builder(
+                    os.path.join(links.plain(root), os.path.basename(draft))
+                )
                 builder.add_meta_graph_and_variables(
                     None,
                     [tf.saved_model.SERVING],
@@ -74,12 +77,15 @@ def export_model(
                     os.path.join(draft, "assets.extra", "schema.json"), schema.to_json()
                 )
                 builder.save()
+        return version
+
+    try:
+        return bundle.on_files(os.path.dirname(root), write)
     except (OSError, tf.errors.OpError) as error:
         raise ConfigError(
             f"Cannot export {checkpoint.prefix}: {getattr(error, 'message', error)}. Check that "
             f"{root} is writable and has room for the weights, then run `export` again."
         ) from error
-    return version
 
 
 def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
@@ -110,13 +116,9 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
 
     def save(self, session: None, prefix: str, **unused: object) -> None:
         parts = [part for name in self._names for part in self._reader.tensors[name].slices()]
-        folder = prefix + "_parts"
-        storage.makedirs(folder)
-        bundle.write_parts(
-            folder, ((part, self._reader.read(part)) for part in parts), self._config
-        )
-        bundle.merge(folder, prefix, self._config)
-        storage.remove(folder)
+        with bundle.draft(os.path.dirname(prefix)) as draft:
+            draft.write(((part, self._reader.read(part)) for part in parts), self._config)
+            draft.merge(os.path.basename(prefix), self._config)
 
 
 @contextlib.contextmanager
@@ -132,6 +134,7 @@ def _new_version(root: str) -> Iterator[tuple[str, str]]:
         _remove_abandoned_drafts(root, names)
         draft = os.path.join(root, _DRAFT_PREFIX + uuid.uuid4().hex[:8])
     try:
+        storage.makedirs(root)
         yield draft, version
         if draft != version:
             for folder, _, files in os.walk(draft):
@@ -145,6 +148,5 @@ def _new_version(root: str) -> Iterator[tuple[str, str]]:
 
 def _remove_abandoned_drafts(root: str, names: Sequence[str]) -> None:
     for path in (os.path.join(root, name) for name in names if name.startswith(_DRAFT_PREFIX)):
-        with contextlib.suppress(FileNotFoundError):
-            if time.time() - os.path.getmtime(path) > _ABANDONED_SECS:
-                storage.remove(path)
+        if storage.age(path) > _ABANDONED_SECS:
+            storage.remove(path)

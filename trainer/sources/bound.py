@@ -9,6 +9,9 @@ import numpy.typing as npt
 from trainer.errors import DataError, TrainerError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Source, SourceLike
+from trainer.sources.cached import converted
+from trainer.sources.files import File
+from trainer.sources.from_files import FileSource
 
 
 class Examples(NamedTuple):
@@ -42,6 +45,20 @@ def describe(source: SourceLike) -> Schema:
     arrays = {name: np.asarray(values) for name, values in labels.items()}
     found = {n: Feature(dtype=_dtype_name(a), shape=a.shape[1:]) for n, a in arrays.items()}
     return Schema.of(described, {name: Label(feature=each) for name, each in found.items()})
+
+
+def files_of(source: SourceLike) -> list[File] | None:
+    """None for a source that does not read files, or does not tell."""
+    return source._find() if isinstance(source, FileSource) else None
+
+
+def over(source: SourceLike, files: list[File] | None, schema: Schema | None) -> SourceLike:
+    """The training source, held to these files of its own, for a run with any such schema."""
+    if not (files and isinstance(source, FileSource)):
+        return source
+    if schema:
+        source._check_continues(schema)
+    return source._over(files)
 
 
 class BoundSource:
@@ -199,8 +216,8 @@ def _conform(values: npt.ArrayLike, feature: Feature, rows: int, what: str) -> n
         elif array.size and np.dtype(feature.dtype).kind != "f" and array.dtype.kind == "f":
             raise TypeError(f"found {array.dtype} values")
         else:
-            array = array.astype(feature.dtype, copy=False)
-    except (TypeError, ValueError) as error:
+            array = converted(array, feature, what)
+    except (TypeError, ValueError, OverflowError) as error:
         raise DataError(
             f"{what} is not an array of {feature.dtype}: {error}. Give every row the same type "
             "and shape, or return a list of arrays for sequences of different lengths."

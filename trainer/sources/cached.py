@@ -10,9 +10,10 @@ import numpy as np
 from trainer.errors import ConfigError, DataError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources import files as data_files
-from trainer.sources.base import Locality, Rows, Source, as_rows
+from trainer.sources.base import Rows, as_rows
 from trainer.sources.cache.rows import Chunk, Ragged, RowCache, open_row_cache
 from trainer.sources.files import File, Paths
+from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
 
@@ -27,10 +28,8 @@ class Seen(TypedDict):
     range: list[int]
 
 
-class CachedSource(Source):
+class CachedSource(FileSource):
     """A subclass says which columns its files have, and decodes them."""
-
-    _suffixes: tuple[str, ...] = ()
 
     def __init__(
         self, files: Paths, label: str | Sequence[str] | None, weight: str | None = None
@@ -47,16 +46,12 @@ class CachedSource(Source):
         # Each label's key in the schema, and its column.
         self._labels = {None if isinstance(label, str) else str(n): str(n) for n in listed}
         self._weight = weight
-        self._cache: RowCache | None = None
         self._class_ids: dict[str, dict[bytes, int]] = {}
 
     @property
     def _targets(self) -> list[str]:
         """The columns that are no features."""
         return [*self._labels.values(), *filter(None, [self._weight])]
-
-    def _files(self) -> list[File]:
-        return data_files.find(self._patterns, self._suffixes)
 
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         """The stored columns, with the labels and the weight under their own names."""
@@ -71,18 +66,12 @@ class CachedSource(Source):
         """Whatever else decides the decoded rows, as JSON."""
         return None
 
-    def __len__(self) -> int:
-        return len(self._opened())
-
     def read(self, indices: np.ndarray) -> Rows:
         columns = self._opened().read(indices)
         for name, ids in self._class_ids.items():
             columns[name] = np.fromiter(map(ids.__getitem__, columns[name]), np.int64, len(indices))
         labels = {key: columns.pop(name) for key, name in self._labels.items() if name in columns}
         return as_rows(columns, labels, columns.pop(self._weight) if self._weight else None)
-
-    def _locality(self) -> Locality | None:
-        return self._opened().locality()
 
     def _describe(self) -> Schema:
         files = self._files()
@@ -140,8 +129,7 @@ class CachedSource(Source):
 
     def _stored(self, found: Feature, label: Label) -> Feature:
         """The type in which to keep a label that these files have as `found`."""
-        named = label.classes and label.classes != tuple(map(str, range(len(label.classes))))
-        return _TEXT if named or (label.classes and found == _TEXT) else label.feature
+        return _TEXT if label.is_named or (label.classes and found == _TEXT) else label.feature
 
     def _check_label(self, name: str, label: Label, seen: Seen) -> None:
         ids = {word: index for index, word in enumerate(label.classes or ())}
@@ -152,12 +140,6 @@ class CachedSource(Source):
             )
         if seen["names"]:
             self._class_ids[name] = {word.encode(): index for word, index in ids.items()}
-
-    def _opened(self) -> RowCache:
-        if self._cache is None:
-            self._bind(self._describe())
-        assert self._cache is not None
-        return self._cache
 
     def _open(self, files: list[File], columns: Mapping[str, Feature]) -> RowCache:
         lengths = {name + LENGTH_SUFFIX for name, column in columns.items() if column.is_sequence}

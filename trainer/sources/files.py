@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import glob
 import gzip
+import hashlib
 import io
 import lzma
 import os
@@ -15,6 +16,7 @@ import xopen
 from isal import isal_zlib
 
 from trainer.base import storage
+from trainer.base.file_systems import file_layer
 from trainer.errors import ConfigError, DataError, suggestion
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -34,6 +36,10 @@ class File:
     size: int
     identity: tuple[str | int, ...]
 
+    @property
+    def stamp(self) -> str:
+        return hashlib.blake2b(ascii(self.identity).encode(), digest_size=12).hexdigest()
+
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """A seekable stream of the file's bytes. A failure to read it is a DataError."""
@@ -45,6 +51,11 @@ class File:
             else:
                 with io.BufferedReader(_RemoteStream(self), 1 << 20) as stream:
                     yield stream
+            # All but the time of a change of owner, mode or links.
+            if _stat(self.path).identity[:3] != self.identity[:3]:
+                raise DataError(
+                    f"{self.path} changed while it was in use. Run again once it is complete."
+                )
         except OSError as error:
             raise DataError(
                 f"Cannot read {self.path}: {error.strerror or error}. Check that the file is "
@@ -101,7 +112,7 @@ def _expand(pattern: str, suffixes: Sequence[str]) -> list[str]:
         return [path for part in parts for path in _expand(part, suffixes)]
     paths = []
     for match in matches:
-        paths += _preferred(list(_walk(match)), suffixes) if _is_folder(match) else [match]
+        paths += _preferred(list(_walk(match)), suffixes) if storage.is_folder(match) else [match]
     if not paths:
         folder, name = os.path.split(pattern)
         nearest = "" if matches else suggestion(name, storage.listdir(folder or "."))
@@ -114,9 +125,13 @@ def _expand(pattern: str, suffixes: Sequence[str]) -> list[str]:
 
 def _glob(pattern: str) -> list[str]:
     if storage.is_local(pattern):
-        matches = glob.glob(pattern, recursive=True)
+        # The folders that exist are literal too.
+        folder = os.path.dirname(pattern)
+        while folder and not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        matches = glob.glob(glob.escape(folder) + pattern.removeprefix(folder), recursive=True)
     else:
-        with storage.file_layer() as gfile:
+        with file_layer() as gfile:
             matches = gfile.glob(pattern)
     wanted = os.path.basename(pattern).startswith(("_", "."))
     return sorted(m for m in matches if wanted or not os.path.basename(m).startswith(("_", ".")))
@@ -126,7 +141,7 @@ def _walk(folder: str) -> Iterator[str]:
     for name in storage.listdir(folder):
         if not name.startswith((".", "_")):
             path = os.path.join(folder, name)
-            yield from _walk(path) if _is_folder(path) else [path]
+            yield from _walk(path) if storage.is_folder(path) else [path]
 
 
 def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
@@ -134,16 +149,9 @@ def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
     return [path for path in paths if path.lower().endswith(endings)] or paths
 
 
-def _is_folder(path: str) -> bool:
-    if storage.is_local(path):
-        return os.path.isdir(path)
-    with storage.file_layer() as gfile:
-        return bool(gfile.isdir(path))
-
-
 def _stat(path: str) -> File:
     if not storage.is_local(path):
-        with storage.file_layer() as gfile:
+        with file_layer() as gfile:
             remote = gfile.stat(path)
         return File(path, remote.length, (path, remote.length, remote.mtime_nsec))
     status = os.stat(path)
@@ -154,13 +162,11 @@ def _stat(path: str) -> File:
 
 
 class _RemoteStream(io.RawIOBase):
-    """A GFile with the interface that gzip and pyarrow expect."""
+    """A remote file with the interface that gzip and pyarrow expect."""
 
     def __init__(self, file: File) -> None:
-        self._size = file.size
+        self._path, self._size = file.path, file.size
         self._position = 0
-        with storage.file_layer() as gfile:
-            self._file = gfile.GFile(file.path, "rb")
 
     def readable(self) -> bool:
         return True
@@ -175,9 +181,8 @@ class _RemoteStream(io.RawIOBase):
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         if self._position >= self._size:
             return 0
-        with storage.file_layer():
-            self._file.seek(self._position)
-            data = self._file.read(min(len(buffer), self._size - self._position))
+        size = min(len(buffer), self._size - self._position)
+        data = storage.read_bytes(self._path, self._position, size)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

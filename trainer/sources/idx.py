@@ -43,9 +43,9 @@ class IdxSource(CachedSource):
         given = [path for path in (self._folder, images, labels) if path is not None]
         super().__init__(given, "label" if self._folder or labels else None)
 
-    def _files(self) -> list[File]:
+    def _find(self) -> list[File]:
         if self._folder is None:
-            files = super()._files()
+            files = super()._find()
             if len(files) != len(self._patterns):
                 raise DataError("IdxSource takes one file of images and one of labels. Name each.")
             return files

@@ -13,22 +13,24 @@ from trainer.base.hashing import scramble
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Schema
 from trainer.sources import files as data_files
-from trainer.sources.base import Locality, Rows, Source, as_rows
-from trainer.sources.cache.rows import RowCache, open_row_cache
-from trainer.sources.files import File, Paths
+from trainer.sources.base import Rows, as_rows
+from trainer.sources.cache.rows import open_row_cache
+from trainer.sources.files import Paths
+from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
 _TYPES = ("number", "raw", "category", "list", "date", "id", "ignore")
-_SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
 _HELD_OUT = 5
 
 
-class TableSource(Source):
+class TableSource(FileSource):
     """A table in one file or many. What is not set is inferred; docs/data.md has the rules.
 
     With `split="train"` or `"eval"`, it is that part of a data set whose evaluation rows are
     `eval_files` or, with none, a fixed fifth of `files`.
     """
+
+    _suffixes = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
 
     def __init__(
         self,
@@ -55,6 +57,7 @@ class TableSource(Source):
         if eval_files is not None:
             held_out = data_files.patterns("TableSource.eval_files", eval_files)
             self._patterns, self._part = held_out if split == "eval" else self._patterns, None
+        self._names_label = label is not None
         label = list(label) if isinstance(label, list | tuple) else -1 if label is None else label
         if not all(map(_is_column, label if isinstance(label, list) else [label])):
             raise ConfigError(
@@ -82,24 +85,23 @@ class TableSource(Source):
             "hash_buckets": checks.optional_whole("TableSource.hash_buckets", hash_buckets),
             "options": _options(separator, header, skip_lines, encoding, decimal, date_format),
         }
-        self._cache: RowCache | None = None
-
-    def __len__(self) -> int:
-        return len(self._opened())
 
     def read(self, indices: np.ndarray) -> Rows:
         columns = self._opened().read(indices)
         labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
         return as_rows(columns, labels, columns.pop(self._weight_key, None))
 
-    def _locality(self) -> Locality | None:
-        return self._opened().locality()
-
     def _describe(self) -> Schema:
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
         from trainer.sources.tables import inference
 
         return inference.describe(self._files(), inference.Choices(**self._choices), self._is_used)
+
+    def _check_continues(self, schema: Schema) -> None:
+        from trainer.sources.tables import inference
+
+        if self._names_label and schema.table:
+            inference.check_labels(self._choices["label"], schema.table)
 
     def _bind(self, schema: Schema) -> None:
         import pyarrow
@@ -132,15 +134,6 @@ class TableSource(Source):
             _log.info("%s: %s.", path, "; ".join(notes))
         if count := cached.notes["unlabelled"]:
             _log.warning("Skipped %s rows of %s that have no label.", f"{count:,}", files[0].path)
-
-    def _files(self) -> list[File]:
-        return data_files.find(self._patterns, _SUFFIXES)
-
-    def _opened(self) -> RowCache:
-        if self._cache is None:
-            self._bind(self._describe())
-        assert self._cache is not None
-        return self._cache
 
     def _is_used(self, first: int, count: int) -> np.ndarray:
         """One row of each five in a row is held out, so a sorted file is split evenly."""

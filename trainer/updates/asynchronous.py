@@ -22,6 +22,14 @@ _GATE_POLL_SECS = 0.005
 
 
 class Asynchronous(Served):
+    is_exact = False
+
+    def open(self, session: Session, generation: Generation) -> None:
+        self.ledger.open(session, generation.plan.origin.step, secs=0)
+
+    def allow(self, session: Session, secs: float) -> int:
+        return self.ledger.allow(session, secs)
+
     def join(self, session: Session, generation: Generation) -> None:
         super().join(session, generation)
         self._refused = False

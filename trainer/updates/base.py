@@ -16,9 +16,8 @@ from trainer.pipeline.feeder import Feeder, Replica
 from trainer.pipeline.plan import Plan, Position
 from trainer.run.job import Job
 from trainer.updates.gradients import Contribution, compute
-from trainer.variables.group import Home, Pull
+from trainer.variables.group import Pull
 from trainer.variables.readonly import ReadOnlyVariable
-from trainer.variables.store import Store
 from trainer.variables.transfer import Restorer, Snapshot
 
 v1 = tf.compat.v1
@@ -64,11 +63,7 @@ class Updates:
         self.generation_id = generation.id
         self.replica = replica
         topology, settings = job.topology, job.settings
-        wire_dtype = settings.transfer_dtype if topology.is_distributed else None
-        home = Home(f"store_{job.fingerprint}", devices, wire_dtype)
-        self.store = Store(
-            job.inventory.specs, home, job.assignment.optimizations(generation.slots_began)
-        )
+        self.store = job.layout.store(devices, generation.slots_began)
         self.feeder = Feeder(
             source=job.source,
             towers=job.towers,
@@ -78,7 +73,9 @@ class Updates:
             most_batches=self.queue_batches,
             synthetic=settings.synthetic_input,
         )
-        self.snapshot = Snapshot(self.store) if topology.is_master else None
+        self.snapshot = (
+            Snapshot(self.store, job.layout.notes, self._permit) if topology.is_master else None
+        )
         self._calls: dict[int, Callable[[], Any]] = {}
         self.summaries: list[tf.Tensor] = []
         self._gate = v1.placeholder(tf.bool, [], STEP_GATE) if settings.session_hooks else None
@@ -88,10 +85,13 @@ class Updates:
     def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint]) -> None:
         """Builds the ops for `restore`, if this task is one that restores."""
         self._checkpoint = open_checkpoint()
-        self._restorer = Restorer(self.store, self._checkpoint.tensors)
+        self._restorer = Restorer(self.store, self._checkpoint.tensors, self._permit)
 
     def restore(self, session: Session) -> None:
         self._restorer.restore(session, self._checkpoint.prefix)
+
+    def claim(self, session: Session) -> None:
+        """On the master, first of all: from now on no earlier master can change the store."""
 
     def live_position(self, session: Session, previous: Generation) -> Position | None:
         """On the master: ends the previous generation, and says where it left usable weights."""
@@ -119,6 +119,13 @@ class Updates:
         session.run(self.snapshot.take)
         return self.plan.position(self.step - self.plan.origin.step)
 
+    def allow(self, session: Session, secs: float) -> int | None:
+        """On the master, from any thread: lets the others train for this much longer without it.
+
+        Returns the step, or None where they cannot. Where they can, any thread may `cut`.
+        """
+        return None
+
     def expose(self) -> None:
         """Lets hooks find the watched step's loss, variables and collections."""
         own, stamp = self._watched
@@ -145,6 +152,9 @@ class Updates:
     def examples(self, step: int) -> int:
         """The rows trained by `step`, if batches were taken in their order."""
         return self.plan.position(step - self.plan.origin.step).examples
+
+    def _permit(self, shard: int) -> Node:
+        return tf.no_op()
 
     def _gated(self, *after: Node) -> contextlib.AbstractContextManager[object]:
         return tf.control_dependencies([*after, *([] if self._gate is None else [self._gate])])

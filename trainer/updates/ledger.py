@@ -3,10 +3,12 @@
 A ps applies a batch and records it under one lock, and ignores a batch that it has recorded. So
 anyone may repeat any batch at any time, and no worker's death needs noticing for the weights to
 be right. The first ps admits a batch before any other sees it, so closing its gate brings them all
-to rest at the same set of batches.
+to rest at the same set of batches. The gate also closes by itself unless the master keeps
+allowing more time, and only the master that claimed a ps last may change anything else on it.
 """
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -19,6 +21,7 @@ v1 = tf.compat.v1
 # Slot `t % RING` holds the last ticket applied in it. A ticket waits for the one RING before it.
 RING = 1 << 14
 _SETTLE_SECS = 1.0
+DEPOSED = "Another master has claimed this ps."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ def empty_ring() -> np.ndarray:
 
 
 class _Shard:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, generation_id: int) -> None:
         def variable(name: str, shape: list[int], dtype: tf.DType = tf.int64) -> tf.Variable:
             with tf.name_scope(f"ledger/{index}/"):
                 return scratch_variable(shape, dtype, name)
@@ -56,10 +59,20 @@ class _Shard:
         self.ring = variable("ring", [RING])
         self.reserved = variable("reserved", [])
         self.is_open = variable("is_open", [], tf.bool)
+        self.open_until = variable("open_until", [], tf.float64)  # by this ps's own clock
+        self.claimant = variable("claimant", [])
+        self._id = generation_id
+
+    def permit(self) -> tf.Operation:
+        return tf.raw_ops.Assert(condition=tf.equal(self.claimant, self._id), data=[DEPOSED])
+
+    def admits(self) -> tf.Tensor:
+        return self.is_open & (tf.timestamp() < self.open_until)
 
     def write(self, **values: tf.Tensor | int) -> list[tf.Tensor]:
         def assign() -> list[tf.Tensor]:
-            done = [getattr(self, n).assign(v, read_value=False) for n, v in values.items()]
+            with tf.control_dependencies([] if "claimant" in values else [self.permit()]):
+                done = [getattr(self, n).assign(v, read_value=False) for n, v in values.items()]
             with tf.control_dependencies(done):
                 return [tf.constant(True)]
 
@@ -76,14 +89,16 @@ class Ledger:
         self._id = generation_id
         self._number = v1.placeholder(tf.int64, [])
         self._shards, self._states, self._steps, self._exists = [], [], [], []
-        self._disown, self._open = [], []
+        self._secs = v1.placeholder(tf.float64, [])
+        self._claim, self._disown, self._open = [], [], []
         for index, device in enumerate(devices):
             with tf.device(device):
-                shard = _Shard(index)
+                shard = _Shard(index, generation_id)
                 self._shards.append(shard)
                 self._states.append(shard.read())
                 self._steps.append(shard.step.read_value())
                 self._exists.append(shard.ring.is_initialized())
+                self._claim.append(shard.write(claimant=generation_id))
                 self._disown.append(shard.write(generation=0))
                 self._open.append(
                     shard.write(
@@ -93,13 +108,15 @@ class Ledger:
                         ring=tf.range(RING, dtype=tf.int64) - RING,
                         reserved=0,
                         is_open=True,
+                        open_until=tf.timestamp() + self._secs,
                     )
                 )
         first = self._shards[0]
         with tf.device(devices[0]):
             self._close_gate = first.write(is_open=False)
             self._open_gate = first.write(is_open=True)
-            self._is_open = first.is_open & tf.equal(first.generation, generation_id)
+            self._allow = first.write(open_until=tf.timestamp() + self._secs)
+            self._is_open = first.admits() & tf.equal(first.generation, generation_id)
             self._reserve = locked(first.mutex, self._take_tickets)
 
     def _take_tickets(self) -> list[tf.Tensor]:
@@ -128,7 +145,7 @@ class Ledger:
             admitted = tf.equal(shard.generation, self._id) & (ticket >= 0)
             admitted &= last >= ticket - RING
             if index == 0:
-                admitted &= shard.is_open
+                admitted &= shard.admits()
             unchanged, current = tf.raw_ops.Switch(data=step, pred=admitted & (last < ticket))
             following = current + 1
             with tf.control_dependencies([shard.begun.assign(following, read_value=False)]):
@@ -147,6 +164,17 @@ class Ledger:
         with tf.device(self._devices[index]), tf.control_dependencies([ticket, *inputs]):
             passed, step = locked(shard.mutex, guarded)
         return passed, step
+
+    def permit(self, index: int) -> tf.Operation:
+        with tf.device(self._devices[index]):
+            return self._shards[index].permit()
+
+    def claim(self, session: Session) -> None:
+        session.run(self._claim)
+
+    def allow(self, session: Session, secs: float) -> int:
+        """Admits batches for this much longer. Returns the step."""
+        return int(min(session.run([self._steps, self._allow], {self._secs: secs})[0]))
 
     def states(self, session: Session) -> list[LedgerState]:
         return [LedgerState(*values) for values in session.run(self._states)]
@@ -180,9 +208,9 @@ class Ledger:
         """Refuses every batch from now on, and marks the weights as nobody's."""
         session.run(self._disown)
 
-    def open(self, session: Session, step: int) -> None:
-        """Begins this generation at `step`, with no ticket applied."""
-        feed = {self._number: step}
+    def open(self, session: Session, step: int, secs: float = math.inf) -> None:
+        """Begins this generation at `step`, with no ticket applied, and allows it `secs`."""
+        feed = {self._number: step, self._secs: secs}
         # The first ps admits batches, so it opens last.
         session.run(self._open[1:], feed)
         session.run(self._open[0], feed)

@@ -1,24 +1,34 @@
 """The modes: which graph each builds, and what its tasks need of each other."""
 
+from collections.abc import Sequence
+
+import tensorflow as tf
+
 from trainer.base import checks
 from trainer.base.graphs import ConfigProto
-from trainer.cluster.topology import TaskSpec, Topology, device_of
+from trainer.cluster.topology import TaskSpec, Topology, cpu_of, device_of
 from trainer.coordination.generation import Generation
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, PeerLost
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
+from trainer.run.layout import Layout
 from trainer.updates.allreduce import AllReduce
 from trainer.updates.asynchronous import Asynchronous
 from trainer.updates.base import Updates
 from trainer.updates.local import Local
 from trainer.updates.synchronous import SyncFollower, SyncLeader
+from trainer.updates.takeover import Salvage
+from trainer.variables.specs import VariableSpec
+
+_MESSAGE_BYTES = 2_100_000_000
 
 
 class Mode:
     """One task's view of the mode. Unless a subclass says so, every worker is in every step."""
 
     name: str
+    is_exact = True
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -60,6 +70,24 @@ class Mode:
     def check_can_recover(self, reason: str) -> None:
         """Raises unless this process can join another generation."""
 
+    def salvage(self, layout: Layout, previous: Generation) -> Salvage:
+        """Adds to the default graph. Only for a cluster that has ps tasks."""
+        return Salvage(layout, previous, [*map(cpu_of, self._topology.ps)], exact=self.is_exact)
+
+    def check_fits(self, specs: Sequence[VariableSpec], wire_dtype: tf.DType | None) -> None:
+        """Refuses dense variables whose share would not fit in one of TensorFlow's messages."""
+        topology, dense = self._topology, [spec for spec in specs if not spec.is_embedding]
+        total = sum(s.bytes // (2 if wire_dtype and s.dtype == tf.float32 else 1) for s in dense)
+        tasks, kind = (topology.ps, "ps tasks") if topology.ps else (topology.workers, "workers")
+        if topology.is_distributed and total > _MESSAGE_BYTES * len(tasks):
+            largest = max(dense, key=lambda spec: spec.bytes)
+            raise ConfigError(
+                f"Each step moves {total / 1e9:.1f} GB of dense variables, most of all "
+                f"{largest.name!r}, and a message between tasks holds 2 GB. Use at least "
+                f"{-(-total // _MESSAGE_BYTES)} {kind}, or read it only with tf.gather, which "
+                "makes it a table."
+            )
+
     def _replica(self) -> Replica:
         workers = self._topology.workers
         return Replica(workers.index(self._topology.task), len(workers))
@@ -77,6 +105,7 @@ class OneProcess(Mode):
 
 class _Async(Mode):
     name = "async"
+    is_exact = Asynchronous.is_exact
 
     def build(self, job: Job, generation: Generation) -> Updates:
         return Asynchronous(job, generation, Replica())

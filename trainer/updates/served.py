@@ -17,7 +17,8 @@ from trainer.pipeline.plan import Position
 from trainer.run.job import Job
 from trainer.updates.base import Advance, Updates, Watch
 from trainer.updates.gradients import Contribution
-from trainer.updates.ledger import Ledger, LedgerState, empty_ring, outstanding
+from trainer.updates.ledger import Ledger
+from trainer.updates.takeover import live_position
 from trainer.variables.store import Changes
 
 # Starting and ending a call costs two messages to each ps, which steps that share a call share.
@@ -42,11 +43,13 @@ class StepResult(NamedTuple):
 
 class Served(Updates):
     queue_batches = 32
+    # Whether a run's weights must repeat bit for bit.
+    is_exact = True
 
     def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
         devices = [cpu_of(task) for task in job.topology.ps]
-        super().__init__(job, generation, devices, replica)
         self.ledger = Ledger(devices, generation.id)
+        super().__init__(job, generation, devices, replica)
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
         self._single = [self._step(None)]
@@ -65,25 +68,17 @@ class Served(Updates):
         self.ledger.disown(session)
         super().restore(session)
 
+    def claim(self, session: Session) -> None:
+        self.ledger.claim(session)
+
     def live_position(self, session: Session, previous: Generation) -> Position | None:
-        if not self.ledger.exists(session):
-            return None
-        self.ledger.pause(session)
-        states = self.ledger.states(session)
-        lineage = (previous.id, *previous.ancestors)
-        if any(state.generation not in lineage for state in states) or not self._mendable(states):
-            return None
-        # A ps that the previous generation never opened has applied none of its tickets.
-        rings = [s.ring if s.generation == previous.id else empty_ring() for s in states]
-        reached, skipped = outstanding(rings)
-        return previous.plan.position(reached, skipped.tolist())
+        return live_position(self.ledger, session, previous, exact=self.is_exact)
 
     def open(self, session: Session, generation: Generation) -> None:
         self.ledger.open(session, generation.plan.origin.step)
 
-    def _mendable(self, states: Sequence[LedgerState]) -> bool:
-        """Whether training can go on from ps tasks in these states."""
-        return True
+    def _permit(self, shard: int) -> Node:
+        return self.ledger.permit(shard)
 
     def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
         """For each ps, what a step must wait for there before it reads the weights."""

@@ -14,7 +14,6 @@ from trainer.coordination.cancellable import Interrupted
 from trainer.pipeline.batches import Stamp
 from trainer.updates.base import Advance, Watch
 from trainer.updates.gradients import Contribution, add, clip
-from trainer.updates.ledger import LedgerState
 from trainer.updates.packing import PackedChanges
 from trainer.updates.served import Pushed, Served
 
@@ -60,10 +59,6 @@ class SyncFollower(_Synchronous):
 
 
 class SyncLeader(_Synchronous):
-    def _mendable(self, states: Sequence[LedgerState]) -> bool:
-        """An update that reached only some ps tasks could not be repeated bit for bit."""
-        return len({step for state in states for step in (state.step, state.begun)}) == 1
-
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         totals, tickets = [], []
         for shard, packed in enumerate(self._packed(own, stamp)):

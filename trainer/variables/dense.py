@@ -63,7 +63,10 @@ class DenseGroup(Group):
             found = dict(zip(present, bundle.restore(saved.prefix, present), strict=True))
             values = [found[p] if p in found else self._filled(p.shape, slot.first) for p in parts]
             for shard, value in enumerate(self._cut(self.pack(values, slot.first))):
-                with self.home.on(shard, after):
+                # The value comes from this task, which may be replaced while it is on its way.
+                with self.home.on(shard, after), tf.control_dependencies([tf.identity(value)]):
+                    permitted = saved.permit(shard)
+                with self.home.on(shard), tf.control_dependencies([permitted]):
                     done[shard].append(self._live[shard][index].assign(value, read_value=False))
         return [tf.group(ops) for ops in done]
 

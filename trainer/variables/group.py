@@ -8,7 +8,8 @@ itself, so a new kind of variable is a new Group, with its Binding, and a line i
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -101,6 +102,10 @@ class Binding(abc.ABC):
         """None when the step leaves the group as it is."""
 
 
+# Builds an op on a shard, which fails unless this task may overwrite what that shard holds.
+Permit: TypeAlias = Callable[[int], Node]
+
+
 @dataclasses.dataclass(frozen=True)
 class Saved:
     """The checkpoint to restore from, and the names that it has. `zero` is a fed int64 0."""
@@ -108,12 +113,14 @@ class Saved:
     prefix: tf.Tensor
     names: Container[str]
     zero: tf.Tensor
+    permit: Permit
 
 
 @dataclasses.dataclass
 class Copy:
     """The ops behind a snapshot. `entries` has what each device writes; None is this task."""
 
+    after: Sequence[Node]  # for each shard
     take: list[tf.Operation] = dataclasses.field(default_factory=list)
     release: list[tf.Operation] = dataclasses.field(default_factory=list)
     finite: dict[Slice, tf.Tensor] = dataclasses.field(default_factory=dict)
@@ -178,11 +185,12 @@ class Group(abc.ABC):
         for index, part in enumerate(self._parts):
             values = []
             for shard in self.shards:
-                with self.home.on(shard):
+                with self.home.on(shard, copy.after):
                     live, kept = self._live[shard][index].read_value(), copies[shard][index]
-                with hosts.on(shard):
+                with hosts.on(shard, copy.after):
                     copy.take.append(kept.assign(live, read_value=False))
                     copy.release.append(tf.raw_ops.DestroyResourceOp(resource=kept.handle))
+                with hosts.on(shard):
                     values.append(kept.read_value())
             for device, (rows, value) in self._entries(values):
                 copy.entries.setdefault(device, []).append((in_checkpoint(rows, part), value))

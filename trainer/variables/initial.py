@@ -6,8 +6,9 @@ any cluster, and an embedding is never held whole.
 
 import copy
 import inspect
+import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,20 @@ from trainer.variables.inventory import Inventory
 v1 = tf.compat.v1
 
 
-def write_initial(catalog: Catalog, inventory: Inventory, seed: int, warm: Match | None) -> None:
+def write_initial(
+    catalog: Catalog,
+    inventory: Inventory,
+    seed: int,
+    warm: Match | None,
+    notes: Sequence[bundle.Entry],
+) -> None:
     catalog.remove_files(lambda step: True)
     with bundle.draft(catalog.folder) as draft:
-        bundle.write_parts(draft, _entries(inventory, seed, catalog.config, warm), catalog.config)
+        loaded = (SLOTS_BEGAN + name for name in (warm.sources if warm else ()))
+        notes = [*notes, *(bundle.number(name, 0) for name in loaded)]
+        own = [*notes, *bookkeeping(Position(), len(inventory.specs) + len(notes))]
+        values = _entries(inventory, seed, catalog.config, warm)
+        draft.write(itertools.chain(values, own), catalog.config)
         catalog.publish(draft, 0, keep=1)
 
 
@@ -51,10 +62,6 @@ def _entries(
             value = warm.read(part) if warm and part not in fresh else fresh[part]
             value = session.run(value) if tf.is_tensor(value) else value
             yield part, np.asarray(value, part.tensor.dtype.as_numpy_dtype)
-    loaded = warm.sources if warm else {}
-    for name in loaded:
-        yield bundle.TensorInfo(SLOTS_BEGAN + name, (), tf.int64).whole(), np.array(0, np.int64)
-    yield from bookkeeping(Position(), len(inventory.specs) + len(loaded))
 
 
 def _first_value(part: bundle.Slice, initializer: Any, seed: int) -> tf.Tensor | np.ndarray:

@@ -1,5 +1,6 @@
 """Finds a model's variables, and how it uses each, by building it in a scratch graph."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ from trainer.variables.building import (
     unknown_variable,
 )
 from trainer.variables.specs import Kind, VariableSpec
-from trainer.variables.uses import upstream, uses_of
+from trainer.variables.uses import gathers_by, upstream, uses_of
 
 v1 = tf.compat.v1
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
@@ -46,6 +47,7 @@ class Inventory:
         self._own_ops: set[tf.Operation] = set()
         with self.graph.as_default():
             batch = Batch.placeholder(schema, weighted=False)
+            self._features = batch.features
             self._data = {column.op for column in batch.columns.values()}
 
             def build(training: bool) -> BuiltModel:
@@ -84,6 +86,24 @@ class Inventory:
                 "The model has no variable to train. Make one with tf.compat.v1.get_variable, "
                 "and do not freeze them all."
             )
+
+    def indexed_by(self, feature: str) -> set[str] | None:
+        """The variables whose rows a feature's ids pick, or None if it has any other use."""
+        lookups = gathers_by(self._features[feature])
+        owners = [self._owners.get(op) for op in lookups or ()]
+        return None if lookups is None or None in owners else set(filter(None, owners))
+
+    @functools.cached_property
+    def _owners(self) -> dict[tf.Operation, str]:
+        """The lookups in each variable that nothing reads but by one feature's ids."""
+        owners: dict[tf.Operation, str] = {}
+        reached = [set(gathers_by(ids) or ()) for ids in self._features.values()]
+        place = {op: index for index, ops in enumerate(reached) for op in ops}
+        for name, stand_in in self._stand_ins.items():
+            lookups = uses_of(getattr(stand_in, "handle", stand_in)).lookups
+            if len({place.get(op) for op in lookups}) == 1:
+                owners.update(dict.fromkeys(lookups, name))
+        return owners
 
     def _supply(self, request: Request) -> tf.Tensor | tf.Variable:
         name = request.name

@@ -1,61 +1,76 @@
 """Moves a store's values from a checkpoint, and to one."""
 
+import itertools
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import tensorflow as tf
 
+from trainer.base import links
 from trainer.base.graphs import Node, Session
 from trainer.checkpoints import bundle
-from trainer.checkpoints.catalog import BOOKKEEPING, SLOTS_BEGAN, bookkeeping
+from trainer.checkpoints.catalog import SLOTS_BEGAN, Damaged, bookkeeping
 from trainer.errors import TrainerError
 from trainer.pipeline.plan import Position
-from trainer.variables.group import Copy, Saved
+from trainer.variables.group import Copy, Permit, Saved
 from trainer.variables.store import Store
 
 v1 = tf.compat.v1
-_HISTOGRAM_ROWS = 1024
+_HISTOGRAM_VALUES = 1 << 16
+
+
+def _anyone(shard: int) -> Node:
+    return tf.no_op()
 
 
 class Restorer:
     """Fills a store from checkpoints. Optimizer slots that are not among `names` start afresh."""
 
-    def __init__(self, store: Store, names: Container[str] = ()) -> None:
-        self._saved = Saved(v1.placeholder(tf.string, []), names, v1.placeholder(tf.int64, []))
-        self._last: list[Node] = [tf.no_op() for _ in store.home.devices]
+    def __init__(self, store: Store, names: Container[str] = (), permit: Permit = _anyone) -> None:
+        prefix, zero = v1.placeholder(tf.string, []), v1.placeholder(tf.int64, [])
+        self._saved = Saved(prefix, names, zero, permit)
+        self._last = [permit(shard) for shard in range(len(store.home.devices))]
         for group in store.groups:
             done = group.restore(self._saved, self._last)
             self._last[: len(done)] = done
 
     def restore(self, session: Session, prefix: str) -> None:
-        session.run(self._last, {self._saved.prefix: prefix, self._saved.zero: 0})
+        feed = {self._saved.prefix: links.plain_prefix(prefix), self._saved.zero: 0}
+        try:
+            bundle.on_files(os.path.dirname(prefix), lambda: session.run(self._last, feed))
+        except OSError as error:
+            raise Damaged(
+                f"{prefix} cannot be restored: {error.strerror}. Check that every task can read it."
+            ) from None
 
 
 class Snapshot:
     """A second copy of the store, taken in memory and written out while training goes on.
 
-    `samples` has each variable's values, or those of an embedding's first rows.
+    Each checkpoint also gets the `notes`. `samples` has some of each variable's first values.
     """
 
-    def __init__(self, store: Store) -> None:
-        copy = Copy()
+    def __init__(
+        self, store: Store, notes: Sequence[bundle.Entry], permit: Permit = _anyone
+    ) -> None:
+        copy = Copy([permit(shard) for shard in range(len(store.home.devices))])
         for group in store.groups:
             group.snapshot(copy)
-        copy.entries.setdefault(None, []).extend(_beginnings(store))
         self.take, self.release, self._finite = copy.take, copy.release, copy.finite
-        entries = [entry for entries in copy.entries.values() for entry in entries]
-        self._count = len({part.tensor.name for part, _ in entries})
         self.samples = _samples(store, copy)
-        self._folder = v1.placeholder(tf.string, [])
-        self._bookkeeping = [v1.placeholder(tf.int64) for _ in BOOKKEEPING]
-        parts = [part for part, _ in bookkeeping(Position(), self._count)]
-        own = [*copy.entries.pop(None), *zip(parts, self._bookkeeping, strict=True)]
-        self._save = [bundle.save(self._folder + "dense", own)]
-        for index, (device, entries) in enumerate(copy.entries.items()):
-            with tf.device(device):
-                self._save.append(bundle.save(self._folder + f"rows-{index}", entries))
+        self._notes = [*notes, *_beginnings(store)]
+        entries = [*self._notes, *itertools.chain(*copy.entries.values())]
+        self._count = len({part.tensor.name for part, _ in entries})
+        own = [part for part, _ in (*self._notes, *bookkeeping(Position(), self._count))]
+        self._own = [v1.placeholder(part.tensor.dtype) for part in own]
+        copy.entries.setdefault(None, []).extend(zip(own, self._own, strict=True))
+        self._prefixes = [v1.placeholder(tf.string, []) for _ in copy.entries]
+        self._save = []
+        for prefix, (device, entries) in zip(self._prefixes, copy.entries.items(), strict=True):
+            with tf.device(device or ""):
+                self._save.append(bundle.save(prefix, entries))
 
-    def write(self, session: Session, folder: str, position: Position) -> None:
+    def write(self, session: Session, draft: bundle.Draft, position: Position) -> None:
         finite = zip(self._finite, session.run(list(self._finite.values())), strict=True)
         if broken := [part.tensor.name for part, is_finite in finite if not is_finite]:
             raise TrainerError(
@@ -63,24 +78,24 @@ class Snapshot:
                 "saved. Lower the learning rate or set the optimizer's clip_norm, then run again "
                 "to resume from the last checkpoint."
             )
-        values = [value for _, value in bookkeeping(position, self._count)]
-        feed = dict(zip(self._bookkeeping, values, strict=True))
-        session.run(self._save, {**feed, self._folder: os.path.join(folder, "")})
+        values = [value for _, value in (*self._notes, *bookkeeping(position, self._count))]
+        feed = dict(zip(self._own, values, strict=True))
+        feed |= {prefix: draft.new_part() for prefix in self._prefixes}
+        bundle.on_files(os.path.dirname(draft.folder), lambda: session.run(self._save, feed))
 
 
 def _beginnings(store: Store) -> Iterator[bundle.Entry]:
     for group in store.groups:
         if group.optimization and (step := group.optimization.first_step) is not None:
             for member in group.members:
-                saved = bundle.TensorInfo(SLOTS_BEGAN + member.name, (), tf.int64)
-                yield saved.whole(), tf.constant(step, tf.int64)
+                yield bundle.number(SLOTS_BEGAN + member.name, step)
 
 
 def _samples(store: Store, copy: Copy) -> dict[str, tf.Tensor]:
-    specs = {member.name: member for group in store.groups for member in group.members}
+    names = {member.name for group in store.groups for member in group.members}
     samples = {}
     for part, value in (entry for entries in copy.entries.values() for entry in entries):
-        if (spec := specs.get(part.tensor.name)) and not part.rows.start:
+        if part.tensor.name in names and not part.rows.start:
             with tf.device(value.device):
-                samples[spec.name] = value[:_HISTOGRAM_ROWS] if spec.is_embedding else value
+                samples[part.tensor.name] = tf.reshape(value, [-1])[:_HISTOGRAM_VALUES]
     return samples

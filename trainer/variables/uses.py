@@ -15,6 +15,8 @@ POOLS = {
     for ending in ("", "WithNumSegments")
 }
 _SHAPES = ("Shape", "Size", "Rank", "VariableShape")
+# These only select and rearrange the values of their first input.
+_MOVES = {"Cast", "ExpandDims", "GatherNd", "GatherV2", "Reshape", "Squeeze", "StridedSlice"}
 
 
 class Uses(NamedTuple):
@@ -29,6 +31,21 @@ def uses_of(tensor: tf.Tensor) -> Uses:
     for source, op in _users(tensor):
         (uses.lookups if _is_lookup(source, op) else uses.others).append(op)
     return uses
+
+
+def gathers_by(ids: tf.Tensor) -> list[tf.Operation] | None:
+    """The lookups that these ids reach, or None if the model also computes with them."""
+    found: list[tf.Operation] = []
+    for source, op in _users(ids):
+        if op.type in _MOVES and all(tensor is not source for tensor in op.inputs[1:]):
+            if (further := gathers_by(op.outputs[0])) is None:
+                return None
+            found += further
+        elif _is_lookup(op.inputs[0], op) and op.inputs[1] is source:
+            found.append(op)
+        elif op.type != "Identity":
+            return None
+    return found
 
 
 def upstream(nodes: Iterable[Node], *, control: bool = True) -> set[tf.Operation]:

@@ -53,7 +53,7 @@ def request(lines: Sequence[tuple[int, bytes]], schema: Schema, key: str | None)
             for name, feature in examples.without_lengths(schema.features).items():
                 inputs.update(_feature(rows, name, feature))
         return Request(inputs, None if key is None else [_value(row, key) for row in rows])
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         for line in lines if len(lines) > 1 else ():
             request([line], schema, key)
         raise DataError(f"Line {lines[0][0]:,} cannot be used: {error}.") from None
@@ -64,6 +64,8 @@ def _row(line: bytes) -> dict[str, object]:
         row = json.loads(line)
     except ValueError:
         row = None
+    except RecursionError:
+        raise ValueError("it is nested too deeply. Give flat values, or lists of them") from None
     if not isinstance(row, dict):
         raise ValueError('it is not a JSON object. Write each row on one line, like {"age": 39}')
     return row
@@ -117,6 +119,8 @@ def _feature(
             if value is None:
                 raise ValueError
             arrays.append(np.array(value, dtype).reshape(shape))
+            if arrays[-1].dtype.kind in "iub" and (np.array(value, float) % 1).any():
+                raise ValueError
         except (ValueError, TypeError, OverflowError):
             raise ValueError(
                 f"{name!r} must be {feature.dtype} of shape {list(feature.shape)}"

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainer.base import storage
+from trainer.base import file_systems, storage
 from trainer.errors import ConfigError
 
 # A spreadsheet would run a cell that starts like this.
@@ -76,7 +76,7 @@ def opened(path: str | None) -> Iterator[IO[bytes]]:
     draft = path if is_special else os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         storage.makedirs(folder or ".")
-        with storage.open_for_writing(draft) as stream:
+        with file_systems.of(draft).writer(draft) as stream:
             yield stream
         if not is_special:
             storage.rename(draft, path)

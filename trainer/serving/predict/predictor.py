@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import checks, storage
+from trainer.base import checks, links, storage
 from trainer.base.graphs import on_host
 from trainer.cluster import gpus
 from trainer.devices import Devices
@@ -14,6 +14,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.run.directory import RunDir
 from trainer.schema import Schema
 from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
+from trainer.sources.cached import converted
 from trainer.sources.records import examples
 
 v1 = tf.compat.v1
@@ -39,7 +40,9 @@ class Predictor:
             saved = storage.read_json(os.path.join(folder, "assets.extra", "schema.json"))
             self.schema = Schema.from_json(saved)
             with self._session.graph.as_default():
-                graph = v1.saved_model.load(self._session, [tf.saved_model.SERVING], folder)
+                graph = v1.saved_model.load(
+                    self._session, [tf.saved_model.SERVING], links.plain(folder)
+                )
         except (OSError, AttributeError, ValueError, tf.errors.OpError) as error:
             raise ConfigError(
                 f"The export {folder} is damaged ({type(error).__name__}). Run `export` again."
@@ -69,6 +72,11 @@ class Predictor:
         fetches = {name: info.name for name, info in sorted(definition.outputs.items())}
         if {"class", "probabilities"} <= fetches.keys():
             fetches.pop("logits", None)
+        raw = self.schema.raw_features()
+        inputs = {
+            n: converted(v, raw[n], f"The input {n!r}") if n in raw else v
+            for n, v in inputs.items()
+        }
         rows, parts = len(next(iter(inputs.values()))), []
         for start in range(0, rows, _BATCH_ROWS):
             stop = min(start + _BATCH_ROWS, rows)

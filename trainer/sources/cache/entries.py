@@ -19,6 +19,7 @@ LOCATION_VARIABLE = "TRAINER_CACHE_DIR"
 MANIFEST = "manifest.json"
 PREFIX = "spool-"
 
+_NOTES = "notes"
 _KEEP_SECS = 7 * 24 * 3600
 _KEEP_BYTES = 20 << 30
 _KEEP_ENTRIES = 200
@@ -49,6 +50,11 @@ def writing(folder: Path) -> Iterator[None]:
             f"some space, or set {LOCATION_VARIABLE} to a writable folder on a local disk with "
             "room for the data."
         ) from None
+
+
+def note(name: str) -> str:
+    """The path of a small file, which is kept for as long as an idle entry."""
+    return str(location() / _NOTES / name)
 
 
 def partial(entry: Path) -> Path:
@@ -92,6 +98,9 @@ def mark_in_use(entry: Path) -> int:
 
 def clean(folder: Path) -> None:
     """Removes abandoned builds, and idle entries that are old or past the cache's budget."""
+    for path in (folder / _NOTES).glob("*"):
+        if time.time() - _last_use(path) > _KEEP_SECS:
+            path.unlink(missing_ok=True)
     names = {match[1] for name in os.listdir(folder) if (match := _ENTRY.fullmatch(name))}
     budget = min(_KEEP_BYTES, shutil.disk_usage(folder).free // 2)
     newest_first = sorted((folder / name for name in names), key=_last_use, reverse=True)

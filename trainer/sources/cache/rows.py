@@ -176,7 +176,7 @@ def _item_types(columns: Mapping[str, Feature]) -> dict[str, np.dtype]:
 
 
 def _is_whole(entry: Path) -> bool:
-    manifest = storage.read_json(str(entry / entries.MANIFEST))
+    manifest = storage.read_json(str(entry / entries.MANIFEST), patient=False)
     try:
         return all((entry / name).stat().st_size == n for name, n in manifest["sizes"].items())
     except (FileNotFoundError, TypeError, KeyError):

@@ -74,8 +74,20 @@ def parse_padded(serialized: tf.Tensor, schema: Schema) -> dict[str, tf.Tensor]:
             if not schema.table:
                 features[name + LENGTH_SUFFIX] = tf.cast(value.row_lengths(), tf.int32)
             value = value.to_tensor()
-        features[name] = tf.ensure_shape(tf.cast(value, raw[name].dtype), (None, *raw[name].shape))
+        features[name] = tf.ensure_shape(
+            _narrowed(name, value, tf.as_dtype(raw[name].dtype)), (None, *raw[name].shape)
+        )
     return {name: features[name] for name in raw}
+
+
+def _narrowed(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    if values.dtype != tf.int64 or dtype == tf.int64:
+        return tf.cast(values, dtype)
+    narrow = tf.cast(values, dtype)
+    fits = tf.reduce_all(tf.equal(tf.cast(narrow, tf.int64), values))
+    check = tf.raw_ops.Assert(condition=fits, data=[f"A value of {name!r} is no {dtype.name}."])
+    with tf.control_dependencies([check]):
+        return tf.identity(narrow)
 
 
 def _unpack(values: tf.Tensor, shape: list[int]) -> tf.Tensor:

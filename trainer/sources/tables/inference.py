@@ -93,6 +93,16 @@ def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Sche
     return schema
 
 
+def check_labels(label: str | int | list[str | int], table: Table) -> None:
+    names, labels = [column.name for column in table.columns], [c.name for c in table.labels]
+    keys = label if isinstance(label, list) else [label]
+    if {_find("TableSource.label", key, names) for key in keys} != set(labels):
+        raise ConfigError(
+            f"TableSource.label is {label!r}, but the run began with {_listed(labels) or 'none'}. "
+            "Restore it, or use another --train_dir or --start_new_model."
+        )
+
+
 def weighted_by(key: str | int, table: Table) -> Table:
     """The run's table as one source reads it, whose weights may be in a column of its own."""
     names = [column.name for column in table.columns]

@@ -1,0 +1,79 @@
+"""A task that has been replaced, or whose directory is gone, writes nothing more."""
+
+import contextlib
+import shutil
+import signal
+
+import pytest
+import tensorflow as tf
+
+from tests.support import jobs
+from trainer.base import storage
+from trainer.coordination.ownership import Ownership
+from trainer.run.directory import RunDir
+from trainer.updates.ledger import DEPOSED, Ledger
+
+ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005, "peer_timeout_secs": 3}
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {path: path.read_bytes() for path in files if "tfevents" not in path.name}
+
+
+def test_a_frozen_master_is_replaced_and_leaves_when_it_wakes(shell):
+    frozen = shell.start(*jobs.flags(**ENDLESS, checkpoint_steps=5))
+    shell.wait_for_step(12)
+    frozen.send(signal.SIGSTOP)
+    epochs = shell.beat("worker-0")["step"] // 16 + 9
+    assert "Waiting for the earlier master" in shell.run(*jobs.flags(epochs=epochs)).stderr
+    before = contents(shell.train_dir)
+    frozen.send(signal.SIGCONT)
+    assert "has taken over" in frozen.wait(200).stderr
+    assert contents(shell.train_dir) == before
+    assert set(jobs.times_seen(shell.train_dir)) == {epochs}
+
+
+def test_a_replacement_that_cannot_have_the_port_asks_to_be_restarted(shell):
+    tasks, flags = shell.cluster(1, 1), jobs.flags(**ENDLESS)
+    frozen, _ = (shell.start(*role, *flags) for role in tasks.values())
+    shell.wait_for_step(5)
+    frozen.send(signal.SIGSTOP)
+    shell.run(*tasks["worker-0"], *flags, code=200)
+    frozen.send(signal.SIGCONT)
+    frozen.wait(200)
+    shell.start(*tasks["worker-0"], *flags).wait_for_text("from the weights on the ps tasks")
+
+
+@pytest.mark.parametrize("change", [lambda path: storage.write_text(path, "late"), storage.remove])
+def test_a_process_that_froze_after_its_check_still_changes_nothing(tmp_path, monkeypatch, change):
+    (path := tmp_path / "checkpoint").write_text("the successor's")
+    run_dir = RunDir(str(tmp_path))
+    with Ownership(run_dir, "master").taken():
+        monkeypatch.setattr(storage, "exists", lambda path: True)
+        with Ownership(run_dir, "master").taken():
+            pass
+        with contextlib.suppress(FileNotFoundError):
+            change(str(path))
+    assert path.read_text() == "the successor's"
+
+
+def test_only_the_latest_master_can_change_a_ps():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        ledger = Ledger(["/device:CPU:0"], 1)
+        ledger.claim(session)
+        ledger.open(session, 0)
+        session.run(ledger._shards[0].write(claimant=2))
+        for change in (ledger.pause, ledger.disown, lambda s: ledger.open(s, 5)):
+            with pytest.raises(tf.errors.InvalidArgumentError, match=DEPOSED):
+                change(session)
+        assert ledger.is_open(session) and ledger.step(session) == 0
+
+
+@pytest.mark.parametrize("command", [[], ["launch", "--workers=2"]])
+def test_a_deleted_directory_is_a_clear_error(shell, command):
+    job = shell.start(*command, *jobs.flags(**ENDLESS))
+    shell.wait_for_step(5)
+    shutil.rmtree(shell.train_dir.rename(shell.folder / "doomed"), ignore_errors=True)
+    assert "was deleted or moved" in job.wait(2).stderr and "Traceback" not in job.stderr
+    assert not list(shell.train_dir.glob("model.*"))

@@ -1,0 +1,45 @@
+"""Checks what can be checked of the storage under a run's directory."""
+
+import logging
+import os
+import pathlib
+import uuid
+
+from trainer.base import storage
+
+_log = logging.getLogger(__name__)
+_TABLE = pathlib.Path("/proc/self/mounts")
+
+
+def check(folder: str) -> None:
+    """Raises OSError unless files can be written and replaced, and folders renamed."""
+    first, second = (os.path.join(folder, f".check-{uuid.uuid4().hex[:8]}") for _ in range(2))
+    try:
+        for text in ("old", "new"):
+            storage.write_text(os.path.join(first, "file"), text, durable=False)
+        storage.rename(first, second)
+    finally:
+        storage.remove(first)
+        storage.remove(second)
+    if storage.is_local(folder) and _TABLE.exists():
+        for warning in cache_warnings(folder, _TABLE.read_text(errors="replace")):
+            _log.warning("%s", warning)
+
+
+def cache_warnings(folder: str, table: str) -> list[str]:
+    path = pathlib.Path(folder).resolve()
+    mounts = [line.split() for line in table.splitlines()]
+    above = [mount for mount in mounts if path.is_relative_to(mount[1].replace("\\040", " "))]
+    # Of two at one place, the later is on top.
+    _, _, kind, listed, *_ = max(reversed(above), key=lambda m: len(m[1]), default=[""] * 4)
+    options = dict(option.partition("=")[::2] for option in listed.split(","))
+    caches_absence = options.get("lookupcache", "all") == "all"
+    longest = max(int(options.get(name, 60)) for name in ("acregmax", "acdirmax"))
+    if kind in ("nfs", "nfs4") and (caches_absence or longest > 3) and "noac" not in options:
+        return [
+            f"{folder} is on NFS, which may hide one task's writes from another for {longest} s. "
+            "Mount it with lookupcache=positive,actimeo=1."
+        ]
+    if kind == "fuse.gcsfuse":
+        return [f"{folder} is on gcsfuse, which caches for 60 s by default. Give a gs:// path."]
+    return []
