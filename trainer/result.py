@@ -8,7 +8,10 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """The contents of result.json. `goodput` is time in kept steps over elapsed time."""
+    """The contents of result.json. `goodput` is time in kept steps over elapsed time.
+
+    With a `chosen_step`, the metrics and the export are that step's, and the same rows chose it.
+    """
 
     step: int
     examples: int
@@ -18,6 +21,7 @@ class Result:
     steps_redone: int = 0
     goodput: float = 0.0
     limited_by: str = ""
+    chosen_step: int | None = None
 
     def to_json(self) -> dict[str, object]:
         return {**dataclasses.asdict(self), "metrics": metrics_to_json(self.metrics)}

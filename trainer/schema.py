@@ -11,15 +11,6 @@ if TYPE_CHECKING:
 
 __all__ = ["BUCKET_SUFFIX", "LENGTH_SUFFIX", "Column", "Feature", "Label", "Schema", "Table"]
 
-_RAW = {
-    "number": Feature(dtype="float32"),
-    "date": Feature(dtype="float32"),
-    "raw": Feature(dtype="float32"),
-    "category": Feature(dtype="string"),
-    "list": Feature(dtype="string", shape=(None,)),
-    "id": Feature(dtype="int64"),
-}
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schema:
@@ -57,11 +48,7 @@ class Schema:
     @property
     def task(self) -> str | None:
         """One of "binary", "multiclass" and "regression", or None when the label does not tell."""
-        if self.label is None or self.label.shape:
-            return None
-        if self.classes:
-            return "binary" if len(self.classes) == 2 else "multiclass"
-        return "regression" if self.label.dtype.startswith("float") else None
+        return self.all_labels[None].task if self.label else None
 
     @property
     def label_name(self) -> str | None:
@@ -75,7 +62,7 @@ class Schema:
         """
         if self.table is None:
             return dict(self.features)
-        return {column.name: _RAW[column.type] for column in self.table.inputs}
+        return {column.name: column.raw_feature() for column in self.table.inputs}
 
     def taking(self, names: Container[str]) -> "Schema":
         """The schema of a signature that takes only these raw features."""

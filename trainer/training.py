@@ -24,6 +24,7 @@ from trainer.result import Result
 from trainer.roles.task import TaskRunner
 from trainer.run.directory import RunDir
 from trainer.run.hook_checks import sort_hooks
+from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
 from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
@@ -51,6 +52,7 @@ class Trainer:
         batch_size: int = 128,
         epochs: int | None = None,
         max_steps: int | None = None,
+        patience: int | None = None,
         seed: int = 0,
         mode: str | None = None,
         loop: str = "monitored",
@@ -92,6 +94,16 @@ class Trainer:
             checks.choice("Trainer.transfer_dtype", transfer_dtype, ("bfloat16", "float16"))
         max_steps = checks.optional_whole("Trainer.max_steps", max_steps, 0)
         epochs = checks.optional_whole("Trainer.epochs", epochs)
+        patience = checks.optional_whole("Trainer.patience", patience)
+        best, plateau = (
+            None if keep_best is None else Criterion("Trainer.keep_best", keep_best),
+            None,
+        )
+        if epochs is None and max_steps is None:
+            epochs = FIXED_EPOCHS if patience else 1
+            if patience and eval_data is not None:
+                best = best or Criterion("Trainer.keep_best", "loss")
+                epochs, plateau = MOST_EPOCHS, Plateau(patience, best)
         own_hooks, session_hooks = sort_hooks(() if hooks is None else hooks)
         self._settings = Settings(
             model=cast(ModelLike, model),
@@ -99,7 +111,7 @@ class Trainer:
             eval_data=eval_data,
             optimizers=_by_pattern(Adam() if optimizer is None else optimizer),
             batch_size=checks.whole("Trainer.batch_size", batch_size),
-            goal=Goal(max_steps=max_steps, epochs=epochs or (1 if max_steps is None else None)),
+            goal=Goal(max_steps=max_steps, epochs=epochs),
             seed=checks.whole("Trainer.seed", seed, 0),
             mode=self._mode.name,
             loop=checks.choice("Trainer.loop", loop, list(LOOPS)),
@@ -112,7 +124,8 @@ class Trainer:
             keep_checkpoints=checks.whole("Trainer.keep_checkpoints", keep_checkpoints),
             eval_steps=checks.optional_whole("Trainer.eval_steps", eval_steps),
             eval_secs=checks.optional_positive("Trainer.eval_secs", eval_secs),
-            keep_best=(None if keep_best is None else Criterion("Trainer.keep_best", keep_best)),
+            keep_best=best,
+            plateau=plateau,
             summary_steps=checks.whole("Trainer.summary_steps", summary_steps),
             trace_steps=[
                 checks.whole("A step in Trainer.trace_steps", step)
@@ -151,27 +164,30 @@ class Trainer:
         """Plays this task's part until the job is finished."""
         return self.runner.run(Invocation())
 
-    def evaluate(self, checkpoint: str | int = "latest") -> dict[str, float]:
-        """Scores a checkpoint ("latest", "best" or a step) on the whole evaluation set."""
+    def evaluate(self, checkpoint: str | int | None = None) -> dict[str, float]:
+        """Scores a checkpoint ("latest", "best" or a step) on the whole evaluation set.
+
+        By default it is the one that the job's result is about, or else the latest.
+        """
         run_dir = RunDir(self.train_dir)
-        schema = run_dir.require_record().schema
+        record = run_dir.require_record()
         with quiet_tensorflow():
             tower = self.runner.claim_devices()[0]
             catalog = Catalog(run_dir.path, self.config)
-            chosen = catalog.choose(checkpoint)
-            scorer = StandaloneScorer(self._settings, schema, catalog, tower)
+            chosen = catalog.choose(_named(checkpoint, run_dir))
+            scorer = StandaloneScorer(self._settings, record, catalog, tower)
             try:
                 return {"step": chosen.position.step, **scorer.score(chosen, lambda: None).metrics}
             finally:
                 scorer.close()
 
-    def export(self, checkpoint: str | int = "latest") -> str:
-        """Writes a checkpoint ("latest", "best" or a step) as a SavedModel. Returns its folder."""
+    def export(self, checkpoint: str | int | None = None) -> str:
+        """Writes a checkpoint, named as for `evaluate`, as a SavedModel. Returns its folder."""
         run_dir, settings = RunDir(self.train_dir), self._settings
         schema = run_dir.require_record().schema
         with quiet_tensorflow():
             self.runner.claim_devices()
-            chosen = Catalog(run_dir.path, self.config).choose(checkpoint)
+            chosen = Catalog(run_dir.path, self.config).choose(_named(checkpoint, run_dir))
             chosen.check_fits(Inventory(settings.model, schema, settings.seed).specs)
             return export_model(
                 model=settings.model,
@@ -194,6 +210,12 @@ class Trainer:
         for name, is_used in users.items():
             if is_used and settings.eval_data is None and self.task.type != "ps":
                 raise ConfigError(f"{name} needs an evaluation set. Set Trainer.eval_data.")
+
+
+def _named(checkpoint: str | int | None, run_dir: RunDir) -> str | int:
+    if checkpoint is not None:
+        return checkpoint
+    return "best" if (result := run_dir.result()) and result.chosen_step is not None else "latest"
 
 
 def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:

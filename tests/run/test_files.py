@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import trainer
-from tests.support import jobs, records
+from tests.support import jobs, records, tables
 from trainer.sources import files, identity
 
 
@@ -87,6 +87,22 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
     (file,) = files.find([str(tmp_path / "a.csv")])
     with pytest.raises(trainer.DataError, match="changed while"), file.open():
         write_csv(tmp_path / "a.csv", range(10))
+
+
+def test_renaming_files_does_not_change_which_rows_are_held_out(tmp_path):
+    for name, rows in (("a", range(103)), ("b", range(103, 300))):
+        tables.write(tmp_path / f"data/{name}.csv", x=np.sin(rows), y=np.array(rows) % 2)
+    before = tables.job(tmp_path / "run", tmp_path / "data", epochs=1).run().metrics
+    (tmp_path / "data/a.csv").rename(tmp_path / "data/z.csv")
+    after = tables.job(tmp_path / "run", tmp_path / "data", epochs=1).evaluate()
+    assert after["loss"] == pytest.approx(before["loss"])
+
+
+def test_equal_files_in_different_partitions_are_different_data(tmp_path):
+    for town in "ab":
+        tables.write(tmp_path / f"data/town={town}/0.csv", x=np.arange(20) / 3, y=[0, 1] * 10)
+    assert tables.job(tmp_path / "run", tmp_path / "data", epochs=1).run().examples == 32
+    assert tables.job(tmp_path / "run", tmp_path / "data", epochs=2).run().examples == 64
 
 
 def test_another_label_is_not_silently_overruled(tmp_path):

@@ -163,8 +163,9 @@ def test_paths_expand_in_a_fixed_order(tmp_path):
     with pytest.raises(DataError, match=r"No data file matches .*Did you mean 'x1'"):
         found(f"{tmp_path}/x1z")
     (tmp_path / "x3").touch()
+    assert found(f"{tmp_path}/x*") == ["x1", "x2"]
     with pytest.raises(DataError, match="x3 has no rows"):
-        found(f"{tmp_path}/x*")
+        found(f"{tmp_path}/x3")
 
 
 def test_a_url_is_read_through_tensorflows_file_layer(tmp_path):

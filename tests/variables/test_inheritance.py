@@ -76,3 +76,18 @@ def test_a_column_of_another_type_is_refused(tmp_path, old):
     source = trainer.TableSource(tmp_path / "t.csv", types={"cost": "raw"})
     with pytest.raises(trainer.ConfigError, match="'cost' is a raw, but was a number"):
         run(tmp_path / "run", source, warm_start=old[0])
+
+
+def test_another_columns_table_is_refused(tmp_path, old):
+    path = tmp_path / "t.csv"
+    table(path, list("ba"))
+    path.write_text(path.read_text().replace("word", "term", 1))
+    start = trainer.WarmStart(old[0], name_map={"wide/term": "wide/word"})
+    with pytest.raises(trainer.ConfigError, match="rows are for another column"):
+        run(tmp_path / "run", trainer.TableSource(path), warm_start=start)
+
+
+def test_numbered_classes_keep_their_places_too(tmp_path):
+    run(tmp_path / "old", table(tmp_path / "a.csv", list("ab"), classes=(1, 2)), max_steps=30)
+    source = table(tmp_path / "b.csv", list("ab"), classes=(0, 1))
+    assert run(tmp_path / "new", source, warm_start=tmp_path / "old")["class"][1] == b"1"

@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import re
+from collections.abc import Callable
 from typing import BinaryIO
 
 import chardet
@@ -11,18 +13,28 @@ _NARROW = ["utf-8", "cp1252"]
 _WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _OTHER_ORDER = {"utf-16-le": "utf-16-be", "utf-16-be": "utf-16-le"}
 _BLOCK_BYTES = 64 << 10
+_FOREIGN_WORD = re.compile(rb"\w{0,20}[\x80-\xff][\w\x80-\xff]{0,20}")
 
 
-def open_text(stream: BinaryIO, encoding: str | None = None) -> io.TextIOWrapper:
-    """The stream's text, with its line ends as they are. The encoding is detected unless given."""
-    return io.TextIOWrapper(io.BufferedReader(_AsUtf8(stream, encoding)), "utf-8-sig", newline="")
+def open_text(
+    stream: BinaryIO, encoding: str | None = None, doubt: Callable[[str], None] | None = None
+) -> io.TextIOWrapper:
+    """The stream's text, with its line ends as they are. The encoding is detected unless given.
+
+    Any bytes pass for Windows-1252, so `doubt` is then shown a word as it was read.
+    """
+    utf8 = io.BufferedReader(_AsUtf8(stream, encoding, doubt))
+    return io.TextIOWrapper(utf8, "utf-8-sig", newline="")
 
 
 class _AsUtf8(io.RawIOBase):
     """ASCII passes through, and the first block that holds anything else decides the encoding."""
 
-    def __init__(self, stream: BinaryIO, encoding: str | None) -> None:
+    def __init__(
+        self, stream: BinaryIO, encoding: str | None, doubt: Callable[[str], None] | None
+    ) -> None:
         self._stream = stream
+        self._doubt = doubt
         self._decoder = _decoder(encoding, "strict")
         self._ready = io.BytesIO()
 
@@ -38,6 +50,8 @@ class _AsUtf8(io.RawIOBase):
                 found = _wide_encoding(block) or _narrow_encoding(block)
                 # Windows itself reads the five bytes that its encoding leaves undefined.
                 self._decoder = _decoder(found, "replace" if found == "cp1252" else "strict")
+                if found == "cp1252" and self._doubt and (word := _FOREIGN_WORD.search(block)):
+                    self._doubt(word[0].decode(found, "replace"))
             utf8 = self._decoder.decode(block, not block).encode() if self._decoder else block
             if not block:
                 break

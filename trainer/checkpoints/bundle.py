@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from trainer.base import file_systems, links, storage
 from trainer.base.graphs import ConfigProto, Session, without_gpus
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, StorageOutage
 
 v1 = tf.compat.v1
 DRAFT_PREFIX = ".saving-"
@@ -173,7 +173,13 @@ class Draft:
                 destination_prefix=merged,
                 delete_old_dirs=False,
             )
-            on_files(self._parent, lambda: session.run(merge))
+            try:
+                on_files(self._parent, lambda: session.run(merge))
+            except FileNotFoundError:
+                # It renames the parts, so one that was cut short cannot be repeated.
+                raise StorageOutage(
+                    f"{self._parent} failed while a checkpoint was completed. Restart this task."
+                ) from None
         storage.sync(os.path.join(self.folder, f"{stem}.index"))
         for name in storage.listdir(self.folder):
             if name.startswith(stem):

@@ -25,7 +25,7 @@ _FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
 _STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "trainer/tensors")
 # Followed by a variable's name: the step at which its slots began, on weights trained before.
 SLOTS_BEGAN = "trainer/slots_began/"
-_SECOND_LOOK_SECS = 2.0
+_NO_DAMAGE = (TrainerError, MemoryError, tf.errors.ResourceExhaustedError)
 
 
 class Damaged(ConfigError):
@@ -103,15 +103,15 @@ class Catalog:
             return self._verified[step]
         try:
             return self._read(step, verify)
-        except TrainerError:
+        except _NO_DAMAGE:
             raise
         except Exception:  # Whatever the cause, TensorFlow's reader may raise anything.
             self._read_plainly(step)
         # The files can be read, so an error that comes again and again is in their contents.
-        for _ in storage.pauses(_SECOND_LOOK_SECS):
+        for _ in storage.pauses(storage.STALE_SECS):
             try:
                 return storage.retried(self.folder, lambda: self._read(step, verify))
-            except TrainerError:
+            except _NO_DAMAGE:
                 raise
             except Exception as error:
                 cause = str(getattr(error, "message", error)).splitlines() or [repr(error)]

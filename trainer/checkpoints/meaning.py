@@ -43,5 +43,6 @@ def _essence(schema: Schema) -> Schema:
     if not schema.table:
         return schema
     columns = tuple(dataclasses.replace(column, format="") for column in schema.table.columns)
-    table = Table(columns=columns, rows=0, has_header=True, missing=())
+    revision = schema.table.revision
+    table = Table(columns=columns, rows=0, has_header=True, missing=(), revision=revision)
     return dataclasses.replace(schema, table=table)

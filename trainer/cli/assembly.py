@@ -10,6 +10,7 @@ from trainer.cluster.discovery import discover
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.config import ConfigText
 from trainer.errors import ConfigError
+from trainer.run import starts
 from trainer.run.directory import RunDir, StateFile
 
 if TYPE_CHECKING:
@@ -30,12 +31,13 @@ def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     )
     # A bad cluster is refused before the seconds that TensorFlow takes to load.
     topology, train_dir = Topology(cluster, task), flags.train_dir()
-    config = _load(text, [])
     if cluster:
         cluster = {}
         for member, address in topology.addresses.items():
             cluster.setdefault(member.type, {})[member.index] = address
-    return config.trainer(cluster, task, train_dir), config
+    with starts.counted(RunDir(train_dir), topology.task, os.environ):
+        config = _load(text, [])
+        return config.trainer(cluster, task, train_dir), config
 
 
 def from_run() -> "Trainer":

@@ -44,8 +44,8 @@ def _follow(trainer: "Trainer") -> None:
     patience = settings.startup_timeout_secs
     scored, progress, heard = None, None, time.monotonic()
     with quiet_tensorflow():
-        schema = run_dir.require_record().schema
-        scorer = StandaloneScorer(settings, schema, catalog, trainer.runner.claim_devices()[0])
+        record = run_dir.require_record()
+        scorer = StandaloneScorer(settings, record, catalog, trainer.runner.claim_devices()[0])
         while True:
             finished = run_dir.result()
             step = max(catalog.steps(), default=0)

@@ -34,7 +34,9 @@ WORKERS = flags.DEFINE_integer("workers", 1, "Training tasks, the master include
 PS = flags.DEFINE_integer("ps", None, "Parameter servers. Default: 1, or 0 under allreduce.", 0)
 EVALUATOR = flags.DEFINE_bool("evaluator", False, "Adds a task that evaluates checkpoints.")
 MAX_RESTARTS = flags.DEFINE_integer("max_restarts", 25, "Restarts of a task without progress.", 0)
-CHECKPOINT = flags.DEFINE_string("checkpoint", "latest", "Which one: latest, best or a step.")
+CHECKPOINT = flags.DEFINE_string(
+    "checkpoint", None, "Which one: latest, best or a step. Default: as the job itself chose."
+)
 
 GIN = (GIN_FILES, GIN_BINDINGS)
 ONE_TASK = (JOB, TASK, MASTER_HOST, WORKER_HOSTS, PS_HOSTS, TRAIN_DIR, START_NEW_MODEL, *GIN)

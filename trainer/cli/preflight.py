@@ -13,6 +13,7 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.cluster import server
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.generation import Generation
+from trainer.evaluation.data import evaluation_source
 from trainer.loop.session_hooks import SessionHooks
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.preparation import check_ahead, new_job, resume_job
@@ -45,7 +46,9 @@ def inspect(
             job, _ = new_job(alone, settings, towers, config)
         check_ahead(job, runner.mode)
         job.source.read(np.arange(min(job.rows, settings.batch_size)))
-        held_out = "no" if settings.eval_data is None else f"{len(settings.eval_data):,}"
+        held_out = "no"
+        if settings.eval_data is not None:
+            held_out = f"{evaluation_source(settings, job.record).rows:,}"
         yield "data", f"{job.rows:,} training rows, {held_out} evaluation rows"
         yield "model", _check_model(job)
         yield "batch", _describe_batch(runner, len(towers))

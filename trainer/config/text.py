@@ -116,7 +116,7 @@ def binding_from_flag(text: str) -> str:
                 return f"{name} = {value}"
         except ConfigError:
             # A glob may start with a bracket, but it does not end with one.
-            if value.startswith(("'", '"', "@", "%")) or re.fullmatch(r"[\[({].*[\])}]", value):
+            if value.startswith(("'", '"', "@")) or re.fullmatch(r"[\[({].*[\])}]", value):
                 raise
     return f"{name} = {value!r}"
 

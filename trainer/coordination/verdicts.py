@@ -126,5 +126,5 @@ class Verdicts:
             return None
         goal = dict(notice["ending"])
         hooks = goal.pop("hooks")
-        holds = goal == self._ending.goal and (is_new or self._ending.has(hooks))
+        holds = self._ending.is_met_by(goal) and (is_new or self._ending.has(hooks))
         return notice["step"] if holds else None

@@ -32,9 +32,13 @@ class History:
         saved = self._run_dir.entry(StateFolder.EVALUATIONS, step).read()
         return metrics_from_json(saved["metrics"]) if saved else None
 
-    def before(self, step: int) -> list[dict[str, float]]:
-        found = (self.metrics(earlier) for earlier in self.steps() if earlier < step)
-        return [metrics for metrics in found if metrics]
+    def before(self, step: int) -> dict[int, dict[str, float]]:
+        found = {earlier: self.metrics(earlier) for earlier in self.steps() if earlier < step}
+        return {earlier: metrics for earlier, metrics in found.items() if metrics}
+
+    def best(self) -> dict[str, float] | None:
+        saved = storage.read_json(self._run_dir.join("best", "metrics.json"))
+        return metrics_from_json(saved["metrics"]) if saved else None
 
     def add(self, step: int, scores: Scores) -> None:
         metrics = scores.metrics

@@ -12,9 +12,8 @@ from trainer.checkpoints.catalog import Checkpoint
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context
-from trainer.pipeline.batches import Batch, BatchInput, Stamp, row_bytes
+from trainer.pipeline.batches import Batch, BatchInput, Stamp
 from trainer.run.settings import Settings
-from trainer.schema import Schema
 from trainer.sources.bound import BoundSource
 from trainer.variables.group import Home
 from trainer.variables.inventory import Inventory
@@ -43,7 +42,7 @@ class Scorer:
     def __init__(
         self,
         settings: Settings,
-        schema: Schema,
+        source: BoundSource,
         inventory: Inventory,
         config: ConfigProto,
         tower: str,
@@ -51,8 +50,7 @@ class Scorer:
         target: str = "",
         shards: Sequence[str] = (),
     ) -> None:
-        assert settings.eval_data is not None
-        self._source = BoundSource(settings.eval_data, schema)
+        self._source, schema = source, source.schema
         self._rows = self._source.rows
         self._batch_size = -(-settings.batch_size // settings.accumulation_steps)
         self._target = target
@@ -66,10 +64,10 @@ class Scorer:
             self._restorer = Restorer(store)
             self._free = store.free()
             self._input = BatchInput(self._source, _READ_BATCHES)
-            small = not target and self._rows * row_bytes(schema) <= _RESIDENT_BYTES
+            small = not target and self._rows * self._source.row_bytes <= _RESIDENT_BYTES
             self._resident = self._input.queue.resident() if small else None
             element = self._resident.element if self._resident else self._input.queue.dequeue()
-            batch = Batch.of(element)
+            batch = Batch.of(element, schema)
             context = Context(
                 training=False,
                 step=self._step_variable(),
@@ -165,7 +163,7 @@ class Scorer:
     def _enqueue(self) -> Iterator[None]:
         """Yields once for each batch, when that batch is in the queue."""
         size = self._batch_size
-        batches = math.ceil(_READ_BYTES / (row_bytes(self._source.schema) * size))
+        batches = math.ceil(_READ_BYTES / (self._source.row_bytes * size))
         stride = size * min(batches, _READ_BATCHES)
         for start in range(0, self._rows, stride):
             stop = min(start + stride, self._rows)

@@ -4,22 +4,21 @@ import logging
 from collections.abc import Callable
 
 from trainer.checkpoints.catalog import Catalog, Checkpoint, Damaged
-from trainer.errors import ConfigError
+from trainer.evaluation.data import evaluation_source
 from trainer.evaluation.scorer import Scorer, Scores
+from trainer.run.directory import RunRecord
 from trainer.run.settings import Settings
-from trainer.schema import Schema
 from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 
 
 class StandaloneScorer:
-    def __init__(self, settings: Settings, schema: Schema, catalog: Catalog, tower: str) -> None:
-        if settings.eval_data is None:
-            raise ConfigError("There is nothing to evaluate on. Set Trainer.eval_data.")
+    def __init__(self, settings: Settings, record: RunRecord, catalog: Catalog, tower: str) -> None:
+        source = evaluation_source(settings, record)
         self._catalog = catalog
-        self._inventory = Inventory(settings.model, schema, settings.seed)
-        self._scorer = Scorer(settings, schema, self._inventory, catalog.config, tower)
+        self._inventory = Inventory(settings.model, record.schema, settings.seed)
+        self._scorer = Scorer(settings, source, self._inventory, catalog.config, tower)
         self._unreadable: set[int] = set()
 
     def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Scores:

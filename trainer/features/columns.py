@@ -1,11 +1,19 @@
 """Features, and the columns of a table that they come from."""
 
 import dataclasses
+import re
 from collections.abc import Container, Mapping
 from typing import Any
 
 LENGTH_SUFFIX = "_length"
 BUCKET_SUFFIX = "/bucket"
+VALUE_SUFFIX = "/value"
+KEY_NAME = re.compile(r"(?i:(^|[\W_])(id|key|zip|code))$|[a-z]I[dD]$")
+
+
+def output_name(label: str | None, name: str) -> str:
+    """With a dict of labels, each one's outputs and metrics come under its own name."""
+    return name if label is None else f"{label}/{name}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,11 +23,13 @@ class Feature:
     `dtype` is a NumPy name, or "string". A `shape` that starts with None is a variable-length
     sequence: it comes padded with zeros, beside an int32 feature named `<name>_length`.
     A feature with a `cardinality` holds ids from 0 up to, and not including, that number.
+    One that `is_optional` is 0 or "" in a record that lacks it.
     """
 
     dtype: str
     shape: tuple[int | None, ...] = ()
     cardinality: int | None = None
+    is_optional: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def is_sequence(self) -> bool:
@@ -32,6 +42,15 @@ class Label:
 
     feature: Feature
     classes: tuple[str, ...] | None = None
+
+    @property
+    def task(self) -> str | None:
+        """One of "binary", "multiclass" and "regression", or None when it does not tell."""
+        if self.feature.shape:
+            return None
+        if self.classes:
+            return "binary" if len(self.classes) == 2 else "multiclass"
+        return "regression" if self.feature.dtype.startswith("float") else None
 
     @property
     def is_named(self) -> bool:
@@ -47,8 +66,12 @@ class Column:
     than the count of `boundaries` up to x. A "category", or each value of a "list", becomes one
     more than its place in `vocabulary`, or else one of the `hash_buckets` ids after those. All of
     these are 0 for a missing value. An "id" is kept when it is below `limit`, and otherwise becomes
-    `limit`. A "raw" number stays as it is, or is 0 when missing. A "label", the rows' "weight" and
-    a column to "ignore" give no feature.
+    `limit`. A "raw" number stays as it is, or is 0 when missing. A "vector" is `size` numbers, all
+    scaled alike. A "label", the rows' "weight" and a column to "ignore" give no feature.
+
+    A number that `is_whole` may be a name. Unless each value has a bucket to itself, it also has a
+    vocabulary, and gives an id as a category does. It `is_text` if float32 would merge its values.
+    `rare` is the share of the training data's values that are not in the vocabulary.
 
     `format` is how cells are written: a date's pattern or a list's separator.
     """
@@ -62,14 +85,36 @@ class Column:
     vocabulary: tuple[str, ...] = ()
     hash_buckets: int = 0
     limit: int = 0
+    size: int = 0
+    is_whole: bool = False
+    is_text: bool = False
+    rare: float = 0.0
+
+    @property
+    def ids_name(self) -> str | None:
+        """The feature that its vocabulary gives, if it has one."""
+        if self.type in ("category", "list"):
+            return self.name
+        return self.name + VALUE_SUFFIX if self.hash_buckets else None
+
+    def raw_feature(self) -> Feature:
+        """What a served model takes."""
+        if self.type == "list":
+            return Feature(dtype="string", shape=(None,))
+        if self.type == "category" or self.is_text:
+            return Feature(dtype="string")
+        dtype = "int64" if self.type == "id" else "float32"
+        return Feature(dtype=dtype, shape=(self.size,) * (self.type == "vector"))
 
     def features(self) -> dict[str, Feature]:
+        ids = 1 + len(self.vocabulary) + self.hash_buckets
         if self.type in ("number", "date"):
             bucket = Feature(dtype="int32", cardinality=len(self.boundaries) + 2)
-            return {self.name: Feature(dtype="float32"), self.name + BUCKET_SUFFIX: bucket}
-        if self.type == "raw":
-            return {self.name: Feature(dtype="float32")}
-        ids = 1 + len(self.vocabulary) + self.hash_buckets
+            found = {self.name: Feature(dtype="float32"), self.name + BUCKET_SUFFIX: bucket}
+            value = Feature(dtype="int32", cardinality=ids)
+            return {**found, self.ids_name: value} if self.ids_name else found
+        if self.type in ("raw", "vector"):
+            return {self.name: self.raw_feature()}
         if self.type == "category":
             return {self.name: Feature(dtype="int32", cardinality=ids)}
         if self.type == "list":
@@ -86,7 +131,9 @@ class Column:
 class Table:
     """The training table: its columns in file order, its rows, and its marks for a missing value.
 
-    `options` holds the settings for reading files that the user gave, such as `encoding`.
+    `options` holds the settings for reading files that the user gave, such as `encoding`. The last
+    `folders` columns come from folders' names, and have no position. `revision` is that of the
+    rules that described the table, so that a built-in model keeps its shape for an earlier run.
     """
 
     columns: tuple[Column, ...]
@@ -94,6 +141,12 @@ class Table:
     has_header: bool
     missing: tuple[str, ...]
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    folders: int = 0
+    revision: int = 1
+
+    @property
+    def positioned(self) -> tuple[Column, ...]:
+        return self.columns[: len(self.columns) - self.folders]
 
     @property
     def inputs(self) -> list[Column]:

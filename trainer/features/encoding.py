@@ -5,6 +5,7 @@ exist. This one is without TensorFlow, because running an op would create device
 has configured them.
 """
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,6 +21,8 @@ RESPELLINGS = (
     (r"^(-?[0-9]+)\.0+$", r"\1"),
 )
 
+_PRINTED_FLOAT = re.compile(r"-?\d(\.\d+)?e\+1\d")
+NUMBER_KEY_OFFSET = 2**31 + 1
 PRIME = 2**31 - 1
 POWERS = np.array(
     [[pow(base, i + 1, PRIME) for i in range(1024)] for base in (742938285, 1343714438)]
@@ -46,18 +49,40 @@ def fingerprints_of(values: Iterable[str]) -> np.ndarray:
     return fingerprints(np.frombuffer(b"".join(encoded), np.uint8), lengths)
 
 
+def number_keys(values: np.ndarray) -> np.ndarray:
+    """A key for each float32, from its bits, and 0 for a missing one."""
+    bits = (values + np.float32(0)).view(np.int32).astype(np.int64)
+    return np.where(np.isfinite(values), bits + NUMBER_KEY_OFFSET, 0)
+
+
+def missing_numbers(missing: Iterable[str]) -> list[float]:
+    return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d*)?", mark)]
+
+
 class Vocabulary:
-    """Maps fingerprints to ids. Searching sorted keys spares an export any table to initialise."""
+    """Maps keys to ids. Searching sorted keys spares an export any table to initialise."""
 
     def __init__(self, column: Column) -> None:
-        keys = fingerprints_of(["", *column.vocabulary])
-        self.key_ids = np.argsort(keys).astype(np.int32)
-        self.keys = keys[self.key_ids]
+        self._of_numbers = column.type == "number" and not column.is_text
+        ids = {word: index for index, word in enumerate(["", *column.vocabulary])}
+        self.size = 1 + len(column.vocabulary)
+        # A stored vocabulary may have a large whole number as Arrow prints a float.
+        for word in filter(_PRINTED_FLOAT.fullmatch, column.vocabulary):
+            if float(word).is_integer():
+                ids.setdefault(str(int(float(word))), ids[word])
+        keys = self.keys_of(ids)
+        order = np.argsort(keys)
+        self.keys, self.key_ids = keys[order], np.array([*ids.values()], np.int32)[order]
         self.buckets = column.hash_buckets
+
+    def keys_of(self, words: Iterable[str]) -> np.ndarray:
+        if self._of_numbers:
+            return number_keys(np.array([float(word or "nan") for word in words], np.float32))
+        return fingerprints_of(words)
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         places = np.searchsorted(self.keys, keys, side="right") - 1
-        unknown = len(self.keys) + keys % self.buckets if self.buckets else 0
+        unknown = self.size + keys % self.buckets if self.buckets else 0
         return np.where(self.keys[places] == keys, self.key_ids[places], unknown).astype(np.int32)
 
 
@@ -67,11 +92,11 @@ def encode_numbers(column: Column, values: np.ndarray) -> dict[str, np.ndarray]:
         return {column.name: np.where(present, values, np.float32(0))}
     with np.errstate(over="ignore"):
         scaled = (values - np.float32(column.mean)) * np.float32(1 / column.scale)
+    features = {column.name: np.where(present, scaled, np.float32(0))}
+    if column.type == "vector":
+        return features
     buckets = np.searchsorted(np.array(column.boundaries, np.float32), values, side="right") + 1
-    return {
-        column.name: np.where(present, scaled, np.float32(0)),
-        column.name + BUCKET_SUFFIX: np.where(present, buckets, 0).astype(np.int32),
-    }
+    return {**features, column.name + BUCKET_SUFFIX: np.where(present, buckets, 0).astype(np.int32)}
 
 
 def encode_ids(column: Column, values: np.ndarray) -> np.ndarray:

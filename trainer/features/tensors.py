@@ -1,51 +1,96 @@
 """Raw table values to features, in stateless TensorFlow ops, for serving. See encoding.py."""
 
+import collections
 import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, Column, Table
-from trainer.features.encoding import PADDING, POWERS, PRIME, RESPELLINGS, Vocabulary
+from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, VALUE_SUFFIX, Column, Table
+from trainer.features.encoding import (
+    NUMBER_KEY_OFFSET,
+    PADDING,
+    POWERS,
+    PRIME,
+    RESPELLINGS,
+    Vocabulary,
+    missing_numbers,
+)
 
 
 def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    features = {}
+    """Columns that are alike share their ops, so that thousands of them are quick to build."""
+    alike = collections.defaultdict(list)
     for column in table.inputs:
-        name, values = column.name, tf.convert_to_tensor(raw[column.name])
-        if column.type in ("number", "date"):
-            features.update(_number_tensors(column, values))
-        elif column.type == "raw":
-            features[name] = tf.where(tf.math.is_finite(values), values, 0.0)
-        elif column.type == "id":
-            known = (values >= 0) & (values < column.limit)
-            limit = tf.constant(column.limit, values.dtype)
-            features[name] = tf.cast(tf.where(known, values, limit), tf.int32)
-        elif column.type == "category":
-            keys = _fingerprint_tensor(_clean_tensor(values, table.missing))
-            features[name] = _ids(Vocabulary(column), keys)
-        else:
+        own = column.name if column.type in ("list", "vector") else None
+        alike[column.type, column.is_text, bool(column.ids_name), own].append(column)
+    features = {}
+    for columns in alike.values():
+        values = tf.stack([raw[column.name] for column in columns])
+        if values.dtype == tf.string:
             values = _clean_tensor(values, table.missing)
-            present = tf.not_equal(values, "")
-            keys = _fingerprint_tensor(tf.boolean_mask(values, present))
-            lengths = tf.reduce_sum(tf.cast(present, tf.int32), axis=1)
-            ids = _ids(Vocabulary(column), keys)
-            features[name] = tf.RaggedTensor.from_row_lengths(ids, lengths).to_tensor()
-            features[name + LENGTH_SUFFIX] = lengths
+        for suffix, stacked in _encoded(columns, values, table.missing).items():
+            names = (column.name + suffix for column in columns)
+            features.update(zip(names, tf.unstack(stacked, len(columns)), strict=True))
     return features
 
 
-def _number_tensors(column: Column, values: tf.Tensor) -> dict[str, tf.Tensor]:
+def _encoded(
+    columns: Sequence[Column], values: tf.Tensor, missing: Sequence[str]
+) -> dict[str, tf.Tensor]:
+    """By their names' suffix. Here and below, a tensor's first axis is the columns."""
+    kind = columns[0].type
+    if kind == "id":
+        limits = np.array([[column.limit] for column in columns])
+        known = (values >= 0) & (values < limits) & ~_is_marked(values, missing)
+        return {"": tf.cast(tf.where(known, values, tf.cast(limits, values.dtype)), tf.int32)}
+    if kind == "category":
+        return {"": _ids(columns, _fingerprint_tensor(values))}
+    if kind == "list":
+        present = tf.not_equal(values[0], "")
+        ids = _ids(columns, _fingerprint_tensor(tf.boolean_mask(values[0], present)[None]))
+        lengths = tf.reduce_sum(tf.cast(present, tf.int32), axis=1)
+        padded = tf.RaggedTensor.from_row_lengths(ids[0], lengths).to_tensor()
+        return {"": padded[None], LENGTH_SUFFIX: lengths[None]}
+    return _number_tensors(columns, values, missing)
+
+
+def _number_tensors(
+    columns: Sequence[Column], given: tf.Tensor, missing: Sequence[str]
+) -> dict[str, tf.Tensor]:
+    values, first = given, columns[0]
+    if first.is_text:
+        values = tf.strings.to_number(tf.where(tf.equal(given, ""), "nan", given), tf.float64)
+        values = tf.cast(values, tf.float32)
     present = tf.math.is_finite(values)
-    scaled = (values - np.float32(column.mean)) * np.float32(1 / column.scale)
-    # The leading -inf counts as the one that separates a present value from a missing one.
-    boundaries = tf.constant([-np.inf, *column.boundaries], tf.float32)
-    buckets = tf.searchsorted(boundaries, values, side="right")
-    return {
-        column.name: tf.where(present, scaled, 0.0),
-        column.name + BUCKET_SUFFIX: tf.where(present, buckets, 0),
-    }
+    if first.type != "date" and not first.is_text and missing_numbers(missing):
+        present &= ~_is_marked(values, missing)
+    if first.type == "raw":
+        return {"": tf.where(present, values, 0.0)}
+    means, factors = np.array([[[c.mean], [1 / c.scale]] for c in columns], "f").swapaxes(0, 1)
+    features = {"": tf.where(present, (values - means) * factors, 0.0)}
+    if first.type != "vector":
+        # The leading -inf counts as the one that separates a present value from a missing one.
+        boundaries = np.full((len(columns), 1 + max(len(c.boundaries) for c in columns)), np.inf)
+        for row, column in zip(boundaries, columns, strict=True):
+            row[: 1 + len(column.boundaries)] = (-np.inf, *column.boundaries)
+        buckets = tf.searchsorted(boundaries.astype(np.float32), values, side="right")
+        features[BUCKET_SUFFIX] = tf.where(present, buckets, 0)
+    if first.ids_name:
+        keys = _fingerprint_tensor(given) if first.is_text else _number_keys(values)
+        features[VALUE_SUFFIX] = tf.where(present, _ids(columns, keys), 0)
+    return features
+
+
+def _is_marked(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
+    marks = tf.constant(missing_numbers(missing), tf.float32)
+    return tf.reduce_any(tf.equal(tf.cast(values, tf.float32)[..., None], marks), -1)
+
+
+def _number_keys(values: tf.Tensor) -> tf.Tensor:
+    bits = tf.bitcast(tf.where(tf.equal(values, 0), 0.0, values), tf.int32)
+    return tf.cast(bits, tf.int64) + NUMBER_KEY_OFFSET
 
 
 def _clean_tensor(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
@@ -57,7 +102,8 @@ def _clean_tensor(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
     return values
 
 
-def _fingerprint_tensor(values: tf.Tensor) -> tf.Tensor:
+def _fingerprint_tensor(words: tf.Tensor) -> tf.Tensor:
+    values = tf.reshape(words, [-1])
     lengths = tf.strings.length(values)
     data = tf.io.decode_raw(tf.strings.reduce_join(values), tf.uint8)
     rows = tf.repeat(tf.range(tf.size(values)), lengths)
@@ -65,12 +111,26 @@ def _fingerprint_tensor(values: tf.Tensor) -> tf.Tensor:
     weights = tf.gather(POWERS.T, places % POWERS.shape[1])
     terms = (tf.cast(data, tf.int64) + 1)[:, None] * weights
     hashes = tf.math.unsorted_segment_sum(terms, rows, tf.size(values)) % PRIME
-    return hashes[:, 0] * PRIME + hashes[:, 1]
+    return tf.reshape(hashes[:, 0] * PRIME + hashes[:, 1], tf.shape(words))
 
 
-def _ids(vocabulary: Vocabulary, keys: tf.Tensor) -> tf.Tensor:
-    known, buckets = tf.constant(vocabulary.keys), vocabulary.buckets
-    places = tf.searchsorted(known, keys, side="right") - 1
-    unknown = tf.cast(len(vocabulary.keys) + keys % buckets, tf.int32) if buckets else 0
-    found = tf.equal(tf.gather(known, places), keys)
-    return tf.where(found, tf.gather(vocabulary.key_ids, places), unknown)
+def _ids(columns: Sequence[Column], keys: tf.Tensor) -> tf.Tensor:
+    """Finds a key among those of all the columns, and then that place among its own column's."""
+    vocabularies = [Vocabulary(column) for column in columns]
+    known = np.unique(np.concatenate([each.keys for each in vocabularies]))
+    offsets = np.arange(len(columns))[:, None] * len(known)
+    own = [np.searchsorted(known, v.keys) + o for v, o in zip(vocabularies, offsets, strict=True)]
+    places, is_known = _search(known, keys)
+    places, is_own = _search(np.concatenate(own), places + offsets)
+    sizes, buckets = np.array([[[v.size], [v.buckets]] for v in vocabularies]).swapaxes(0, 1)
+    unknown = tf.cast(sizes * (buckets > 0) + keys % np.maximum(buckets, 1), tf.int32)
+    ids = np.concatenate([each.key_ids for each in vocabularies])
+    return tf.where(is_known & is_own, tf.gather(ids, places), unknown)
+
+
+def _search(ordered: np.ndarray, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The place of the last entry up to each key, and whether it is that key."""
+    entries = tf.constant(ordered)
+    after = tf.searchsorted(entries, tf.reshape(keys, [-1]), "right", tf.int64)
+    places = tf.reshape(after - 1, tf.shape(keys))
+    return places, tf.equal(tf.gather(entries, places), keys)

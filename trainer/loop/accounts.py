@@ -59,7 +59,7 @@ class Accounts:
         self.progress.interrupted, self._counted = interrupted, 0.0
         self._write()
 
-    def result(self, metrics: Mapping[str, float]) -> Result:
+    def result(self, metrics: Mapping[str, float], chosen_step: int | None) -> Result:
         self.close(interrupted=True)
         progress = self.progress
         steady = progress.steady_secs and progress.steady_examples / progress.steady_secs
@@ -72,6 +72,7 @@ class Accounts:
             steps_redone=progress.steps_redone,
             goodput=progress.goodput,
             limited_by=max(progress.secs, key=progress.secs.__getitem__, default=""),
+            chosen_step=chosen_step,
         )
 
     def _write(self) -> None:

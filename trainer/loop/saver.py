@@ -124,6 +124,16 @@ class Saver(Observer):
             self._writer = CancellableThread("checkpoint", lambda _: self._write(position, cut))
         return position
 
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Training waits, from a save in this block until its end."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._updates.holding(self._session))
+            yield
+            # Not in the middle of another thread's snapshot.
+            with self._lock:
+                stack.close()
+
     def wait(self) -> None:
         if writer := self._writer:
             while not writer.done.wait(0.1):

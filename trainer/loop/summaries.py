@@ -1,5 +1,6 @@
 """What the master tells TensorBoard while it trains."""
 
+import itertools
 import math
 import time
 
@@ -13,6 +14,7 @@ from trainer.updates.base import Updates
 
 v1 = tf.compat.v1
 _SAMPLES = 8
+_FEATURES_SHOWN = 120
 _FLUSH_SECS = 2.0
 _OWN_TAGS = ("loss", "learning_rate", "examples_per_second", "config")
 
@@ -32,7 +34,7 @@ class SummaryOps:
         batch = updates.peek_batch()
         self.images, self.rows = [], {}
         with v1.get_default_graph().name_scope(None):
-            for name, values in batch.features.items():
+            for name, values in itertools.islice(batch.features.items(), _FEATURES_SHOWN):
                 if (images := _as_images(name, values[:_SAMPLES])) is not None:
                     self.images.append(v1.summary.image(f"input/{name}", images, _SAMPLES, []))
                 else:

@@ -1,28 +1,38 @@
-"""A linear model over ids and their crosses, added to a network over their embeddings."""
+"""A linear model over ids and their crosses, added to a network and to pairs of embeddings."""
 
+import itertools
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import checks
+from trainer.base.hashing import scramble
 from trainer.errors import ConfigError, suggestion
 from trainer.metrics import Metric
-from trainer.model import Context, Model
-from trainer.models import layers
-from trainer.schema import BUCKET_SUFFIX, LENGTH_SUFFIX, Schema
+from trainer.model import Context, Labels, Model
+from trainer.models import heads, layers
+from trainer.models.column_tables import ColumnTables, Ids, inputs_of
+from trainer.models.priors import Priors
+from trainer.schema import BUCKET_SUFFIX, Schema
 
-v1 = tf.compat.v1
 _PRIME, _MULTIPLIER = 2**31 - 1, 742938285
+# The strengths of the priors, tuned on the tables of benchmarks/tables.py.
+_LINEAR_L2, _NETWORK_L2, _EMBEDDING_L2, _PAIR_L2 = 0.3, 5.0, 30.0, 2.1
+_CLASS_NOISE, _QUANTITY_NOISE = 0.5, 2.0
+_PAIR_SIZE = 16
+_MANY_TERMS = 128
+# Products of small vectors have tiny gradients, so these are stored at a third of their length.
+_PAIR_SCALE = 3.0
 
 
 class WideAndDeep(Model):
-    """Classifies or regresses on a table, as its label requires.
+    """Classifies or regresses on a table, as each label requires.
 
     Each of `crosses` lists columns whose combination gets a linear weight of its own, in at most
-    `cross_buckets` rows. With no `hidden` layers the model is linear.
+    `cross_buckets` rows. With no `hidden` layers the model is linear. `l2` scales the priors
+    that keep it from memorising a table.
     """
 
     def __init__(
@@ -33,6 +43,7 @@ class WideAndDeep(Model):
         crosses: Sequence[Sequence[str]] = (),
         cross_buckets: int = 100_000,
         dropout: float = 0.0,
+        l2: float = 1.0,
     ) -> None:
         self._hidden = checks.sizes("WideAndDeep.hidden", hidden)
         self._embedding_size = checks.whole("WideAndDeep.embedding_size", embedding_size)
@@ -42,69 +53,73 @@ class WideAndDeep(Model):
         ]
         self._cross_buckets = checks.whole("WideAndDeep.cross_buckets", cross_buckets)
         self._dropout = checks.number("WideAndDeep.dropout", dropout, below=1)
+        self._l2 = checks.number("WideAndDeep.l2", l2)
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
-        schema = context.schema
-        if schema.task is None:
-            raise ConfigError(
-                f"WideAndDeep needs a label that is one class or one number, and the data has "
-                f"{schema.label}. Read it with TableSource, or write a Model."
-            )
-        width = len(schema.classes or ()) if schema.task == "multiclass" else 1
-        numbers, wide, deep = [], [], []
-        for name, slug in _slugs(schema).items():
-            values, rows = features[name], schema.features[name].cardinality
-            if rows is None:
-                numbers.append(_squashed(name, values))
-                continue
-            lengths = features.get(name + LENGTH_SUFFIX) if values.shape.rank == 2 else None
-            wide.append(_lookup(f"wide/{slug}", rows, width, 0.0, values, lengths))
-            # The network gets a number itself, which it cannot memorise as it could its buckets.
-            if self._hidden and not name.endswith(BUCKET_SUFFIX):
-                deep.append(
-                    _lookup(f"deep/{slug}", rows, self._embedding_size, 0.05, values, lengths)
-                )
-        for index, cross in enumerate(self._crosses):
-            ids, rows = self._cross(cross, features, schema)
-            wide.append(_lookup(f"wide/cross/{index}", rows, width, 0.0, ids, None))
-        if numbers:
-            wide.append(layers.dense(tf.concat(numbers, 1), width, "wide/numbers/all"))
-        if self._hidden:
-            values = tf.concat([*numbers, *deep], 1)
-            for index, size in enumerate(self._hidden):
-                values = tf.nn.relu(layers.dense(values, size, f"dense{index}"))
-                values = layers.dropout(values, self._dropout, f"dense{index}", context)
-            wide.append(layers.dense(values, width, "output"))
-        scores = tf.reduce_sum(tf.stack(wide), 0) + layers.bias("scores", width)
-        if schema.task != "regression":
-            return {"logits": scores}
-        # Learning in units of the label's deviation lets one learning rate suit any label.
-        mean, scale = (
-            (schema.table.label.mean, schema.table.label.scale) if schema.table else (0, 1)
-        )
-        return {"prediction": mean + scale * scores[:, 0], "_scale": tf.constant(float(scale))}
+        schema, table = context.schema, context.schema.table
+        widths = heads.widths(schema, "WideAndDeep")
+        width, tables = sum(widths), ColumnTables(features, schema)
+        # A run of the first revision has neither the priors' variables nor the pairs'.
+        priors = Priors(table.rows, self._l2) if table and table.revision > 1 else None
+        numbers = _numbers({n: features[n] for n in inputs_of(schema) if n not in tables.ids})
+        whole = [column for column in (table.inputs if table else ()) if column.is_whole]
+        named = {column.ids_name or column.name + BUCKET_SUFFIX for column in whole}
+        # The network gets a number itself, which it cannot memorise as it could its buckets.
+        words = [v for n, v in tables.ids.items() if not (n.endswith(BUCKET_SUFFIX) or n in named)]
+        names = [*words, *(ids for name, ids in tables.ids.items() if name in named)]
 
-    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None) -> tf.Tensor:
-        if "prediction" in outputs:
-            return tf.square((outputs["prediction"] - labels) / outputs["_scale"])
-        logits = outputs["logits"]
-        if logits.shape[1] == 1:
-            return tf.nn.sigmoid_cross_entropy_with_logits(
-                tf.cast(labels, tf.float32), logits[:, 0]
-            )
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int64), logits)
+        crosses = (self._cross(cross, features, schema) for cross in self._crosses)
+        wide = [*tables.ids.values(), *(Ids(f"cross/{i}", *c) for i, c in enumerate(crosses))]
+        terms = []
+        if wide:
+            weights = tables.look_up("wide", wide, width, 0)
+            weights = _calmed(weights, len(wide)) if priors else weights
+            terms.append(tf.reduce_sum(weights, 1))
+            if priors:
+                is_quantity = any(not label.classes for label in schema.all_labels.values())
+                noise = _QUANTITY_NOISE if is_quantity else _CLASS_NOISE
+                priors.on_columns(weights, wide, noise, "spreads")
+        if numbers:
+            terms.append(_dense(numbers[0], width, "wide/numbers/all", priors, _LINEAR_L2, True))
+        if self._hidden:
+            top = self._network(numbers, tables, words, priors, context)
+            terms.append(_dense(top, width, "output", priors, _NETWORK_L2, True))
+        if self._hidden and priors and len(names) > 1:
+            terms.append(_pairs(tables, names, width, priors))
+
+        scores = tf.reduce_sum(tf.stack(terms), 0) + layers.bias("scores", width)
+        outputs = heads.outputs_of(tf.split(scores, widths, 1), schema)
+        return {**outputs, "_penalty": priors.total()} if priors and context.training else outputs
+
+    def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
+        loss, penalty = heads.loss(outputs, labels), outputs.get("_penalty")
+        # The less noise a quantity has, the less its weights need to be held back.
+        return loss if penalty is None else loss + penalty * heads.noise(outputs, labels)
 
     def metrics(
-        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor | None
+        self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
-        if "prediction" in outputs:
-            errors = outputs["prediction"] - labels
-            return {"rmse": Metric(_root_mean_square, errors), "mae": tf.abs(errors)}
-        logits, ids = outputs["logits"], tf.cast(labels, tf.int64)
-        if logits.shape[1] > 1:
-            return {"accuracy": tf.equal(tf.argmax(logits, 1), ids)}
-        correct = tf.equal(tf.cast(logits[:, 0] > 0, tf.int64), ids)
-        return {"accuracy": correct, "auc": Metric.auc(ids, logits[:, 0])}
+        return heads.metrics(outputs, labels)
+
+    def _network(
+        self,
+        numbers: Sequence[tf.Tensor],
+        tables: ColumnTables,
+        words: Sequence[Ids],
+        priors: Priors | None,
+        context: Context,
+    ) -> tf.Tensor:
+        parts = list(numbers)
+        if words:
+            vectors = tables.look_up("deep", words, self._embedding_size, 0.05)
+            parts.append(tf.reshape(vectors, [-1, len(words) * self._embedding_size]))
+            if priors:
+                priors.on_vectors(vectors, words, _EMBEDDING_L2)
+        values = tf.concat(parts, 1)
+        for index, size in enumerate(self._hidden):
+            values = tf.nn.relu(_dense(values, size, f"dense{index}", priors, _NETWORK_L2, False))
+            values = layers.dropout(values, self._dropout, f"dense{index}", context)
+        return values
 
     def _cross(
         self, names: Sequence[str], features: dict[str, tf.Tensor], schema: Schema
@@ -130,40 +145,51 @@ class WideAndDeep(Model):
         return tf.cast(combined % rows, tf.int32), rows
 
 
-def _slugs(schema: Schema) -> dict[str, str]:
-    """Each input, and a name for its variables that TensorFlow accepts."""
-    lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
-    slugs: dict[str, str] = {}
-    for index, name in enumerate(name for name in schema.features if name not in lengths):
-        slug = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
-        slugs[name] = f"{slug}.{index}" if slug in slugs.values() else slug
-    return slugs
-
-
-def _squashed(name: str, values: tf.Tensor) -> tf.Tensor:
-    """Near-linear around 0 and logarithmic far out, so that an outlier cannot swamp a step."""
-    if values.dtype == tf.string or not values.shape[1:].is_fully_defined():
-        raise ConfigError(
-            f"WideAndDeep cannot use {name!r}, which is text or a sequence with no cardinality. "
-            "Read it with TableSource, or declare a Feature with a cardinality."
-        )
-    return tf.asinh(tf.reshape(tf.cast(values, tf.float32), [-1, math.prod(values.shape[1:])]))
-
-
-def _lookup(
-    name: str, rows: int, width: int, deviation: float, ids: tf.Tensor, lengths: tf.Tensor | None
+def _dense(
+    values: tf.Tensor, width: int, name: str, priors: Priors | None, l2: float, is_last: bool
 ) -> tf.Tensor:
-    """A vector a row: the id's own, or the mean of a list's."""
-    first = v1.random_normal_initializer(stddev=deviation) if deviation else v1.zeros_initializer()
-    table = layers.get_variable(name, [rows, width], initializer=first)
-    if ids.shape.rank == 1:
-        return tf.gather(table, ids)
-    if lengths is None:
-        return tf.reduce_mean(tf.gather(table, ids), 1)
-    places = tf.where(tf.sequence_mask(lengths, tf.shape(ids)[1]))
-    vectors = tf.gather(table, tf.gather_nd(ids, places))
-    return tf.math.unsorted_segment_mean(vectors, places[:, 0], tf.size(lengths))
+    """A last layer starts from zero, so that the model starts from a constant."""
+    first = tf.compat.v1.zeros_initializer() if is_last else None
+    kernel = layers.get_variable(f"{name}/kernel", [values.shape[-1], width], initializer=first)
+    if priors:
+        kernel = _calmed(kernel, values.shape[-1])
+        priors.on_kernel(kernel, l2)
+    return tf.nn.bias_add(values @ kernel, layers.bias(name, width))
 
 
-def _root_mean_square(errors: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(errors, dtype=np.float64))))
+def _calmed(weights: tf.Tensor, terms: int) -> tf.Tensor:
+    """The same values with smaller gradients, since the steps of many terms of a sum add up."""
+    if terms <= _MANY_TERMS:
+        return weights
+    part = weights * (_MANY_TERMS / terms)
+    return part + tf.stop_gradient(weights - part)
+
+
+def _pairs(tables: ColumnTables, names: Sequence[Ids], width: int, priors: Priors) -> tf.Tensor:
+    """A factorization machine. Its dimensions compete for weight, so those of no use fade away."""
+    scale = _PAIR_SCALE * min(1, _PAIR_SIZE / len(names))
+    vectors = scale * _calmed(tables.look_up("pairs", names, _PAIR_SIZE, 0.03), len(names))
+    priors.on_vectors(vectors, names, _PAIR_L2 * math.sqrt(len(names) - 1))
+    products = (tf.square(tf.reduce_sum(vectors, 1)) - tf.reduce_sum(tf.square(vectors), 1)) / 2
+    shares = _PAIR_SIZE * tf.nn.softmax(3 * layers.bias("dimensions", _PAIR_SIZE))
+    # Each score takes the dimensions with signs of its own, or all classes would move as one.
+    signs = scramble(np.arange(_PAIR_SIZE * width, dtype=np.uint64), 1) % 2 * 2.0 - 1
+    return (products * (shares + 1e-9) ** 0.35) @ signs.reshape(-1, width).astype(np.float32)
+
+
+def _numbers(features: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+    """As one matrix, if there are any.
+
+    They are near-linear around 0 and logarithmic far out, so that an outlier cannot swamp a step.
+    """
+    for name, values in features.items():
+        if values.dtype == tf.string or not values.shape[1:].is_fully_defined():
+            raise ConfigError(
+                f"WideAndDeep cannot use {name!r}, which is text or a sequence with no "
+                "cardinality. Read it with TableSource, or declare a Feature with a cardinality."
+            )
+    parts = []
+    for shape, alike in itertools.groupby(features.values(), lambda each: tuple(each.shape[1:])):
+        stacked = tf.stack([tf.cast(each, tf.float32) for each in alike], 1)
+        parts.append(tf.reshape(stacked, [-1, stacked.shape[1] * math.prod(shape)]))
+    return [tf.asinh(tf.concat(parts, 1))] if parts else []

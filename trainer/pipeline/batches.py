@@ -1,7 +1,8 @@
 """A source's rows as elements of a BatchQueue: one whole batch an element."""
 
+import collections
 import dataclasses
-import math
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -17,8 +18,9 @@ from trainer.sources.bound import BoundSource, Examples
 
 T = TypeVar("T")
 _LABEL, _WEIGHT, _STAMP = "label", "weight", "stamp"
-_FEATURE, _NAMED_LABEL = "feature/", "label/"
-_TYPICAL_LENGTH = 200
+_FEATURE, _PACKED, _NAMED_LABEL = "feature/", "packed/", "label/"
+# Each column costs several ops a batch, so more single values than this travel as one matrix.
+_MOST_LOOSE_VALUES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,20 +40,27 @@ class Batch:
 
     columns: Element
     stamp: Stamp
+    schema: Schema
 
     @classmethod
-    def of(cls, element: Element) -> "Batch":
+    def of(cls, element: Element, schema: Schema) -> "Batch":
         columns = {name: value for name, value in element.items() if name != _STAMP}
-        return cls(columns, Stamp(*tf.unstack(element[_STAMP])))
+        return cls(columns, Stamp(*tf.unstack(element[_STAMP])), schema)
 
     @classmethod
     def placeholder(cls, schema: Schema, weighted: bool) -> "Batch":
         specs = _specs(schema, weighted).items()
-        return cls.of({name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs})
+        return cls.of(
+            {name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs}, schema
+        )
 
-    @property
+    @functools.cached_property
     def features(self) -> Element:
-        return self._under(_FEATURE)
+        found = self._under(_FEATURE)
+        for key, names in _packs(self.schema).items():
+            with tf.device(self.columns[key].device):
+                found.update(zip(names, tf.unstack(tf.transpose(self.columns[key])), strict=True))
+        return {name: found[name] for name in self.schema.features}
 
     @property
     def labels(self) -> tf.Tensor | Element | None:
@@ -74,20 +83,11 @@ class Batch:
         for name, value in self.columns.items():
             with tf.device(value.device):
                 columns[name] = value[start:stop]
-        return Batch(columns, dataclasses.replace(self.stamp, position=position, own_rows=own_rows))
+        stamp = dataclasses.replace(self.stamp, position=position, own_rows=own_rows)
+        return Batch(columns, stamp, self.schema)
 
     def _under(self, prefix: str) -> Element:
         return {n.removeprefix(prefix): v for n, v in self.columns.items() if n.startswith(prefix)}
-
-
-def row_bytes(schema: Schema) -> int:
-    """A rough size of one row, for sizing queues."""
-    features = [*schema.features.values(), *(each.feature for each in schema.all_labels.values())]
-    return sum(
-        math.prod(size or _TYPICAL_LENGTH for size in feature.shape)
-        * (64 if feature.dtype == "string" else np.dtype(feature.dtype).itemsize)
-        for feature in features
-    )
 
 
 class BatchInput:
@@ -98,6 +98,7 @@ class BatchInput:
 
     def __init__(self, source: BoundSource, capacity: int, towers: Sequence[str] = ()) -> None:
         self._schema = source.schema
+        self._packs = _packs(source.schema)
         specs = _specs(source.schema, source.is_weighted)
         self.queue = BatchQueue(specs, capacity, single_consumer=True)
         (width,) = specs.pop(_STAMP).shape
@@ -116,20 +117,23 @@ class BatchInput:
     def put(self, session: Session, rows: Examples, stamps: Sequence[Stamp]) -> None:
         """Enqueues a batch for each stamp, cut from `rows` in order, in one run."""
         self._staging.clear_earlier(session)
-        feed = {self._columns[name]: values for name, values in _flat(*rows).items()}
+        columns = _flat(*rows)
+        for key, names in self._packs.items():
+            columns[key] = np.stack([columns.pop(_FEATURE + name) for name in names], 1)
+        feed = {self._columns[name]: values for name, values in columns.items()}
         feed[self._stamps] = np.array([list(vars(stamp).values()) for stamp in stamps])
         feed[self._edges] = np.cumsum([0] + [max(stamp.own_rows, 1) for stamp in stamps])
         session.run(self._enqueue, feed)
 
     def take(self) -> tuple[Stamp, list[Batch]]:
         """Dequeues a batch, as a part for each tower."""
-        whole = Batch.of(self.queue.dequeue())
+        whole = Batch.of(self.queue.dequeue(), self._schema)
         parts = [whole.part(tower, self._towers) for tower in range(self._towers)]
         # What the queue holds has been staged, so taking it never waits.
         with tf.control_dependencies([whole.stamp.ticket]):
             staged = [self._staging.take(tower) for tower in range(self._towers)]
         return whole.stamp, [
-            Batch(part.columns | columns, part.stamp)
+            Batch(part.columns | columns, part.stamp, self._schema)
             for part, columns in zip(parts, staged, strict=True)
         ]
 
@@ -142,7 +146,10 @@ class BatchInput:
                 longest = tf.reduce_max(element[_FEATURE + name + LENGTH_SUFFIX])
                 element[_FEATURE + name] = element[_FEATURE + name][:, :longest]
         element[_STAMP] = self._stamps[index]
-        parts = (Batch.of(element).part(tower, self._towers) for tower in range(self._towers))
+        parts = (
+            Batch.of(element, self._schema).part(tower, self._towers)
+            for tower in range(self._towers)
+        )
         with tf.control_dependencies(self._staging.put(part.columns for part in parts)):
             enqueued = self.queue.enqueue(element)
         with tf.control_dependencies([enqueued]):
@@ -152,8 +159,20 @@ class BatchInput:
 def _specs(schema: Schema, weighted: bool) -> dict[str, tf.TensorSpec]:
     labels = {name: label.feature for name, label in schema.all_labels.items()}
     columns = _flat(schema.features, labels, Feature(dtype="float32") if weighted else None)
+    for key, names in _packs(schema).items():
+        (dtype,) = {columns.pop(_FEATURE + name).dtype for name in names}
+        columns[key] = Feature(dtype=dtype, shape=(len(names),))
     specs = {name: tf.TensorSpec([None, *c.shape], c.dtype) for name, c in columns.items()}
     return {**specs, _STAMP: tf.TensorSpec([len(dataclasses.fields(Stamp))], tf.int64)}
+
+
+def _packs(schema: Schema) -> dict[str, list[str]]:
+    """The features in each matrix."""
+    alike = collections.defaultdict(list)
+    for name, feature in schema.features.items():
+        if not feature.shape and not name.endswith(LENGTH_SUFFIX):
+            alike[_PACKED + feature.dtype].append(name)
+    return {key: names for key, names in alike.items() if len(names) > _MOST_LOOSE_VALUES}
 
 
 def _flat(

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from trainer.base.graphs import Session
 from trainer.errors import DataError
-from trainer.pipeline.batches import BatchInput, Stamp, row_bytes
+from trainer.pipeline.batches import BatchInput, Stamp
 from trainer.pipeline.order import RowOrder
 from trainer.pipeline.plan import Plan, share
 from trainer.sources.bound import BoundSource, Examples
@@ -60,7 +60,7 @@ class Feeder:
         self._synthetic = synthetic
         self._read_deadline = math.inf
         self._sample: Examples | None = None
-        batch_bytes = row_bytes(source.schema) * -(-batch_size // replica.workers)
+        batch_bytes = source.row_bytes * -(-batch_size // replica.workers)
         self.capacity = max(4, min(most_batches, _QUEUE_BYTES // batch_bytes))
         # A run takes at most half, and a read adds at most half, so neither waits for the other.
         self.burst = self.capacity // 2

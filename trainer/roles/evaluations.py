@@ -1,10 +1,12 @@
 """The master's side of evaluation: when it happens, who does it, and what hooks make of it."""
 
+import contextlib
 import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from trainer import hooks
 from trainer.checkpoints.bundle import SLICE_BYTES
@@ -12,6 +14,8 @@ from trainer.checkpoints.catalog import Catalog, Checkpoint
 from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
+from trainer.doubts import result as result_doubts
+from trainer.evaluation.data import evaluation_source
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
 from trainer.loop.accounts import Meter
@@ -21,10 +25,18 @@ from trainer.result import describe_metrics
 from trainer.roles.runtime import Runtime
 from trainer.run.job import Job
 from trainer.run.progress import Progress
+from trainer.sources.bound import BoundSource
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SECS = 600.0
 _DELIVERY_SECS = 0.5
+
+
+class Outcome(NamedTuple):
+    checkpoint: Checkpoint
+    metrics: Mapping[str, float]
+    is_chosen: bool  # by those metrics
+    doubts: list[str]
 
 
 class Evaluations:
@@ -47,6 +59,8 @@ class Evaluations:
         self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
+        self.plateau = job.settings.plateau
+        self._epoch_steps = -(-job.rows // job.settings.batch_size)
         self.reserved: list[int] = []
         large = sum(spec.bytes for spec in job.inventory.specs if spec.is_embedding) > SLICE_BYTES
         # Large embeddings are scored where they are trained, so that no worker holds them.
@@ -56,10 +70,12 @@ class Evaluations:
         settings = self._job.settings
         if settings.eval_data is None:
             return None, None
+        if self.plateau:
+            return settings.eval_steps or self.plateau.period(self._epoch_steps), settings.eval_secs
         if settings.eval_steps or settings.eval_secs:
             return settings.eval_steps, settings.eval_secs
         if self._hooks or settings.keep_best:
-            return -(-self._job.rows // settings.batch_size), None
+            return self._epoch_steps, None
         return None, _DEFAULT_SECS
 
     def has_evaluator(self) -> bool:
@@ -93,7 +109,19 @@ class Evaluations:
             if metrics := self.history.metrics(step):
                 self._deliver(step, self._progress.examples, metrics)
 
-    def final(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
+    def final(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Outcome:
+        """The weights that the job ends with."""
+        metrics = self.scores_of(checkpoint, check)
+        if self.plateau and (best := self.history.best()):
+            checkpoint, metrics = self.catalog.choose("best"), best
+        outcome = Outcome(checkpoint, metrics, bool(self.plateau), [])
+        if metrics:
+            settings, source = self._job.settings, self._source
+            outcome.doubts.extend(result_doubts.doubts(metrics, source, settings.model))
+        return outcome
+
+    def scores_of(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
+        """From the evaluator, if it is there and quick enough."""
         step, settings = checkpoint.position.step, self._job.settings
         if settings.eval_data is None:
             return {}
@@ -111,9 +139,15 @@ class Evaluations:
         if self._scorer:
             self._scorer.close()
 
+    @functools.cached_property
+    def _source(self) -> BoundSource:
+        return evaluation_source(self._job.settings, self._job.record)
+
     def _new_scorer(self) -> Scorer:
         job, runtime = self._job, self._runtime
-        scorer = functools.partial(Scorer, job.settings, job.schema, job.inventory, runtime.config)
+        scorer = functools.partial(
+            Scorer, job.settings, self._source, job.inventory, runtime.config
+        )
         tower = runtime.towers[0]
         if self.ps:
             return scorer(tower, target=runtime.target, shards=[*map(cpu_of, self.ps)])
@@ -122,6 +156,10 @@ class Evaluations:
     def _deliver(self, step: int, examples: int, metrics: Mapping[str, float]) -> None:
         self._delivered.add(step)
         _log.info("Evaluated step %s: %s.", f"{step:,}", describe_metrics(metrics))
+        if self.plateau:
+            history = {**self.history.before(step), step: metrics}
+            if self.plateau.is_reached(history, self._epoch_steps):
+                self._stop(self.plateau, step)
         for hook in self._hooks:
             report = hooks.Report(
                 step=step,
@@ -129,7 +167,7 @@ class Evaluations:
                 loss=math.nan if self._progress.loss is None else self._progress.loss,
                 is_master=True,
                 metrics=dict(metrics),
-                history=[*self.history.before(step), dict(metrics)],
+                history=[*self.history.before(step).values(), dict(metrics)],
                 on_stop=functools.partial(self._stop, hook, step),
             )
             hook.after_evaluation(report)
@@ -171,12 +209,13 @@ class PeriodicEvaluation(Observer):
 
     def _evaluate(self) -> int:
         evaluations = self._evaluations
-        step = self._saver.save(last=False).step
-        if not evaluations.has_evaluator():
-            evaluations.reserved = [step]
-            with self._meter.paused():
-                self._saver.wait()
-                if not evaluations.history.metrics(step):
-                    evaluations.evaluate(evaluations.catalog.open(step, verify=False), self._check)
-            evaluations.reserved = []
+        # A small table would be trained far past its best in the time that one evaluation takes.
+        with self._saver.holding() if evaluations.plateau else contextlib.nullcontext():
+            step = self._saver.save(last=False).step
+            if evaluations.plateau or not evaluations.has_evaluator():
+                evaluations.reserved = [step]
+                with self._meter.paused():
+                    self._saver.wait()
+                    evaluations.scores_of(evaluations.catalog.open(step, verify=False), self._check)
+                evaluations.reserved = []
         return step

@@ -1,6 +1,7 @@
 """The last things that a job writes: its export, its result, and the notice that ends it."""
 
 import logging
+from collections.abc import Sequence
 
 from trainer.base import storage
 from trainer.base.graphs import ConfigProto
@@ -31,7 +32,7 @@ def export(presence: TaskPresence, job: Job, checkpoint: Checkpoint, config: Con
     _log.info("Exported %s.", folder)
 
 
-def announce(presence: TaskPresence, result: Result) -> None:
+def announce(presence: TaskPresence, result: Result, doubts: Sequence[str]) -> None:
     presence.run_dir.require_record()
     with storage.writing(presence.run_dir.path):
         presence.run_dir.result_file.write(result.to_json())
@@ -47,4 +48,11 @@ def announce(presence: TaskPresence, result: Result) -> None:
         )
     if result.metrics:
         lines.append(f"Result: {describe_metrics(result.metrics)}.")
+    if result.chosen_step is not None:
+        lines.append(
+            f"That is for the best weights, of step {result.chosen_step:,}. The same rows chose "
+            "them, so new rows may score a little worse."
+        )
     _log.info("%s", "\n".join(lines))
+    for doubt in doubts:
+        _log.warning("%s", doubt)

@@ -78,7 +78,9 @@ class Master:
 
     def _salvage(self) -> None:
         if self._presence.heartbeat.beat.unsaved or not self._presence.heartbeat.beat.record:
-            salvage(self._presence, self._runtime, self._catalog, self._layout)
+            # The reason to leave matters more than one that would follow from it.
+            with contextlib.suppress(TrainerError, OSError):
+                salvage(self._presence, self._runtime, self._catalog, self._layout)
 
     def _what_is_saved(self) -> str:
         saved, step = self._run_dir.saved_step(), (Progress.read(self._run_dir) or Progress()).step
@@ -107,19 +109,20 @@ class Master:
             self._run_dir, presence.invocation.started, presence.settings.startup_timeout_secs
         )
         progress = self._accounts.progress
+        progress.is_open = bool(presence.settings.plateau)
         self._evaluations = Evaluations(
             presence, self._runtime, self._job, self._catalog, progress, self._request_stop
         )
         code = 0
         try:
-            result = self._finish(self._train())
+            result, doubts = self._finish(self._train())
         except BaseException as error:
             code = getattr(error, "exit_code", 1)
             raise
         finally:
             self._accounts.close(interrupted=code > 130)
             self._evaluations.close()
-        finishing.announce(presence, result)
+        finishing.announce(presence, result, doubts)
 
     def _train(self) -> Checkpoint:
         """Runs generations until a checkpoint has reached the goal, and returns that checkpoint."""
@@ -170,14 +173,14 @@ class Master:
             )
         return presence.may_linger(saving, _SHORT_STEP_SECS if presence.topology.ps else STEP_SECS)
 
-    def _finish(self, checkpoint: Checkpoint) -> Result:
+    def _finish(self, checkpoint: Checkpoint) -> tuple[Result, list[str]]:
         presence, position = self._presence, checkpoint.position
         self._accounts.resume(position.step, position.step, position.examples)
         ps = self._evaluations.ps
         while True:
             presence.wait_for(lambda: presence.absent(ps))
             try:
-                metrics = self._recovery.attempt(
+                outcome = self._recovery.attempt(
                     lambda work: self._evaluations.final(checkpoint, work.check),
                     functools.partial(presence.peers.missing, self._members(ps), ps),
                 )
@@ -185,9 +188,10 @@ class Master:
             except Interrupted as reason:
                 self._recovery.recover(reason)
         presence.heartbeat.announce(state=TaskState.FINISHING)
-        config = self._runtime.config
-        self._recovery.attempt(lambda _: finishing.export(presence, self._job, checkpoint, config))
-        return self._accounts.result(metrics)
+        config, kept = self._runtime.config, outcome.checkpoint
+        self._recovery.attempt(lambda _: finishing.export(presence, self._job, kept, config))
+        chosen = kept.position.step if outcome.is_chosen else None
+        return self._accounts.result(outcome.metrics, chosen), outcome.doubts
 
     def _plan(self, position: Position) -> Plan:
         settings = self._job.settings
@@ -289,6 +293,7 @@ class Master:
     ) -> None:
         """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
         work.use(session)
+        self._presence.ownership.check()
         updates.claim(session)
         self._presence.ownership.check()
         previous = Generation.read(self._run_dir)
@@ -326,11 +331,11 @@ class Master:
         )
         how = "from the weights on the ps tasks" if generation.ancestors else "from its checkpoint"
         _log.info(
-            "%s: %s rows, %s, until step %s.",
+            "%s: %s rows, %s, until %s.",
             f"Resuming step {plan.origin.step:,} {how}" if plan.origin.step else "Training",
             f"{plan.rows:,}",
             self._job.settings.mode,
-            f"{plan.last_step:,}",
+            "it stops improving" if self._job.settings.plateau else f"step {plan.last_step:,}",
         )
 
     def _step_and_save(

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Sequence
 
 from trainer.base import storage
@@ -13,7 +12,9 @@ from trainer.checkpoints.matching import Match
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.cancellable import CancellableThread
 from trainer.coordination.presence import TaskPresence
+from trainer.doubts import data as data_doubts
 from trainer.errors import ConfigError, DataError
+from trainer.evaluation.data import evaluation_source
 from trainer.hooks import EarlyStopping
 from trainer.roles.runtime import Runtime
 from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
@@ -21,18 +22,13 @@ from trainer.run.job import Job
 from trainer.run.settings import Settings
 from trainer.serving.export import check_signatures
 from trainer.sources.bound import BoundSource, describe, files_of, over
-from trainer.sources.files import File
-from trainer.sources.identity import KnownFile, identify
+from trainer.sources.identity import REMEDY, KnownFile, same_files
 from trainer.updates.modes import Mode
 from trainer.variables.inheritance import inherit
 from trainer.variables.initial import write_initial
 from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
-_REMEDY = (
-    "Restore it, or use another --train_dir or --start_new_model. Trainer.warm_start can carry "
-    "the weights into a new run."
-)
 
 
 def resume_job(
@@ -42,16 +38,16 @@ def resume_job(
     if record.seed != settings.seed:
         raise ConfigError(
             f"Trainer.seed is {settings.seed}, but the run began with {record.seed}, which fixes "
-            f"its order of rows. {_REMEDY}"
+            f"its order of rows. {REMEDY}"
         )
-    files, known = _same_files(files_of(settings.train_data), record.files)
+    files, known = same_files(files_of(settings.train_data), record.files)
     source = BoundSource(over(settings.train_data, files, record.schema), record.schema)
     now = _record(source, settings.seed, known or record.files)
     if (now.rows, now.locality) != (record.rows, record.locality):
         change = f"{now.rows:,} rows" if now.rows != record.rows else "another layout"
         raise DataError(
             f"The training data now has {change}, but the run began with {record.rows:,} rows, "
-            f"so its place in them is lost. {_REMEDY}"
+            f"so its place in them is lost. {REMEDY}"
         )
     return Job(topology, settings, towers, now, source)
 
@@ -60,7 +56,7 @@ def new_job(
     topology: Topology, settings: Settings, towers: Sequence[str], config: ConfigProto
 ) -> tuple[Job, Match | None]:
     """The job that begins a run, and what any warm start gives it."""
-    files, known = _same_files(files_of(settings.train_data), None)
+    files, known = same_files(files_of(settings.train_data), None)
     data = over(settings.train_data, files, None)
     schema, warm = describe(data), None
     if settings.warm_start:
@@ -71,33 +67,9 @@ def new_job(
     job = Job(topology, settings, towers, _record(source, settings.seed, known), source)
     if warm:
         warm.confirm(job.inventory.specs)
+    for doubt in data_doubts.doubts(source):
+        _log.warning("%s", doubt)
     return job, warm
-
-
-def _same_files(
-    found: list[File] | None, known: Sequence[KnownFile] | None
-) -> tuple[list[File] | None, list[KnownFile] | None]:
-    """The files found and what they hold, in the order of any that are `known`, by contents."""
-    if found is None:
-        return None, None
-    present = identify(found, known or ())
-    if known is None:
-        return found, present
-    places = {file.digest: index for index, file in enumerate(present)}
-    digests = {file.digest for file in known}
-    new = [file for file in present if file.digest not in digests]
-    for lost in (file for file in known if file.digest not in places):
-        # A folder may have been moved too.
-        alike = [f.path for f in new if os.path.basename(f.path) == os.path.basename(lost.path)]
-        path = lost.path if lost.path in alike or not alike else alike[0]
-        raise DataError(
-            f"{path} {'has changed' if alike else 'has left the training data'} since the run "
-            f"began, so its place in the rows is lost. {_REMEDY}"
-        )
-    if new:
-        raise DataError(f"{new[0].path} was not among the files that the run began with. {_REMEDY}")
-    order = [places[file.digest] for file in known]
-    return [found[index] for index in order], [present[index] for index in order]
 
 
 def check_ahead(job: Job, mode: Mode) -> None:
@@ -105,7 +77,7 @@ def check_ahead(job: Job, mode: Mode) -> None:
     settings = job.settings
     mode.check_fits(job.inventory.specs, settings.transfer_dtype)
     if settings.eval_data is not None:
-        BoundSource(settings.eval_data, job.schema)
+        evaluation_source(settings, job.record)
     stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
     for criterion in filter(None, [settings.keep_best, *stoppers]):
         criterion.check(job.inventory.metric_names)

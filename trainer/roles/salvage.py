@@ -24,7 +24,6 @@ _LONGEST_SECS = 600.0
 def salvage(
     presence: TaskPresence, runtime: Runtime, catalog: Catalog, layout: Layout | None
 ) -> None:
-    """Does what it can, and raises nothing of its own, since the reason to leave matters more."""
     ps, state = presence.topology.ps, presence.heartbeat.beat.state
     previous = Generation.read(presence.run_dir) if ps else None
     # A task that has only just started has not yet heard from anyone.

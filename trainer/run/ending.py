@@ -1,18 +1,27 @@
 """What decides when a job ends. A finished run goes on once the reason for its end has changed."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+from trainer.run.plateau import FIXED_EPOCHS, Plateau
 
 
 class Ending:
     """Make it before any hook has run, since a hook may change its own fields."""
 
-    def __init__(self, goal: Mapping[str, int | None], hooks: Iterable[object]) -> None:
+    def __init__(self, goal: Mapping[str, int | None], hooks: Sequence[object]) -> None:
         self.goal = dict(goal)
         self._descriptions = {id(hook): _described(hook) for hook in hooks}
+        self._is_open = any(isinstance(hook, Plateau) for hook in hooks)
 
     def describe(self, hook: object) -> str:
         return self._descriptions[id(hook)]
+
+    def is_met_by(self, goal: Mapping[str, int | None]) -> bool:
+        """With no target, nothing more is asked of a run that has had its fixed epochs."""
+        is_enough = goal["max_steps"] is None and (goal["epochs"] or 0) >= FIXED_EPOCHS
+        return goal == self.goal or (self._is_open and is_enough)
 
     def has(self, hooks: Iterable[str]) -> bool:
         """Whether all of these are still there, unchanged. Format 1 has their classes alone."""
@@ -21,8 +30,8 @@ class Ending:
 
 
 def _described(hook: object) -> str:
-    """Its class, and those of its constructor's plain arguments that it keeps under their names."""
+    """Its class, and those of its constructor's arguments that it keeps under their names."""
     names = inspect.signature(type(hook).__init__).parameters
     kept = {name: getattr(hook, name, getattr(hook, f"_{name}", None)) for name in names}
-    plain = [f"{n}={v!r}" for n, v in kept.items() if isinstance(v, bool | int | float | str)]
-    return f"{type(hook).__name__}({', '.join(plain)})"
+    plain = json.dumps(kept, skipkeys=True, default=lambda other: type(other).__name__)
+    return f"{type(hook).__name__}({plain})"

@@ -19,6 +19,7 @@ class Progress:
 
     step: int = 0
     last_step: int = 0
+    is_open: bool = False  # the job will end when it stops improving
     examples: int = 0
     loss: float | None = None
     examples_per_second: float = 0.0  # lately
@@ -53,11 +54,14 @@ class Progress:
         if self.steps_per_second:
             parts.append(f"{self.examples_per_second:,.0f} examples/s")
             left = round((self.last_step - self.step) / self.steps_per_second)
-            parts += [f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left"] * (left > 0)
+            parts += [f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left"] * (
+                left > 0 and not self.is_open
+            )
         return ", ".join(parts)
 
     def line(self) -> str:
-        return f"{LINE_PREFIX}{self.step:,} of {self.last_step:,}, {self.details()}".rstrip(", ")
+        goal = "" if self.is_open else f" of {self.last_step:,}"
+        return f"{LINE_PREFIX}{self.step:,}{goal}, {self.details()}".rstrip(", ")
 
 
 class Stall(NamedTuple):
@@ -100,7 +104,7 @@ class Display:
         import tqdm
 
         if self._bar is None:
-            shape = "{percentage:3.0f}%|{bar}| {desc}"
+            shape = "{desc}" if progress.is_open else "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm.tqdm(bar_format=shape, dynamic_ncols=True, leave=False)
         self._bar.n, self._bar.total = progress.step, max(progress.last_step, progress.step)
         self._bar.set_description_str(progress.line())

@@ -14,6 +14,7 @@ from trainer.model import ModelLike
 from trainer.optimizers import Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.run.ending import Ending
+from trainer.run.plateau import Plateau
 from trainer.sources.base import SourceLike
 from trainer.warm_start import WarmStart
 
@@ -39,6 +40,7 @@ class Settings:
     eval_steps: int | None
     eval_secs: float | None
     keep_best: Criterion | None
+    plateau: Plateau | None
     summary_steps: int
     trace_steps: Sequence[int]
     accumulation_steps: int
@@ -53,7 +55,8 @@ class Settings:
     ending: Ending = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        ending = Ending(dataclasses.asdict(self.goal), [*self.hooks, *self.session_hooks])
+        enders = [*self.hooks, *self.session_hooks, *filter(None, [self.plateau])]
+        ending = Ending(dataclasses.asdict(self.goal), enders)
         object.__setattr__(self, "ending", ending)
 
     def hooks_with(self, method: str) -> list[Hook]:

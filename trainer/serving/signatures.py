@@ -32,17 +32,24 @@ def build_signatures(model: ModelLike, context: Context, supply: Supply) -> dict
         }
         serialized = v1.placeholder(tf.string, [None], "examples")
         parsed = examples.parse_padded(serialized, schema)
-    outputs = _outputs(model, raw, context, supply)
+    encoded = _encoded(schema, raw)
+    outputs = _outputs(model, encoded, context, supply)
     signatures = {
         RAW_SIGNATURE: _signature(raw, outputs),
         EXAMPLES_SIGNATURE: _signature(
-            {"examples": serialized}, _outputs(model, parsed, context, supply)
+            {"examples": serialized}, _outputs(model, _encoded(schema, parsed), context, supply)
         ),
     }
     for name, wanted in _named_signatures(model, outputs).items():
-        needed = upstream(outputs[output] for output in wanted)
+        own, needed = outputs, upstream(outputs[output] for output in wanted)
+        if schema.table:
+            # Columns are encoded together, so those that it needs are encoded again on their own.
+            used = {feature for feature, tensor in encoded.items() if tensor.op in needed}
+            columns = {c.name for c in schema.table.inputs if used & c.features().keys()}
+            own = _outputs(model, encoded | _encoded(schema.taking(columns), raw), context, supply)
+            needed = upstream(own[output] for output in wanted)
         inputs = {feature: tensor for feature, tensor in raw.items() if tensor.op in needed}
-        signatures[name] = _signature(inputs, {output: outputs[output] for output in wanted})
+        signatures[name] = _signature(inputs, {output: own[output] for output in wanted})
     _refuse_python(model)
     return signatures
 
@@ -63,12 +70,16 @@ def _named_signatures(model: ModelLike, outputs: Collection[str]) -> dict[str, l
     }
 
 
-def _outputs(
-    model: ModelLike, raw: dict[str, tf.Tensor], context: Context, supply: Supply
-) -> dict[str, tf.Tensor]:
+def _encoded(schema: Schema, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     with tf.name_scope("serving_encoding"):
-        features = context.schema.encode(dict(raw))
-    outputs = build_outputs(model, features, context, supply)
+        # An op for each, to tell which of them an output needs.
+        return {name: tf.identity(value) for name, value in schema.encode(raw).items()}
+
+
+def _outputs(
+    model: ModelLike, features: dict[str, tf.Tensor], context: Context, supply: Supply
+) -> dict[str, tf.Tensor]:
+    outputs = build_outputs(model, dict(features), context, supply)
     with tf.name_scope("serving_outputs"):
         # Other values, and names that start with "_", are for the model's own loss.
         served = {
@@ -85,7 +96,7 @@ def _classification(outputs: dict[str, tf.Tensor], schema: Schema) -> dict[str, 
     label = schema.label
     if label is None or label.shape not in ((), (1,)):
         return {}
-    if not (label.dtype == "bool" or tf.as_dtype(label.dtype).is_integer):
+    if not (schema.classes or label.dtype == "bool" or tf.as_dtype(label.dtype).is_integer):
         return {}
     scores = outputs.get("probabilities", outputs.get("logits"))
     if scores is None or scores.shape.rank not in (1, 2):

@@ -1,6 +1,7 @@
 """Checked access to any source, a user's own included."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from trainer.sources.base import Source, SourceLike
 from trainer.sources.cached import converted
 from trainer.sources.files import File
 from trainer.sources.from_files import FileSource
+from trainer.sources.identity import KnownFile, identify, same_files
+
+_TYPICAL_LENGTH = 200
 
 
 class Examples(NamedTuple):
@@ -61,6 +65,16 @@ def over(source: SourceLike, files: list[File] | None, schema: Schema | None) ->
     return source._over(files)
 
 
+def in_recorded_order(source: SourceLike, known: Sequence[KnownFile] | None) -> SourceLike:
+    """Rows are held out by position, so a split of the training files must keep their order."""
+    if not (known and isinstance(source, FileSource) and source._is_split):
+        return source
+    found, digests = source._find(), {file.digest for file in known}
+    if digests.isdisjoint(file.digest for file in identify(found, known)):
+        return source
+    return over(source, same_files(found, known)[0], None)
+
+
 class BoundSource:
     """A source that has adopted a run's schema, and whose first row has been found to fit it."""
 
@@ -79,6 +93,17 @@ class BoundSource:
     def read(self, indices: np.ndarray) -> Examples:
         """Arrays of exactly the schema's types and shapes, with sequences padded."""
         return self._conformed(_read(self._source, indices), indices)
+
+    @property
+    def row_bytes(self) -> int:
+        """A rough size of a row that is padded to the longest, for sizing reads and queues."""
+        longest = self._source._longest() if isinstance(self._source, FileSource) else {}
+        labels = [("", label.feature) for label in self.schema.all_labels.values()]
+        return sum(
+            math.prod(size or max(longest.get(name, 0), _TYPICAL_LENGTH) for size in feature.shape)
+            * (64 if feature.dtype == "string" else np.dtype(feature.dtype).itemsize)
+            for name, feature in (*self.schema.features.items(), *labels)
+        )
 
     def _conformed(self, rows: Examples, indices: np.ndarray) -> Examples:
         schema, found, count = self.schema, rows.features, len(indices)

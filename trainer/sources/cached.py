@@ -81,7 +81,10 @@ class CachedSource(FileSource):
             raise DataError(f"{files[0].path} has no features. Give data with more than a label.")
         for name in [name for name, column in features.items() if column.is_sequence]:
             features[name + LENGTH_SUFFIX] = Feature(dtype="int32")
-        seen = self._open(files, columns).notes["labels"]
+        notes = self._open(files, columns).notes
+        seen = notes["labels"]
+        for name in features.keys() & notes.get("absent", {}).keys():
+            features[name] = dataclasses.replace(features[name], is_optional=True)
         labels = {
             k: self._label(name, columns[name], seen[name]) for k, name in self._labels.items()
         }
@@ -126,6 +129,9 @@ class CachedSource(FileSource):
             self._check_label(name, label, self._cache.notes["labels"][name])
         if skipped := self._cache.notes.get("skipped"):
             _log.warning("Skipped %d corrupt records: %s.", len(skipped), "; ".join(skipped[:10]))
+        for name, count in self._cache.notes.get("absent", {}).items():
+            outcome = "are skipped" if name in labels else "get 0 or empty text for it"
+            _log.warning("%s records lack %r, and %s.", f"{count:,}", name, outcome)
 
     def _stored(self, found: Feature, label: Label) -> Feature:
         """The type in which to keep a label that these files have as `found`."""
@@ -166,6 +172,9 @@ class CachedSource(FileSource):
 
 def _survey(name: str, labels: np.ndarray | Ragged, seen: Seen) -> None:
     values = (labels.values if isinstance(labels, Ragged) else labels).ravel()
+    if values.dtype.kind == "f":
+        # Floats are classes only if all are 0 or 1.
+        values = np.where(np.isin(values, (0, 1)), values, -1).astype(np.int8)
     if values.dtype.kind in "iub" and len(values):
         extremes = [*seen["range"], int(values.min()), int(values.max())]
         seen["range"] = [min(extremes), max(extremes)]

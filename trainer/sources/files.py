@@ -6,8 +6,11 @@ import glob
 import gzip
 import hashlib
 import io
+import itertools
 import lzma
 import os
+import re
+import urllib.parse
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -30,11 +33,15 @@ BAD_PACKING = (
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """A data file. `identity` changes whenever the file does."""
+    """A data file. `identity` changes whenever the file does.
+
+    `folders` has each NAME=VALUE folder between it and the path that the user gave.
+    """
 
     path: str
     size: int
     identity: tuple[str | int, ...]
+    folders: tuple[tuple[str, str], ...] = ()
 
     @property
     def stamp(self) -> str:
@@ -80,7 +87,8 @@ def find(paths: Sequence[str], suffixes: Sequence[str] = ()) -> list[File]:
     """The files that `paths` name, each once, sorted by name within a folder or a glob.
 
     A folder gives every file below it except names that start with "." or "_". When some of
-    those end in one of `suffixes`, compressed or not, it gives only these.
+    those end in one of `suffixes`, compressed or not, it gives only these. Empty files are
+    left out.
     """
     found: dict[tuple[str | int, ...], File] = {}
     for pattern in paths:
@@ -91,15 +99,31 @@ def find(paths: Sequence[str], suffixes: Sequence[str] = ()) -> list[File]:
                 f"Cannot read {error.filename or pattern}: {error.strerror or error}. Check the "
                 "path and its permissions."
             ) from None
-        for file in files:
-            if file.size == 0:
-                raise no_rows(file.path)
-            found.setdefault(file.identity, file)
-    return list(found.values())
+        if not any(file.size for file in files):
+            raise no_rows(files[0].path)
+        found |= {f.identity: f for f in files if f.size and f.identity not in found}
+    roots = [_parts(os.path.expanduser(pattern)) for pattern in paths]
+    levels = zip(*roots, *(_parts(file.path)[:-1] for file in found.values()), strict=False)
+    top = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [dataclasses.replace(f, folders=named_folders(f.path, top)) for f in found.values()]
 
 
-def no_rows(path: str) -> DataError:
-    return DataError(f"{path} has no rows. Write it again, or leave it out of the data's path.")
+def named_folders(path: str, depth: int = 0) -> tuple[tuple[str, str], ...]:
+    """Spark and Hive keep a column that the files are split by in the folders' names."""
+    matches = (re.fullmatch(r"(\w+)=(.*)", name) for name in _parts(path)[depth:-1])
+    return tuple((match[1], urllib.parse.unquote(match[2])) for match in matches if match)
+
+
+class NoRows(DataError):
+    """Among others, such a file is skipped."""
+
+
+def no_rows(path: str) -> NoRows:
+    return NoRows(f"{path} has no rows. Write it again, or leave it out of the data's path.")
+
+
+def _parts(path: str) -> list[str]:
+    return (os.path.abspath(path) if storage.is_local(path) else path.rstrip("/")).split("/")
 
 
 def _expand(pattern: str, suffixes: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """What every source that reads files has in common."""
 
 import copy
+from collections.abc import Mapping
 from typing import Self
 
 from trainer.schema import Schema
@@ -15,6 +16,7 @@ class FileSource(Source):
 
     _patterns: tuple[str, ...]
     _suffixes: tuple[str, ...] = ()
+    _is_split = False  # whether it has only some of its files' rows
     _cache: RowCache | None = None
     _chosen: list[File] | None = None
 
@@ -42,6 +44,9 @@ class FileSource(Source):
 
     def _locality(self) -> Locality | None:
         return self._opened().locality()
+
+    def _longest(self) -> Mapping[str, int]:
+        return self._opened().longest
 
     def _opened(self) -> RowCache:
         if self._cache is None:

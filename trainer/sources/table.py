@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from trainer.sources.files import Paths
 from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
-_TYPES = ("number", "raw", "category", "list", "date", "id", "ignore")
+_TYPES = ("number", "raw", "category", "list", "vector", "date", "id", "ignore")
 _HELD_OUT = 5
 
 
@@ -57,6 +58,7 @@ class TableSource(FileSource):
         if eval_files is not None:
             held_out = data_files.patterns("TableSource.eval_files", eval_files)
             self._patterns, self._part = held_out if split == "eval" else self._patterns, None
+        self._is_split = bool(self._part)
         self._names_label = label is not None
         label = list(label) if isinstance(label, list | tuple) else -1 if label is None else label
         if not all(map(_is_column, label if isinstance(label, list) else [label])):
@@ -118,9 +120,9 @@ class TableSource(FileSource):
         table = table if weight is None else inference.weighted_by(weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
-        identities = [file.identity for file in files]
+        identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         self._cache = cached = open_row_cache(
-            ["TableSource", 1, identities, self._part, weight, schema.to_json()],
+            ["TableSource", 2, identities, self._part, weight, schema.to_json()],
             decoding.stored_columns(schema),
             lambda notes: decoding.decode(files, schema, weight is not None, self._is_used, notes),
         )
@@ -130,8 +132,8 @@ class TableSource(FileSource):
                 f"{files[0].path} has too few labelled rows{' to hold out' * bool(self._part)}. "
                 "Give more rows, or separate evaluation data."
             )
-        for path, notes in cached.notes["files"].items():
-            _log.info("%s: %s.", path, "; ".join(notes))
+        for path, omissions in cached.notes["files"].items():
+            _log.info("%s: %s.", path, omissions)
         if count := cached.notes["unlabelled"]:
             _log.warning("Skipped %s rows of %s that have no label.", f"{count:,}", files[0].path)
 
@@ -157,9 +159,9 @@ def _options(
 ) -> dict[str, object]:
     separator = {"\\t": "\t", "tab": "\t"}.get(str(separator), separator)
     if separator is not None and not (
-        isinstance(separator, str) and len(separator.encode()) == 1 and separator not in '"\r\n'
+        isinstance(separator, str) and separator.isascii() and re.fullmatch('[^"\r\n]+', separator)
     ):
-        raise ConfigError(f"TableSource.separator is {separator!r}. Give one character, like ';'.")
+        raise ConfigError(f"TableSource.separator is {separator!r}. Give one like ';' or '::'.")
     try:
         codecs.lookup(encoding or "utf-8")
     except (LookupError, TypeError):

@@ -1,10 +1,12 @@
 """Rows from TFRecord files of Examples or SequenceExamples."""
 
+import collections
+import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.base import checks
@@ -12,7 +14,7 @@ from trainer.errors import ConfigError
 from trainer.schema import Feature
 from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.cached import CachedSource
-from trainer.sources.files import File, Paths, no_rows
+from trainer.sources.files import File, NoRows, Paths, no_rows
 from trainer.sources.records import examples, framing, inspection
 from trainer.sources.records.parsing import parse_blocks
 
@@ -57,33 +59,50 @@ class TFRecordSource(CachedSource):
         self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
     ) -> Iterator[Chunk]:
         damage = self._damage()
-        blocks = itertools.chain.from_iterable(framing.blocks(file, damage) for file in files)
-        # An absent sequence parses as an empty one, which is right only if other records have it.
-        unseen = {name for name, column in columns.items() if column.is_sequence}
+        # A key that no record has is taken for a mistake, and not for missing values.
+        unseen = {name for name, column in columns.items() if not column.is_optional}
+        absent: collections.Counter[str] = collections.Counter()
         block = None
-        for block, chunk in parse_blocks(blocks, columns):
+        for parsed in parse_blocks(_blocks(files, damage), columns, [str(self._weight)]):
+            block, chunk = parsed.block, parsed.chunk
             for name, values in chunk.items():
                 if not isinstance(values, Ragged):
-                    continue
-                if len(values.values):
+                    if not np.all(parsed.absent.get(name, False)):
+                        unseen.discard(name)
+                elif len(values.values):
                     unseen.discard(name)
                 elif examples.step_shape(columns[name]):
                     _require(block, [name], columns)
-            yield chunk
+            absent.update({name: int(rows.sum()) for name, rows in parsed.absent.items()})
+            unlabelled = [rows for n, rows in parsed.absent.items() if n in self._labels.values()]
+            yield _without(chunk, np.any(unlabelled, 0)) if unlabelled else chunk
         if block is not None:
             _require(block, sorted(unseen), columns)
-        notes["skipped"] = damage.places
+        notes.update(skipped=damage.places, absent=absent)
 
     def _first_block(self, files: list[File]) -> framing.RecordBlock:
-        damage = self._damage()
-        for file in files:
-            for block in framing.blocks(file, damage):
-                return block
+        for block in _blocks(files, self._damage()):
+            return block
         raise no_rows(files[0].path)
 
     def _damage(self) -> framing.Damage:
         remedy = f"Write the file again, or raise {self._name}.max_corrupt_records to skip some."
         return framing.Damage(self._max_corrupt, remedy)
+
+
+def _blocks(files: Sequence[File], damage: framing.Damage) -> Iterator[framing.RecordBlock]:
+    for file in files:
+        with contextlib.suppress(NoRows):
+            yield from framing.blocks(file, damage)
+
+
+def _without(chunk: Chunk, rows: np.ndarray) -> Chunk:
+    return {
+        name: Ragged(found.values[~rows.repeat(found.lengths)], found.lengths[~rows])
+        if isinstance(found, Ragged)
+        else found[~rows]
+        for name, found in chunk.items()
+    }
 
 
 def _require(

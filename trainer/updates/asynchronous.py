@@ -1,8 +1,9 @@
 """Each worker trains whole batches at its own pace."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -23,6 +24,7 @@ _GATE_POLL_SECS = 0.005
 
 class Asynchronous(Served):
     is_exact = False
+    _is_held = False
 
     def open(self, session: Session, generation: Generation) -> None:
         self.ledger.open(session, generation.plan.origin.step, secs=0)
@@ -52,12 +54,19 @@ class Asynchronous(Served):
             self.step = int(min(result.pushed.reached))
         return dataclasses.replace(advance, step=self.step)
 
+    @contextlib.contextmanager
+    def holding(self, session: Session) -> Iterator[None]:
+        self._is_held = True
+        yield
+        self._is_held = False
+        self.ledger.resume(session)
+
     def cut(self, session: Session, *, last: bool) -> Position:
         assert self.snapshot
         self.ledger.pause(session)
         reached, skipped = outstanding([state.ring for state in self.ledger.states(session)])
         session.run(self.snapshot.take)
-        if not last:
+        if not (last or self._is_held):
             self.ledger.resume(session)
         position = self.plan.position(reached, skipped.tolist())
         self.step = position.step

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -126,6 +126,11 @@ class Updates:
         """
         return None
 
+    @contextlib.contextmanager
+    def holding(self, session: Session) -> Iterator[None]:
+        """On the master: after a `cut` in this block, nobody trains until the block has ended."""
+        yield
+
     def expose(self) -> None:
         """Lets hooks find the watched step's loss, variables and collections."""
         own, stamp = self._watched
@@ -147,7 +152,7 @@ class Updates:
             tf.identity(variable, variable.name.removesuffix(":0"))
 
     def peek_batch(self) -> Batch:
-        return Batch.of(self.feeder.input.queue.peek())
+        return Batch.of(self.feeder.input.queue.peek(), self.job.schema)
 
     def examples(self, step: int) -> int:
         """The rows trained by `step`, if batches were taken in their order."""

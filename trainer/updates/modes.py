@@ -19,7 +19,7 @@ from trainer.updates.base import Updates
 from trainer.updates.local import Local
 from trainer.updates.synchronous import SyncFollower, SyncLeader
 from trainer.updates.takeover import Salvage
-from trainer.variables.specs import VariableSpec
+from trainer.variables.specs import Kind, VariableSpec
 
 _MESSAGE_BYTES = 2_100_000_000
 
@@ -77,7 +77,10 @@ class Mode:
     def check_fits(self, specs: Sequence[VariableSpec], wire_dtype: tf.DType | None) -> None:
         """Refuses dense variables whose share would not fit in one of TensorFlow's messages."""
         topology, dense = self._topology, [spec for spec in specs if not spec.is_embedding]
-        total = sum(s.bytes // (2 if wire_dtype and s.dtype == tf.float32 else 1) for s in dense)
+        # To and from a checkpoint, a ps's variables move at their full width.
+        narrows = wire_dtype and not topology.ps
+        halved = [s for s in dense if narrows and (s.dtype, s.kind) == (tf.float32, Kind.TRAINED)]
+        total = sum(spec.bytes for spec in dense) - sum(spec.bytes // 2 for spec in halved)
         tasks, kind = (topology.ps, "ps tasks") if topology.ps else (topology.workers, "workers")
         if topology.is_distributed and total > _MESSAGE_BYTES * len(tasks):
             largest = max(dense, key=lambda spec: spec.bytes)

@@ -30,7 +30,10 @@ def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
                 match.reader.prefix,
             )
         return schema
-    labels = {n: _label(each, old.all_labels.get(n)) for n, each in schema.all_labels.items()}
+    labels = {
+        name: _label(label, old.all_labels.get(name), is_text=bool(schema.table) or label.is_named)
+        for name, label in schema.all_labels.items()
+    }
     if not (schema.table and old.table):
         return Schema.of(schema.features, labels, schema.table)
     heir, earlier = _Heir(schema, inventory, match), {c.name: c for c in old.table.columns}
@@ -42,7 +45,7 @@ def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
             ", ".join(sorted(changed)),
         )
     order = [name for name in {**old.features, **features} if name in features]
-    table = dataclasses.replace(schema.table, columns=columns)
+    table = dataclasses.replace(schema.table, columns=columns, revision=old.table.revision)
     return Schema.of({name: features[name] for name in order}, labels, table)
 
 
@@ -59,6 +62,7 @@ class _Heir:
         self.loads_more = bool(match.sources.keys() - set().union(*self._tables.values()))
 
     def column(self, new: Column, old: Column | None) -> Column:
+        self._check_own_tables(new, old)
         if old and new.type == old.type == "label" and self.loads_more:
             return dataclasses.replace(new, mean=old.mean, scale=old.scale)
         if not (old and old.features() and any(map(self._reaches_weights, new.features()))):
@@ -70,11 +74,12 @@ class _Heir:
                 "variables that depend on it to WarmStart.exclude."
             )
         old = dataclasses.replace(old, format=new.format)
-        if new.type not in ("category", "list", "id"):
+        ids = new.name if new.type == "id" else new.ids_name
+        if ids is None or not (old.ids_name or old.limit):
             return old
         grown, rows = _grown_ids(new, old) if new.type == "id" else _grown_words(new, old)
-        if new.name in self._tables:
-            self._match.rows.update(dict.fromkeys(self._tables[new.name], rows))
+        if ids in self._tables:
+            self._match.rows.update(dict.fromkeys(self._tables[ids], rows))
             return grown
         if count := len(grown.vocabulary) - len(old.vocabulary) + grown.limit - old.limit:
             _log.warning(
@@ -85,6 +90,16 @@ class _Heir:
             )
         return old
 
+    def _check_own_tables(self, new: Column, old: Column | None) -> None:
+        tables = (name for feature in new.features() for name in self._tables.get(feature, ()))
+        for name in filter(self._match.sources.__contains__, tables):
+            source = self._match.sources[name].name
+            if old is None or (new.name in name and new.name not in source):
+                raise ConfigError(
+                    f"{name} would be loaded from {source}, whose rows are for another column than "
+                    f"{new.name!r}. Give the column its earlier name, or exclude that table."
+                )
+
     def _reaches_weights(self, feature: str) -> bool:
         if feature in self._tables:
             return not self._tables[feature].isdisjoint(self._match.sources)
@@ -93,15 +108,15 @@ class _Heir:
 
 def _grown_words(new: Column, old: Column) -> tuple[Column, np.ndarray]:
     """A column with the values of both, and the id that each of its ids had in `old`."""
-    known = set(old.vocabulary)
-    added = [value for value in new.vocabulary if value not in known]
+    earlier = encoding.Vocabulary(old)
+    ids = earlier.ids(earlier.keys_of(new.vocabulary))
+    added = [word for word, row in zip(new.vocabulary, ids, strict=True) if row >= earlier.size]
     # With a multiple of the old count, each bucket is a part of one old bucket.
     parts = -(-new.hash_buckets // old.hash_buckets)
-    first_bucket = 1 + len(old.vocabulary)
     rows = [
-        np.arange(first_bucket),
-        encoding.Vocabulary(old).ids(encoding.fingerprints_of(added)),
-        first_bucket + np.tile(np.arange(old.hash_buckets), parts),
+        np.arange(earlier.size),
+        ids[ids >= earlier.size],
+        earlier.size + np.tile(np.arange(old.hash_buckets), parts),
     ]
     vocabulary, buckets = (*old.vocabulary, *added), parts * old.hash_buckets
     grown = dataclasses.replace(old, vocabulary=vocabulary, hash_buckets=buckets)
@@ -113,13 +128,17 @@ def _grown_ids(new: Column, old: Column) -> tuple[Column, np.ndarray]:
     return dataclasses.replace(old, limit=limit), np.minimum(np.arange(limit + 1), old.limit)
 
 
-def _label(new: Label, old: Label | None) -> Label:
+def _label(new: Label, old: Label | None, *, is_text: bool) -> Label:
     """Another number of classes gives the model another shape, which is not loaded."""
     classes, earlier = new.classes or (), (old and old.classes) or ()
-    if not new.is_named or len(classes) != len(earlier):
+    if len(classes) != len(earlier) or not classes:
         return new
     shared = set(classes) & set(earlier)
     others = (name for name in classes if name not in shared)
-    return dataclasses.replace(
-        new, classes=tuple(name if name in shared else next(others) for name in earlier)
-    )
+    ordered = tuple(name if name in shared else next(others) for name in earlier)
+    if ordered != classes and not is_text:
+        raise ConfigError(
+            f"The warm start's classes are {list(earlier[:20])}, which these files number in "
+            "another order. Store their labels as text."
+        )
+    return dataclasses.replace(new, classes=ordered)

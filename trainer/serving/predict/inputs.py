@@ -1,23 +1,27 @@
 """Reads files of any supported kind as blocks of an export's inputs."""
 
+import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
-from trainer.schema import LENGTH_SUFFIX, Column, Feature, Schema, Table
+from trainer.schema import LENGTH_SUFFIX, Column, Schema, Table
+from trainer.serving.predict import objects
 from trainer.serving.predict.predictor import Predictor
 from trainer.sources import idx
 from trainer.sources.archives import open_archive
-from trainer.sources.cache.rows import Ragged
+from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.files import File
 from trainer.sources.records import examples, framing, inspection
 from trainer.sources.tables import cells, values
 from trainer.sources.tables.formats import open_table
-from trainer.sources.tables.reading import CellBlock, TableFile
+from trainer.sources.tables.reading import CellBlock, TableFile, omissions
 
+_log = logging.getLogger(__name__)
 _NO_TABLE = Table(columns=(), rows=0, has_header=False, missing=cells.MISSING)
 
 
@@ -25,7 +29,7 @@ _NO_TABLE = Table(columns=(), rows=0, has_header=False, missing=cells.MISSING)
 class Request:
     """Rows to predict. `progress` is the share of their file that has been read."""
 
-    inputs: Mapping[str, np.ndarray]
+    inputs: Chunk
     keys: Sequence[object] | None = None
     progress: float = 0.0
 
@@ -69,6 +73,8 @@ def _table(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
         keys = None if key is None else block.columns[found[key]].to_pylist()
         keys = keys and [cell.strip() if isinstance(cell, str) else cell for cell in keys]
         yield Request(inputs, keys, opened.bytes_read / file.size)
+    if said := omissions(opened.notes):
+        _log.warning("%s: %s.", file.path, said)
 
 
 def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, list[str]]:
@@ -97,8 +103,10 @@ def _complete(block: CellBlock, place: int, name: str) -> np.ndarray:
 
 def _arrays(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
     raw = schema.raw_features()
-    columns: dict[str, Feature] = raw if schema.table else examples.without_lengths(raw)
     with open_archive(file) as archive:
+        columns = (
+            {n: archive.feature(n) for n in raw} if schema.table else examples.without_lengths(raw)
+        )
         if key is not None:
             columns = {key: archive.feature(key), **columns}
         total, done = archive.rows(list(columns)), 0
@@ -110,7 +118,25 @@ def _arrays(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
                     found = found.padded("" if columns[name].dtype == "string" else 0)
                 inputs[name] = found
             done += len(next(iter(inputs.values())))
-            yield Request(inputs, None if key is None else inputs[key].tolist(), done / total)
+            keys = None if key is None else inputs[key].tolist()
+            if table := schema.table:
+                yield Request(_cells(file, table, lambda n: _listed(inputs[n])), keys, done / total)  # noqa: B023
+            else:
+                yield Request(inputs, keys, done / total)
+
+
+def _listed(array: np.ndarray) -> list[object]:
+    """A float32 stays one, so that it is spelt as it was meant."""
+    if array.ndim > 1:
+        return list(map(_listed, array))
+    return list(array) if array.dtype.kind == "f" else array.tolist()
+
+
+def _cells(file: File, table: Table, found: Callable[[str], Sequence[object]]) -> Chunk:
+    try:
+        return {c.name: objects.raw(found(c.name), c, table) for c in table.inputs}
+    except ValueError as error:
+        raise DataError(f"{file.path} cannot be used: {error}.") from None
 
 
 def _images(file: File, schema: Schema) -> Iterator[Request]:
@@ -134,7 +160,19 @@ def _records(file: File, predictor: Predictor, key: str | None) -> Iterator[Requ
             if key is None
             else [_record_key(file, block, i, key) for i in range(len(block.records))]
         )
-        yield Request(predictor.parse(block.records), keys, block.progress)
+        yield Request(_parsed(file, block, predictor), keys, block.progress)
+
+
+def _parsed(file: File, block: framing.RecordBlock, predictor: Predictor) -> Chunk:
+    """TensorFlow's parser is quick, but takes each key in one type, and pads lists."""
+    table = predictor.schema.table
+    if table is None:
+        return predictor.parse(block.records)
+    if not any(column.type == "list" for column in table.inputs):
+        with contextlib.suppress(DataError):
+            return predictor.parse(block.records)
+    records = [inspection.decode(block, index) for index in range(len(block.records))]
+    return _cells(file, table, lambda name: [inspection.cell(each, name) for each in records])
 
 
 def _record_key(file: File, block: framing.RecordBlock, index: int, key: str) -> object:

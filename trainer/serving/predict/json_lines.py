@@ -6,15 +6,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from trainer.errors import DataError, suggestion
-from trainer.schema import LENGTH_SUFFIX, Column, Feature, Schema, Table
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.serving.predict import objects
 from trainer.serving.predict.inputs import Request
 from trainer.sources.bound import pad
 from trainer.sources.cache.rows import Ragged
 from trainer.sources.records import examples
-from trainer.sources.tables import cells
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _READ_BYTES = 1 << 20
@@ -45,10 +44,11 @@ def request(lines: Sequence[tuple[int, bytes]], schema: Schema, key: str | None)
     """A bad line raises an error that names it."""
     try:
         rows = [_row(line) for _, line in lines]
-        inputs: dict[str, np.ndarray] = {}
+        inputs: dict[str, np.ndarray | Ragged] = {}
         if schema.table:
             for column in schema.table.inputs:
-                inputs[column.name] = _column(rows, column, schema.table)
+                found = [_value(row, column.name) for row in rows]
+                inputs[column.name] = objects.raw(found, column, schema.table)
         else:
             for name, feature in examples.without_lengths(schema.features).items():
                 inputs.update(_feature(rows, name, feature))
@@ -82,39 +82,17 @@ def _value(row: dict[str, object], name: str) -> object:
     return row[name]
 
 
-def _text(value: object) -> str:
-    if isinstance(value, list | dict):
-        raise ValueError(f"{value!r} is not a single value. Give text, a number or null")
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
-
-
-def _column(rows: Sequence[dict[str, object]], column: Column, table: Table) -> np.ndarray:
-    found = [_value(row, column.name) for row in rows]
-    if column.type == "list":
-        split = [v if isinstance(v, list) else _text(v).split(column.format) for v in found]
-        flat = np.array([_text(item) for items in split for item in items], object)
-        return Ragged(flat, np.array([len(items) for items in split])).padded("")
-    written = pa.array(map(_text, found), pa.string())
-    if column.type == "category":
-        return np.array(written)
-    numbers, strays = cells.numbers(written, ".", table.missing)
-    for pattern in (column.format, cells.DATE_FORMATS[0]) if column.type == "date" else ():
-        days, undated = cells.dates(written, pattern, table.missing)
-        numbers, strays = np.where(strays, days, numbers), strays & undated
-    if strays.any():
-        raise ValueError(
-            f"{column.name!r} is {found[strays.argmax()]!r}. Give a {column.type} or null"
-        )
-    return np.nan_to_num(numbers, nan=-1).astype(np.int64) if column.type == "id" else numbers
-
-
 def _feature(
     rows: Sequence[dict[str, object]], name: str, feature: Feature
 ) -> dict[str, np.ndarray]:
     dtype = object if feature.dtype == "string" else feature.dtype
     shape = [-1 if size is None else size for size in feature.shape]
     arrays = []
-    for value in (_value(row, name) for row in rows):
+    for row in rows:
+        if feature.is_optional and row.get(name) is None:
+            arrays.append(examples.absent(feature))
+            continue
+        value = _value(row, name)
         try:
             if value is None:
                 raise ValueError

@@ -16,18 +16,22 @@ import numpy as np
 
 from trainer.base import file_systems, storage
 from trainer.errors import ConfigError
+from trainer.features.columns import output_name
+from trainer.schema import Schema
 
 # A spreadsheet would run a cell that starts like this.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)
 
 
 class Writer:
-    """`key` names the column that is carried through, and `classes` the probabilities."""
+    """`key` names the column that is carried through, and `schema` the classes."""
 
-    def __init__(
-        self, stream: IO[bytes], as_json: bool, key: str | None, classes: Sequence[str] | None
-    ) -> None:
-        self._stream, self._as_json, self._key, self._classes = stream, as_json, key, classes
+    def __init__(self, stream: IO[bytes], as_json: bool, key: str | None, schema: Schema) -> None:
+        self._stream, self._as_json, self._key = stream, as_json, key
+        self._classes = {
+            output_name(name, "probabilities"): label.classes
+            for name, label in schema.all_labels.items()
+        }
         self.rows = 0
 
     def write(self, outputs: Mapping[str, np.ndarray], keys: Sequence[object] | None) -> None:
@@ -37,14 +41,15 @@ class Writer:
             columns[name] = [_plain(key) for key in keys]
         for name, values in outputs.items():
             width = math.prod(values.shape[1:])
-            named = name == "probabilities" and width == len(self._classes or ())
-            parts = self._classes if named and self._classes else range(width)
+            classes = self._classes.get(name) or ()
+            named = width == len(classes)
+            parts = classes if named else range(width)
             if values.ndim == 1 or (self._as_json and not named):
                 columns[name] = _listed(values)
             elif self._as_json:
                 columns[name] = [dict(zip(parts, row, strict=True)) for row in _listed(values)]
             else:
-                stem = "probability" if name == "probabilities" else name
+                stem = re.sub("(^|/)probabilities$", r"\1probability", name)
                 flat = _listed(values.reshape(len(values), -1).T)
                 columns.update({f"{stem}_{p}": part for p, part in zip(parts, flat, strict=True)})
         self._stream.write((self._json if self._as_json else self._csv)(columns).encode())

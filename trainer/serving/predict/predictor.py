@@ -1,7 +1,7 @@
 """Predicts with an export, which needs neither the model's code nor its config."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,12 +14,14 @@ from trainer.errors import ConfigError, DataError
 from trainer.run.directory import RunDir
 from trainer.schema import Schema
 from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
+from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.cached import converted
 from trainer.sources.records import examples
 
 v1 = tf.compat.v1
 # Bounds the model's activations, whatever the size of a read.
 _BATCH_ROWS = 2048
+_BATCH_LIST_VALUES = 1 << 18
 
 
 class Predictor:
@@ -66,23 +68,23 @@ class Predictor:
         """The inputs that are in these Examples."""
         return self._run(self._parsed, {self._serialized: np.array(records, object)})
 
-    def predict(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def predict(self, inputs: Chunk) -> dict[str, np.ndarray]:
         """Each output that has an entry for every row. A classifier gives only its verdict."""
         definition = self._signature
         fetches = {name: info.name for name, info in sorted(definition.outputs.items())}
-        if {"class", "probabilities"} <= fetches.keys():
+        label = self.schema.label
+        if {"class", "probabilities"} <= fetches.keys() and not (label and "float" in label.dtype):
             fetches.pop("logits", None)
         raw = self.schema.raw_features()
         inputs = {
             n: converted(v, raw[n], f"The input {n!r}") if n in raw else v
             for n, v in inputs.items()
         }
-        rows, parts = len(next(iter(inputs.values()))), []
-        for start in range(0, rows, _BATCH_ROWS):
-            stop = min(start + _BATCH_ROWS, rows)
-            feed = {info.name: inputs[n][start:stop] for n, info in definition.inputs.items()}
-            outputs = self._run(fetches, feed)
-            parts.append({n: v for n, v in outputs.items() if np.shape(v)[:1] == (stop - start,)})
+        parts = []
+        for batch in _batches({name: inputs[name] for name in definition.inputs}):
+            outputs = self._run(fetches, {definition.inputs[n].name: v for n, v in batch.items()})
+            rows = len(next(iter(batch.values())))
+            parts.append({n: v for n, v in outputs.items() if np.shape(v)[:1] == (rows,)})
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _run(
@@ -96,3 +98,18 @@ class Predictor:
                 f"The model refuses the input: {cause.strip()} Give rows like those that it was "
                 "trained on."
             ) from None
+
+
+def _batches(inputs: Chunk) -> Iterator[dict[str, np.ndarray]]:
+    """Lists are padded to a batch's longest, so a long one gets a small batch."""
+    lengths = [v.lengths if isinstance(v, Ragged) else np.ones(len(v)) for v in inputs.values()]
+    start, rows = 0, len(lengths[0])
+    while start < rows:
+        widths = np.max([each[start : start + _BATCH_ROWS] for each in lengths], 0)
+        padded = np.maximum.accumulate(widths) * np.arange(1, len(widths) + 1)
+        stop = start + max(int((padded <= _BATCH_LIST_VALUES).sum()), 1)
+        yield {
+            name: v.part(start, stop).padded("") if isinstance(v, Ragged) else v[start:stop]
+            for name, v in inputs.items()
+        }
+        start = stop

@@ -1,5 +1,6 @@
 """Carries rows from files or standard input to the output, in order and in bounded memory."""
 
+import contextlib
 import json
 import logging
 import os
@@ -8,10 +9,11 @@ from collections.abc import Iterator, Sequence
 
 import tqdm
 
+from trainer.doubts.unseen import Unseen
 from trainer.errors import ConfigError, DataError
 from trainer.serving.predict import inputs, json_lines, outputs
 from trainer.serving.predict.predictor import Predictor
-from trainer.sources.files import File
+from trainer.sources.files import File, NoRows
 
 _log = logging.getLogger(__name__)
 
@@ -26,15 +28,20 @@ def predict_files(
     hidden = not sys.stderr.isatty() or (output is None and sys.stdout.isatty())
     total, done = sum(file.size for file in files), 0
     bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False)
+    unseen = Unseen(predictor.schema)
     with outputs.opened(output) as stream, bar:
-        writer = outputs.Writer(stream, as_json, key, predictor.schema.classes)
+        writer = outputs.Writer(stream, as_json, key, predictor.schema)
         for file in files:
-            for request in _requests(file, predictor, key):
-                writer.write(predictor.predict(request.inputs), request.keys)
-                bar.update(done + int(request.progress * file.size) - bar.n)
+            with contextlib.suppress(NoRows):
+                for request in _requests(file, predictor, key):
+                    writer.write(predictor.predict(request.inputs), request.keys)
+                    unseen.add_raw(request.inputs)
+                    bar.update(done + int(request.progress * file.size) - bar.n)
             done += file.size
         if not writer.rows:
             raise DataError(f"{files[0].path} has no rows. Give --input a file that has some.")
+    for doubt in unseen.doubts("the input"):
+        _log.warning("%s", doubt)
     _log.info("Predicted %s rows%s.", f"{writer.rows:,}", f" into {output}" if output else "")
 
 
@@ -42,7 +49,7 @@ def answer_lines(predictor: Predictor, output: str | None, key: str | None) -> i
     """A line that cannot be used is answered with its error. Returns how many there were."""
     failures = 0
     with outputs.opened(output) as stream:
-        writer = outputs.Writer(stream, True, key, predictor.schema.classes)
+        writer = outputs.Writer(stream, True, key, predictor.schema)
         for group in json_lines.line_groups(json_lines.read_standard_input):
             pending = [group]
             while pending:

@@ -22,7 +22,7 @@ from trainer.sources.base import Locality
 from trainer.sources.cache import entries
 from trainer.sources.cache.pages import PagedFile
 
-_FORMAT = 1
+_FORMAT = 2
 _IN_MEMORY_BYTES = 64 << 20
 _BLOCK_BYTES = 64 << 10
 _WINDOW_BLOCKS = 384
@@ -37,6 +37,10 @@ class Ragged(NamedTuple):
 
     values: np.ndarray
     lengths: np.ndarray
+
+    def part(self, start: int, stop: int) -> "Ragged":
+        first, last = (int(self.lengths[:edge].sum()) for edge in (start, stop))
+        return Ragged(self.values[first:last], self.lengths[start:stop])
 
     def padded(self, filler: object = 0) -> np.ndarray:
         shape = (len(self.lengths), self.lengths.max(initial=0), *self.values.shape[1:])
@@ -78,6 +82,7 @@ class RowCache:
         weakref.finalize(self, os.close, entries.mark_in_use(entry))
         manifest = json.loads((entry / entries.MANIFEST).read_bytes())
         self.notes: dict[str, Any] = manifest["notes"]
+        self.longest: dict[str, int] = manifest["longest"]  # of each sequence
         self._rows: int = manifest["rows"]
         self._columns = columns
         sizes: dict[str, int] = manifest["sizes"]
@@ -190,6 +195,7 @@ def _build(
     files: dict[str, BinaryIO] = {}
     notes: dict[str, Any] = {}
     types, rows = _item_types(columns), 0
+    longest: dict[str, int] = {}
     try:
         with entries.writing(entry.parent):
             storage.remove(str(entry))
@@ -200,12 +206,15 @@ def _build(
         for chunk in decode(notes):
             with entries.writing(entry.parent):
                 rows += _append(files, types["rows"], columns, chunk)
+            for name, given in chunk.items():
+                if isinstance(given, Ragged):
+                    longest[name] = int(given.lengths.max(initial=longest.get(name, 0)))
         with entries.writing(entry.parent):
             for file in files.values():
                 file.flush()
                 os.fsync(file.fileno())
             sizes = {name: file.tell() for name, file in files.items()}
-            manifest = {"rows": rows, "sizes": sizes, "notes": notes}
+            manifest = {"rows": rows, "sizes": sizes, "longest": longest, "notes": notes}
             storage.write_json(str(folder / entries.MANIFEST), manifest)
             folder.rename(entry)
     finally:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
@@ -35,6 +36,12 @@ def without_lengths(features: Mapping[str, Feature]) -> dict[str, Feature]:
     return {name: feature for name, feature in features.items() if name not in lengths}
 
 
+def absent(feature: Feature) -> np.ndarray:
+    """What the model gets from a record that lacks a feature."""
+    is_text = feature.dtype == "string"
+    return np.full(step_shape(feature), b"" if is_text else 0, object if is_text else feature.dtype)
+
+
 def parse(
     serialized: tf.Tensor, features: Mapping[str, Feature], *, fill_missing: bool = False
 ) -> dict[str, tf.Tensor | tf.RaggedTensor]:
@@ -44,7 +51,7 @@ def parse(
     for name, feature in features.items():
         shape, dtype = [] if is_packed(feature) else step_shape(feature), stored_type(feature)
         if not feature.is_sequence:
-            default = _MISSING_CELL[feature.dtype] if fill_missing else None
+            default = _default(feature, fill_missing)
             plain[name] = tf.io.FixedLenFeature(shape, dtype, default)
             continue
         listed[name] = tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
@@ -64,8 +71,15 @@ def parse(
     return parsed
 
 
+def _default(feature: Feature, is_cell: bool) -> tf.Tensor | None:
+    if not (is_cell or feature.is_optional):
+        return None
+    filler = _MISSING_CELL[feature.dtype] if is_cell else absent(feature).item(0)
+    return tf.fill(step_shape(feature), tf.convert_to_tensor(filler, stored_type(feature)))
+
+
 def parse_padded(serialized: tf.Tensor, schema: Schema) -> dict[str, tf.Tensor]:
-    """The schema's raw features. Only a table's cells may be absent, as missing values."""
+    """The schema's raw features. A table's cells and optional features may be absent."""
     raw = schema.raw_features()
     stored = raw if schema.table else without_lengths(raw)
     features = {}

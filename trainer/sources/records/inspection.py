@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
@@ -48,6 +49,14 @@ def values(stored: tf.train.Feature) -> Sequence[Any]:
     """The list inside a tf.train.Feature."""
     kind = stored.WhichOneof("kind")
     return getattr(stored, kind).value if kind else []
+
+
+def cell(record: tf.train.SequenceExample, name: str) -> object:
+    """What a record has under a key: None, a value or a list."""
+    lists = record.feature_lists.feature_list
+    stored = lists[name].feature if name in lists else [record.context.feature[name]]
+    found = [np.float32(v) if isinstance(v, float) else v for each in stored for v in values(each)]
+    return found if found[1:] else next(iter(found), None)
 
 
 def entries(block: RecordBlock, index: int) -> dict[str, Entry]:
@@ -97,13 +106,14 @@ def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
 
 
 def explain(
-    block: RecordBlock, features: Mapping[str, Feature], cause: str, *, optional: bool = False
+    block: RecordBlock, features: Mapping[str, Feature], cause: str, *, optional: Collection[str]
 ) -> DataError:
     """The error for a block that did not parse, naming the first record that does not fit."""
     for index in range(len(block.records)):
         found = entries(block, index)
         for name, feature in features.items():
-            if not (optional and name not in found) and not _fits(found.get(name), feature):
+            is_absent = name not in found or not found[name].dtype
+            if not (is_absent and name in optional) and not _fits(found.get(name), feature):
                 return mismatch(block, index, name, features)
     return DataError(f"{block.place(0)} or one soon after, cannot be used: {cause}")
 

@@ -1,5 +1,6 @@
 """Turns a column of cells, as they were written, into text, numbers, dates or lists."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -7,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.features.encoding import PADDING, RESPELLINGS
+from trainer.features.encoding import PADDING, RESPELLINGS, missing_numbers
 
 MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Among words these may be values. Among numbers they can only mean that there is none.
 _NO_NUMBER = ("", "-", "--", "\u2013", "\u2014", ".", "None", "none", "na", "NaT", "#DIV/0!")
 _DECORATION = "[$\u20ac\u00a3\u00a5%]"
@@ -19,6 +21,7 @@ _CLOCK = (
     r"^(?P<day>.*?)(?:[ T](?P<h>[0-9]{1,2}):(?P<m>[0-9]{2})(?::(?P<s>[0-9]{2})(?:[.,][0-9]+)?)?"
     r" ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|(?P<zh>[-+][0-9]{2}):?(?P<zm>[0-9]{2})?)?)?$"
 )
+_ENOUGH_PROOFS = 20
 _ORDERS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%Y", "%d-%b-%y")
 DATE_FORMATS = (
     *(order.replace("-", mark) for order in _ORDERS for mark in "-/"),
@@ -32,7 +35,7 @@ def is_text(cells: pa.Array) -> bool:
 
 def text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Trimmed text with one spelling for each value, and "" where the value is missing."""
-    values = pc.utf8_trim(pc.fill_null(pc.cast(cells, pa.string()), ""), PADDING)
+    values = pc.utf8_trim(pc.fill_null(_printed(cells), ""), PADDING)
     values = pc.if_else(pc.is_in(values, pa.array(missing, pa.string())), "", values)
     for pattern, replacement in RESPELLINGS:
         values = pc.replace_substring_regex(values, pattern, replacement)
@@ -53,6 +56,20 @@ def lists(cells: pa.Array, separator: str, missing: Sequence[str]) -> tuple[pa.A
     present = pc.not_equal(values, "")
     rows = pc.list_parent_indices(cells).filter(present).to_numpy()
     return values.filter(present), np.bincount(rows, minlength=len(cells)).astype(np.int32)
+
+
+def vectors(cells: pa.Array, missing: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
+    """Every entry, end to end, and how many each row has. Text is like "[1, 2]" or "1 2"."""
+    if not pa.types.is_list(cells.type):
+        inner = pc.utf8_trim(text(cells, missing), "[]() ")
+        cells = pc.split_pattern_regex(pc.if_else(pc.equal(inner, ""), None, inner), r"[\s,;|]+")
+    return pc.list_flatten(cells), pc.fill_null(pc.list_value_length(cells), 0).to_numpy()
+
+
+def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
+    """`text` that holds these values, in one spelling. Plain digits stay, with leading zeros."""
+    plain = pc.match_substring_regex(words, "^-?[0-9]+$")
+    return pc.if_else(np.isfinite(values), pc.if_else(plain, words, _printed(pa.array(values))), "")
 
 
 def numbers(cells: pa.Array, decimal: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -104,17 +121,21 @@ def dates(cells: pa.Array, pattern: str, missing: Sequence[str]) -> tuple[np.nda
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The decimal marks that these cells prove. "1.234" and "1,234" prove neither."""
-    found = set()
-    for cell in cells:
-        digits = re.sub(f"{_DECORATION}|{_GROUPING}|^[-+(\u2212]|\\)$", "", cell)
-        for mark, other in (".,", ",."):
-            a, b = re.escape(mark), re.escape(other)
-            grouped = rf"[1-9]\d{{0,2}}({b}\d{{3}})"
-            if re.fullmatch(rf"{grouped}+{a}\d+|{grouped}{{2,}}", digits) or (
-                re.fullmatch(rf"\d*{a}\d+([eE][-+]?\d+)?", digits) and not is_ambiguous(digits)
-            ):
-                found.add(mark)
-    return found
+    return set(itertools.islice(filter(None, map(_proven_mark, cells)), _ENOUGH_PROOFS))
+
+
+def _proven_mark(cell: str) -> str | None:
+    if "." not in cell and "," not in cell:
+        return None
+    digits = re.sub(f"{_DECORATION}|{_GROUPING}|^[-+(\u2212]|\\)$", "", cell)
+    for mark, other in (".,", ",."):
+        a, b = re.escape(mark), re.escape(other)
+        grouped = rf"[1-9]\d{{0,2}}({b}\d{{3}})"
+        if re.fullmatch(rf"{grouped}+{a}\d+|{grouped}{{2,}}", digits) or (
+            re.fullmatch(rf"\d*{a}\d+([eE][-+]?\d+)?", digits) and not is_ambiguous(digits)
+        ):
+            return mark
+    return None
 
 
 def is_ambiguous(cell: str) -> bool:
@@ -128,6 +149,15 @@ def looks_like_a_value(cell: str) -> bool:
 
 def looks_missing(cell: str) -> bool:
     return cell in MISSING or cell in _NO_NUMBER
+
+
+def _printed(cells: pa.Array) -> pa.Array:
+    """A data frame keeps whole numbers as floats once one is missing."""
+    printed = pc.cast(cells, pa.string())
+    if not pa.types.is_floating(cells.type):
+        return printed
+    is_whole = pc.and_(pc.equal(pc.trunc(cells), cells), pc.less(pc.abs(cells), 2.0**63))
+    return pc.if_else(is_whole, pc.cast(cells, pa.int64(), safe=False).cast(pa.string()), printed)
 
 
 def _plain(written: pa.Array, decimal: str) -> pa.Array:
@@ -147,7 +177,7 @@ def _is_absent(written: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 
 def _without_marks(values: np.ndarray, missing: Sequence[str]) -> np.ndarray:
-    marks = [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d*)?", mark)]
+    marks = missing_numbers(missing)
     return np.where(np.isin(values, marks), np.nan, values) if marks else values
 
 

@@ -6,14 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from trainer.features import encoding
-from trainer.schema import Feature, Schema
+from trainer.schema import Column, Feature, Schema
 from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.files import File
 from trainer.sources.tables import cells, labels, values
 from trainer.sources.tables.inference import Selector, blocks
-from trainer.sources.tables.reading import CellBlock
+from trainer.sources.tables.reading import CellBlock, omissions
 
 # No feature's name starts with a space, since a column's name is trimmed.
 WEIGHT = " weight"
@@ -46,7 +47,8 @@ def decode(
     assert table
     encoder = _Encoder(schema)
     pending: collections.deque[Future[tuple[Chunk, int]]] = collections.deque()
-    notes.update(unlabelled=0, files={})
+    remarks: dict[str, list[str]] = {}
+    notes.update(unlabelled=0)
 
     def finished() -> Chunk:
         chunk, unlabelled = pending.popleft().result()
@@ -61,19 +63,19 @@ def decode(
                 pool.submit(encoder.encode, block, places, is_used(position, len(block)))
             )
             position += len(block)
-            if skipped := [note for note in block.file.notes if note.startswith("skipped")]:
-                notes["files"][block.file.path] = skipped
+            remarks[block.file.path] = block.file.notes
             if len(pending) > _DECODERS:
                 yield finished()
         while pending:
             yield finished()
+    notes["files"] = {path: said for path, each in remarks.items() if (said := omissions(each))}
 
 
 class _Encoder:
     def __init__(self, schema: Schema) -> None:
         assert schema.table
         self._table, self._schema = schema.table, schema
-        words = [column for column in self._table.inputs if column.type in ("category", "list")]
+        words = [column for column in self._table.inputs if column.ids_name]
         self._vocabularies = {column.name: encoding.Vocabulary(column) for column in words}
 
     def encode(
@@ -92,20 +94,29 @@ class _Encoder:
             targets[WEIGHT] = labels.weights(block, places.get(weight.name), weight, table, kept)
         chunk: dict[str, Any] = {stored: found[kept] for stored, found in targets.items()}
         for column in table.inputs:
-            name, place = column.name, places[column.name]
-            if column.type == "category":
-                words, found = cells.distinct_text(block.columns[place], table.missing)
-                chunk[name] = self._vocabularies[name].ids(values.fingerprints(words))[found[kept]]
-            elif column.type == "list":
-                written = block.columns[place].filter(kept)
-                words, lengths = cells.lists(written, column.format, table.missing)
-                ids = self._vocabularies[name].ids(values.fingerprints(words))
-                chunk[name] = Ragged(ids, lengths)
-            elif column.type == "id":
-                chunk[name] = encoding.encode_ids(
-                    column, values.raw(block, place, column, table)[kept]
-                )
-            else:
-                numbers = values.raw(block, place, column, table)[kept]
-                chunk.update(encoding.encode_numbers(column, numbers))
+            chunk.update(self._features(block, places[column.name], column, kept))
         return chunk, int(used.sum() - kept.sum())
+
+    def _features(self, block: CellBlock, place: int, column: Column, kept: np.ndarray) -> Chunk:
+        table, name = self._table, column.name
+
+        def ids(words: pa.Array) -> np.ndarray:
+            return self._vocabularies[name].ids(values.fingerprints(words))
+
+        if column.type == "category":
+            words, places = cells.distinct_text(block.columns[place], table.missing)
+            return {name: ids(words)[places[kept]]}
+        if column.type == "list":
+            words, lengths = values.listed(block, place, column, table, kept)
+            return {name: Ragged(ids(words), lengths)}
+        found = values.numbers(block, place, column, table)
+        numbers = values.narrowed(found[kept], column)
+        if column.type == "id":
+            return {name: encoding.encode_ids(column, numbers)}
+        features = encoding.encode_numbers(column, numbers)
+        if column.ids_name and column.is_text:
+            words, places = values.number_names(block, place, found, table)
+            features[column.ids_name] = ids(words)[places[kept]] * np.isfinite(numbers)
+        elif column.ids_name:
+            features[column.ids_name] = self._vocabularies[name].ids(encoding.number_keys(numbers))
+        return features

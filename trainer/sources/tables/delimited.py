@@ -1,8 +1,11 @@
 """CSV, TSV and their kin, in any common encoding and compression."""
 
 import contextlib
+import functools
 import io
 import itertools
+import logging
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,26 +18,34 @@ import pyarrow.csv
 from trainer.base.text import open_text
 from trainer.errors import DataError
 from trainer.features.encoding import PADDING
-from trainer.sources.files import File, unpacked
+from trainer.sources.files import File, NoRows, unpacked
 from trainer.sources.tables import cells, layout
 from trainer.sources.tables.layout import MAX_ROW_BYTES
-from trainer.sources.tables.reading import BLOCK_CELLS, TableFile
+from trainer.sources.tables.reading import BLOCK_CELLS, LEAST_BLOCK_ROWS, TableFile
 
+_log = logging.getLogger(__name__)
 _SAMPLE_CHARACTERS = 256 << 10
+_TYPICAL_CELL_BYTES = 8
+# The folders that have had a warning about their encoding.
+_doubted: set[str] = set()
 
 
 class DelimitedTable(TableFile):
     def __init__(self, file: File, options: Mapping[str, Any], names: Collection[str]) -> None:
         super().__init__(file, options)
         with self._errors():
-            self._layout = found = layout.detect(
-                file.path,
-                self._start(),
-                separator=options.get("separator"),
-                header=options.get("header"),
-                skip_lines=options.get("skip_lines", 0),
-                names=names,
-            )
+            start, is_whole = self._start()
+            try:
+                self._layout = found = layout.detect(
+                    file.path,
+                    start,
+                    separator=options.get("separator"),
+                    header=options.get("header"),
+                    skip_lines=options.get("skip_lines", 0),
+                    names=names,
+                )
+            except NoRows as error:
+                raise (error if is_whole else self._too_long()) from None
         self.has_header = found.header is not None
         self.names = [_tidy(name) for name in found.header or [""] * found.width]
         # A separator at the end of each line makes a column that nobody meant.
@@ -45,13 +56,17 @@ class DelimitedTable(TableFile):
         self.notes += [f"skipped the line {title[:60]!r}" for title in found.titles]
         self.notes += ["no header"] * (not self.has_header)
         self.notes += [f"separator {found.separator!r}"] * (found.separator != ",")
-        self._marks = [cells.decimal_marks(set(self.sample(i))) for i in range(len(self.names))]
+        self._remarks = 0
 
     def sample(self, column: int) -> list[str]:
-        return [row[column] for row in self._layout.sample]
+        return [row[column] for row in self._layout.sample] if column < len(self.names) else []
+
+    @functools.cached_property
+    def _marks(self) -> list[set[str]]:
+        return [cells.decimal_marks(self.sample(column)) for column in range(len(self.names))]
 
     def decimal(self, column: int) -> str:
-        if "decimal" in self._options:
+        if "decimal" in self._options or column >= len(self.names):
             return super().decimal(column)
         if marks := self._marks[column] or set().union(*self._marks):
             return "." if "." in marks else ","
@@ -69,9 +84,21 @@ class DelimitedTable(TableFile):
     def _open(self) -> Iterator[tuple[io.TextIOWrapper, Callable[[], int]]]:
         """The file's text, and a function that says how far the file has been read."""
         with self._file.open() as stream:
-            yield open_text(unpacked(stream), self._options.get("encoding")), stream.tell
+            encoding = self._options.get("encoding")
+            yield open_text(unpacked(stream), encoding, self._doubt), stream.tell
 
-    def _start(self) -> str:
+    def _doubt(self, word: str) -> None:
+        if (folder := os.path.dirname(self.path)) not in _doubted:
+            _doubted.add(folder)
+            _log.warning(
+                "%s is not Unicode. Read as Windows-1252, it has %r. If that is garbled, set "
+                "TableSource.encoding, as in 'cp1251' or 'shift_jis'.",
+                self.path,
+                word,
+            )
+
+    def _start(self) -> tuple[str, bool]:
+        """Whole lines from the top, and whether those are all."""
         with self._open() as (text, _):
             start = text.read(_SAMPLE_CHARACTERS)
             if max(start.count("\n"), start.count("\r")) < 20:
@@ -83,9 +110,7 @@ class DelimitedTable(TableFile):
             )
         if not is_whole:
             start = start[: max(start.rfind("\n"), start.rfind("\r")) + 1]
-            if not start:
-                raise self._too_long()
-        return start
+        return start, is_whole
 
     def _columns(self) -> Iterator[list[pa.Array]]:
         with self._open() as (text, tell):
@@ -94,13 +119,20 @@ class DelimitedTable(TableFile):
             for columns in (self._loose if self._layout.is_loose else self._strict)(text):
                 self.bytes_read = tell()
                 yield self._without_filler(columns[: len(self.names)])
+        if self._remarks:
+            self.notes.append(f"skipped {self._remarks:,} lines that start with # and fit no row")
+
+    def _is_no_row(self, line: str) -> bool:
+        """For a line with the wrong number of cells."""
+        self._remarks += line.startswith("#")
+        return line.startswith("#") or layout.is_blank(line)
 
     def _strict(self, text: io.TextIOWrapper) -> Iterator[list[pa.Array]]:
         names = [str(index) for index in range(self._layout.width)]
         misfits = []
 
         def judge(row: pyarrow.csv.InvalidRow) -> str:
-            if not layout.is_remark(row.text):
+            if not self._is_no_row(row.text):
                 misfits.append(row)
             return "skip"
 
@@ -131,7 +163,8 @@ class DelimitedTable(TableFile):
         separator = re.escape(self._layout.separator.encode())
         # A quote opens a cell only at the cell's start. Group 1 is empty if it is never closed.
         quoted = re.compile(rb'(?<![^%s\r\n])"(?:[^"]++|"")*+("?)' % separator)
-        while block := (text.read(MAX_ROW_BYTES // 2) + self._line(text)).encode():
+        size = max(MAX_ROW_BYTES // 2, LEAST_BLOCK_ROWS * _TYPICAL_CELL_BYTES * len(self.names))
+        while block := (text.read(size) + self._line(text)).encode():
             start = 0
             while b'"' in block and (start := _open_quote(quoted, block, start)) >= 0:
                 if len(block) - start > MAX_ROW_BYTES:
@@ -159,11 +192,11 @@ class DelimitedTable(TableFile):
             for row in reader:
                 if len(row) == width:
                     yield row
-                elif not layout.is_remark(line := separator.join(row)):
+                elif not self._is_no_row(line := separator.join(row)):
                     raise self._misfit(self._layout.lines + reader.line_num, len(row), line)
 
-        remaining = rows()
-        while block := list(itertools.islice(remaining, BLOCK_CELLS // (4 * width) + 1)):
+        remaining, count = rows(), max(BLOCK_CELLS // (4 * width), LEAST_BLOCK_ROWS // 4)
+        while block := list(itertools.islice(remaining, count)):
             yield [pa.array(column) for column in zip(*block, strict=True)]
 
     def _misfit(self, line: int, count: int, text: str) -> DataError:

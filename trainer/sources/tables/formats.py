@@ -1,10 +1,11 @@
 """Tells a table's format from its first bytes."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer.errors import DataError
-from trainer.sources.files import File
+from trainer.sources.files import File, NoRows, no_rows
 from trainer.sources.tables.delimited import DelimitedTable
 from trainer.sources.tables.parquet import ParquetTable
 from trainer.sources.tables.reading import TableFile
@@ -26,3 +27,15 @@ def open_table(file: File, options: Mapping[str, Any], names: Collection[str]) -
         if magic.startswith(b"PAR1")
         else DelimitedTable(file, options, names)
     )
+
+
+def open_tables(
+    files: Sequence[File], options: Mapping[str, Any], names: Collection[str]
+) -> Iterator[TableFile]:
+    """Those that have rows, of which there must be one."""
+    opened = None
+    for file in files:
+        with contextlib.suppress(NoRows):
+            yield (opened := open_table(file, options, names))
+    if opened is None:
+        raise no_rows(files[0].path)

@@ -1,6 +1,7 @@
 """Reads the training table once, and describes it as a Schema."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,15 +10,15 @@ import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.schema import Column, Feature, Label, Schema, Table
-from trainer.sources.files import File, no_rows
+from trainer.sources.files import File
 from trainer.sources.tables import cells, guessing, labels, values
-from trainer.sources.tables.formats import open_table
+from trainer.sources.tables.formats import open_tables
 from trainer.sources.tables.layout import plain_name
-from trainer.sources.tables.reading import CellBlock, TableFile
+from trainer.sources.tables.reading import CellBlock
+from trainer.sources.tables.report import report
 from trainer.sources.tables.survey import Numbers, Words
 
 _log = logging.getLogger(__name__)
-_COLUMNS_SHOWN = 60
 # With fewer rows than this, a different value in each says little.
 _ROWS_TO_TELL_A_KEY = 50
 
@@ -45,40 +46,41 @@ def blocks(
 ) -> Iterator[tuple[CellBlock, dict[str, int]]]:
     """Each block of each file, and the places of the table's columns in it."""
     names = [column.name for column in table.columns] if table.has_header else []
-    for file in files:
-        opened = open_table(file, table.options, names)
+    for opened in open_tables(files, table.options, names):
         places = values.locate(opened, table, needed)
-        block = None
         for block in opened.blocks():
             yield block, places
-        if block is None:
-            raise no_rows(file.path)
 
 
 def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Schema:
     keys = choices.label if isinstance(choices.label, list) else [choices.label]
     named = [name for name in (*keys, choices.weight, *choices.types) if isinstance(name, str)]
-    first = open_table(files[0], choices.options, named)
-    names = values.names_of(first)
-    targets = {_find("TableSource.label", key, names): "label" for key in keys}
+    first = next(open_tables(files, choices.options, named))
+    own, folders = values.names_of(first), list(first.folders())
+    names = [*folders, *own] if first.counts_folders else [*own, *folders]
+    uncounted = 0 if first.counts_folders else len(folders)
+    find = functools.partial(_find, names=names, uncounted=uncounted)
+    targets = {find("TableSource.label", key): "label" for key in keys}
     if choices.weight is not None:
-        weight = _find("TableSource.weight", choices.weight, names)
+        weight = find("TableSource.weight", choices.weight)
         if targets.setdefault(weight, "weight") != "weight":
             raise ConfigError(
                 f"The column {weight!r} is both the weight and the label, which by default is the "
                 "last column. Set TableSource.label, or LABEL in tabular.gin."
             )
-    given = {_find("TableSource.types", key, names): kind for key, kind in choices.types.items()}
+    given = {find("TableSource.types", key): kind for key, kind in choices.types.items()}
     reasons = {name: "as set" for name, kind in given.items() if kind == "ignore"}
-    if first.has_header and not first.names[0] and names[0] not in (*targets, *given):
-        reasons[names[0]] = "it has no name, like a row index"
+    if first.has_header and not first.names[0] and own[0] not in (*targets, *given):
+        reasons[own[0]] = "it has no name, like a row index"
     kinds = {**dict.fromkeys(reasons, "ignore"), **targets}
     outline = Table(
         columns=tuple(Column(name=name, type=kinds.get(name, "")) for name in names),
         rows=0,
         has_header=first.has_header,
-        missing=(*cells.MISSING, *choices.missing),
+        missing=(*cells.MISSING, cells.HIVE_NULL, *choices.missing),
         options=choices.options,
+        folders=uncounted,
+        revision=2,
     )
     words: set[str] = set()
     while True:
@@ -89,14 +91,14 @@ def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Sche
             break
         words |= misjudged
     schema = scan.schema(reasons, given)
-    _log.info("%s", _report(schema, first, len(files), reasons, scan.unlabelled))
+    _log.info("%s", report(schema, first, len(files), reasons, scan.unlabelled))
     return schema
 
 
 def check_labels(label: str | int | list[str | int], table: Table) -> None:
     names, labels = [column.name for column in table.columns], [c.name for c in table.labels]
     keys = label if isinstance(label, list) else [label]
-    if {_find("TableSource.label", key, names) for key in keys} != set(labels):
+    if {_find("TableSource.label", key, names, table.folders) for key in keys} != set(labels):
         raise ConfigError(
             f"TableSource.label is {label!r}, but the run began with {_listed(labels) or 'none'}. "
             "Restore it, or use another --train_dir or --start_new_model."
@@ -107,7 +109,11 @@ def weighted_by(key: str | int, table: Table) -> Table:
     """The run's table as one source reads it, whose weights may be in a column of its own."""
     names = [column.name for column in table.columns]
     is_new = table.has_header and plain_name(str(key)) not in map(plain_name, names)
-    name = key if isinstance(key, str) and is_new else _find("TableSource.weight", key, names)
+    name = (
+        key
+        if isinstance(key, str) and is_new
+        else _find("TableSource.weight", key, names, table.folders)
+    )
     if name in (column.name for column in (*table.inputs, *table.labels)):
         raise ConfigError(
             f"The run trains on the column {name!r}, so it cannot be TableSource.weight. Set that "
@@ -117,7 +123,9 @@ def weighted_by(key: str | int, table: Table) -> Table:
         c.name: c for c in table.ignoring([table.weight.name] if table.weight else []).columns
     }
     columns[name] = Column(name=name, type="weight")
-    return dataclasses.replace(table, columns=tuple(columns.values()))
+    from_folders = names[len(table.positioned) :]
+    ordered = sorted(columns.values(), key=lambda column: column.name in from_folders)
+    return dataclasses.replace(table, columns=tuple(ordered))
 
 
 class _Scan:
@@ -174,8 +182,8 @@ class _Scan:
             )
         if len(dict(features)) < len(features):
             raise DataError(
-                "A column has the name of another's feature, ending in _length or /bucket. Rename "
-                "it, or set it to 'ignore' in TableSource.types."
+                "A column has the name of another's feature, ending in _length, /bucket or "
+                "/value. Rename it, or set it to 'ignore' in TableSource.types."
             )
         is_dict = isinstance(self._choices.label, list)
         targets = {
@@ -206,13 +214,15 @@ class _Scan:
         column = guessing.guess(block, place, name, self._types.get(name), self._outline)
         if column is None:
             return None
+        limits = (self._choices.max_vocabulary, self._choices.hash_buckets)
+        words = Words(column, self._outline, *limits)
         if column.type == "ignore":
             self._unusable.add(name)
         elif column.type in ("category", "list"):
-            limits = (self._choices.max_vocabulary, self._choices.hash_buckets)
-            self._surveys[name] = Words(column, self._outline, *limits)
+            self._surveys[name] = words
         else:
-            self._surveys[name] = Numbers(column, self._outline)
+            may_name = column.type == "number" and name not in self._types
+            self._surveys[name] = Numbers(column, self._outline, words if may_name else None)
         return self._surveys.get(name)
 
 
@@ -226,15 +236,16 @@ def _is_key(survey: Numbers | Words) -> bool:
     return survey.count >= _ROWS_TO_TELL_A_KEY and survey.distinct > 0.9 * survey.count
 
 
-def _find(setting: str, key: str | int, names: list[str]) -> str:
+def _find(setting: str, key: str | int, names: list[str], uncounted: int) -> str:
     if str(key) in names and isinstance(key, str):
         return key
     if isinstance(key, int) or key.lstrip("-").isdecimal():
-        if -len(names) <= int(key) < len(names):
-            return names[int(key)]
+        count = len(names) - uncounted
+        if -count <= int(key) < count:
+            return names[:count][int(key)]
         if str(key) not in names:
             raise ConfigError(
-                f"{setting} has the position {key}, but the table has {len(names)} columns. Count "
+                f"{setting} has the position {key}, but the table has {count} columns. Count "
                 "from 0, or from -1 for the last."
             )
     for name in names:
@@ -243,45 +254,4 @@ def _find(setting: str, key: str | int, names: list[str]) -> str:
     raise ConfigError(
         f"{setting} names {key!r}, but the table's columns are {', '.join(names[:50])}. Give one "
         "of them, or a position from 0." + suggestion(str(key), names)
-    )
-
-
-def _report(
-    schema: Schema, first: TableFile, files: int, reasons: Mapping[str, str], unlabelled: int
-) -> str:
-    table = schema.table
-    assert table
-    notes = [f"{table.rows:,} training rows", *first.notes]
-    notes += [f"skipped {unlabelled:,} rows with no label"] * bool(unlabelled)
-    lines = [f"{first.path}{f' and {files - 1} more' * (files > 1)}: {'; '.join(notes)}."]
-    shown = [c for i, c in enumerate(table.columns) if i < _COLUMNS_SHOWN or c.type == "label"]
-    width = max(len(column.name) for column in shown)
-    for column in shown:
-        detail = reasons.get(column.name) or _detail(column, schema)
-        lines.append(f"  {column.name:<{width}}  {column.type:<8}  {detail}")
-    lines += [f"  and {len(table.columns) - len(shown)} more"] * (len(shown) < len(table.columns))
-    return "\n".join([*lines, "To change these, set TableSource.types, label or task."])
-
-
-def _detail(column: Column, schema: Schema) -> str:
-    if column.type == "label":
-        classes = schema.all_labels[column.name if schema.labels else None].classes or ()
-        listed = ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
-        return (
-            f"{'binary' if len(classes) == 2 else 'multiclass'}: {listed}"
-            if classes
-            else "regression"
-        )
-    if column.type in ("raw", "weight"):
-        return "as written"
-    if column.type == "id":
-        return f"from 0 to {column.limit - 1:,}"
-    if column.type == "number":
-        buckets = len(column.boundaries) + 1
-        return f"mean {column.mean:.6g}, deviation {column.scale:.6g}, {buckets} buckets"
-    if column.type == "date":
-        return column.format
-    hashed = f", and {column.hash_buckets:,} hash buckets" * (column.hash_buckets > 1)
-    return f"{len(column.vocabulary):,} values{hashed}" + f", split at {column.format!r}" * bool(
-        column.format
     )

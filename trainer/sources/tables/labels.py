@@ -1,7 +1,10 @@
 """A table's labels and weights: whether a label names classes, and each row's values."""
 
 import collections
+import contextlib
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +20,24 @@ from trainer.sources.tables.survey import Numbers
 _MOST_NUMBERED_CLASSES = 20
 
 
-def class_names(block: CellBlock, place: int, table: Table) -> tuple[list[str], np.ndarray]:
-    """The distinct labels, respelled and "" for none, and each row's place among them."""
+class Spelling(NamedTuple):
+    """A label as it is written, and in the `plain` form that all spellings of a number share."""
+
+    written: str
+    plain: str
+
+
+def spellings(block: CellBlock, place: int, table: Table) -> tuple[list[Spelling], np.ndarray]:
+    """The distinct labels, with "" for none, and each row's place among them."""
     words, places = cells.distinct_text(block.columns[place], table.missing)
     found, _ = cells.numbers(words, block.file.decimal(place), table.missing)
-    names = [
-        _spelled(number) if np.isfinite(number) else word.removesuffix(".") or word
-        for word, number in zip(words.to_pylist(), found.tolist(), strict=True)
-    ]
-    return names, places
+    spelled = []
+    for word, number in zip(words.to_pylist(), found.tolist(), strict=True):
+        word = word.removesuffix(".") or word
+        plain = _spelled(number) if np.isfinite(number) else word
+        # Only digits tell two equal numbers apart, as in 1.1 and 1.10.
+        spelled.append(Spelling(word if re.fullmatch(r"-?\d+(\.\d+)?", word) else plain, plain))
+    return spelled, places
 
 
 class LabelSurvey:
@@ -34,17 +46,17 @@ class LabelSurvey:
     def __init__(self, column: Column, table: Table, task: str | None) -> None:
         self._column, self._table, self._task = column, table, task
         self._numbers = Numbers(column, table)
-        self._counts: collections.Counter[str] | None = collections.Counter()
+        self._counts: collections.Counter[Spelling] | None = collections.Counter()
 
     def add(self, block: CellBlock, place: int, used: np.ndarray) -> np.ndarray:
         """Which rows have a label. Rows that are not `used` still count towards the classes."""
         self._numbers.add(block, place, used)
         if self._task == "regression" or self._counts is None:
             return np.isfinite(values.numbers(block, place, self._column, self._table))
-        names, places = class_names(block, place, self._table)
+        names, places = spellings(block, place, self._table)
         for name, count in zip(names, np.bincount(places).tolist(), strict=True):
             self._counts[name] += count
-        del self._counts[""]
+        del self._counts[Spelling("", "")]
         if len(self._counts) > MAX_CLASSES:
             if self._task or self._numbers.strays > self._numbers.count:
                 raise DataError(
@@ -52,25 +64,35 @@ class LabelSurvey:
                     "Check that it is the label: set TableSource.label, or LABEL in tabular.gin."
                 )
             self._counts = None
-        return np.array([name != "" for name in names])[places]
+        return np.array([name.plain != "" for name in names])[places]
 
     def result(self) -> tuple[Column, tuple[str, ...] | None]:
         """The label's column, and its classes unless it is a quantity."""
-        counts, numbers, name = dict(self._counts or {}), self._numbers, self._column.name
+        found = collections.Counter(self._counts)
+        numbers, name = self._numbers, self._column.name
+        alike = collections.Counter(each.plain for each in found)
+        counts = {e.written if alike[e.plain] > 1 else e.plain: n for e, n in found.items()}
         if numbers.stray and numbers.strays * 10 < numbers.count and not self._task:
             raise numbers.stray
         is_whole = all(word.lstrip("-").isdecimal() for word in counts)
-        is_few = 0 < len(counts) <= (_MOST_NUMBERED_CLASSES if is_whole else 2)
+        is_few = (
+            0
+            < len(counts)
+            <= (_MOST_NUMBERED_CLASSES if is_whole or len(alike) < len(found) else 2)
+        )
         if self._task == "regression" or not (self._task or numbers.strays or is_few):
             measured = numbers.result()
             return Column(name=name, type="label", mean=measured.mean, scale=measured.scale), None
         if len(counts) < 2 or (len(counts) > 50 and len(counts) > 0.9 * sum(counts.values())):
-            found = f"only the value {next(iter(counts))!r}" if len(counts) == 1 else "few repeats"
+            fault = f"only the value {next(iter(counts))!r}" if len(counts) == 1 else "few repeats"
             raise DataError(
-                f"The label {name!r} has {found}, so there is nothing to learn. Check that it is "
+                f"The label {name!r} has {fault}, so there is nothing to learn. Check that it is "
                 "the label: set TableSource.label, or LABEL in tabular.gin."
             )
-        return self._column, tuple(sorted(counts, key=str if numbers.strays else float))
+        ordered = sorted(counts)
+        with contextlib.suppress(ValueError):
+            ordered = ordered if numbers.strays else sorted(ordered, key=float)
+        return self._column, tuple(ordered)
 
 
 def encode(
@@ -79,16 +101,17 @@ def encode(
     """Each row's quantity or class number as a float, and NaN for a row with no label."""
     if classes is None:
         return values.numbers(block, place, column, table)
-    names, places = class_names(block, place, table)
+    names, places = spellings(block, place, table)
     folded = collections.Counter(name.casefold() for name in classes)
     ids = {n.casefold(): float(i) for i, n in enumerate(classes) if folded[n.casefold()] == 1}
     ids.update({"": np.nan, **{name: float(index) for index, name in enumerate(classes)}})
-    found = np.array([ids.get(name, ids.get(name.casefold(), -1.0)) for name in names])[places]
+    tried = ((*name, name.plain.casefold()) for name in names)
+    found = np.array([next((ids[n] for n in each if n in ids), -1.0) for each in tried])[places]
     if (unknown := found < 0).any():
         row = int(unknown.argmax())
         raise DataError(
-            f"{block.place(row)}, has the label {names[places[row]]!r}, which is none of the "
-            f"training classes {list(classes[:20])}. Correct it, or train on that class too."
+            f"{block.place(row)}, has the label {names[places[row]].written!r}, which is none of "
+            f"the training classes {list(classes[:20])}. Correct it, or train on that class too."
         )
     return found
 

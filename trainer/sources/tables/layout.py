@@ -10,10 +10,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from trainer.errors import DataError
 from trainer.features.encoding import PADDING
+from trainer.sources.files import no_rows
 from trainer.sources.tables import cells
 
 MAX_ROW_BYTES = 4 << 20
-_SEPARATORS = ("\t", ";", "|", ",")
+_SEPARATORS = ("\t", ";", "|", ",", "::")
+_LIBSVM_ROW = re.compile(r"(?m)^[-+\d.,]+([ \t]+(qid|\d+|\d+:\d+):[-+\d.eE]+)+[ \t]*(#.*)?\r?$")
 _SAMPLE_ROWS = 500
 _MOST_TITLE_ROWS = 30
 
@@ -28,7 +30,7 @@ class Layout:
     header: Sequence[str] | None
     width: int
     sample: Sequence[Sequence[str]]
-    # Whether spaces separate cells or come before quotes, neither of which Arrow can read.
+    # Arrow reads only a separator of one character, and no space as one or before a quote.
     is_loose: bool
 
 
@@ -42,12 +44,15 @@ def rows_of(lines: Iterable[str], separator: str) -> "csv._reader":  # type: ign
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    if len(separator) > 1:
+        # Files like that have no quoting.
+        lines = (line.replace(separator, "\x1f") for line in lines)
+        return csv.reader(lines, delimiter="\x1f", quoting=csv.QUOTE_NONE)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def is_remark(line: str) -> bool:
-    """For a line with the wrong number of cells: whether it is no row at all."""
-    return not line.strip(PADDING + '\x1a",;|') or line.startswith("#")
+def is_blank(line: str) -> bool:
+    return not line.strip(PADDING + '\x1a",;|')
 
 
 def detect(
@@ -60,18 +65,25 @@ def detect(
     names: Collection[str],
 ) -> Layout:
     """`start` is whole lines from the top of the file. `names` are columns that it may name."""
+    if not separator and len(_LIBSVM_ROW.findall(start)) > 0.5 * len(start.splitlines()):
+        raise DataError(
+            f"{path} is in LIBSVM's format. Save it as CSV or Parquet, with a column for each "
+            "feature, or read it through a Source of your own."
+        )
     hint = re.match(r'"?sep=(.)"?[,;]*[\r\n]', start)
     skip_lines = max(skip_lines, int(bool(hint)))
     separator = separator or (hint[1] if hint else _separator(start, skip_lines))
     rows = _sample(start, separator, skip_lines)
     if not rows:
-        raise DataError(f"{path} has no rows. Write it again, or leave it out of the data's path.")
+        raise no_rows(path)
     width = _usual_width(rows)
     first, has_header = _first_row(rows, width, header, {plain_name(name) for name in names})
     body = [row.cells for row in rows[first + has_header :] if len(row.cells) == width]
     top = rows[first].cells
     if has_header and len(top) == width - 1 and any(row[-1] for row in body):
         top = ["", *top]  # R writes row names, and gives them no column name.
+    if not rows[first + has_header :]:
+        raise no_rows(path)
     before = rows[: first + has_header]
     return Layout(
         separator=separator,
@@ -81,6 +93,7 @@ def detect(
         width=width,
         sample=body,
         is_loose=separator == " "
+        or len(separator) > 1
         or bool(re.search(f'(?m)(^|{re.escape(separator)}) +"\\w', start)),
     )
 

@@ -10,10 +10,12 @@ from typing import Any
 import pyarrow as pa
 
 from trainer.errors import DataError
-from trainer.sources.files import BAD_PACKING, File
+from trainer.sources.files import BAD_PACKING, File, named_folders
 from trainer.sources.tables.layout import MAX_ROW_BYTES
 
 BLOCK_CELLS = 1 << 19
+# Each column of a block costs the same few calls, however short it is.
+LEAST_BLOCK_ROWS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,15 @@ class CellBlock:
 
 
 class TableFile:
-    """`names` has "" for a column with none. `notes` says what was unusual about the file."""
+    """`names` has "" for a column with none. `notes` says what was unusual about the file.
+
+    In a block, the `constants` follow the file's own columns.
+    """
 
     names: list[str]
     has_header = True
+    # Whether positions count the columns that come from folders, ahead of its own.
+    counts_folders = False
 
     def __init__(self, file: File, options: Mapping[str, Any]) -> None:
         self.path = file.path
@@ -43,6 +50,7 @@ class TableFile:
         self.bytes_read = 0
         self.notes: list[str] = []
         self.date_formats: dict[int, str] = {}  # by column, once one is known to hold dates
+        self.constants: dict[str, str] = {}
         self._file = file
         self._options = options
 
@@ -51,8 +59,19 @@ class TableFile:
         with self._errors():
             for columns in self._columns():
                 if len(columns[0]):
-                    yield CellBlock(self, columns, row)
+                    constants = [pa.repeat(v, len(columns[0])) for v in self.constants.values()]
+                    yield CellBlock(self, [*columns, *constants], row)
                     row += len(columns[0])
+
+    def folders(self, *, above_too: bool = False) -> dict[str, str]:
+        """What the folders' names say, below the path that was given, and the file does not."""
+        found = named_folders(self.path) if above_too else self._file.folders
+        return {name: value for name, value in found if name not in self.names}
+
+    def add_constant(self, name: str, value: str) -> int:
+        """Gives every row this cell, and returns its place."""
+        self.constants[name] = value
+        return len(self.names) + list(self.constants).index(name)
 
     def sample(self, column: int) -> list[str]:
         """Some cells from the top of a column of text."""
@@ -86,3 +105,7 @@ class TableFile:
             f"{self.path} has a row of more than {MAX_ROW_BYTES >> 20} MiB, which is the limit. "
             "Look for a quote that is never closed, or shorten the row."
         )
+
+
+def omissions(notes: Sequence[str]) -> str:
+    return "; ".join(note for note in notes if note.startswith("skipped"))

@@ -23,20 +23,25 @@ _MOST_IDS = 2**31 - 2
 
 
 class Numbers:
-    """A survey of a number, a date or an id. `stray` is the first cell that was none."""
+    """A survey of a number, a vector, a date or an id. `stray` is the first cell that was none.
 
-    def __init__(self, column: Column, table: Table) -> None:
+    For as long as the numbers are whole, they are also counted as `names`.
+    """
+
+    def __init__(self, column: Column, table: Table, names: "Words | None" = None) -> None:
         self.column = column
         self._table = table
+        self._names = names
         self.count = self.strays = 0
         self.stray: DataError | None = None
-        self.distinct: np.ndarray | None = np.empty(0)
+        self._distinct: np.ndarray | None = np.empty(0)
         self._mean = self._squares = self._largest = 0.0
         self._ranks, self._sample = np.empty(0, np.uint64), np.empty(0)
 
     def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
         found, strays = values.try_numbers(block, place, self.column, self._table)
-        if self.column.type == "id" and (bad := (found % 1 > 0) | (found >= _MOST_IDS)).any():
+        is_fraction = np.floor(found) < found
+        if self.column.type == "id" and (bad := is_fraction | (found >= _MOST_IDS)).any():
             raise DataError(
                 f"{block.place(int(bad.argmax()))}, has {found[bad][0]:g} in {self.column.name!r}. "
                 f"An id is a whole number below {_MOST_IDS:,}. Make the column a 'category'."
@@ -45,7 +50,13 @@ class Numbers:
             self.strays += int(strays.sum())
             row = int(strays.argmax())
             self.stray = self.stray or values.stray_error(block, place, row, self.column)
-        found = found[used & (np.abs(found) <= np.finfo(np.float32).max)]
+        if is_fraction.any():
+            self._names = None
+        elif self._names:
+            words, places = values.number_names(block, place, found, self._table)
+            self._names.count_words(words, places[used])
+        found = found[used]
+        found = found[np.abs(found) <= np.finfo(np.float32).max]
         if len(found):
             self._largest = max(self._largest, found.max())
             if self.column.type not in ("id", "raw"):
@@ -58,27 +69,47 @@ class Numbers:
         if self.column.type == "raw":
             return self.column
         deviation = math.sqrt(self._squares / max(self.count, 1))
-        if self.distinct is not None:
-            edges = self.distinct[1:] / 2 + self.distinct[:-1] / 2
+        column = dataclasses.replace(
+            self.column,
+            mean=float(np.float32(self._mean)),
+            scale=float(np.float32(deviation)) if deviation > 1e-30 else 1.0,
+            boundaries=() if self.column.size else self._boundaries(),
+        )
+        return self._with_names(column, self._names) if self._names else column
+
+    def _boundaries(self) -> tuple[float, ...]:
+        if self._distinct is not None:
+            edges = self._distinct[1:] / 2 + self._distinct[:-1] / 2
         else:
             # Quantiles of the distinct values too, or a column of mostly zeros would get none.
             shares = np.linspace(0, 1, _QUANTILES + 1)[1:-1]
             pools = (self._sample, np.unique(self._sample))
             edges = np.concatenate([np.quantile(pool, shares) for pool in pools])
+        return tuple(np.unique(edges.astype(np.float32)).tolist())
+
+    def _with_names(self, column: Column, names: "Words") -> Column:
+        known = np.array([] if self._distinct is None else self._distinct, np.float32)
+        if len(np.unique(np.searchsorted(column.boundaries, known, "right"))) == names.distinct:
+            return dataclasses.replace(column, is_whole=True)
+        named = names.result()
+        if not named.vocabulary:
+            return column
+        with np.errstate(over="ignore"):
+            narrowed = np.array(named.vocabulary, float).astype(np.float32)
         return dataclasses.replace(
-            self.column,
-            mean=float(np.float32(self._mean)),
-            scale=float(np.float32(deviation)) if deviation > 1e-30 else 1.0,
-            boundaries=tuple(np.unique(edges.astype(np.float32)).tolist()),
+            column,
+            is_whole=True,
+            is_text=len(np.unique(narrowed)) < len(narrowed),
+            **{field: getattr(named, field) for field in ("vocabulary", "hash_buckets", "rare")},
         )
 
     def _measure(self, found: np.ndarray) -> None:
         total, shift = self.count + len(found), found.mean() - self._mean
         self._squares += found.var() * len(found) + shift**2 * self.count * len(found) / total
         self._mean += shift * len(found) / total
-        if self.distinct is not None:
-            merged = np.union1d(self.distinct, found)
-            self.distinct = merged if len(merged) <= _FEW_VALUES else None
+        if self._distinct is not None:
+            merged = np.union1d(self._distinct, found)
+            self._distinct = merged if len(merged) <= _FEW_VALUES else None
         # Rows are ranked by position, so the sample does not depend on the size of a block.
         ranks = np.append(self._ranks, scramble(np.arange(self.count, total, dtype=np.uint64), 1))
         kept = np.argpartition(ranks, min(_SAMPLE, len(ranks)) - 1)[:_SAMPLE]
@@ -98,12 +129,14 @@ class Words:
         self._smallest = np.empty(0, np.uint64)
 
     def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
-        written, missing = block.columns[place].filter(used), self._table.missing
+        written = block.columns[place].filter(used)
         if self.column.type == "list":
-            written, _ = cells.lists(written, self.column.format, missing)
-        words, places = cells.distinct_text(written, missing)
+            written, _ = values.listed(block, place, self.column, self._table, used)
+        self.count_words(*cells.distinct_text(written, self._table.missing))
+
+    def count_words(self, words: pa.Array, places: np.ndarray) -> None:
         counts = pa.table({"value": words, "count": np.bincount(places, minlength=len(words))})
-        counts = counts.filter(pc.not_equal(words, ""))
+        counts = counts.filter(pc.and_(pc.not_equal(words, ""), pc.greater(counts["count"], 0)))
         self.count += pc.sum(counts["count"]).as_py() or 0
         keys = values.fingerprints(counts["value"].combine_chunks()).astype(np.uint64)
         self._smallest = np.union1d(self._smallest, scramble(keys, 1))[:_SKETCH]
@@ -126,10 +159,14 @@ class Words:
             # Values seen once train the hash buckets that unseen values will use.
             kept = kept.filter(pc.greater(kept["count"], 1))
         rest = max(self.distinct - len(kept), 0)
+        if self.column.type == "number" and len(kept) < self._most:
+            # Those that never repeat are no names.
+            rest = 1
         return dataclasses.replace(
             self.column,
             vocabulary=tuple(kept["value"].to_pylist()),
             hash_buckets=self._hash_buckets or min(max(rest, 1), _MOST_HASH_BUCKETS),
+            rare=round(1 - (pc.sum(kept["count"]).as_py() or 0) / max(self.count, 1), 4),
         )
 
     def _commonest(self, count: int) -> pa.Table:

@@ -1,5 +1,6 @@
 """Reads a file's cells as the values of a run's columns, wherever the file has them."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ from trainer.sources.cache.rows import Ragged
 from trainer.sources.tables import cells
 from trainer.sources.tables.layout import plain_name
 from trainer.sources.tables.reading import CellBlock, TableFile
+
+MAX_LIST_VALUES = 200_000
 
 
 def names_of(file: TableFile) -> list[str]:
@@ -28,7 +31,24 @@ def names_of(file: TableFile) -> list[str]:
 
 
 def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
-    """Each of the table's columns that the file has, and its place there."""
+    """Each of the table's columns that the file or its folders have, and its place in a block."""
+    folders, from_folders = file.folders(above_too=True), table.columns[len(table.positioned) :]
+    if file.has_header:
+        from_folders += tuple(column for column in table.positioned if column.name in folders)
+    stored = {plain_name(name) for name in file.names}
+    constants = [c.name for c in from_folders if plain_name(c.name) not in stored]
+    places = {name: file.add_constant(name, folders.get(name, "")) for name in constants}
+    for column in needed:
+        if column.name in constants and column.name not in folders:
+            file.notes.append(
+                f"skipped {column.name!r}, since it is in no folder {column.name}=..."
+            )
+    rest = tuple(column for column in table.columns if column.name not in places)
+    needed = [column for column in needed if column.name not in places]
+    return {**_own_places(file, dataclasses.replace(table, columns=rest), needed), **places}
+
+
+def _own_places(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
     names, wanted = names_of(file), [column.name for column in table.columns]
     loose = {plain_name(name): index for index, name in enumerate(names)}
     found = {name: loose[plain_name(name)] for name in wanted if plain_name(name) in loose}
@@ -43,9 +63,9 @@ def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str,
             )
         return found
     # Columns that are not needed may be left out: the weight, or that and the labels.
-    spare = [column for column in table.columns if column not in needed]
+    spare = {column.name for column in table.columns} - {column.name for column in needed}
     for kinds in ((), ("weight",), ("weight", "label")):
-        order = [c.name for c in table.columns if not (c.type in kinds and c in spare)]
+        order = [c.name for c in table.columns if not (c.type in kinds and c.name in spare)]
         if len(order) == len(names):
             return {name: index for index, name in enumerate(order)}
     raise DataError(
@@ -68,12 +88,56 @@ def try_numbers(
     """The values, and which cells hold something else."""
     written = block.columns[place]
     try:
+        if column.type == "vector":
+            return _vectors(block, place, column, table)
         if column.type == "date":
             pattern = date_format(block.file, place, column, table)
             return cells.dates(written, pattern, table.missing)
         return cells.numbers(written, block.file.decimal(place), table.missing)
     except pa.ArrowNotImplementedError:
         return np.full(len(written), np.nan), np.ones(len(written), bool)
+
+
+def _vectors(
+    block: CellBlock, place: int, column: Column, table: Table
+) -> tuple[np.ndarray, np.ndarray]:
+    entries, lengths = cells.vectors(block.columns[place], table.missing)
+    if (misfits := (lengths != column.size) & (lengths > 0)).any():
+        row = int(misfits.argmax())
+        raise DataError(
+            f"{block.place(row)}, has {lengths[row]} numbers in {column.name!r}, where others have "
+            f"{column.size}. Give them one length, or set it to 'ignore' in TableSource.types."
+        )
+    found, strays = np.full((len(block), column.size), np.nan), np.zeros(len(block), bool)
+    numbers, others = (
+        a.reshape(-1, column.size) for a in cells.numbers(entries, ".", table.missing)
+    )
+    found[lengths > 0], strays[lengths > 0] = numbers, others.any(1)
+    return found, strays
+
+
+def number_names(
+    block: CellBlock, place: int, found: np.ndarray, table: Table
+) -> tuple[pa.Array, np.ndarray]:
+    """The names of a column's distinct numbers, which were `found`, and each row's among them."""
+    words, places = cells.distinct_text(block.columns[place], table.missing)
+    distinct = np.empty(len(words))
+    distinct[places] = found
+    return cells.number_names(words, distinct), places
+
+
+def listed(
+    block: CellBlock, place: int, column: Column, table: Table, used: np.ndarray | None = None
+) -> tuple[pa.Array, np.ndarray]:
+    """The values in the `used` rows of a list, end to end, and how many each of those rows has."""
+    rows = np.arange(len(block)) if used is None else np.flatnonzero(used)
+    words, lengths = cells.lists(block.columns[place].take(rows), column.format, table.missing)
+    if lengths.max(initial=0) > MAX_LIST_VALUES:
+        raise DataError(
+            f"{block.place(rows[lengths.argmax()])}, has {lengths.max():,} values in "
+            f"{column.name!r}, and the limit is {MAX_LIST_VALUES:,}. Shorten that list."
+        )
+    return words, lengths
 
 
 def stray_error(block: CellBlock, place: int, row: int, column: Column) -> DataError:
@@ -110,15 +174,22 @@ def date_format(file: TableFile, place: int, column: Column, table: Table) -> st
     return file.date_formats[place]
 
 
-def raw(block: CellBlock, place: int, column: Column, table: Table) -> np.ndarray:
-    """A column as an export takes it."""
+def raw(block: CellBlock, place: int, column: Column, table: Table) -> np.ndarray | Ragged:
+    """A column as an export takes it, once a list is padded."""
     written = block.columns[place]
     if column.type == "category":
         return cells.text(written, table.missing).to_numpy(zero_copy_only=False)
     if column.type == "list":
-        values, lengths = cells.lists(written, column.format, table.missing)
-        return Ragged(values.to_numpy(zero_copy_only=False), lengths).padded("")
+        words, lengths = listed(block, place, column, table)
+        return Ragged(words.to_numpy(zero_copy_only=False), lengths)
     found = numbers(block, place, column, table)
+    if column.is_text:
+        words, places = number_names(block, place, found, table)
+        return words.to_numpy(zero_copy_only=False)[places]
+    return narrowed(found, column)
+
+
+def narrowed(found: np.ndarray, column: Column) -> np.ndarray:
     if column.type == "id":
         return np.where(np.abs(found) < 2**62, found, -1).astype(np.int64)
     with np.errstate(over="ignore"):

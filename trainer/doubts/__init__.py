@@ -1,0 +1,1 @@
+"""Says what looks wrong with a run that works: its data, or its result."""

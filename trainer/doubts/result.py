@@ -1,0 +1,85 @@
+"""Looks for a metric that is undefined, and for a result that a constant would match."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from trainer.doubts.sample import sample
+from trainer.doubts.unseen import Unseen
+from trainer.features.columns import output_name
+from trainer.model import ModelLike
+from trainer.models.wide_and_deep import WideAndDeep
+from trainer.schema import Label
+from trainer.sources.bound import BoundSource
+
+_ROWS = 50_000
+# A score within this many standard errors of a constant's may be luck, but not one far from it.
+_LUCK, _MOST_LUCK = 2.5, 0.1
+
+
+def doubts(metrics: Mapping[str, float], source: BoundSource, model: ModelLike) -> Iterator[str]:
+    for name in (name for name, value in metrics.items() if math.isnan(value)):
+        cause = "all of one class" if name.endswith("auc") else "too few, or have no weight"
+        yield (
+            f"The metric {name} is undefined, as when the evaluation rows are {cause}. It cannot "
+            "choose a best checkpoint."
+        )
+    schema, table = source.schema, source.schema.table
+    if not table:
+        return
+    unseen, parts = Unseen(schema), []
+    for rows in sample(source, _ROWS):
+        unseen.add(rows.features)
+        parts.append((rows.labels, rows.weights))
+    yield from unseen.doubts("the evaluation data")
+    weights = np.concatenate([w for _, w in parts]) if source.is_weighted else None  # type: ignore[misc]
+    if weights is not None and not weights.any():
+        return
+    matched, loss = [], 0.0
+    for column, (key, label) in zip(table.labels, schema.all_labels.items(), strict=True):
+        truth = np.concatenate([labels[key] for labels, _ in parts])
+        constant = _Constant(label, truth, weights, source.rows)
+        loss += constant.loss / column.scale**2
+        matched += constant.matches(metrics, key)
+    # What another model's loss means is not known.
+    if type(model) is WideAndDeep and not matched and metrics["loss"] >= loss > 0:
+        matched = [f"loss {metrics['loss']:.4f} against {loss:.4f}"]
+    if matched:
+        yield (
+            f"The result is no better than a constant answer: {', '.join(matched)}. Check the "
+            "label and the columns' types. If the loss was lower earlier, train for less."
+        )
+
+
+class _Constant:
+    """The best answer that ignores every column."""
+
+    def __init__(
+        self, label: Label, truth: np.ndarray, weights: np.ndarray | None, rows: int
+    ) -> None:
+        self._rows, self._shares = rows, np.ones(1)
+        if label.classes:
+            counts = np.bincount(truth, weights)
+            self._shares = counts[counts > 0] / counts.sum()
+            self._mean_loss = -float(self._shares @ np.log(self._shares))
+        else:
+            self._mean_loss = float(np.cov(truth, aweights=weights, ddof=0))
+        self.loss = self._mean_loss * (1 if weights is None else float(weights.mean()))
+
+    def matches(self, metrics: Mapping[str, float], label: str | None) -> list[str]:
+        """Words for the label's most telling metric, if it does not beat this."""
+        auc, accuracy, rmse = (output_name(label, name) for name in ("auc", "accuracy", "rmse"))
+        most = self._shares.max()
+        spread = max(most * (1 - most), 1e-9)
+        if auc in metrics:
+            name, own, error = auc, 0.5, (12 * spread * self._rows) ** -0.5
+        elif accuracy in metrics:
+            name, own, error = accuracy, most, (spread / self._rows) ** 0.5
+        elif rmse in metrics:
+            name, own = rmse, self._mean_loss**0.5
+            return [f"{name} {metrics[name]:.4f} against {own:.4f}"] * (metrics[name] > 0.99 * own)
+        else:
+            return []
+        is_luck = metrics[name] < own + min(_LUCK * error, _MOST_LUCK)
+        return [f"{name} {metrics[name]:.4f} against {own:.4f}"] * bool(is_luck)

@@ -1,0 +1,48 @@
+"""Counts a table's values that its training vocabulary lacks."""
+
+import collections
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from trainer.features import encoding
+from trainer.schema import Schema
+from trainer.sources.cache.rows import Chunk, Ragged
+
+_ENOUGH_VALUES = 20_000
+_MANY = 0.3
+# Whole numbers that seldom repeated in training are quantities, and new ones are no surprise.
+_RARE_AMONG_NAMES = 0.1
+
+
+class Unseen:
+    def __init__(self, schema: Schema) -> None:
+        self._columns = [
+            column
+            for column in (schema.table.inputs if schema.table else ())
+            if column.ids_name and (column.type != "number" or column.rare < _RARE_AMONG_NAMES)
+        ]
+        self._unseen: collections.Counter[str] = collections.Counter()
+        self._present: collections.Counter[str] = collections.Counter()
+
+    def add(self, features: Mapping[str, np.ndarray]) -> None:
+        for column in self._columns:
+            if (ids := features.get(str(column.ids_name))) is not None:
+                self._unseen[column.name] += int((ids > len(column.vocabulary)).sum())
+                self._present[column.name] += int(np.count_nonzero(ids))
+
+    def add_raw(self, inputs: Chunk) -> None:
+        """From an export's inputs, of which it looks at the first."""
+        for column in (c for c in self._columns if self._present[c.name] < _ENOUGH_VALUES):
+            given, vocabulary = inputs[column.name], encoding.Vocabulary(column)
+            values = (given.values if isinstance(given, Ragged) else given)[:_ENOUGH_VALUES]
+            words = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
+            self.add({str(column.ids_name): vocabulary.ids(vocabulary.keys_of(words))})
+
+    def doubts(self, what: str) -> Iterator[str]:
+        shares = {name: self._unseen[name] / count for name, count in (+self._present).items()}
+        if many := [f"{share:.0%} of {name!r}" for name, share in shares.items() if share > _MANY]:
+            yield (
+                f"Many values in {what} were unseen or rare in training, and get no weights of "
+                f"their own: {', '.join(many[:10])}. Check that both write them alike."
+            )

@@ -1,0 +1,98 @@
+"""Turns scores into a label's outputs, loss and metrics: two classes, several, or a quantity."""
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.errors import ConfigError
+from trainer.features.columns import output_name
+from trainer.metrics import Metric, WeightedMetric
+from trainer.model import Labels
+from trainer.schema import Schema
+
+Outputs = dict[str, tf.Tensor]
+# In deviations of the label, where half of its variance is explained.
+_USUAL_ERROR = 0.56
+
+
+def widths(schema: Schema, model: str) -> list[int]:
+    """How many scores each label needs."""
+    labels = list(schema.all_labels.values())
+    if not labels or any(label.task is None for label in labels):
+        raise ConfigError(
+            f"{model} needs a label that is one class or one number, and the data has "
+            f"{[label.feature for label in labels] or None}. Read it with TableSource, or write "
+            "a Model."
+        )
+    return [len(label.classes or ()) if label.task == "multiclass" else 1 for label in labels]
+
+
+def outputs_of(scores: list[tf.Tensor], schema: Schema) -> Outputs:
+    columns = {
+        c.name if schema.labels else None: c for c in (schema.table.labels if schema.table else ())
+    }
+    outputs = {}
+    for own, (name, label) in zip(scores, schema.all_labels.items(), strict=True):
+        if label.classes:
+            outputs[output_name(name, "logits")] = own
+            continue
+        # Learning in units of the label's deviation lets one learning rate suit any label.
+        mean, scale = (columns[name].mean, columns[name].scale) if columns else (0, 1)
+        outputs[output_name(name, "prediction")] = mean + scale * own[:, 0]
+        outputs[f"_{output_name(name, 'scale')}"] = tf.constant(float(scale))
+    return outputs
+
+
+def loss(outputs: Outputs, labels: Labels) -> tf.Tensor:
+    """The sum over the labels."""
+    terms = []
+    for name, truth in _by_name(labels).items():
+        logits = outputs.get(output_name(name, "logits"))
+        if logits is None:
+            errors = outputs[output_name(name, "prediction")] - truth
+            terms.append(tf.square(errors / outputs[f"_{output_name(name, 'scale')}"]))
+        elif logits.shape[1] == 1:
+            truth = tf.cast(truth, tf.float32)
+            terms.append(tf.nn.sigmoid_cross_entropy_with_logits(truth, logits[:, 0]))
+        else:
+            truth = tf.cast(truth, tf.int64)
+            terms.append(tf.nn.sparse_softmax_cross_entropy_with_logits(truth, logits))
+    return sum(terms[1:], terms[0])
+
+
+def noise(outputs: Outputs, labels: Labels) -> tf.Tensor:
+    """How far each row is from being explained, as 1 for classes. It has no gradient."""
+    terms = [
+        tf.abs(outputs[key] - truth) / outputs[f"_{output_name(name, 'scale')}"] / _USUAL_ERROR
+        if (key := output_name(name, "prediction")) in outputs
+        else 1.0
+        for name, truth in _by_name(labels).items()
+    ]
+    return tf.stop_gradient(sum(terms) / len(terms))
+
+
+def metrics(outputs: Outputs, labels: Labels) -> dict[str, tf.Tensor | Metric]:
+    return {
+        output_name(name, metric): value
+        for name, truth in _by_name(labels).items()
+        for metric, value in _metrics(outputs, name, truth).items()
+    }
+
+
+def _metrics(outputs: Outputs, name: str | None, truth: tf.Tensor) -> dict[str, tf.Tensor | Metric]:
+    logits = outputs.get(output_name(name, "logits"))
+    if logits is None:
+        errors = outputs[output_name(name, "prediction")] - truth
+        return {"rmse": WeightedMetric(_root_mean_square, errors), "mae": tf.abs(errors)}
+    ids = tf.cast(truth, tf.int64)
+    if logits.shape[1] > 1:
+        return {"accuracy": tf.equal(tf.argmax(logits, 1), ids)}
+    correct = tf.equal(tf.cast(logits[:, 0] > 0, tf.int64), ids)
+    return {"accuracy": correct, "auc": Metric.auc(ids, logits[:, 0])}
+
+
+def _by_name(labels: Labels) -> dict[str | None, tf.Tensor]:
+    return {**labels} if isinstance(labels, dict) else {None: labels}  # type: ignore[dict-item]
+
+
+def _root_mean_square(errors: np.ndarray, weights: np.ndarray | None = None) -> float:
+    return float(np.sqrt(np.average(np.square(errors, dtype=np.float64), weights=weights)))

@@ -1,0 +1,32 @@
+"""Counts a task's starts that are killed before its first heartbeat, as for lack of memory."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from trainer.base.storage import JsonFile
+from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE, check_restarts
+from trainer.run.directory import RunDir
+
+
+@contextlib.contextmanager
+def counted(run_dir: RunDir, task: object, environ: Mapping[str, str]) -> Iterator[None]:
+    """Around the loading of TensorFlow and the config. Only a kill leaves the count behind."""
+    if not (limit := environ.get(MAX_RESTARTS_VARIABLE)):
+        yield
+        return
+    note, launch = (
+        JsonFile(run_dir.task_path(f"{task}.starts")),
+        environ.get(LAUNCH_ID_VARIABLE, ""),
+    )
+    try:
+        count = 0
+        # Storage that cannot be used is reported once the task joins its job.
+        with contextlib.suppress(OSError):
+            count = (note.read(patient=False) or {}).get(launch, 0)
+            note.write({launch: count + 1}, durable=False)
+        # One start more, in which a launcher may have the task tell the others that it gives up.
+        check_restarts({MAX_RESTARTS_VARIABLE: limit}, task, count - 1)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            note.remove()
