@@ -25,7 +25,7 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
     for column in table.inputs:
         own = column.name if column.type in ("list", "vector") else None
         alike[column.type, column.is_text, bool(column.ids_name), own].append(column)
-    features = {}
+    features: dict[str, tf.Tensor] = {}
     for columns in alike.values():
         values = tf.stack([raw[column.name] for column in columns])
         if values.dtype == tf.string:

@@ -10,8 +10,6 @@ from trainer.model import Labels
 from trainer.schema import Schema
 
 Outputs = dict[str, tf.Tensor]
-# In deviations of the label, where half of its variance is explained.
-_USUAL_ERROR = 0.56
 
 
 def widths(schema: Schema, model: str) -> list[int]:
@@ -57,17 +55,6 @@ def loss(outputs: Outputs, labels: Labels) -> tf.Tensor:
             truth = tf.cast(truth, tf.int64)
             terms.append(tf.nn.sparse_softmax_cross_entropy_with_logits(truth, logits))
     return sum(terms[1:], terms[0])
-
-
-def noise(outputs: Outputs, labels: Labels) -> tf.Tensor:
-    """How far each row is from being explained, as 1 for classes. It has no gradient."""
-    terms = [
-        tf.abs(outputs[key] - truth) / outputs[f"_{output_name(name, 'scale')}"] / _USUAL_ERROR
-        if (key := output_name(name, "prediction")) in outputs
-        else 1.0
-        for name, truth in _by_name(labels).items()
-    ]
-    return tf.stop_gradient(sum(terms) / len(terms))
 
 
 def metrics(outputs: Outputs, labels: Labels) -> dict[str, tf.Tensor | Metric]:

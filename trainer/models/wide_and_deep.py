@@ -21,6 +21,8 @@ _PRIME, _MULTIPLIER = 2**31 - 1, 742938285
 # The strengths of the priors, tuned on the tables of benchmarks/tables.py.
 _LINEAR_L2, _NETWORK_L2, _EMBEDDING_L2, _PAIR_L2 = 0.3, 5.0, 30.0, 2.1
 _CLASS_NOISE, _QUANTITY_NOISE = 0.5, 2.0
+# In deviations of the label. From this mean error on, the priors have their full strength.
+_NOISY_ERROR = 0.4
 _PAIR_SIZE = 16
 _MANY_TERMS = 128
 # Products of small vectors have tiny gradients, so these are stored at a third of their length.
@@ -89,12 +91,24 @@ class WideAndDeep(Model):
 
         scores = tf.reduce_sum(tf.stack(terms), 0) + layers.bias("scores", width)
         outputs = heads.outputs_of(tf.split(scores, widths, 1), schema)
-        return {**outputs, "_penalty": priors.total()} if priors and context.training else outputs
+        if not priors:
+            return outputs
+        held = {"_penalty": priors.total()}
+        if not any(label.classes for label in schema.all_labels.values()):
+            held["_noise"] = 1 + layers.bias("noise", 1)
+        return {**outputs, **held} if context.training else outputs
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
-        loss, penalty = heads.loss(outputs, labels), outputs.get("_penalty")
-        # The less noise a quantity has, the less its weights need to be held back.
-        return loss if penalty is None else loss + penalty * heads.noise(outputs, labels)
+        loss = heads.loss(outputs, labels)
+        if "_noise" not in outputs:
+            return loss + outputs.get("_penalty", 0.0)
+        # The less noise quantities have, the less their weights need to be held back.
+        noise, seen = outputs["_noise"], tf.stop_gradient(tf.sqrt(loss)) / _NOISY_ERROR
+        # This is 0, with the gradient that takes `noise` to the mean of what is seen.
+        tracking = (noise - tf.stop_gradient(noise)) * tf.stop_gradient(noise - seen)
+        return (
+            loss + tf.stop_gradient(tf.clip_by_value(noise, 0, 1)) * outputs["_penalty"] + tracking
+        )
 
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
