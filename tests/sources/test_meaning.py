@@ -16,6 +16,7 @@ from tests.support.tables import save, write
 ROWS = 1200
 NAMES = {
     "long.csv": [6 * 10**18 + n for n in range(40)],
+    "grouped.csv": [f"{6 * 10**18 + n:,}" for n in range(40)],
     "longer.csv": [10**25 + n for n in range(40)],
     "long.parquet": [2**63 - 1 - n for n in range(40)],
     "past float32.csv": [2**24 + n for n in range(40)],

@@ -68,6 +68,12 @@ def vectors(cells: pa.Array, missing: Sequence[str]) -> tuple[pa.Array, np.ndarr
 
 def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
     """`text` that holds these values, in one spelling. Plain digits stay, with leading zeros."""
+    # Past 2**53 a float does not hold every digit.
+    grouped = pc.match_substring_regex(
+        words, f"^-?[1-9][0-9]{{0,2}}(([.,]|{_GROUPING})[0-9]{{3}})+$"
+    )
+    grouped = pc.and_(grouped, np.abs(values) >= 2**53)
+    words = pc.if_else(grouped, pc.replace_substring_regex(words, "[^-0-9]", ""), words)
     plain = pc.match_substring_regex(words, "^-?[0-9]+$")
     return pc.if_else(np.isfinite(values), pc.if_else(plain, words, _printed(pa.array(values))), "")
 
