@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse, special
 from sklearn import compose, datasets, ensemble, linear_model, metrics, pipeline, preprocessing
 
 USERS, ITEMS, CLICKS, RANK = 1000, 4000, 200_000, 4
@@ -103,39 +104,34 @@ def scikit_learn(split: Split, seed: int) -> Iterator[tuple[str, float]]:
         yield name, split.score(answer(split.test[:, :-1]))
 
 
-def factorization(split: Split, seed: int) -> Iterator[tuple[str, float]]:
-    """Matrix factorization, with the size, penalty and epoch that suit the held-out rows best."""
+def factorization(split: Split, _: int) -> Iterator[tuple[str, float]]:
+    """Logistic matrix factorization, with the size and penalty that a held-out fifth prefers."""
     valid, train = np.split(split.train, [len(split.train) // 5])
-    choosing = Split(train, valid, "auc")
-    tried = itertools.product([RANK, 2 * RANK, 4 * RANK], [0.01, 0.02, 0.04])
-    scores = [
-        (choosing.score(answer(valid)), split.score(answer(split.test)))
-        for size, l2 in tried
-        for answer in _epochs(train, size, l2, np.random.default_rng(seed))
-    ]
-    yield "factorization", max(scores)[1]
+    fits = {key: _fit(train, *key) for key in itertools.product([RANK, 2 * RANK], [1, 2, 3, 4, 6])}
+    best = max(fits, key=lambda key: Split(train, valid, "auc").score(fits[key](valid)))
+    yield "factorization", split.score(fits[best](split.test))
+    yield "factorization, refitted on all rows", split.score(_fit(split.train, *best)(split.test))
 
 
-def _epochs(
-    rows: np.ndarray, size: int, l2: float, random: np.random.Generator
-) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
-    vectors = random.normal(0, 0.1, (USERS + ITEMS, size))
-    squares, share = np.full_like(vectors, 0.1), rows[:, 2].mean()
+def _fit(rows: np.ndarray, size: int, l2: float) -> Callable[[np.ndarray], np.ndarray]:
+    """By Newton's steps, for the users and the items in turn."""
+    sides = [np.random.default_rng(n).normal(0, 0.1, (n, size)) for n in (USERS, ITEMS)]
+    owners = [sparse.csr_array((np.ones(len(rows)), (ids, range(len(rows))))) for ids in rows.T[:2]]
+    bias = 0.0
 
     def answer(some: np.ndarray) -> np.ndarray:
-        logits = (vectors[some[:, 0]] * vectors[USERS + some[:, 1]]).sum(1)
-        clicked = 1 / (1 + np.exp(-logits - bias))
+        clicked = special.expit((sides[0][some[:, 0]] * sides[1][some[:, 1]]).sum(1) + bias)
         return np.column_stack([1 - clicked, clicked])
 
-    bias = np.log(share / (1 - share))
-    for _ in range(30):
-        for batch in np.array_split(random.permutation(rows), len(rows) // 1024):
-            errors, places = answer(batch)[:, 1] - batch[:, 2], batch[:, :2] + [0, USERS]
-            gradients = errors[:, None, None] * vectors[places[:, ::-1]] + l2 * vectors[places]
-            np.add.at(squares, places, gradients**2)
-            np.add.at(vectors, places, -0.3 * gradients / np.sqrt(squares[places]))
-            bias -= errors.mean()
-        yield answer
+    for own in [0, 1] * 30:
+        chances, others = answer(rows), sides[1 - own][rows[:, 1 - own]]
+        errors, slopes = chances[:, 1] - rows[:, 2], chances.prod(1)
+        outer = ((slopes[:, None] * others)[:, :, None] * others[:, None]).reshape(len(rows), -1)
+        hessians = (owners[own] @ outer).reshape(-1, size, size) + l2 * np.eye(size)
+        gradients = owners[own] @ (errors[:, None] * others) + l2 * sides[own]
+        sides[own] -= np.linalg.solve(hessians, gradients[..., None])[..., 0]
+        bias -= errors.sum() / slopes.sum()
+    return answer
 
 
 def main() -> None:

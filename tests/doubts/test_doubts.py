@@ -1,5 +1,6 @@
 """What looks wrong gets a line, and a healthy run gets none."""
 
+import json
 import logging
 
 import numpy as np
@@ -50,5 +51,6 @@ def test_one_class_and_unseen_values_in_evaluation_and_predict(shell):
     flags = ["--gin_file=tabular.gin", "--gin.TRAIN_DATA=a.csv", "--gin.EVAL_DATA=b.csv"]
     said = shell.run(*flags, "--gin.Trainer.keep_best=auc").stderr
     assert "auc is undefined" in said and "100% of 'word'" in said
+    assert json.loads(shell.run("evaluate").stdout)["step"] == shell.result()["step"]
     assert "100% of 'word'" in shell.run("predict", "--input=b.csv").stderr
     assert "unseen" not in shell.run("predict", "--input=a.csv").stderr

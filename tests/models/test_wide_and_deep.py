@@ -58,6 +58,13 @@ def test_more_patience_goes_on_and_a_target_ends_with_the_last_weights(tmp_path)
     assert exported(run) == tf.train.load_variable(str(run), "scores/bias")
 
 
+def test_the_weights_that_a_run_already_has_may_stay_the_best(tmp_path):
+    path, run = rare_ids(tmp_path / "a.csv", 1600), tmp_path / "run"
+    first = tables.job(run, path, epochs=2).run()
+    spoilt = tables.job(run, path, patience=1, optimizer=trainer.Adam(0.3)).run()
+    assert (spoilt.chosen_step, spoilt.metrics) == (first.step, first.metrics)
+
+
 def test_with_nothing_to_judge_by_it_trains_ten_epochs(tmp_path):
     path = rare_ids(tmp_path / "a.csv", 160)
     assert tables.job(tmp_path / "run", path, eval_data=None).run().examples == 1280
@@ -86,7 +93,7 @@ def test_several_labels_share_embeddings_and_rows_have_weights(tmp_path):
     assert [name for name, _ in tf.train.list_variables(str(run))].count("deep/word") == 1
     served = tf.saved_model.load(RunDir(str(run)).exports()[-1]).signatures["serving_default"]
     found = served(word=tf.constant(["c"]), x=tf.constant([1.0]))
-    assert found["up/logits"][0, 0] > 0 and np.argmax(found["kind/logits"]) == 2
+    assert found["up/probabilities"][0, 1] > 0.5 and found["kind/class"][0] == b"2"
 
 
 def test_hundreds_of_columns_share_their_ops_and_tables(tmp_path):

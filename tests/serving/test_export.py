@@ -96,7 +96,7 @@ def test_a_large_table_is_copied_in_slices(tmp_path, monkeypatch):
     expected = [table[[1000, 99]].sum(0), table[[100, 5, 0]].sum(0), np.zeros(4)]
     out = call(path, "examples", examples=records)["sum"]
     np.testing.assert_allclose(out, np.array(expected) + 3, rtol=1e-6)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="'ids' is no int32"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"ids.* is no int32"):
         call(path, "examples", examples=[example({"ids": [2**32 + 7]})])
 
 

@@ -169,3 +169,48 @@ def test_a_date_format_can_be_given_as_a_flag(shell):
     save(shell.folder, "day,y\n" + "01/02/2024,0\n03/04/2024,1\n" * 9)
     flags = ["check", "--gin_file=tabular.gin", "--gin.TRAIN_DATA=table.csv"]
     assert "%d/%m/%Y" in shell.run(*flags, "--gin.TableSource.date_format=%d/%m/%Y").stderr
+
+
+def test_a_time_after_numbers_is_not_libsvm(tmp_path):
+    rows = "".join(f"{n % 2},0.{n},2024-03-01 00:{n}:00\n" for n in range(10, 40))
+    assert read(save(tmp_path, rows), label=0)[0].table.columns[2].type == "date"
+
+
+def test_spellings_that_differ_between_files_are_one_label(tmp_path):
+    for name, digits in (("a", 1), ("b", 2)):
+        write(
+            tmp_path / f"data/{name}.csv", x=range(9), y=[f"{n / 2:.{digits}f}" for n in range(9)]
+        )
+    assert read(tmp_path / "data")[0].task == "regression"
+    assert read(write(tmp_path / "c.csv", x=range(3), y=[0.0, -0.0, 1.0]))[0].classes == ("0", "1")
+
+
+def test_a_lone_row_with_no_header_and_a_folder_of_later_files_count(tmp_path):
+    (tmp_path / "data/z=1").mkdir(parents=True)
+    save(tmp_path / "data", "a,x,p\nb,y,q\na,y,p\n" * 6, "a.csv")
+    save(tmp_path / "data/z=1", "a,x,p\n")
+    schema, _, found = read(tmp_path / "data")
+    assert len(found) == 19 and "z" in schema.features
+
+
+def test_lists_of_floats_that_turn_uneven_late_are_ignored(tmp_path):
+    for name, cell in (("a", [0.5, 1]), ("b", [0.5])):
+        write(tmp_path / f"data/{name}.parquet", v=[cell] * 4, x=np.arange(4) / 3, y=labels(4))
+    assert list(read(tmp_path / "data")[0].raw_features()) == ["x"]
+
+
+def test_times_that_seldom_repeat_stay_floats_in_the_export(tmp_path):
+    times = 1_700_000_000 + np.random.default_rng(0).integers(10_000, size=ROWS)
+    schema, *_ = read(write(tmp_path / "a.csv", at=times, y=labels()))
+    assert schema.raw_features()["at"].dtype == "float32"
+
+
+def test_the_export_reads_whole_numbers_as_files_do(tmp_path):
+    spellings = ["48200000006", "4.8200000006e+10", "+48200000006", "48200000007", "-999.0", "-0"]
+    words = [*spellings[:2], "4.82E+10", "4.82000000065e+10", "48200000000", "-0.0"]
+    path = write(tmp_path / "a.csv", n=spellings * 9, w=words * 9, y=labels(54))
+    schema, features, _ = read(path, missing=[-999], types={"w": "category"})
+    assert features["n/value"][:5].tolist() == [1, 1, 1, 3, 0]
+    assert schema.table.columns[1].vocabulary == ("48200000000", "48200000006", "0", words[3])
+    for name, found in schema.encode({"n": spellings, "w": words}).items():
+        np.testing.assert_array_equal(found, features[name][:6], name)

@@ -27,7 +27,7 @@ class Match:
         self.reader = reader = _open(start.checkpoint, config)
         self.sources: dict[str, TensorInfo] = {}
         self.rows: dict[str, np.ndarray] = {}
-        self._report: list[str] = []
+        self._report: dict[str, str] = {}
         saved = {name.removesuffix(_OBJECT_SUFFIX): t for name, t in reader.tensors.items()}
         for key in start.name_map:
             if not any(_covers(key, name) for name in names):
@@ -39,17 +39,17 @@ class Match:
             source = _source_name(start.name_map, name).removesuffix(_OBJECT_SUFFIX)
             wanted = any(p.search(name) for p in start.include)
             if not wanted or any(p.search(name) for p in start.exclude):
-                self._report.append(f"fresh   {name} (left out)")
+                self._report[name] = f"fresh   {name} (left out)"
             elif source in saved:
                 self.sources[name] = saved[source]
-                self._report.append(f"loaded  {name}" + f" (from {source})" * (source != name))
+                self._report[name] = f"loaded  {name}" + f" (from {source})" * (source != name)
             elif name in start.name_map:
                 raise ConfigError(
                     f"WarmStart.name_map names {source!r}, which {reader.prefix} lacks."
                     + suggestion(source, saved)
                 )
             else:
-                self._report.append(f"fresh   {name} (the checkpoint has no {source})")
+                self._report[name] = f"fresh   {name} (the checkpoint has no {source})"
         if not self.sources:
             raise ConfigError(
                 f"{reader.prefix} supplies none of the model's variables, {names}. It has "
@@ -67,7 +67,8 @@ class Match:
                     f"Variable {spec.name!r} has shape {spec.shape}, but {source.name!r} in "
                     f"{self.reader.prefix} has {source.shape}. Add it to WarmStart.exclude."
                 )
-        _log.info("Warm start from %s:\n  %s", self.reader.prefix, "\n  ".join(self._report))
+        lines = (self._report.get(spec.name, f"fresh   {spec.name}") for spec in specs)
+        _log.info("Warm start from %s:\n  %s", self.reader.prefix, "\n  ".join(lines))
 
     def read(self, part: Slice) -> np.ndarray:
         source = self.sources[part.tensor.name]

@@ -4,7 +4,6 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from trainer.base import storage
 from trainer.base.criterion import Criterion
@@ -44,8 +43,7 @@ class History:
         metrics = scores.metrics
         record = {"step": step, "metrics": metrics_to_json(metrics)}
         with storage.writing(self._run_dir.path):
-            if self._keep_best:
-                self._keep_if_best(step, self._keep_best, record)
+            self.keep_if_best(step, metrics)
             with Events(self._run_dir.join("eval"), step) as events:
                 events.scalars(step, {n: v for n, v in metrics.items() if n != "examples"})
                 for summary in scores.summaries:
@@ -57,12 +55,14 @@ class History:
             if later > step:
                 self._run_dir.entry(StateFolder.EVALUATIONS, later).remove()
 
-    def _keep_if_best(self, step: int, criterion: Criterion, record: Mapping[str, Any]) -> None:
+    def keep_if_best(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not (criterion := self._keep_best):
+            return
         best = Catalog(self._run_dir.join("best"), self._catalog.config)
         path = os.path.join(best.folder, "metrics.json")
         saved = storage.read_json(path)
         to_beat = criterion.score(metrics_from_json(saved["metrics"])) if saved else -math.inf
-        if criterion.score(metrics_from_json(record["metrics"])) <= to_beat:
+        if criterion.score(metrics) <= to_beat:
             return
         storage.makedirs(best.folder)
         try:
@@ -75,5 +75,5 @@ class History:
             return
         storage.sync(best.folder)
         # This file says which checkpoint is the best, so a kill at any point leaves a whole one.
-        storage.write_json(path, record)
+        storage.write_json(path, {"step": step, "metrics": metrics_to_json(metrics)})
         best.prune([step])

@@ -19,9 +19,11 @@ RESPELLINGS = (
     (r"^(True|TRUE)$", "true"),
     (r"^(False|FALSE)$", "false"),
     (r"^(-?[0-9]+)\.0+$", r"\1"),
+    (r"^-0$", "0"),
 )
+# How Arrow and spreadsheets print a large whole number that they hold as a float.
+PRINTED_FLOAT = r"^-?[1-9](\.[0-9]+)?[eE]\+1[0-7]$"
 
-_PRINTED_FLOAT = re.compile(r"-?\d(\.\d+)?e\+1\d")
 NUMBER_KEY_OFFSET = 2**31 + 1
 PRIME = 2**31 - 1
 POWERS = np.array(
@@ -59,6 +61,13 @@ def missing_numbers(missing: Iterable[str]) -> list[float]:
     return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d*)?", mark)]
 
 
+def stored_spellings(column: Column) -> dict[str, str]:
+    """For the whole numbers that a vocabulary of the first revision has as printed floats."""
+    printed = [word for word in column.vocabulary if "+" in word and re.match(PRINTED_FLOAT, word)]
+    found = {str(int(float(word))): word for word in printed if float(word).is_integer()}
+    return {word: found[word] for word in found.keys() - set(column.vocabulary)} if found else {}
+
+
 class Vocabulary:
     """Maps keys to ids. Searching sorted keys spares an export any table to initialise."""
 
@@ -66,10 +75,7 @@ class Vocabulary:
         self._of_numbers = column.type == "number" and not column.is_text
         ids = {word: index for index, word in enumerate(["", *column.vocabulary])}
         self.size = 1 + len(column.vocabulary)
-        # A stored vocabulary may have a large whole number as Arrow prints a float.
-        for word in filter(_PRINTED_FLOAT.fullmatch, column.vocabulary):
-            if float(word).is_integer():
-                ids.setdefault(str(int(float(word))), ids[word])
+        ids |= {word: ids[stored] for word, stored in stored_spellings(column).items()}
         keys = self.keys_of(ids)
         order = np.argsort(keys)
         self.keys, self.key_ids = keys[order], np.array([*ids.values()], np.int32)[order]

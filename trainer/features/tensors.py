@@ -13,6 +13,7 @@ from trainer.features.encoding import (
     PADDING,
     POWERS,
     PRIME,
+    PRINTED_FLOAT,
     RESPELLINGS,
     Vocabulary,
     missing_numbers,
@@ -61,11 +62,11 @@ def _number_tensors(
 ) -> dict[str, tf.Tensor]:
     values, first = given, columns[0]
     if first.is_text:
+        given = tf.strings.regex_replace(given, r"^\+", "")
         values = tf.strings.to_number(tf.where(tf.equal(given, ""), "nan", given), tf.float64)
-        values = tf.cast(values, tf.float32)
-    present = tf.math.is_finite(values)
-    if first.type != "date" and not first.is_text and missing_numbers(missing):
-        present &= ~_is_marked(values, missing)
+    is_marked = _is_marked(values, () if first.type == "date" else missing)
+    values = tf.cast(values, tf.float32)
+    present = tf.math.is_finite(values) & ~is_marked
     if first.type == "raw":
         return {"": tf.where(present, values, 0.0)}
     means, factors = np.array([[[c.mean], [1 / c.scale]] for c in columns], "f").swapaxes(0, 1)
@@ -84,8 +85,8 @@ def _number_tensors(
 
 
 def _is_marked(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
-    marks = tf.constant(missing_numbers(missing), tf.float32)
-    return tf.reduce_any(tf.equal(tf.cast(values, tf.float32)[..., None], marks), -1)
+    marks = tf.cast(np.array(missing_numbers(missing)), values.dtype)
+    return tf.reduce_any(tf.equal(values[..., None], marks), -1)
 
 
 def _number_keys(values: tf.Tensor) -> tf.Tensor:
@@ -99,7 +100,10 @@ def _clean_tensor(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
     marks = "|".join(re.escape(mark) for mark in missing)
     for pattern, replacement in ((f"^({marks})$", ""), *RESPELLINGS):
         values = tf.strings.regex_replace(values, pattern, replacement)
-    return values
+    is_float = tf.strings.regex_full_match(values, PRINTED_FLOAT)
+    numbers = tf.strings.to_number(tf.where(is_float, values, "0.5"), tf.float64)
+    is_whole = tf.equal(tf.floor(numbers), numbers)
+    return tf.where(is_whole, tf.strings.as_string(tf.cast(numbers, tf.int64)), values)
 
 
 def _fingerprint_tensor(words: tf.Tensor) -> tf.Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from trainer import hooks
+from trainer.base import storage
 from trainer.checkpoints.bundle import SLICE_BYTES
 from trainer.checkpoints.catalog import Catalog, Checkpoint
 from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
@@ -112,9 +113,9 @@ class Evaluations:
     def final(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Outcome:
         """The weights that the job ends with."""
         metrics = self.scores_of(checkpoint, check)
-        if self.plateau and (best := self.history.best()):
+        if best := self.plateau and self.history.best():
             checkpoint, metrics = self.catalog.choose("best"), best
-        outcome = Outcome(checkpoint, metrics, bool(self.plateau), [])
+        outcome = Outcome(checkpoint, metrics, bool(best), [])
         if metrics:
             settings, source = self._job.settings, self._source
             outcome.doubts.extend(result_doubts.doubts(metrics, source, settings.model))
@@ -193,6 +194,10 @@ class PeriodicEvaluation(Observer):
         self._news = Every(steps.start, None, _DELIVERY_SECS)
         period, _ = evaluations.cadence()
         step = steps.start
+        if evaluations.plateau and (metrics := evaluations.history.metrics(step)):
+            # The run may have come this far with a target, and so with no best/.
+            with storage.writing(evaluations.catalog.folder):
+                evaluations.history.keep_if_best(step, metrics)
         # The master was killed between this checkpoint and its evaluation.
         if period and step and step % period == 0 and not evaluations.history.metrics(step):
             self._evaluate()

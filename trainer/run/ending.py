@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
+from trainer.base.criterion import Criterion
 from trainer.run.plateau import FIXED_EPOCHS, Plateau
 
 
@@ -33,5 +34,9 @@ def _described(hook: object) -> str:
     """Its class, and those of its constructor's arguments that it keeps under their names."""
     names = inspect.signature(type(hook).__init__).parameters
     kept = {name: getattr(hook, name, getattr(hook, f"_{name}", None)) for name in names}
-    plain = json.dumps(kept, skipkeys=True, default=lambda other: type(other).__name__)
+    plain = json.dumps(kept, skipkeys=True, default=_named)
     return f"{type(hook).__name__}({plain})"
+
+
+def _named(value: object) -> str:
+    return value.name if isinstance(value, Criterion) else type(value).__name__

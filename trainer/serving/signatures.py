@@ -7,8 +7,9 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer.base import checks
 from trainer.errors import ConfigError
+from trainer.features.columns import output_name
 from trainer.model import Context, ModelLike
-from trainer.schema import Schema
+from trainer.schema import Label, Schema
 from trainer.sources.records import examples
 from trainer.variables.building import Supply, build_outputs
 from trainer.variables.uses import upstream
@@ -87,16 +88,19 @@ def _outputs(
             for name, value in outputs.items()
             if isinstance(value, tf.Tensor) and not name.startswith("_")
         }
-        served = {**_classification(served, context.schema), **served}
+        for name, label in context.schema.all_labels.items():
+            prefix = output_name(name, "")
+            own = {n.removeprefix(prefix): v for n, v in served.items() if n.startswith(prefix)}
+            served = {prefix + n: v for n, v in _classification(own, label).items()} | served
         return {name: tf.identity(value) for name, value in served.items()}
 
 
-def _classification(outputs: dict[str, tf.Tensor], schema: Schema) -> dict[str, tf.Tensor]:
-    """Probabilities and the likeliest class, for a model that scores one integer label."""
-    label = schema.label
-    if label is None or label.shape not in ((), (1,)):
+def _classification(outputs: dict[str, tf.Tensor], described: Label) -> dict[str, tf.Tensor]:
+    """Probabilities and the likeliest class, from the outputs that score an integer label."""
+    label, classes = described.feature, described.classes
+    if label.shape not in ((), (1,)):
         return {}
-    if not (schema.classes or label.dtype == "bool" or tf.as_dtype(label.dtype).is_integer):
+    if not (classes or label.dtype == "bool" or tf.as_dtype(label.dtype).is_integer):
         return {}
     scores = outputs.get("probabilities", outputs.get("logits"))
     if scores is None or scores.shape.rank not in (1, 2):
@@ -109,8 +113,8 @@ def _classification(outputs: dict[str, tf.Tensor], schema: Schema) -> dict[str, 
         positive = tf.reshape(scores, [-1])
         scores = tf.stack([1 - positive, positive], axis=1)
     best = tf.argmax(scores, axis=1)
-    if schema.classes and len(schema.classes) == scores.shape[1]:
-        best = tf.gather(tf.constant(schema.classes), best)
+    if classes and len(classes) == scores.shape[1]:
+        best = tf.gather(tf.constant(classes), best)
     return {"probabilities": scores, "class": best}
 
 

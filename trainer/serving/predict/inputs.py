@@ -172,7 +172,10 @@ def _parsed(file: File, block: framing.RecordBlock, predictor: Predictor) -> Chu
         with contextlib.suppress(DataError):
             return predictor.parse(block.records)
     records = [inspection.decode(block, index) for index in range(len(block.records))]
-    return _cells(file, table, lambda name: [inspection.cell(each, name) for each in records])
+    lists = {column.name for column in table.inputs if column.type == "list"}
+    return _cells(
+        file, table, lambda n: [inspection.cell(r, n, is_list=n in lists) for r in records]
+    )
 
 
 def _record_key(file: File, block: framing.RecordBlock, index: int, key: str) -> object:

@@ -50,9 +50,9 @@ def _vectors(found: Sequence[object], column: Column, table: Table) -> np.ndarra
 
 def _numbers(written: pa.Array, column: Column, table: Table) -> np.ndarray:
     numbers, strays = cells.numbers(written, ".", table.missing)
-    for pattern in (column.format, cells.DATE_FORMATS[0]) if column.type == "date" else ():
+    for pattern in (cells.DATE_FORMATS[0], column.format) if column.type == "date" else ():
         days, undated = cells.dates(written, pattern, table.missing)
-        numbers, strays = np.where(strays, days, numbers), strays & undated
+        numbers, strays = np.where(np.isnan(days), numbers, days), strays & undated
     if strays.any():
         stray = written[int(strays.argmax())].as_py()
         raise ValueError(f"{column.name!r} is {stray!r}. Give a {column.type} or null")

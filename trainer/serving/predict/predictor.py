@@ -11,6 +11,8 @@ from trainer.base.graphs import on_host
 from trainer.cluster import gpus
 from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError
+from trainer.features.columns import output_name
+from trainer.features.encoding import stored_spellings
 from trainer.run.directory import RunDir
 from trainer.schema import Schema
 from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
@@ -60,6 +62,8 @@ class Predictor:
                 "row. Call it from Python, with tf.saved_model.load."
             )
         self.schema = self.schema.taking(self._signature.inputs)
+        columns = self.schema.table.inputs if self.schema.table else ()
+        self._spellings = {c.name: found for c in columns if (found := stored_spellings(c))}
         with self._session.graph.as_default(), on_host():
             self._serialized = v1.placeholder(tf.string, [None])
             self._parsed = examples.parse_padded(self._serialized, self.schema)
@@ -72,14 +76,17 @@ class Predictor:
         """Each output that has an entry for every row. A classifier gives only its verdict."""
         definition = self._signature
         fetches = {name: info.name for name, info in sorted(definition.outputs.items())}
-        label = self.schema.label
-        if {"class", "probabilities"} <= fetches.keys() and not (label and "float" in label.dtype):
-            fetches.pop("logits", None)
+        for name, label in self.schema.all_labels.items():
+            verdict = {output_name(name, "class"), output_name(name, "probabilities")}
+            if verdict <= fetches.keys() and "float" not in label.feature.dtype:
+                fetches.pop(output_name(name, "logits"), None)
         raw = self.schema.raw_features()
         inputs = {
             n: converted(v, raw[n], f"The input {n!r}") if n in raw else v
             for n, v in inputs.items()
         }
+        for name, spellings in self._spellings.items():
+            inputs[name] = _respelled(inputs[name], spellings)
         parts = []
         for batch in _batches({name: inputs[name] for name in definition.inputs}):
             outputs = self._run(fetches, {definition.inputs[n].name: v for n, v in batch.items()})
@@ -98,6 +105,13 @@ class Predictor:
                 f"The model refuses the input: {cause.strip()} Give rows like those that it was "
                 "trained on."
             ) from None
+
+
+def _respelled(words: np.ndarray | Ragged, spellings: Mapping[str, str]) -> np.ndarray | Ragged:
+    """An export of the first release knows only the spelling that it stored."""
+    if isinstance(words, Ragged):
+        return Ragged(np.asarray(_respelled(words.values, spellings)), words.lengths)
+    return np.array([spellings.get(word, word) for word in words], object)
 
 
 def _batches(inputs: Chunk) -> Iterator[dict[str, np.ndarray]]:

@@ -51,12 +51,12 @@ def values(stored: tf.train.Feature) -> Sequence[Any]:
     return getattr(stored, kind).value if kind else []
 
 
-def cell(record: tf.train.SequenceExample, name: str) -> object:
+def cell(record: tf.train.SequenceExample, name: str, *, is_list: bool) -> object:
     """What a record has under a key: None, a value or a list."""
     lists = record.feature_lists.feature_list
     stored = lists[name].feature if name in lists else [record.context.feature[name]]
     found = [np.float32(v) if isinstance(v, float) else v for each in stored for v in values(each)]
-    return found if found[1:] else next(iter(found), None)
+    return found if is_list or found[1:] else next(iter(found), None)
 
 
 def entries(block: RecordBlock, index: int) -> dict[str, Entry]:
@@ -77,7 +77,9 @@ def _entry(lists: Sequence[tf.train.Feature], steps: int | None) -> Entry:
 def infer(block: RecordBlock, names: Collection[str] | None) -> dict[str, Feature]:
     """The features `names`, or all there are, as a sample of the block suggests them."""
     seen: dict[str, list[Entry]] = {}
-    for index in range(0, len(block.records), -(-len(block.records) // _SAMPLE_RECORDS)):
+    # At random, because a fixed stride could miss a key that comes in a pattern.
+    sample = np.random.default_rng(0).permutation(len(block.records))[:_SAMPLE_RECORDS]
+    for index in sorted(sample.tolist()):
         for name, entry in entries(block, index).items():
             if entry.dtype:
                 seen.setdefault(name, []).append(entry)

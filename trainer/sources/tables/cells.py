@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.features.encoding import PADDING, RESPELLINGS, missing_numbers
+from trainer.features.encoding import PADDING, PRINTED_FLOAT, RESPELLINGS, missing_numbers
 
 MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -39,6 +39,10 @@ def text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     values = pc.if_else(pc.is_in(values, pa.array(missing, pa.string())), "", values)
     for pattern, replacement in RESPELLINGS:
         values = pc.replace_substring_regex(values, pattern, replacement)
+    if pc.any(is_float := pc.match_substring_regex(values, PRINTED_FLOAT)).as_py():
+        printed = _printed(pc.cast(pc.if_else(is_float, values, None), pa.float64()))
+        is_whole = pc.fill_null(pc.invert(pc.match_substring(printed, ".")), False)
+        values = pc.if_else(is_whole, printed, values)
     return values
 
 

@@ -30,12 +30,17 @@ def open_table(file: File, options: Mapping[str, Any], names: Collection[str]) -
 
 
 def open_tables(
-    files: Sequence[File], options: Mapping[str, Any], names: Collection[str]
+    files: Sequence[File], options: Mapping[str, Any], names: Collection[str] | None
 ) -> Iterator[TableFile]:
-    """Those that have rows, of which there must be one."""
+    """Those that have rows, of which there must be one.
+
+    `names` is None for a table with no header, where a file's only line is a row.
+    """
     opened = None
     for file in files:
-        with contextlib.suppress(NoRows):
-            yield (opened := open_table(file, options, names))
+        for tried in [options, *[{**options, "header": False}] * (names is None)]:
+            with contextlib.suppress(NoRows):
+                yield (opened := open_table(file, tried, names or ()))
+                break
     if opened is None:
         raise no_rows(files[0].path)

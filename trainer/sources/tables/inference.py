@@ -45,7 +45,7 @@ def blocks(
     files: Sequence[File], table: Table, needed: Sequence[Column]
 ) -> Iterator[tuple[CellBlock, dict[str, int]]]:
     """Each block of each file, and the places of the table's columns in it."""
-    names = [column.name for column in table.columns] if table.has_header else []
+    names = [column.name for column in table.columns] if table.has_header else None
     for opened in open_tables(files, table.options, names):
         places = values.locate(opened, table, needed)
         for block in opened.blocks():
@@ -56,7 +56,8 @@ def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Sche
     keys = choices.label if isinstance(choices.label, list) else [choices.label]
     named = [name for name in (*keys, choices.weight, *choices.types) if isinstance(name, str)]
     first = next(open_tables(files, choices.options, named))
-    own, folders = values.names_of(first), list(first.folders())
+    own = values.names_of(first)
+    folders = list({name: 0 for file in files for name, _ in file.folders if name not in own})
     names = [*folders, *own] if first.counts_folders else [*own, *folders]
     uncounted = 0 if first.counts_folders else len(folders)
     find = functools.partial(_find, names=names, uncounted=uncounted)
@@ -153,12 +154,20 @@ class _Scan:
             self._rows += int(used.sum())
             for name in (column.name for column in outline.inputs):
                 if survey := self._surveys.get(name) or self._begin(block, places[name], name):
-                    survey.add(block, places[name], used)
+                    self._add(survey, block, places[name], used)
         if not self._rows:
             raise DataError(
                 f"No training row of {files[0].path} has a value in the label column, "
                 f"{_listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
             )
+
+    def _add(self, survey: Numbers | Words, block: CellBlock, place: int, used: np.ndarray) -> None:
+        try:
+            survey.add(block, place, used)
+        except values.Uneven:
+            if survey.column.name in self._types:
+                raise
+            self._unusable.add(survey.column.name)
 
     def misjudged(self) -> set[str]:
         numeric = {name: s for name, s in self._surveys.items() if isinstance(s, Numbers)}
@@ -202,7 +211,7 @@ class _Scan:
             return outlined
         if isinstance(survey, Numbers) and survey.stray:
             raise survey.stray
-        if not (survey and survey.count):
+        if not (survey and survey.count) or name in self._unusable:
             reasons[name] = guessing.UNUSABLE if name in self._unusable else "it is empty"
         elif name not in given and _is_key(survey):
             reasons[name] = "nearly every row has a value of its own"

@@ -47,6 +47,7 @@ class LabelSurvey:
         self._column, self._table, self._task = column, table, task
         self._numbers = Numbers(column, table)
         self._counts: collections.Counter[Spelling] | None = collections.Counter()
+        self._files: dict[Spelling, set[str]] = collections.defaultdict(set)
 
     def add(self, block: CellBlock, place: int, used: np.ndarray) -> np.ndarray:
         """Which rows have a label. Rows that are not `used` still count towards the classes."""
@@ -56,6 +57,7 @@ class LabelSurvey:
         names, places = spellings(block, place, self._table)
         for name, count in zip(names, np.bincount(places).tolist(), strict=True):
             self._counts[name] += count
+            self._files[name].add(block.file.path)
         del self._counts[Spelling("", "")]
         if len(self._counts) > MAX_CLASSES:
             if self._task or self._numbers.strays > self._numbers.count:
@@ -70,16 +72,16 @@ class LabelSurvey:
         """The label's column, and its classes unless it is a quantity."""
         found = collections.Counter(self._counts)
         numbers, name = self._numbers, self._column.name
-        alike = collections.Counter(each.plain for each in found)
-        counts = {e.written if alike[e.plain] > 1 else e.plain: n for e, n in found.items()}
+        # Two files may write one number differently. In one file, they are different classes.
+        uses = collections.Counter((e.plain, path) for e in found for path in self._files[e])
+        apart = {plain for (plain, _), count in uses.items() if count > 1}
+        counts: collections.Counter[str] = collections.Counter()
+        for each, count in found.items():
+            counts[each.written if each.plain in apart else each.plain] += count
         if numbers.stray and numbers.strays * 10 < numbers.count and not self._task:
             raise numbers.stray
         is_whole = all(word.lstrip("-").isdecimal() for word in counts)
-        is_few = (
-            0
-            < len(counts)
-            <= (_MOST_NUMBERED_CLASSES if is_whole or len(alike) < len(found) else 2)
-        )
+        is_few = 0 < len(counts) <= (_MOST_NUMBERED_CLASSES if is_whole or apart else 2)
         if self._task == "regression" or not (self._task or numbers.strays or is_few):
             measured = numbers.result()
             return Column(name=name, type="label", mean=measured.mean, scale=measured.scale), None

@@ -15,7 +15,9 @@ from trainer.sources.tables import cells
 
 MAX_ROW_BYTES = 4 << 20
 _SEPARATORS = ("\t", ";", "|", ",", "::")
-_LIBSVM_ROW = re.compile(r"(?m)^[-+\d.,]+([ \t]+(qid|\d+|\d+:\d+):[-+\d.eE]+)+[ \t]*(#.*)?\r?$")
+_LIBSVM_ROW = re.compile(
+    r"(?m)^[-+]?\d+(\.\d+|(,\d+)*)([ \t]+(qid|\d+|\d+:\d+):[-+\d.eE]+)+[ \t]*(#.*)?\r?$"
+)
 _SAMPLE_ROWS = 500
 _MOST_TITLE_ROWS = 30
 

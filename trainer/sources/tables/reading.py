@@ -63,10 +63,9 @@ class TableFile:
                     yield CellBlock(self, [*columns, *constants], row)
                     row += len(columns[0])
 
-    def folders(self, *, above_too: bool = False) -> dict[str, str]:
-        """What the folders' names say, below the path that was given, and the file does not."""
-        found = named_folders(self.path) if above_too else self._file.folders
-        return {name: value for name, value in found if name not in self.names}
+    def folders(self) -> dict[str, str]:
+        """What the names of all the folders above it say, and the file does not."""
+        return {name: value for name, value in named_folders(self.path) if name not in self.names}
 
     def add_constant(self, name: str, value: str) -> int:
         """Gives every row this cell, and returns its place."""

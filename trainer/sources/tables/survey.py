@@ -15,6 +15,7 @@ from trainer.sources.tables.reading import CellBlock
 
 # A number with no more values than this gets a bucket for each.
 _FEW_VALUES = 256
+_MOSTLY_RARE = 0.8
 _QUANTILES = 32
 _SAMPLE = 1 << 15
 _SKETCH = 1 << 12
@@ -92,14 +93,16 @@ class Numbers:
         if len(np.unique(np.searchsorted(column.boundaries, known, "right"))) == names.distinct:
             return dataclasses.replace(column, is_whole=True)
         named = names.result()
-        if not named.vocabulary:
-            return column
         with np.errstate(over="ignore"):
             narrowed = np.array(named.vocabulary, float).astype(np.float32)
+        is_text = len(np.unique(narrowed)) < len(narrowed)
+        # A few times that happen to repeat are no reason for an export to take text.
+        if not named.vocabulary or (is_text and named.rare > _MOSTLY_RARE):
+            return column
         return dataclasses.replace(
             column,
             is_whole=True,
-            is_text=len(np.unique(narrowed)) < len(narrowed),
+            is_text=is_text,
             **{field: getattr(named, field) for field in ("vocabulary", "hash_buckets", "rare")},
         )
 

@@ -17,6 +17,10 @@ from trainer.sources.tables.reading import CellBlock, TableFile
 MAX_LIST_VALUES = 200_000
 
 
+class Uneven(DataError):
+    """A vector has another length than the others."""
+
+
 def names_of(file: TableFile) -> list[str]:
     """A different name for each column. The second "a" is "a_2"."""
     names: list[str] = []
@@ -32,7 +36,7 @@ def names_of(file: TableFile) -> list[str]:
 
 def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
     """Each of the table's columns that the file or its folders have, and its place in a block."""
-    folders, from_folders = file.folders(above_too=True), table.columns[len(table.positioned) :]
+    folders, from_folders = file.folders(), table.columns[len(table.positioned) :]
     if file.has_header:
         from_folders += tuple(column for column in table.positioned if column.name in folders)
     stored = {plain_name(name) for name in file.names}
@@ -104,7 +108,7 @@ def _vectors(
     entries, lengths = cells.vectors(block.columns[place], table.missing)
     if (misfits := (lengths != column.size) & (lengths > 0)).any():
         row = int(misfits.argmax())
-        raise DataError(
+        raise Uneven(
             f"{block.place(row)}, has {lengths[row]} numbers in {column.name!r}, where others have "
             f"{column.size}. Give them one length, or set it to 'ignore' in TableSource.types."
         )
