@@ -24,7 +24,8 @@ _CLASS_NOISE, _QUANTITY_NOISE = 0.5, 2.0
 # In deviations of the label. From this mean error on, the priors have their full strength.
 _NOISY_ERROR = 0.4
 _PAIR_SIZE = 16
-_MANY_TERMS = 128
+# Far past the first count, the terms of a sum together move as the second count would.
+_MANY_TERMS, _CALM_TERMS = 128, 16
 # Products of small vectors have tiny gradients, so these are stored at a third of their length.
 _PAIR_SCALE = 3.0
 
@@ -175,7 +176,7 @@ def _calmed(weights: tf.Tensor, terms: int) -> tf.Tensor:
     """The same values with smaller gradients, since the steps of many terms of a sum add up."""
     if terms <= _MANY_TERMS:
         return weights
-    part = weights * (_MANY_TERMS / terms)
+    part = weights * (_CALM_TERMS / (_CALM_TERMS + terms - _MANY_TERMS))
     return part + tf.stop_gradient(weights - part)
 
 

@@ -21,6 +21,7 @@ _CLOCK = (
     r"^(?P<day>.*?)(?:[ T](?P<h>[0-9]{1,2}):(?P<m>[0-9]{2})(?::(?P<s>[0-9]{2})(?:[.,][0-9]+)?)?"
     r" ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|(?P<zh>[-+][0-9]{2}):?(?P<zm>[0-9]{2})?)?)?$"
 )
+_RESPELLED = "|".join([PRINTED_FLOAT, *(pattern for pattern, _ in RESPELLINGS)])
 _ENOUGH_PROOFS = 20
 _ORDERS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%Y", "%d-%b-%y")
 DATE_FORMATS = (
@@ -37,6 +38,8 @@ def text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Trimmed text with one spelling for each value, and "" where the value is missing."""
     values = pc.utf8_trim(pc.fill_null(_printed(cells), ""), PADDING)
     values = pc.if_else(pc.is_in(values, pa.array(missing, pa.string())), "", values)
+    if not pc.any(pc.match_substring_regex(values, _RESPELLED)).as_py():
+        return values
     for pattern, replacement in RESPELLINGS:
         values = pc.replace_substring_regex(values, pattern, replacement)
     if pc.any(is_float := pc.match_substring_regex(values, PRINTED_FLOAT)).as_py():
@@ -73,11 +76,10 @@ def vectors(cells: pa.Array, missing: Sequence[str]) -> tuple[pa.Array, np.ndarr
 def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
     """`text` that holds these values, in one spelling. Plain digits stay, with leading zeros."""
     # Past 2**53 a float does not hold every digit.
-    grouped = pc.match_substring_regex(
-        words, f"^-?[1-9][0-9]{{0,2}}(([.,]|{_GROUPING})[0-9]{{3}})+$"
-    )
-    grouped = pc.and_(grouped, np.abs(values) >= 2**53)
-    words = pc.if_else(grouped, pc.replace_substring_regex(words, "[^-0-9]", ""), words)
+    if (is_long := np.abs(values) >= 2**53).any():
+        pattern = f"^-?[1-9][0-9]{{0,2}}(([.,]|{_GROUPING})[0-9]{{3}})+$"
+        grouped = pc.and_(pc.match_substring_regex(words, pattern), is_long)
+        words = pc.if_else(grouped, pc.replace_substring_regex(words, "[^-0-9]", ""), words)
     plain = pc.match_substring_regex(words, "^-?[0-9]+$")
     return pc.if_else(np.isfinite(values), pc.if_else(plain, words, _printed(pa.array(values))), "")
 

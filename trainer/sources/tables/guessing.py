@@ -29,7 +29,7 @@ def guess(
         return _guess_several(written, name, given, table)
     if given not in (None, "list", "date"):
         return Column(name=name, type=str(given))
-    words = cells.text(written, table.missing)
+    words = pc.take(*cells.distinct_text(written, table.missing))
     words = words.filter(pc.not_equal(words, ""))[:_SAMPLE_ROWS]
     if not len(words):
         return None
