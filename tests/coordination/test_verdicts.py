@@ -20,9 +20,8 @@ HOOK = EarlyStopping()
 def task(folder, index=0, *, launch="", epochs=1, previous=None, **invocation):
     topology, environ = Topology(CLUSTER, TaskSpec("worker", index)), {"TRAINER_LAUNCH_ID": launch}
     started = Invocation(environ=environ, **invocation)
-    return Verdicts(
-        topology, Ending({"epochs": epochs}, [HOOK]), RunDir(str(folder)), started, previous
-    )
+    ending = Ending({"epochs": epochs, "max_steps": None}, [HOOK])
+    return Verdicts(topology, ending, RunDir(str(folder)), started, previous)
 
 
 @pytest.mark.parametrize("has_launch_ids", [False, True])
