@@ -41,14 +41,13 @@ class History:
 
     def add(self, step: int, scores: Scores) -> None:
         metrics = scores.metrics
-        record = {"step": step, "metrics": metrics_to_json(metrics)}
         with storage.writing(self._run_dir.path):
             self.keep_if_best(step, metrics)
             with Events(self._run_dir.join("eval"), step) as events:
                 events.scalars(step, {n: v for n, v in metrics.items() if n != "examples"})
                 for summary in scores.summaries:
                     events.summary(step, summary, metrics)
-            self._run_dir.entry(StateFolder.EVALUATIONS, step).write(record)
+            self._run_dir.entry(StateFolder.EVALUATIONS, step).write(_record(step, metrics))
 
     def roll_back_to(self, step: int) -> None:
         for later in self.steps():
@@ -75,5 +74,9 @@ class History:
             return
         storage.sync(best.folder)
         # This file says which checkpoint is the best, so a kill at any point leaves a whole one.
-        storage.write_json(path, {"step": step, "metrics": metrics_to_json(metrics)})
+        storage.write_json(path, _record(step, metrics))
         best.prune([step])
+
+
+def _record(step: int, metrics: Mapping[str, float]) -> dict[str, object]:
+    return {"step": step, "metrics": metrics_to_json(metrics)}

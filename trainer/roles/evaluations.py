@@ -115,11 +115,9 @@ class Evaluations:
         metrics = self.scores_of(checkpoint, check)
         if best := self.plateau and self.history.best():
             checkpoint, metrics = self.catalog.choose("best"), best
-        outcome = Outcome(checkpoint, metrics, bool(best), [])
-        if metrics:
-            settings, source = self._job.settings, self._source
-            outcome.doubts.extend(result_doubts.doubts(metrics, source, settings.model))
-        return outcome
+        model = self._job.settings.model
+        doubts = list(result_doubts.doubts(metrics, self._source, model)) if metrics else []
+        return Outcome(checkpoint, metrics, bool(best), doubts)
 
     def scores_of(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         """From the evaluator, if it is there and quick enough."""
