@@ -40,6 +40,18 @@ def test_a_users_gin_files_travel_in_the_manifest(tmp_path):
     assert gin_flags == ["--gin_file=/etc/trainer/config.gin"]
 
 
+def test_only_the_role_that_asks_for_a_disk_requests_one():
+    documents = yaml.safe_load_all(manifest(*RUN, "--resources=worker:disk=100Gi"))
+    jobs = {d["metadata"]["name"]: d["spec"] for d in documents if d["kind"] == "Job"}
+    disks = {
+        name: job["template"]["spec"]["containers"][0]["resources"]["requests"].get(
+            "ephemeral-storage"
+        )
+        for name, job in jobs.items()
+    }
+    assert {name: disk for name, disk in disks.items() if disk} == {"trainer-worker": "102400Mi"}
+
+
 def test_starting_over_gives_all_roles_one_launch_id_that_is_new_each_time():
     def ids(*flags):
         services = yaml.safe_load(manifest("--format=compose", *RUN, *flags))["services"]
