@@ -61,13 +61,21 @@ def test_async_workers_wait_for_a_lost_master_at_the_bound_and_what_they_did_is_
     tasks, flags = shell.cluster(2, 1), jobs.flags(**ENDLESS, checkpoint_secs=3)
     master, _, ps = (shell.start(*role, *flags) for role in tasks.values())
     shell.wait_for_step(20, "worker-1")
-    master.kill()
     steps = {}
+
+    def is_frozen_with_steps_uncounted():
+        master.send(signal.SIGSTOP)
+        if shell.beat("worker-1")["step"] > counted_step(shell):
+            return True
+        master.send(signal.SIGCONT)
+        return False
 
     def has_rested():
         beat = shell.beat("worker-1")
         return beat["time"] - steps.setdefault(beat["step"], beat["time"]) > 3
 
+    harness.wait_until(is_frozen_with_steps_uncounted, explain=shell.logs)
+    master.kill()
     harness.wait_until(has_rested, 60, shell.logs)
     lost = shell.beat("worker-1")["step"] - saved_step(shell)
     assert shell.beat("worker-1")["step"] > counted_step(shell)
