@@ -2,8 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+
+class PartResult(TypedDict):
+    name: str
+    rows: int
+    metrics: Mapping[str, float]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -11,6 +17,7 @@ class Result:
     """The contents of result.json. `goodput` is time in kept steps over elapsed time.
 
     With a `chosen_step`, the metrics and the export are that step's, and the same rows chose it.
+    Each of `parts` has a `name`, `rows`, and any `metrics` from just before it was trained.
     """
 
     step: int
@@ -22,14 +29,17 @@ class Result:
     goodput: float = 0.0
     limited_by: str = ""
     chosen_step: int | None = None
+    parts: Sequence[PartResult] = ()
 
     def to_json(self) -> dict[str, object]:
-        return {**dataclasses.asdict(self), "metrics": metrics_to_json(self.metrics)}
+        parts = [{**part, "metrics": metrics_to_json(part["metrics"])} for part in self.parts]
+        return {**vars(self), "metrics": metrics_to_json(self.metrics), "parts": parts}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Result":
         known = {f.name: value[f.name] for f in dataclasses.fields(cls) if f.name in value}
-        return cls(**{**known, "metrics": metrics_from_json(value["metrics"])})
+        parts = [{**p, "metrics": metrics_from_json(p["metrics"])} for p in value.get("parts", ())]
+        return cls(**{**known, "parts": parts, "metrics": metrics_from_json(value["metrics"])})
 
 
 def metrics_to_json(metrics: Mapping[str, float]) -> dict[str, float | None]:

@@ -28,6 +28,7 @@ from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
 from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
+from trainer.sources.from_files import FileSource
 from trainer.updates.modes import choose
 from trainer.variables.inventory import Inventory
 from trainer.warm_start import WarmStart
@@ -53,6 +54,8 @@ class Trainer:
         epochs: int | None = None,
         max_steps: int | None = None,
         patience: int | None = None,
+        follow_secs: float | None = None,
+        evaluate_parts: bool = False,
         seed: int = 0,
         mode: str | None = None,
         loop: str = "monitored",
@@ -73,6 +76,7 @@ class Trainer:
         freeze: str | Sequence[str] | None = None,
         synthetic_input: bool = False,
         export: bool = True,
+        keep_exports: int | None = None,
         startup_timeout_secs: float = 300,
         peer_timeout_secs: float = 15,
     ) -> None:
@@ -95,6 +99,13 @@ class Trainer:
         max_steps = checks.optional_whole("Trainer.max_steps", max_steps, 0)
         epochs = checks.optional_whole("Trainer.epochs", epochs)
         patience = checks.optional_whole("Trainer.patience", patience)
+        follow_secs = checks.optional_positive("Trainer.follow_secs", follow_secs)
+        if follow_secs and train_data is not None and not isinstance(train_data, FileSource):
+            raise ConfigError(
+                f"Trainer.follow_secs looks for new files, and {type(train_data).__name__} reads "
+                "none. Use a source such as TableSource."
+            )
+        part_epochs, patience = epochs or 1, None if follow_secs else patience
         best, plateau = (
             None if keep_best is None else Criterion("Trainer.keep_best", keep_best),
             None,
@@ -112,6 +123,9 @@ class Trainer:
             optimizers=_by_pattern(Adam() if optimizer is None else optimizer),
             batch_size=checks.whole("Trainer.batch_size", batch_size),
             goal=Goal(max_steps=max_steps, epochs=epochs),
+            part_epochs=part_epochs,
+            follow_secs=follow_secs,
+            evaluate_parts=checks.boolean("Trainer.evaluate_parts", evaluate_parts),
             seed=checks.whole("Trainer.seed", seed, 0),
             mode=self._mode.name,
             loop=checks.choice("Trainer.loop", loop, list(LOOPS)),
@@ -139,6 +153,7 @@ class Trainer:
             transfer_dtype=tf.as_dtype(transfer_dtype) if transfer_dtype else None,
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
+            keep_exports=checks.optional_whole("Trainer.keep_exports", keep_exports),
             startup_timeout_secs=checks.positive(
                 "Trainer.startup_timeout_secs", startup_timeout_secs
             ),
@@ -170,12 +185,12 @@ class Trainer:
         By default it is the one that the job's result is about, or else the latest.
         """
         run_dir = RunDir(self.train_dir)
-        record = run_dir.require_record()
+        run_dir.require_record()
         with quiet_tensorflow():
             tower = self.runner.claim_devices()[0]
             catalog = Catalog(run_dir.path, self.config)
             chosen = catalog.choose(_named(checkpoint, run_dir))
-            scorer = StandaloneScorer(self._settings, record, catalog, tower)
+            scorer = StandaloneScorer(self._settings, run_dir, catalog, tower)
             try:
                 return {"step": chosen.position.step, **scorer.score(chosen, lambda: None).metrics}
             finally:
@@ -189,7 +204,7 @@ class Trainer:
             self.runner.claim_devices()
             chosen = Catalog(run_dir.path, self.config).choose(_named(checkpoint, run_dir))
             chosen.check_fits(Inventory(settings.model, schema, settings.seed).specs)
-            return export_model(
+            folder = export_model(
                 model=settings.model,
                 schema=schema,
                 checkpoint=chosen,
@@ -197,6 +212,8 @@ class Trainer:
                 root=run_dir.export_root,
                 seed=settings.seed,
             )
+        run_dir.prune_exports(settings.keep_exports)
+        return folder
 
     def _check_evaluation_has_data(self) -> None:
         settings = self._settings

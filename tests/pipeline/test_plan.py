@@ -23,7 +23,7 @@ def test_any_sequence_of_stops_and_batch_sizes_trains_each_position_once(seed):
         plan = Plan.from_json(json.loads(json.dumps(plan.to_json())))
         if not plan.tickets:
             break
-        reached = choose.randint(1, plan.tickets)
+        reached = choose.randint(1, len(plan.tickets))
         skipped = {ticket for ticket in range(reached - 1) if choose.random() < 0.3}
         for ticket in set(range(reached)) - skipped:
             start, stop = plan.span(ticket)
@@ -42,11 +42,9 @@ def test_the_first_target_reached_ends_the_plan(seed):
     rows, size, epochs, most = (choose.randint(1, limit) for limit in (40, 12, 4, 30))
     plan = Plan(Position(), rows, size, Goal(max_steps=most, epochs=epochs))
     assert plan.last_step == min(most, epochs * len(range(0, rows, size)))
-    done = choose.randint(0, plan.tickets)
+    done = choose.randint(0, len(plan.tickets))
     rest = Plan(plan.position(done), rows, size, plan.goal)
-    assert [rest.span(t) for t in range(rest.tickets)] == [
-        plan.span(t) for t in range(done, plan.tickets)
-    ]
+    assert [rest.span(t) for t in rest.tickets] == [plan.span(t) for t in plan.tickets[done:]]
 
 
 @pytest.mark.parametrize("parts", range(1, 9))

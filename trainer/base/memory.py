@@ -17,6 +17,10 @@ def limit_arenas() -> None:
         _GLIBC.mallopt(_M_ARENA_MAX, available_cpus())
 
 
+def of_host() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def release() -> None:
     """A graph is full of cycles, and glibc keeps what has been freed."""
     gc.collect()

@@ -1,8 +1,10 @@
 """Checks what can be checked of the storage under a run's directory."""
 
+import fcntl
 import logging
 import os
 import pathlib
+import signal
 import uuid
 
 from trainer.base import storage
@@ -26,12 +28,24 @@ def check(folder: str) -> None:
             _log.warning("%s", warning)
 
 
+def is_open_for_writing(path: str) -> bool:
+    """By a process on this host, as far as can be told: Linux grants no lease on such a file."""
+    try:
+        with open(path, "rb") as file:
+            # The usual signal, sent if a writer comes during the lease, would end this process.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        # These refuse a lease for reasons of their own too.
+        kind, _ = _mount(path, _TABLE.read_text(errors="replace"))
+        return not kind.startswith(("nfs", "cifs", "smb"))
+    except OSError:
+        pass
+    return False
+
+
 def cache_warnings(folder: str, table: str) -> list[str]:
-    path = pathlib.Path(folder).resolve()
-    mounts = [line.split() for line in table.splitlines()]
-    above = [mount for mount in mounts if path.is_relative_to(mount[1].replace("\\040", " "))]
-    # Of two at one place, the later is on top.
-    _, _, kind, listed, *_ = max(reversed(above), key=lambda m: len(m[1]), default=[""] * 4)
+    kind, listed = _mount(folder, table)
     options = dict(option.partition("=")[::2] for option in listed.split(","))
     caches_absence = options.get("lookupcache", "all") == "all"
     longest = max(int(options.get(name, 60)) for name in ("acregmax", "acdirmax"))
@@ -43,3 +57,13 @@ def cache_warnings(folder: str, table: str) -> list[str]:
     if kind == "fuse.gcsfuse":
         return [f"{folder} is on gcsfuse, which caches for 60 s by default. Give a gs:// path."]
     return []
+
+
+def _mount(place: str, table: str) -> tuple[str, str]:
+    """The kind of file system that holds a path, and its options."""
+    path = pathlib.Path(place).resolve()
+    mounts = [line.split() for line in table.splitlines()]
+    above = [mount for mount in mounts if path.is_relative_to(mount[1].replace("\\040", " "))]
+    # Of two at one place, the later is on top.
+    _, _, kind, listed, *_ = max(reversed(above), key=lambda m: len(m[1]), default=[""] * 4)
+    return kind, listed

@@ -20,9 +20,12 @@ from trainer.pipeline.plan import Position
 
 _log = logging.getLogger(__name__)
 _FILE = re.compile(r"model\.ckpt-(\d+)\.(.+)")
-# The step; the data position, as the frontier and then each gap's start and stop; and the number
-# of tensors, because a reader silently skips a damaged block of the index.
-_STEP, _POSITION, _COUNT = BOOKKEEPING = ("global_step", "trainer/position", "trainer/tensors")
+_STEP, _POSITION, _PART, _COUNT = BOOKKEEPING = (
+    "global_step",
+    "trainer/position",  # the frontier, and then each gap's start and stop
+    "trainer/part",  # its number, and the examples before it. Format 1 lacks this
+    "trainer/tensors",  # how many, because a reader silently skips a damaged block of the index
+)
 # Followed by a variable's name: the step at which its slots began, on weights trained before.
 SLOTS_BEGAN = "trainer/slots_began/"
 _NO_DAMAGE = (TrainerError, MemoryError, tf.errors.ResourceExhaustedError)
@@ -35,7 +38,8 @@ class Damaged(ConfigError):
 def bookkeeping(position: Position, variables: int) -> list[bundle.Entry]:
     """The trainer's own entries in a checkpoint that has `variables` other tensors."""
     places = [position.frontier, *(edge for gap in position.gaps for edge in gap)]
-    values: tuple[int | list[int], ...] = (position.step, places, variables + len(BOOKKEEPING))
+    part, count = [position.part, position.earlier], variables + len(BOOKKEEPING)
+    values: tuple[int | list[int], ...] = (position.step, places, part, count)
     return list(map(bundle.number, BOOKKEEPING, values))
 
 
@@ -149,13 +153,13 @@ class Catalog:
             for name in reader.tensors
             if name.startswith(SLOTS_BEGAN)
         }
-        checkpoint = Checkpoint(
-            reader.prefix, Position(step, frontier, gaps), reader.tensors, began
-        )
+        part = reader.get(_PART).tolist() if _PART in reader.tensors else ()
+        position = Position(step, frontier, gaps, *part)
+        checkpoint = Checkpoint(reader.prefix, position, reader.tensors, began)
         if verify:
             for tensor in reader.tensors.values():
-                for part in tensor.slices():
-                    reader.read(part)
+                for rows in tensor.slices():
+                    reader.read(rows)
             self._verified = {step: checkpoint}
         return checkpoint
 

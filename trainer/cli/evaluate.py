@@ -44,10 +44,9 @@ def _follow(trainer: "Trainer") -> None:
     patience = settings.startup_timeout_secs
     scored, progress, heard = None, None, time.monotonic()
     with quiet_tensorflow():
-        record = run_dir.require_record()
-        scorer = StandaloneScorer(settings, record, catalog, trainer.runner.claim_devices()[0])
+        scorer = StandaloneScorer(settings, run_dir, catalog, trainer.runner.claim_devices()[0])
         while True:
-            finished = run_dir.result()
+            finished = run_dir.final_result()
             step = max(catalog.steps(), default=0)
             is_new = step != scored and (step or finished)
             if is_new and (scores := scorer.try_score(step, lambda: None)):

@@ -13,12 +13,15 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.cluster import server
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.generation import Generation
-from trainer.evaluation.data import evaluation_source
+from trainer.errors import DataError
 from trainer.loop.session_hooks import SessionHooks
 from trainer.pipeline.plan import Plan, Position
-from trainer.roles.preparation import check_ahead, new_job, resume_job
+from trainer.roles.course import Course
+from trainer.roles.intake import Intake
+from trainer.roles.preparation import check_data, check_model, new_course, resume_job
 from trainer.roles.task import TaskRunner
 from trainer.run.job import Job
+from trainer.run.parts import Part
 from trainer.updates.modes import OneProcess
 
 
@@ -40,36 +43,54 @@ def inspect(
     record = None if starts_over else run_dir.record()
     with quiet_tensorflow():
         alone = Topology(None, TaskSpec("worker"))
+        position = Position()
         if record:
             job = resume_job(alone, settings, towers, record)
+            checkpoint = Catalog(run_dir.path, config).require_newest()
+            position = checkpoint.position
+            course = Course.resume(job, run_dir.parts(position.part + 1))
+            checkpoint.check_fits(job.inventory.specs)
         else:
-            job, _ = new_job(alone, settings, towers, config)
-        check_ahead(job, runner.mode)
-        job.source.read(np.arange(min(job.rows, settings.batch_size)))
-        held_out = "no"
-        if settings.eval_data is not None:
-            held_out = f"{evaluation_source(settings, job.record).rows:,}"
-        yield "data", f"{job.rows:,} training rows, {held_out} evaluation rows"
-        yield "model", _check_model(job)
+            course, _ = new_course(alone, settings, towers, config, _wait_briefly)
+        check_model(course.job, runner.mode)
+        if plan := check_data(course, position):
+            yield "data", _check_rows(course, course.parts[plan.origin.part])
+            _check_graph(course, plan)
+        else:
+            yield "data", "nothing is left to train"
+        yield "model", _describe_model(course.job)
         yield "batch", _describe_batch(runner, len(towers))
         check_bindings()
         yield "config", "every binding is used"
-        position = Position()
-        if record:
-            checkpoint = Catalog(run_dir.path, config).require_newest()
-            checkpoint.check_fits(job.inventory.specs)
-            position = checkpoint.position
-    plan = Plan(position, job.rows, settings.batch_size, settings.goal)
-    yield "storage", f"{run_dir.path} is writable; steps {position.step:,} to {plan.last_step:,}"
+    steps = f"steps {position.step:,} to {plan.last_step if plan else position.step:,}"
+    yield "storage", f"{run_dir.path} is writable; {steps}"
 
 
-def _check_model(job: Job) -> str:
-    plan = Plan(Position(), job.rows, job.settings.batch_size, job.settings.goal)
+def _wait_briefly(intake: Intake) -> None:
+    if not intake.arrivals.unsettled:
+        raise DataError("There is no training file yet. Check again once the first has come.")
+    intake.wait(lambda: None, lambda _: None)
+
+
+def _check_rows(course: Course, part: Part) -> str:
+    data, settings, held_out = course.job.data, course.job.settings, "no"
+    data.open(part).source.read(np.arange(min(part.rows, settings.batch_size)))
+    if settings.eval_data is not None:
+        held_out = f"{data.evaluation(part).rows:,}"
+    rows = f"{part.rows:,} training rows, {held_out} evaluation rows"
+    return f"{which}: {rows}" if (which := course.describe(part.number)) else rows
+
+
+def _check_graph(course: Course, plan: Plan) -> None:
+    part = course.parts[plan.origin.part]
     generation = Generation(
-        id=0, ancestors=(), plan=plan, members={}, checkpoint_step=0, fingerprint=""
+        id=0, ancestors=(), plan=plan, part=part, members={}, checkpoint_step=0, fingerprint=""
     )
     with tf.Graph().as_default():
-        SessionHooks(OneProcess(job.topology).build(job, generation))
+        SessionHooks(OneProcess(course.job.topology).build(course.job, generation))
+
+
+def _describe_model(job: Job) -> str:
     specs = job.inventory.specs
     embeddings = sum(spec.is_embedding for spec in specs)
     values = sum(math.prod(spec.shape) for spec in specs)

@@ -1,10 +1,11 @@
 """Shows a run's progress and speed, and each task's health."""
 
 import time
+from collections.abc import Sequence
 
 from trainer.base import storage
 from trainer.cli import flags
-from trainer.coordination.heartbeat import Beat, period_secs, read_beats
+from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beats
 from trainer.errors import ConfigError
 from trainer.result import describe_metrics
 from trainer.run.directory import RunDir, StateFolder
@@ -29,12 +30,12 @@ def run() -> None:
     newest = max(beats, key=lambda beat: (beat.is_master, _written(run_dir, beat)))
     beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
     alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
-    print(f"{run_dir.path}: {_verdict(run_dir, bool(alive))}")
+    print(f"{run_dir.path}: {_verdict(run_dir, [b for b in beats if b.task in alive])}")
     if progress := Progress.read(run_dir):
-        result = run_dir.result()
-        if result:
+        result, speed = run_dir.result(), ""
+        if result and result.step == progress.step:
             progress.steps_per_second = 0
-        speed = f", {result.examples_per_second:,.0f} examples/s" if result else ""
+            speed = f", {result.examples_per_second:,.0f} examples/s"
         print(progress.line() + speed)
         print(
             f"{sum(beat.restarts for beat in read_beats(run_dir))} restarts, "
@@ -50,10 +51,12 @@ def run() -> None:
         print(f"{name:<22}{beat.pid:>8}{step:>12}{beat.restarts:>10}  {health}")
 
 
-def _verdict(run_dir: RunDir, is_running: bool) -> str:
-    if run_dir.result():
+def _verdict(run_dir: RunDir, alive: Sequence[Beat]) -> str:
+    if run_dir.final_result():
         return "finished"
-    if is_running:
+    for master in (beat for beat in alive if beat.is_master and beat.state == TaskState.IDLE):
+        return f"waiting for data. {master.awaits}".removesuffix(". ")
+    if alive:
         return "running"
     failure = Failure.read(run_dir)
     return f"failed in {failure.task}: {failure.message}" if failure else "stopped"

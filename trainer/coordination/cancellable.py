@@ -56,3 +56,11 @@ class CancellableThread(Generic[T]):
         finally:
             self._session = None
             self.done.set()
+
+
+def apart(action: Callable[[], T], check: Callable[[], None]) -> T:
+    """Runs something long outside this thread's graph, and leaves it once `check` raises."""
+    thread = CancellableThread("apart", lambda _: action())
+    while not thread.done.wait(0.05):
+        check()
+    return thread.result()

@@ -5,16 +5,23 @@ from collections.abc import Mapping, Sequence
 
 from trainer.pipeline.plan import Plan
 from trainer.run.directory import RunDir, StateFile
+from trainer.run.parts import Part
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation:
-    """Any fault among its `members` ends a generation, and the master announces another."""
+    """Any fault among its `members` ends a generation, and the master announces another.
+
+    Once all of `plan` is trained, the master publishes the same generation with the next.
+    """
 
     id: int
     # Earlier generations whose weights this one took over on the ps tasks, with no restore.
     ancestors: Sequence[int]
     plan: Plan
+    part: Part
+    is_weighted: bool = False
+    is_last_plan: bool = True
     # Each task that it cannot do without, and that task's incarnation.
     members: Mapping[str, str]
     checkpoint_step: int
@@ -24,9 +31,14 @@ class Generation:
     slots_began: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def publish(self, run_dir: RunDir) -> None:
-        run_dir.state(StateFile.GENERATION).write({**vars(self), "plan": self.plan.to_json()})
+        nested = {"plan": self.plan.to_json(), "part": self.part.to_json()}
+        run_dir.state(StateFile.GENERATION).write(vars(self) | nested)
 
     @classmethod
     def read(cls, run_dir: RunDir) -> "Generation | None":
+        """None too for one of format 1, whose weights no ps holds any longer."""
         saved = run_dir.state(StateFile.GENERATION).read()
-        return cls(**{**saved, "plan": Plan.from_json(saved["plan"])}) if saved else None
+        if not saved or "part" not in saved:
+            return None
+        nested = {"plan": Plan.from_json(saved["plan"]), "part": Part.from_json(saved["part"])}
+        return cls(**saved | nested)

@@ -30,6 +30,7 @@ class TaskState(enum.StrEnum):
     WAITING = enum.auto()
     JOINING = enum.auto()  # building a generation's graph
     TRAINING = enum.auto()
+    IDLE = enum.auto()  # waiting for data
     SERVING = enum.auto()  # a ps
     EVALUATING = enum.auto()
     SAVING = enum.auto()  # a generation's last checkpoint
@@ -53,6 +54,8 @@ class Beat:
     state: TaskState = TaskState.STARTING
     step: int | None = None
     serving: bool = False
+    memory: int = 0  # its host's, in bytes
+    awaits: str = ""  # what holds up the data of an idle master
     record: str = ""  # the digest of the run's record, once the master has checked or written it
     unsaved: bool = False  # the master would save what the ps tasks hold before it left
     generation: int = 0  # the one it is training in

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from trainer.base import mounts, storage
+from trainer.base import memory, mounts, storage
 from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination import claim
@@ -119,16 +119,32 @@ class TaskPresence:
             now = time.monotonic()
             if not any(self.peers.problem(task) for task in reasons):
                 all_alive = now
+            if (master := self._master_beat()) and master.state == TaskState.IDLE:
+                began, notice = now, now + _FIRST_NOTICE_SECS
             text = "; ".join(f"{self.topology.name(t)}, which {why}" for t, why in reasons.items())
             limit = self.settings.startup_timeout_secs
             if now - all_alive > limit or now - began > limit + _BUSY_PEER_SECS:
                 message = f"Gave up after {now - began:.0f} s of waiting for {text}."
                 self.verdicts.check_old_failure(message)
+                if self.verdicts.is_finish_in_doubt():
+                    _log.info("%s The job stays finished.", message)
+                    raise Finished
                 raise PeerLost(f"{message} Start it, or raise Trainer.startup_timeout_secs.")
             if now > notice:
                 _log.info("Waiting for %s.", text)
                 notice = now + _NOTICE_SECS
             self.pause()
+
+    def await_data(self, obstacle: str) -> None:
+        """On the master, from any thread."""
+        if self.heartbeat.beat.state != TaskState.IDLE:
+            _log.info("Waiting for data.")
+        self.heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
+
+    def least_memory(self) -> int:
+        """In bytes, of the hosts that hold this worker's variables."""
+        beats = filter(None, map(self.peers.beat, self.topology.ps))
+        return min((beat.memory for beat in beats), default=self.heartbeat.beat.memory)
 
     def absent(self, tasks: Sequence[TaskSpec]) -> dict[TaskSpec, str]:
         return {task: problem for task in tasks if (problem := self.peers.problem(task))}
@@ -174,6 +190,9 @@ class TaskPresence:
     def stopped(self, detail: str = "") -> Stopped:
         name = signal.Signals(self.signal).name
         return Stopped(f"Stopped by {name}{detail}. Run the same command to resume.", self.signal)
+
+    def _master_beat(self) -> Beat | None:
+        return None if self.topology.is_master else self.peers.beat(self.topology.master)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
@@ -223,6 +242,7 @@ class TaskPresence:
             train_dir=run_dir.path,
             patience=self.settings.peer_timeout_secs,
             has_lock=locked,
+            memory=memory.of_host(),
             restarts=restarts,
             stall=stall,
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trainer.base import storage
@@ -41,6 +41,14 @@ class Verdicts:
         )
         self.starts_over = invocation.start_new_model and not restarted
         self._old_finish = run_dir.state(StateFile.FINISHED).read()
+        self._doubts_finish = False
+        # Whether this task was killed while its own job finished.
+        self.is_late = bool(
+            self._launch
+            and self._launch == (self._old_finish or {}).get("launch")
+            and previous
+            and not previous.ended_for_good
+        )
         self._old_stop = run_dir.state(StateFile.STOPPING).read()
         self._old_failure = Failure.read(run_dir)
         self._is_current: dict[Failure, bool] = {}
@@ -52,13 +60,27 @@ class Verdicts:
     def finished_step(self) -> int | None:
         notice = self._run_dir.state(StateFile.FINISHED).read()
         if notice == self._old_finish:
-            return None if self.starts_over else self._step_of(notice)
+            return None if self.starts_over or self._doubts_finish else self._step_of(notice)
         return self._step_of(notice, is_new=True)
 
-    def finish(self, step: int) -> None:
+    def doubt_finish(self, listing: Callable[[], str | None]) -> None:
+        """Off the master: if the data has changed since the job finished, the master decides."""
+        step = self.finished_step()
+        if self._old_finish and step is not None and not self.is_late:
+            self._doubts_finish = not self._ending.is_out_of_steps(step) and (
+                (found := listing()) is None or found != self._old_finish.get("listing", "")
+            )
+
+    def is_finish_in_doubt(self) -> bool:
+        notice = self._run_dir.state(StateFile.FINISHED).read()
+        return self._doubts_finish and notice == self._old_finish
+
+    def finish(self, step: int, listing: str | None = "") -> None:
+        """`listing` stands for the data's files, and is None if some of them are left to train."""
         stop = self._run_dir.state(StateFile.STOPPING).read()
         hooks = [] if self.stop_step() is None else stop["ending"]["hooks"]
-        self._run_dir.state(StateFile.FINISHED).write(self._notice(step, hooks))
+        notice = {**self._notice(step, hooks), "launch": self._launch, "listing": listing}
+        self._run_dir.state(StateFile.FINISHED).write(notice)
 
     def stop_step(self) -> int | None:
         notice = self._run_dir.state(StateFile.STOPPING).read()

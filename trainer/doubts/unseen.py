@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from trainer.doubts.sample import sample
 from trainer.features import encoding
 from trainer.schema import Schema
+from trainer.sources.bound import BoundSource
 from trainer.sources.cache.rows import Chunk, Ragged
 
 _ENOUGH_VALUES = 20_000
-_MANY = 0.3
+_MANY, _WORTH_SAYING = 0.3, 0.01
 # Whole numbers that seldom repeated in training are quantities, and new ones are no surprise.
 _RARE_AMONG_NAMES = 0.1
 
@@ -39,10 +41,25 @@ class Unseen:
             words = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
             self.add({str(column.ids_name): vocabulary.ids(vocabulary.keys_of(words))})
 
-    def doubts(self, what: str) -> Iterator[str]:
+    def shares(self, above: float) -> str:
         shares = {name: self._unseen[name] / count for name, count in (+self._present).items()}
-        if many := [f"{share:.0%} of {name!r}" for name, share in shares.items() if share > _MANY]:
+        return ", ".join([f"{v:.0%} of {name!r}" for name, v in shares.items() if v > above][:10])
+
+    def doubts(self, what: str) -> Iterator[str]:
+        if many := self.shares(_MANY):
             yield (
                 f"Many values in {what} were unseen or rare in training, and get no weights of "
-                f"their own: {', '.join(many[:10])}. Check that both write them alike."
+                f"their own: {many}. Check that both write them alike."
             )
+
+
+def new_values(source: BoundSource, part: str) -> Iterator[str]:
+    """For a later part of the training data, which has the first one's vocabulary."""
+    unseen = Unseen(source.schema)
+    for rows in sample(source, _ENOUGH_VALUES) if source.schema.table else ():
+        unseen.add(rows.features)
+    if some := unseen.shares(_WORTH_SAYING):
+        yield (
+            f"Values in {part} that were unseen or rare in the first part get no weights of their "
+            f"own: {some}. A new run with TableSource.keys = True gives every value its own."
+        )

@@ -4,36 +4,51 @@ import logging
 from collections.abc import Callable
 
 from trainer.checkpoints.catalog import Catalog, Checkpoint, Damaged
-from trainer.evaluation.data import evaluation_source
-from trainer.evaluation.scorer import Scorer, Scores
-from trainer.run.directory import RunRecord
+from trainer.evaluation.scorer import Scorer
+from trainer.evaluation.scoring import Scores
+from trainer.run.data import RunData
+from trainer.run.directory import RunDir
 from trainer.run.settings import Settings
+from trainer.sources.files import NoRows
 from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 
 
 class StandaloneScorer:
-    def __init__(self, settings: Settings, record: RunRecord, catalog: Catalog, tower: str) -> None:
-        source = evaluation_source(settings, record)
-        self._catalog = catalog
+    def __init__(self, settings: Settings, run_dir: RunDir, catalog: Catalog, tower: str) -> None:
+        record = run_dir.require_record()
+        self._settings, self._run_dir = settings, run_dir
+        self._catalog, self._tower = catalog, tower
+        self._data = RunData(settings, record)
         self._inventory = Inventory(settings.model, record.schema, settings.seed)
-        self._scorer = Scorer(settings, source, self._inventory, catalog.config, tower)
+        self._scorer: Scorer | None = None
         self._unreadable: set[int] = set()
+        self._without_rows: set[int] = set()
 
     def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Scores:
+        number = checkpoint.position.part
+        source = self._data.evaluation(self._run_dir.parts(number + 1)[number])
         checkpoint.check_fits(self._inventory.specs)
+        if not self._scorer or self._scorer.source is not source:
+            self.close()
+            config = self._catalog.config
+            self._scorer = Scorer(self._settings, source, self._inventory, config, self._tower)
         return self._scorer.score(checkpoint, check)
 
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
-        """None for a checkpoint that is damaged, or that the master has pruned meanwhile."""
+        """None for a checkpoint that is damaged or pruned, or whose part holds out no row."""
         try:
-            return self.score(self._catalog.open(step, verify=False), check)
+            if step not in self._without_rows:
+                return self.score(self._catalog.open(step, verify=False), check)
+        except NoRows:
+            self._without_rows.add(step)
         except Damaged as error:
             if step not in self._unreadable and step in self._catalog.steps():
                 self._unreadable.add(step)
                 _log.warning("%s", error)
-            return None
+        return None
 
     def close(self) -> None:
-        self._scorer.close()
+        if self._scorer:
+            self._scorer.close()

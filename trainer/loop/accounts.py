@@ -33,6 +33,8 @@ class Accounts:
         progress.interrupted, progress.loss = True, None
         self._display = Display()
         self._written = self._counted = 0.0
+        self._idle_since: float | None = None
+        self._lock = threading.Lock()
 
     def resume(self, step: int, last_step: int, examples: int, reached: int = 0) -> float:
         """Returns the seconds of training that are lost. Others may have `reached` further."""
@@ -45,6 +47,15 @@ class Accounts:
         self._counted = 0.0
         return lost * step_secs
 
+    @contextlib.contextmanager
+    def idling(self) -> Iterator[None]:
+        self._display.close()
+        self.progress.steps_per_second, self._idle_since = 0.0, time.monotonic()
+        try:
+            yield
+        finally:
+            self._count_idle(None)
+
     def faults(self) -> dict[str, float]:
         names = ("restarts", "steps_redone", "goodput")
         return {name: getattr(self.progress, name) for name in names}
@@ -52,7 +63,8 @@ class Accounts:
     def publish(self) -> None:
         if time.monotonic() - self._written > period_secs(self._run_dir):
             self._write()
-            self._display.show(self.progress)
+            if not self._idle_since:
+                self._display.show(self.progress)
 
     def close(self, *, interrupted: bool) -> None:
         self._display.close()
@@ -75,9 +87,17 @@ class Accounts:
             chosen_step=chosen_step,
         )
 
+    def _count_idle(self, goes_on_from: float | None) -> None:
+        with self._lock:
+            if self._idle_since:
+                secs, self._idle_since = time.monotonic() - self._idle_since, goes_on_from
+                self._origin += secs
+                self.progress.idle_secs += secs
+
     def _write(self) -> None:
         progress = self.progress
         self._written = now = time.monotonic()
+        self._count_idle(now)
         progress.elapsed_secs, progress.time = now - self._origin, time.time()
         # A full disk is reported by the checkpoint that meets it.
         with contextlib.suppress(OSError):

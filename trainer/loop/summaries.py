@@ -92,7 +92,7 @@ class Summaries(Observer):
         due = self._every.is_due(tick.step) or tick.step >= self._updates.plan.last_step
         if due and self._batches and tick.step > self._step:
             secs = time.monotonic() - self._time
-            examples = self._updates.examples(tick.step) - self._updates.examples(self._step)
+            examples = self._updates.examples(tick.step) - self._examples
             scalars = {
                 "loss": self._loss / self._batches,
                 **self._ops.learning_rates(self._session, tick.step - 1),
@@ -110,6 +110,7 @@ class Summaries(Observer):
 
     def _begin(self, step: int) -> None:
         self._step, self._time = step, time.monotonic()
+        self._examples = self._updates.examples(step)
         self._batches, self._loss, self._starved, self._fill = 0, 0.0, 0.0, 0.0
 
 

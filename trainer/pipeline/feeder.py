@@ -36,11 +36,23 @@ class Replica(NamedTuple):
         return self.rank == 0
 
 
+class PartRows(NamedTuple):
+    source: BoundSource
+    order: RowOrder
+
+
+class _Task(NamedTuple):
+    plan: Plan
+    rows: PartRows
+    take: Callable[[int], Sequence[int]]
+
+
 class Feeder:
     """Reads many batches at a time and enqueues them in ticket order.
 
     It acts as a QueueRunner, so MonitoredSession and Supervisor start it, stop it and carry its
     errors. It holds no position: a new one is built with each session, from committed updates.
+    `source` is like every one that it will be assigned.
     """
 
     def __init__(
@@ -48,14 +60,12 @@ class Feeder:
         *,
         source: BoundSource,
         towers: Sequence[str],
-        order: RowOrder,
         batch_size: int,
         replica: Replica,
         most_batches: int,
         synthetic: bool = False,
     ) -> None:
-        self._source = source
-        self._order = order
+        self._name = source.name
         self._replica = replica
         self._synthetic = synthetic
         self._read_deadline = math.inf
@@ -71,10 +81,11 @@ class Feeder:
         self.error: Exception | None = None
         tf.compat.v1.add_to_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS, self)
 
-    def assign(self, plan: Plan, take: Callable[[int], Sequence[int]]) -> None:
+    def assign(self, plan: Plan, rows: PartRows, take: Callable[[int], Sequence[int]]) -> None:
         """`take(n)` gives up to n further tickets of `plan`; none, when there are none just now."""
-        self._plan = plan
-        self._take = take
+        with self._changed:
+            self._task = _Task(plan, rows, take)
+            self._changed.notify_all()
 
     def create_threads(
         self, sess: Session, coord: tf.train.Coordinator, daemon: bool = True, start: bool = True
@@ -89,7 +100,7 @@ class Feeder:
         if not self.ready:
             if time.monotonic() > self._read_deadline:
                 raise DataError(
-                    f"{self._source.name}.read has not returned for "
+                    f"{self._name}.read has not returned for "
                     f"{_LONGEST_READ_SECS:g} s. Check what it waits for, then run again to resume."
                 )
             with self._changed:
@@ -119,13 +130,15 @@ class Feeder:
             with self._changed:
                 if not self._changed.wait_for(lambda: self.ready <= self.burst, _POLL_SECS):
                     continue
-            tickets = self._take(count)
-            if not tickets:
-                coord.wait_for_stop(_POLL_SECS)
+            task = self._task
+            if not (tickets := task.take(count)):
+                with self._changed:
+                    if task is self._task:
+                        self._changed.wait(_POLL_SECS)
                 continue
-            stamps = [self._stamp(ticket) for ticket in tickets]
+            stamps = [self._stamp(task.plan, ticket) for ticket in tickets]
             started = time.monotonic()
-            rows = self._read(stamps)
+            rows = self._read(task, stamps)
             # A slow source gets small reads, so that training starts and stops promptly.
             quick = time.monotonic() - started < _QUICK_READ_SECS
             count = min(count * 4, self.burst) if quick else max(count // 2, 1)
@@ -134,25 +147,26 @@ class Feeder:
                 self.ready += len(stamps)
                 self._changed.notify_all()
 
-    def _read(self, stamps: Sequence[Stamp]) -> Examples:
+    def _read(self, task: _Task, stamps: Sequence[Stamp]) -> Examples:
         if self._synthetic:
             # One read stands in for all later ones: real values, at no cost in reading.
-            spans = [(0, self.burst * -(-self._plan.batch_size // self._replica.workers))]
+            spans = [(0, self.burst * -(-task.plan.batch_size // self._replica.workers))]
         else:
-            spans = [(s.position, s.position + max(s.own_rows, 1)) for s in stamps]
+            starts = [(s.position - task.plan.origin.earlier, max(s.own_rows, 1)) for s in stamps]
+            spans = [(start, start + count) for start, count in starts]
         if self._sample:
             return self._sample
-        indices = np.concatenate([self._order.rows_at(*span) for span in spans])
+        indices = np.concatenate([task.rows.order.rows_at(*span) for span in spans])
         self._read_deadline = time.monotonic() + _LONGEST_READ_SECS
         with _READING:
-            rows = self._source.read(indices)
+            rows = task.rows.source.read(indices)
         self._read_deadline = math.inf
         self._sample = rows if self._synthetic else None
         return rows
 
-    def _stamp(self, ticket: int) -> Stamp:
-        start, stop = self._plan.span(ticket)
+    def _stamp(self, plan: Plan, ticket: int) -> Stamp:
+        start, stop = plan.span(ticket)
         first, last = share(stop - start, *self._replica)
         # A worker with no share borrows the batch's first row, and gives it no weight.
-        position = start + first if last > first else start
-        return Stamp(ticket, self._plan.origin.step + ticket, position, last - first, stop - start)
+        position = plan.origin.earlier + (start + first if last > first else start)
+        return Stamp(ticket, plan.step_of(ticket), position, last - first, stop - start)

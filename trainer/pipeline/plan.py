@@ -14,16 +14,22 @@ class Position:
     """After `step` updates, every position before `frontier` is trained, except the `gaps`.
 
     Only asynchronous training leaves gaps. Positions count rows, not batches, so a run can resume
-    with any batch size, cluster or mode.
+    with any batch size, cluster or mode. They start anew in each `part` of the data, before which
+    `earlier` examples were trained.
     """
 
     step: int = 0
     frontier: int = 0
     gaps: tuple[Span, ...] = ()
+    part: int = 0
+    earlier: int = 0
 
     @property
     def examples(self) -> int:
-        return self.frontier - sum(stop - start for start, stop in self.gaps)
+        return self.earlier + self.frontier - sum(stop - start for start, stop in self.gaps)
+
+    def in_next_part(self) -> "Position":
+        return Position(self.step, part=self.part + 1, earlier=self.examples)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,9 +41,14 @@ class Goal:
 
 
 class Plan:
-    """The batches from `origin` to the goal, numbered from 0. A batch's number is its ticket."""
+    """One part's batches from `origin` to the goal. A batch's number is its ticket.
 
-    def __init__(self, origin: Position, rows: int, batch_size: int, goal: Goal) -> None:
+    A generation's tickets run on through its plans, so they begin at `first`.
+    """
+
+    def __init__(
+        self, origin: Position, rows: int, batch_size: int, goal: Goal, first: int = 0
+    ) -> None:
         self.origin = origin
         self.rows = rows
         self.batch_size = batch_size
@@ -51,7 +62,7 @@ class Plan:
             for epoch in range(start // rows, -(-stop // rows))
         ]
         counts = (-(-(stop - start) // batch_size) for start, stop in self._pieces)
-        self._first_tickets = list(itertools.accumulate(counts, initial=0))
+        self._first_tickets = list(itertools.accumulate(counts, initial=first))
         self._epoch_batches = -(-rows // batch_size)
         limits = []
         if goal.max_steps is not None:
@@ -59,9 +70,16 @@ class Plan:
         if goal.epochs is not None:
             pieces = sum(start < goal.epochs * rows for start, _ in self._pieces)
             epochs = max(goal.epochs - self._first_epoch, 0)
-            limits.append(self._first_tickets[pieces] + epochs * self._epoch_batches)
-        self.tickets = min(limits)
-        self.last_step = origin.step + self.tickets
+            limits.append(self._first_tickets[pieces] - first + epochs * self._epoch_batches)
+        self.tickets = range(first, first + min(limits))
+        self.last_step = self.step_of(self.tickets.stop)
+
+    def step_of(self, ticket: int) -> int:
+        return self.origin.step + ticket - self.tickets.start
+
+    def follows(self, other: "Plan") -> bool:
+        """In one generation, where only the first plan may be empty."""
+        return self.tickets.stop > other.tickets.stop
 
     def span(self, ticket: int) -> Span:
         """The positions of a batch. No batch crosses the end of an epoch."""
@@ -78,10 +96,15 @@ class Plan:
     def position(self, reached: int, skipped: Iterable[int] = ()) -> Position:
         """The position once every ticket below `reached` is trained, except those `skipped`."""
         gaps = [self.span(ticket) for ticket in sorted(skipped)]
-        step = self.origin.step + reached - len(gaps)
+        step = self.step_of(reached) - len(gaps)
         after = self.span(reached)[0]
         gaps += [(max(start, after), stop) for start, stop in self.origin.gaps if stop > after]
-        return Position(step, max(after, self.origin.frontier), tuple(gaps))
+        frontier = max(after, self.origin.frontier)
+        return dataclasses.replace(self.origin, step=step, frontier=frontier, gaps=tuple(gaps))
+
+    def position_at(self, step: int) -> Position:
+        """If batches are taken in their order."""
+        return self.position(self.tickets.start + max(step - self.origin.step, 0))
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -89,14 +112,15 @@ class Plan:
             "rows": self.rows,
             "batch_size": self.batch_size,
             "goal": dataclasses.asdict(self.goal),
+            "first": self.tickets.start,
         }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Plan":
         origin = value["origin"]
         gaps = tuple((start, stop) for start, stop in origin["gaps"])
-        position = Position(origin["step"], origin["frontier"], gaps)
-        return cls(position, value["rows"], value["batch_size"], Goal(**value["goal"]))
+        position, goal = Position(**{**origin, "gaps": gaps}), Goal(**value["goal"])
+        return cls(position, value["rows"], value["batch_size"], goal, value["first"])
 
 
 def share(count: int, index: int, parts: int) -> tuple[int, int]:

@@ -16,17 +16,17 @@ from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.doubts import result as result_doubts
-from trainer.evaluation.data import evaluation_source
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
 from trainer.loop.accounts import Meter
 from trainer.loop.saver import Saver
 from trainer.loop.steps import Every, Observer, Tick
 from trainer.result import describe_metrics
+from trainer.roles.course import Course
 from trainer.roles.runtime import Runtime
-from trainer.run.job import Job
 from trainer.run.progress import Progress
 from trainer.sources.bound import BoundSource
+from trainer.sources.files import NoRows
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SECS = 600.0
@@ -45,11 +45,13 @@ class Evaluations:
         self,
         presence: TaskPresence,
         runtime: Runtime,
-        job: Job,
+        course: Course,
         catalog: Catalog,
         progress: Progress,
         stop: Callable[[object, int], None],
     ) -> None:
+        job = course.job
+        self._course = course
         self.catalog = catalog
         self.history = History(presence.run_dir, catalog, job.settings.keep_best)
         self._presence = presence
@@ -60,8 +62,7 @@ class Evaluations:
         self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
-        self.plateau = job.settings.plateau
-        self._epoch_steps = -(-job.rows // job.settings.batch_size)
+        self.plateau = job.settings.plateau if course.is_single else None
         self.reserved: list[int] = []
         large = sum(spec.bytes for spec in job.inventory.specs if spec.is_embedding) > SLICE_BYTES
         # Large embeddings are scored where they are trained, so that no worker holds them.
@@ -75,7 +76,7 @@ class Evaluations:
             return settings.eval_steps or self.plateau.period(self._epoch_steps), settings.eval_secs
         if settings.eval_steps or settings.eval_secs:
             return settings.eval_steps, settings.eval_secs
-        if self._hooks or settings.keep_best:
+        if self._hooks or (settings.keep_best and not settings.plateau):
             return self._epoch_steps, None
         return None, _DEFAULT_SECS
 
@@ -91,8 +92,11 @@ class Evaluations:
     def evaluate(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         step = checkpoint.position.step
         self._presence.heartbeat.announce(state=TaskState.EVALUATING)
+        source = self._source(checkpoint)
+        if self._scorer and self._scorer.source is not source:
+            self.close()
         # An evaluation that is given up on may never return its scorer.
-        scorer, self._scorer = self._scorer or self._new_scorer(), None
+        scorer, self._scorer = self._scorer or self._new_scorer(source), None
         scores = scorer.score(checkpoint, check)
         check()
         if self.ps:
@@ -116,13 +120,18 @@ class Evaluations:
         if best := self.plateau and self.history.best():
             checkpoint, metrics = self.catalog.choose("best"), best
         model = self._job.settings.model
-        doubts = list(result_doubts.doubts(metrics, self._source, model)) if metrics else []
-        return Outcome(checkpoint, metrics, bool(best), doubts)
+        doubts = result_doubts.doubts(metrics, self._source(checkpoint), model) if metrics else ()
+        return Outcome(checkpoint, metrics, bool(best), list(doubts))
 
     def scores_of(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         """From the evaluator, if it is there and quick enough."""
         step, settings = checkpoint.position.step, self._job.settings
         if settings.eval_data is None:
+            return {}
+        try:
+            self._source(checkpoint)
+        except NoRows as error:
+            _log.warning("Step %s is not evaluated: %s", f"{step:,}", error)
             return {}
         deadline = time.monotonic() + settings.startup_timeout_secs
         while self.has_evaluator() and not self.history.metrics(step):
@@ -135,18 +144,20 @@ class Evaluations:
         return self.history.metrics(step) or self.evaluate(checkpoint, check)
 
     def close(self) -> None:
-        if self._scorer:
-            self._scorer.close()
+        scorer, self._scorer = self._scorer, None
+        if scorer:
+            scorer.close()
 
-    @functools.cached_property
-    def _source(self) -> BoundSource:
-        return evaluation_source(self._job.settings, self._job.record)
+    @property
+    def _epoch_steps(self) -> int:
+        return -(-self._course.parts[-1].rows // self._job.settings.batch_size)
 
-    def _new_scorer(self) -> Scorer:
+    def _source(self, checkpoint: Checkpoint) -> BoundSource:
+        return self._job.data.evaluation(self._course.parts[checkpoint.position.part])
+
+    def _new_scorer(self, source: BoundSource) -> Scorer:
         job, runtime = self._job, self._runtime
-        scorer = functools.partial(
-            Scorer, job.settings, self._source, job.inventory, runtime.config
-        )
+        scorer = functools.partial(Scorer, job.settings, source, job.inventory, runtime.config)
         tower = runtime.towers[0]
         if self.ps:
             return scorer(tower, target=runtime.target, shards=[*map(cpu_of, self.ps)])
@@ -180,18 +191,18 @@ class PeriodicEvaluation(Observer):
         evaluations: Evaluations,
         saver: Saver,
         meter: Meter,
-        steps: range,
+        step: int,
+        is_last: Callable[[int], bool],
         check: Callable[[], None],
     ) -> None:
         self._evaluations = evaluations
         self._saver = saver
         self._meter = meter
-        self._last_step = steps.stop
+        self._is_last = is_last
         self._check = check
-        self._every = Every(steps.start, *evaluations.cadence())
-        self._news = Every(steps.start, None, _DELIVERY_SECS)
+        self._every = Every(step, *evaluations.cadence())
+        self._news = Every(step, None, _DELIVERY_SECS)
         period, _ = evaluations.cadence()
-        step = steps.start
         if evaluations.plateau and (metrics := evaluations.history.metrics(step)):
             # The run may have come this far with a target, and so with no best/.
             with storage.writing(evaluations.catalog.folder):
@@ -204,8 +215,8 @@ class PeriodicEvaluation(Observer):
         return self._every.next_step
 
     def after(self, tick: Tick) -> None:
-        if self._every.is_due(tick.step) and tick.step < self._last_step:
-            self._every.restart(self._evaluate())
+        if self._every.is_due(tick.step) and not self._is_last(tick.step):
+            self._every = Every(self._evaluate(), *self._evaluations.cadence())
         if self._news.is_due(tick.step) and self._evaluations.has_evaluator():
             self._news.restart(tick.step)
             self._evaluations.deliver_news()

@@ -19,11 +19,11 @@ _log = logging.getLogger(__name__)
 
 def follow(presence: TaskPresence, runtime: Runtime) -> None:
     settings, recovery = presence.settings, FaultRecovery(presence, runtime.mode)
-    record = agreed_record(presence)
+    agreed_record(presence)
     catalog = Catalog(presence.run_dir.path, runtime.config)
     history = History(presence.run_dir, catalog, settings.keep_best)
     scorer = recovery.attempt(
-        lambda _: StandaloneScorer(settings, record, catalog, runtime.towers[0])
+        lambda _: StandaloneScorer(settings, presence.run_dir, catalog, runtime.towers[0])
     )
 
     def evaluate(step: int, work: CancellableThread[None]) -> None:

@@ -1,43 +1,86 @@
-"""The last things that a job writes: its export, its result, and the notice that ends it."""
+"""What a job leaves once it has trained all that it found: its export and its result."""
 
+import dataclasses
 import logging
+import threading
 from collections.abc import Sequence
 
 from trainer.base import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Checkpoint
+from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError
-from trainer.result import Result, describe_metrics
-from trainer.run.job import Job
+from trainer.loop.accounts import Accounts
+from trainer.pipeline.plan import Position
+from trainer.result import PartResult, Result, describe_metrics
+from trainer.roles.course import Course
+from trainer.roles.evaluations import Outcome
 from trainer.serving.export import export_model
 
 _log = logging.getLogger(__name__)
 
 
-def export(presence: TaskPresence, job: Job, checkpoint: Checkpoint, config: ConfigProto) -> None:
-    if not job.settings.export:
-        return
-    try:
-        folder = export_model(
-            model=job.settings.model,
-            schema=job.schema,
-            checkpoint=checkpoint,
-            config=config,
-            root=presence.run_dir.export_root,
-            seed=job.settings.seed,
-        )
-    except ConfigError as error:
-        raise ConfigError(f"{error} The training itself is done and saved.") from None
-    _log.info("Exported %s.", folder)
+class Finisher:
+    def __init__(
+        self, presence: TaskPresence, course: Course, accounts: Accounts, config: ConfigProto
+    ) -> None:
+        self._presence = presence
+        self._course = course
+        self._accounts = accounts
+        self._config = config
+        self._exported: int | None = None
+        # A thread that was given up on may still be exporting.
+        self._lock = threading.Lock()
+
+    def export(self, checkpoint: Checkpoint) -> None:
+        job, run_dir = self._course.job, self._presence.run_dir
+        with self._lock:
+            if not job.settings.export or self._exported == checkpoint.position.step:
+                return
+            self._presence.heartbeat.announce(state=TaskState.FINISHING)
+            try:
+                folder = export_model(
+                    model=job.settings.model,
+                    schema=job.schema,
+                    checkpoint=checkpoint,
+                    config=self._config,
+                    root=run_dir.export_root,
+                    seed=job.settings.seed,
+                )
+            except ConfigError as error:
+                raise ConfigError(f"{error} The training itself is done and saved.") from None
+            self._exported = checkpoint.position.step
+            with storage.writing(run_dir.path):
+                run_dir.prune_exports(job.settings.keep_exports)
+        _log.info("Exported %s.", folder)
+
+    def result(self, outcome: Outcome, position: Position) -> Result:
+        chosen = outcome.checkpoint.position.step if outcome.is_chosen else None
+        parts = [
+            PartResult(name=part.name, rows=part.rows, metrics=part.metrics)
+            for part in self._course.parts[: position.part + 1]
+        ]
+        return dataclasses.replace(self._accounts.result(outcome.metrics, chosen), parts=parts)
+
+    def has_reported(self, step: int) -> bool:
+        return (result := self._presence.run_dir.result()) is not None and result.step == step
+
+    def report(self, result: Result, doubts: Sequence[str], *, is_final: bool) -> None:
+        """With `is_final`, this ends the job for every task."""
+        run_dir = self._presence.run_dir
+        run_dir.require_record()
+        with storage.writing(run_dir.path):
+            run_dir.result_file.write(result.to_json())
+            if is_final:
+                self._presence.verdicts.finish(result.step, self._course.listing)
+        _log.info("%s", _describe(result, "Finished" if is_final else "Trained all the data"))
+        for doubt in doubts:
+            _log.warning("%s", doubt)
 
 
-def announce(presence: TaskPresence, result: Result, doubts: Sequence[str]) -> None:
-    presence.run_dir.require_record()
-    with storage.writing(presence.run_dir.path):
-        presence.run_dir.result_file.write(result.to_json())
-        presence.verdicts.finish(result.step)
-    lines = [f"Finished at step {result.step:,}, after {result.examples:,} examples."]
+def _describe(result: Result, what: str) -> str:
+    lines = [f"{what} at step {result.step:,}, after {result.examples:,} examples."]
     if result.limited_by:
         speed = f"{result.examples_per_second:,.0f} examples a second"
         lines.append(f"Speed: {speed}, limited by {result.limited_by}.")
@@ -53,6 +96,4 @@ def announce(presence: TaskPresence, result: Result, doubts: Sequence[str]) -> N
             f"That is for the best weights, of step {result.chosen_step:,}. The same rows chose "
             "them, so new rows may score a little worse."
         )
-    _log.info("%s", "\n".join(lines))
-    for doubt in doubts:
-        _log.warning("%s", doubt)
+    return "\n".join(lines)

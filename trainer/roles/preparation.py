@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trainer.base import storage
 from trainer.base.graphs import ConfigProto
@@ -11,18 +12,23 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.matching import Match
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.cancellable import CancellableThread
+from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.doubts import data as data_doubts
-from trainer.errors import ConfigError, DataError
-from trainer.evaluation.data import evaluation_source
+from trainer.errors import ConfigError
 from trainer.hooks import EarlyStopping
+from trainer.pipeline.plan import Plan, Position
+from trainer.roles.course import Course
+from trainer.roles.intake import Intake
 from trainer.roles.runtime import Runtime
-from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
+from trainer.run.directory import FORMAT, RunDir, RunRecord, StateFile, StateFolder
 from trainer.run.job import Job
 from trainer.run.settings import Settings
 from trainer.serving.export import check_signatures
-from trainer.sources.bound import BoundSource, describe, files_of, over
-from trainer.sources.identity import REMEDY, KnownFile, same_files
+from trainer.sources.bound import describe
+from trainer.sources.files import NoRows
+from trainer.sources.from_files import FileSource, over
+from trainer.sources.identity import REMEDY
 from trainer.updates.modes import Mode
 from trainer.variables.inheritance import inherit
 from trainer.variables.initial import write_initial
@@ -40,44 +46,46 @@ def resume_job(
             f"Trainer.seed is {settings.seed}, but the run began with {record.seed}, which fixes "
             f"its order of rows. {REMEDY}"
         )
-    files, known = same_files(files_of(settings.train_data), record.files)
-    source = BoundSource(over(settings.train_data, files, record.schema), record.schema)
-    now = _record(source, settings.seed, known or record.files)
-    if (now.rows, now.locality) != (record.rows, record.locality):
-        change = f"{now.rows:,} rows" if now.rows != record.rows else "another layout"
-        raise DataError(
-            f"The training data now has {change}, but the run began with {record.rows:,} rows, "
-            f"so its place in them is lost. {REMEDY}"
-        )
-    return Job(topology, settings, towers, now, source)
+    return Job(topology, settings, towers, record)
 
 
-def new_job(
-    topology: Topology, settings: Settings, towers: Sequence[str], config: ConfigProto
-) -> tuple[Job, Match | None]:
-    """The job that begins a run, and what any warm start gives it."""
-    files, known = same_files(files_of(settings.train_data), None)
-    data = over(settings.train_data, files, None)
-    schema, warm = describe(data), None
+def new_course(
+    topology: Topology,
+    settings: Settings,
+    towers: Sequence[str],
+    config: ConfigProto,
+    wait: Callable[[Intake], None],
+) -> tuple[Course, Match | None]:
+    """What begins a run, and what any warm start gives it. It may have to `wait` for files."""
+    data, intake = settings.train_data, None
+    if isinstance(data, FileSource):
+        intake = Intake(settings, data, ())
+        while not (found := intake.first(lambda arrival: describe(over(data, arrival.files)))):
+            if not settings.follow_secs:
+                raise intake.nothing_ready()
+            wait(intake)
+        arrival, schema = found
+        intake.arrivals.dismiss(arrival, taken=True)
+    else:
+        arrival, schema = None, describe(data)
+    warm = None
     if settings.warm_start:
         inventory = Inventory(settings.model, schema, settings.seed)
         warm = Match(settings.warm_start, [spec.name for spec in inventory.specs], config)
         schema = inherit(schema, inventory, warm)
-    source = BoundSource(data, schema)
-    job = Job(topology, settings, towers, _record(source, settings.seed, known), source)
+    job = Job(topology, settings, towers, RunRecord(schema=schema, seed=settings.seed))
+    part = job.data.new_part(0, *arrival or (type(data).__name__, None, None))
     if warm:
         warm.confirm(job.inventory.specs)
-    for doubt in data_doubts.doubts(source):
+    for doubt in data_doubts.doubts(job.data.open(part).source):
         _log.warning("%s", doubt)
-    return job, warm
+    return Course(job, [part], intake), warm
 
 
-def check_ahead(job: Job, mode: Mode) -> None:
+def check_model(job: Job, mode: Mode) -> None:
     """Finds now what would otherwise fail after hours of training."""
     settings = job.settings
     mode.check_fits(job.inventory.specs, settings.transfer_dtype)
-    if settings.eval_data is not None:
-        evaluation_source(settings, job.record)
     stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
     for criterion in filter(None, [settings.keep_best, *stoppers]):
         criterion.check(job.inventory.metric_names)
@@ -87,40 +95,74 @@ def check_ahead(job: Job, mode: Mode) -> None:
         _log.warning("%s", warning)
 
 
-def _record(source: BoundSource, seed: int, files: Sequence[KnownFile] | None) -> RunRecord:
-    locality = dataclasses.asdict(source.locality) if source.locality else None
-    return RunRecord(
-        schema=source.schema, rows=source.rows, seed=seed, locality=locality, files=files
-    )
+def check_data(course: Course, position: Position) -> Plan | None:
+    """Opens what will be trained and evaluated first, and returns the plan for it."""
+    job, plan = course.job, course.next_plan(position)
+    part = course.parts[(plan.origin if plan else position).part]
+    if job.settings.eval_data is not None and (plan or not part.files):
+        # A later part may be too small to hold anything out.
+        with contextlib.suppress(*[NoRows] * bool(part.number)):
+            job.data.evaluation(part)
+    return plan
 
 
 def prepare(
-    presence: TaskPresence, runtime: Runtime, catalog: Catalog, work: CancellableThread[Job]
-) -> Job:
-    """On the master. Nothing of an existing run changes until every check has passed."""
-    run_dir, settings = presence.run_dir, presence.settings
-    starts_over = presence.verdicts.starts_over
-    record = None if starts_over else run_dir.record()
+    presence: TaskPresence,
+    runtime: Runtime,
+    catalog: Catalog,
+    work: CancellableThread[Course | None],
+) -> Course | None:
+    """On the master. Nothing of an existing run changes until every check has passed.
+
+    Gives None for a job that is finished, and has no new data.
+    """
+    run_dir, settings, verdicts = presence.run_dir, presence.settings, presence.verdicts
+    record = None if verdicts.starts_over else run_dir.record()
+    warm, position = None, Position()
     if record:
-        job, warm = resume_job(presence.topology, settings, runtime.towers, record), None
+        job = resume_job(presence.topology, settings, runtime.towers, record)
+        checkpoint = catalog.require_newest()
+        position = checkpoint.position
+        course = Course.resume(job, run_dir.parts(position.part + 1))
+        checkpoint.check_fits(job.inventory.specs)
     else:
-        job, warm = new_job(presence.topology, settings, runtime.towers, catalog.config)
-    check_ahead(job, runtime.mode)
+        wait = functools.partial(Intake.wait, check=work.check, tell=presence.await_data)
+        course, warm = new_course(presence.topology, settings, runtime.towers, catalog.config, wait)
+        presence.heartbeat.announce(state=TaskState.PREPARING)
+    check_model(course.job, runtime.mode)
+    was_finished = bool(record and verdicts.finished_step() == position.step and run_dir.result())
+    has_news = not (verdicts.is_late or settings.ending.is_out_of_steps(position.step)) and bool(
+        course.has_successor(position.part) or (settings.follow_secs and course.unsettled)
+    )
+    overrules_stop = has_news and bool(was_finished or settings.plateau)
+    if overrules_stop and verdicts.stop_step() is not None:
+        course.amend(dataclasses.replace(course.parts[position.part], was_stopped=True))
+    is_finished = was_finished and not has_news
+    if not is_finished:
+        check_data(course, position)
     config = presence.invocation.operative_config()
     work.check()
     with storage.writing(run_dir.path):
         if record:
-            catalog.require_newest().check_fits(job.inventory.specs)
-            if job.record.files != record.files:
-                run_dir.note_files(job.record)
+            course.write(run_dir)
+            if run_dir.check_format() != FORMAT:
+                run_dir.write_record(record)
         else:
-            _begin(presence, job, catalog, warm)
+            _begin(presence, course, catalog, warm)
         if presence.invocation.start_new_model and record:
             _log.info("Resuming, because this command has already started the run over once.")
         if config is not None:
             storage.write_text(run_dir.config_path, config)
             run_dir.state(StateFile.FOLDERS).write(list(presence.invocation.folders))
-    return job
+        if course.unsettled and not settings.follow_secs:
+            _log.warning("%s is still being written, so it is left for later.", course.unsettled)
+        if is_finished:
+            # For the tasks that could not tell whether there is new data.
+            verdicts.finish(position.step, course.listing)
+            return None
+        if overrules_stop:
+            run_dir.state(StateFile.STOPPING).remove()
+    return course
 
 
 def agreed_record(presence: TaskPresence) -> RunRecord:
@@ -144,8 +186,8 @@ def agreed_record(presence: TaskPresence) -> RunRecord:
     )
 
 
-def _begin(presence: TaskPresence, job: Job, catalog: Catalog, loaded: Match | None) -> None:
-    run_dir = presence.run_dir
+def _begin(presence: TaskPresence, course: Course, catalog: Catalog, loaded: Match | None) -> None:
+    run_dir, job = presence.run_dir, course.job
     if presence.verdicts.starts_over:
         if loaded and loaded.reader.prefix.startswith(run_dir.join("")):
             raise ConfigError(
@@ -158,7 +200,8 @@ def _begin(presence: TaskPresence, job: Job, catalog: Catalog, loaded: Match | N
         presence.verdicts.record_start_over()
     run_dir.state(StateFile.BEGINNING).write({})
     write_initial(catalog, job.inventory, job.settings.seed, loaded, job.layout.notes)
-    run_dir.begin(job.record)
+    course.write(run_dir)
+    run_dir.write_record(job.record)
     run_dir.state(StateFile.BEGINNING).remove()
 
 

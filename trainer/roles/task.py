@@ -20,6 +20,8 @@ from trainer.roles.worker import Worker
 from trainer.run.directory import RunDir
 from trainer.run.progress import log_to_stderr
 from trainer.run.settings import Invocation, Settings
+from trainer.sources.arrivals import listing_of
+from trainer.sources.from_files import files_of
 from trainer.updates.modes import Mode
 
 _log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ class TaskRunner:
         probed = self.mode.needs() if is_worker else [topology.master] * (task.type == "ps")
         followed = [*topology.workers[1:], EVALUATOR] if topology.is_master else [topology.master]
         with quiet_tensorflow(), presence.present(probed, followed):
+            if not topology.is_master:
+                presence.verdicts.doubt_finish(self._listing)
             if not topology.is_master and presence.verdicts.finished_step() is not None:
                 _log.info("The job is already finished, so %s has nothing to do.", task)
             else:
@@ -65,6 +69,14 @@ class TaskRunner:
                 "or give the task more."
             )
         return [f"/device:{kind}:{index}" for index in range(towers)]
+
+    def _listing(self) -> str | None:
+        """None where this task cannot see the data, as a ps need not."""
+        try:
+            files = files_of(self.settings.train_data, required=False)
+        except TrainerError:
+            return None
+        return "" if files is None else listing_of(files)
 
     def _play(self, presence: TaskPresence) -> None:
         topology, task = self.topology, self.topology.task

@@ -7,11 +7,11 @@ import time
 from trainer.base.graphs import Session
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import TaskSpec
-from trainer.coordination.cancellable import CancellableThread, Interrupted
+from trainer.coordination.cancellable import CancellableThread, Interrupted, apart
 from trainer.coordination.generation import Generation
-from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.heartbeat import TaskState, period_secs
 from trainer.coordination.presence import TaskPresence
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, DataError
 from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
@@ -23,7 +23,6 @@ from trainer.roles.runtime import Runtime
 from trainer.run.job import Job
 
 _log = logging.getLogger(__name__)
-_IDLE_SECS = 0.1
 
 
 class Worker:
@@ -44,10 +43,7 @@ class Worker:
             if generation.fingerprint != job.fingerprint:
                 job = self._open_job()
             if generation.fingerprint != job.fingerprint:
-                raise ConfigError(
-                    f"{presence.topology.task} and the master differ in their model, optimizer, "
-                    "mode or data. Give every task the same config and the same files."
-                )
+                raise self._differs()
             presence.heartbeat.announce(state=TaskState.JOINING, generation=generation.id)
             try:
                 self._recovery.attempt(
@@ -83,6 +79,7 @@ class Worker:
             or not generation.id == master.generation == master.opened
             or presence.peers.missing(generation.members, needs)
             or not self._mode.may_join(presence, generation)
+            or self._is_saved(generation)
         ):
             return {self._master: f"is {master.state if master else 'starting'}"}
         self._generation = generation
@@ -101,13 +98,42 @@ class Worker:
                 return "The master has begun a new generation."
         return self._mode.trouble(presence, generation)
 
+    def _differs(self) -> ConfigError:
+        return ConfigError(
+            f"{self._presence.topology.task} and the master differ in their model, optimizer, "
+            "mode or data. Give every task the same config and the same files."
+        )
+
+    def _is_saved(self, generation: Generation) -> bool:
+        """Whether its plan is trained for good, so that the files may be gone."""
+        return self._presence.run_dir.saved_step() >= generation.plan.last_step
+
+    def _open_part(self, job: Job, generation: Generation, work: CancellableThread[None]) -> bool:
+        """False if the others have trained it meanwhile, and its files are gone."""
+        try:
+            rows = apart(lambda: job.data.open(generation.part), work.check)
+        except DataError:
+            if self._is_saved(generation):
+                return False
+            raise
+        if rows.source.is_weighted != generation.is_weighted:
+            raise self._differs()
+        return True
+
     def _follow(self, job: Job, generation: Generation, work: CancellableThread[None]) -> None:
         presence, runtime, settings = self._presence, self._runtime, job.settings
+        while not self._open_part(job, generation, work):
+            generation = self._next_plan(generation, work)
         with runtime.graph(settings.seed):
             updates = runtime.mode.build(job, generation)
             hooks = SessionHooks(updates)
-            catalog = Catalog(presence.run_dir.path, runtime.config)
-            updates.prepare_restore(lambda: catalog.open(generation.checkpoint_step, verify=False))
+            catalog, saved = (
+                Catalog(presence.run_dir.path, runtime.config),
+                generation.checkpoint_step,
+            )
+            updates.prepare_restore(
+                lambda: catalog.open(saved, verify=False), presence.least_memory()
+            )
 
             def begin(session: Session) -> None:
                 work.use(session)
@@ -122,9 +148,24 @@ class Worker:
                     StepHooks(presence, updates, work.check, stop),
                     *hooks.start(session, updates.step, stop),
                 ]
-                train(updates, driver, observers, lambda: updates.plan.last_step)
-                hooks.end()
-                # Peers may still be receiving from this session.
+                # The session stays to the end, since peers may still be receiving from it.
                 while True:
-                    work.check()
-                    time.sleep(_IDLE_SECS)
+                    train(updates, driver, observers, lambda: updates.plan.last_step)
+                    if generation.is_last_plan:
+                        hooks.end()
+                    generation = self._next_plan(generation, work)
+                    while not self._open_part(job, generation, work):
+                        generation = self._next_plan(generation, work)
+                    updates.take_up(session, generation)
+
+    def _next_plan(self, generation: Generation, work: CancellableThread[None]) -> Generation:
+        """This ends with the generation, or with the job, if there is none."""
+        run_dir, began = self._presence.run_dir, time.monotonic()
+        self._presence.heartbeat.note(state=TaskState.IDLE)
+        while True:
+            work.check()
+            later = Generation.read(run_dir)
+            if later and later.id == generation.id and later.plan.follows(generation.plan):
+                return later
+            longest = period_secs(run_dir)
+            time.sleep(min(max((time.monotonic() - began) / 10, longest / 50), longest))

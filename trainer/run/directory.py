@@ -8,16 +8,16 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from trainer.base import storage
 from trainer.base.storage import JsonFile
 from trainer.errors import ConfigError
 from trainer.result import Result
+from trainer.run.parts import Part
 from trainer.schema import Schema
-from trainer.sources.identity import KnownFile
 
-FORMAT = 1
+FORMAT = 2
 _OWN_FILES = re.compile(
     r"checkpoint|model\.ckpt-\d+\.(index|data-\d+-of-\d+)|events\.out\.tfevents\..*\.trainer"
     r"|config\.gin|result\.json|eval|export|best|damaged|timelines|\.saving-.*"
@@ -28,8 +28,8 @@ _FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
 class StateFile(enum.Enum):
     """The JSON files in state/."""
 
-    RUN = "run"  # the RunRecord, but for its files
-    FILES = "files"
+    RUN = "run"  # the RunRecord
+    PARTS = "parts"
     BEGINNING = "beginning"  # there while the checkpoint of step 0 is written
     FOLDERS = "folders"  # where the config's modules and relative paths were found
     GENERATION = "generation"
@@ -57,19 +57,14 @@ _SIGNS_OF_A_RUN = {StateFile.RUN.file_name, StateFile.GENERATION.file_name}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """What a run fixes when it begins. Its data position means nothing without these."""
+    """What a run fixes when it begins."""
 
     schema: Schema
-    rows: int
     seed: int
-    locality: Mapping[str, object] | None
-    # In the order of their rows. None for a source without files, or a run that has yet to learn.
-    files: Sequence[KnownFile] | None = None
 
     @functools.cached_property
     def digest(self) -> str:
-        contents = [file.digest for file in self.files or ()]
-        facts = [self.schema.to_json(), self.rows, self.seed, self.locality, contents]
+        facts = [self.schema.to_json(), self.seed]
         return hashlib.blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()
 
 
@@ -105,29 +100,35 @@ class RunDir:
             self._check_unused()
             return None
         self.check_format()
-        files = self.state(StateFile.FILES).read()
-        return RunRecord(
-            schema=Schema.from_json(saved["schema"]),
-            files=files and [KnownFile(**file) for file in files],
-            **{key: saved[key] for key in ("rows", "seed", "locality")},
-        )
+        return RunRecord(schema=Schema.from_json(saved["schema"]), seed=saved["seed"])
 
-    def check_format(self) -> None:
-        if (found := (self.state(StateFile.RUN).read() or {}).get("format", FORMAT)) != FORMAT:
+    def parts(self, at_least: int = 1) -> list[Part]:
+        """Those that have begun. Format 1 has one, which its record describes."""
+        saved = self.state(StateFile.RUN).read()
+        if saved and saved["format"] == 1:
+            facts = {key: saved[key] for key in ("rows", "locality")}
+            return [Part(number=0, name="", files=None, **facts)]
+        for _ in storage.pauses(storage.STALE_SECS):
+            if len(parts := self.state(StateFile.PARTS).read() or ()) >= at_least:
+                return list(map(Part.from_json, parts))
+        raise self._damaged(StateFile.PARTS)
+
+    def check_format(self) -> int:
+        found = (self.state(StateFile.RUN).read() or {}).get("format", FORMAT)
+        if found not in range(1, FORMAT + 1):
             raise ConfigError(
-                f"{self.path} has format {found}, and this trainer reads format {FORMAT}. "
+                f"{self.path} has format {found}, and this trainer reads formats up to {FORMAT}. "
                 "Upgrade the trainer."
             )
+        return int(found)
 
-    def begin(self, record: RunRecord) -> None:
-        self.note_files(record)
-        facts = {key: getattr(record, key) for key in ("rows", "seed", "locality")}
-        self.state(StateFile.RUN).write(
-            {"format": FORMAT, "schema": record.schema.to_json(), **facts}
-        )
+    def write_record(self, record: RunRecord) -> None:
+        """After the parts, since this is what makes a run, or moves it to the current format."""
+        facts = {"format": FORMAT, "schema": record.schema.to_json(), "seed": record.seed}
+        self.state(StateFile.RUN).write(facts)
 
-    def note_files(self, record: RunRecord) -> None:
-        self.state(StateFile.FILES).write(record.files and list(map(vars, record.files)))
+    def write_parts(self, parts: Sequence[Part]) -> None:
+        self.state(StateFile.PARTS).write([part.to_json() for part in parts])
 
     def saved_step(self) -> int:
         """That of the newest checkpoint, whole or not."""
@@ -143,6 +144,16 @@ class RunDir:
     def result(self) -> Result | None:
         saved = self.result_file.read()
         return Result.from_json(saved) if saved else None
+
+    def final_result(self) -> Result | None:
+        """A job that follows its data also has a result while it runs."""
+        return self.result() if self.state(StateFile.FINISHED).read() else None
+
+    def prune_exports(self, keep: int | None) -> None:
+        for folder in self.exports()[:-keep] if keep else ():
+            # Without this file it is no export, whenever the rest goes.
+            storage.remove(os.path.join(folder, "saved_model.pb"))
+            storage.remove(folder)
 
     def exports(self) -> list[str]:
         """The complete exports, oldest first."""
@@ -169,14 +180,17 @@ class RunDir:
             storage.rename(self.join(name), os.path.join(target, name))
         return target
 
+    def _damaged(self, file: StateFile) -> ConfigError:
+        return ConfigError(
+            f"{self.state(file).path} is damaged or missing. Restore it from a backup, or use "
+            "another --train_dir with Trainer.warm_start set to this one."
+        )
+
     def _check_unused(self) -> None:
         names = storage.listdir(self.path)
         state = storage.listdir(self.join("state"))
         if _SIGNS_OF_A_RUN & set(state):
-            raise ConfigError(
-                f"{self.state(StateFile.RUN).path} is damaged or missing. Restore it from a "
-                "backup, or use another --train_dir with Trainer.warm_start set to this one."
-            )
+            raise self._damaged(StateFile.RUN)
         # A run that was killed while it began leaves only the checkpoint of step 0.
         foreign = [name for name in names if _FOREIGN_CHECKPOINT.fullmatch(name)]
         if foreign and not (foreign == ["checkpoint"] and StateFile.BEGINNING.file_name in state):

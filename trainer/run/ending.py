@@ -24,6 +24,9 @@ class Ending:
         is_enough = goal["max_steps"] is None and (goal["epochs"] or 0) >= FIXED_EPOCHS
         return goal == self.goal or (self._is_open and is_enough)
 
+    def is_out_of_steps(self, step: int) -> bool:
+        return (most := self.goal["max_steps"]) is not None and step >= most
+
     def has(self, hooks: Iterable[str]) -> bool:
         """Whether all of these are still there, unchanged. Format 1 has their classes alone."""
         known = self._descriptions.values()

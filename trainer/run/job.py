@@ -3,33 +3,25 @@
 from collections.abc import Sequence
 
 from trainer.cluster.topology import Topology
-from trainer.pipeline.order import RowOrder
+from trainer.run.data import RunData
 from trainer.run.directory import RunRecord
 from trainer.run.layout import Layout
 from trainer.run.settings import Settings
-from trainer.sources.bound import BoundSource
 
 
 class Job:
-    """`source` is the training data that `record` describes. `towers` are this task's devices."""
+    """`towers` are this task's devices."""
 
     def __init__(
-        self,
-        topology: Topology,
-        settings: Settings,
-        towers: Sequence[str],
-        record: RunRecord,
-        source: BoundSource,
+        self, topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord
     ) -> None:
         self.topology = topology
         self.settings = settings
         self.towers = towers
         self.record = record
         self.schema = record.schema
-        self.source = source
-        self.rows = source.rows
-        self.order = RowOrder(self.rows, settings.seed, source.locality)
+        self.data = RunData(settings, record)
         self.layout = Layout(topology, settings, self.schema)
         self.inventory, self.assignment = self.layout.inventory, self.layout.assignment
         # Tasks can train together only when this is the same for all of them.
-        self.fingerprint = f"{self.layout.name}-{record.digest}-{int(source.is_weighted)}"
+        self.fingerprint = f"{self.layout.name}-{record.digest}"

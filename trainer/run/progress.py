@@ -19,7 +19,8 @@ class Progress:
 
     step: int = 0
     last_step: int = 0
-    is_open: bool = False  # the job will end when it stops improving
+    is_open: bool = False  # its last step is not known yet
+    part: str = ""  # in words, once there are several
     examples: int = 0
     loss: float | None = None
     examples_per_second: float = 0.0  # lately
@@ -28,6 +29,7 @@ class Progress:
     steps_redone: int = 0
     elapsed_secs: float = 0.0
     kept_secs: float = 0.0
+    idle_secs: float = 0.0  # waiting for data, which does not count as elapsed
     steady_examples: int = 0
     steady_secs: float = 0.0
     # The master's time in the steady state, by what it was waiting for.
@@ -50,7 +52,8 @@ class Progress:
         return min(self.kept_secs / self.elapsed_secs, 1.0) if self.elapsed_secs else 0.0
 
     def details(self) -> str:
-        parts = [] if self.loss is None else [f"loss {self.loss:.4f}"]
+        parts = [self.part] if self.part else []
+        parts += [] if self.loss is None else [f"loss {self.loss:.4f}"]
         if self.steps_per_second:
             parts.append(f"{self.examples_per_second:,.0f} examples/s")
             left = round((self.last_step - self.step) / self.steps_per_second)
@@ -65,17 +68,22 @@ class Progress:
 
 
 class Stall(NamedTuple):
-    """A task's restarts since the job last got further, and how far it had then got."""
+    """A task's restarts since the job last got further or waited for data, and where it was."""
 
     restarts: int = 0
     step: int = 0
     saved_step: int = 0
+    idle_secs: float = 0.0
 
     def after_restart(self, run_dir: RunDir) -> "Stall":
-        step = max(self.step, (Progress.read(run_dir) or Progress()).step)
-        saved_step = max(self.saved_step, run_dir.saved_step())
-        is_stuck = (step, saved_step) == (self.step, self.saved_step)
-        return Stall(self.restarts * is_stuck + 1, step, saved_step)
+        progress = Progress.read(run_dir) or Progress()
+        now = Stall(
+            1,
+            max(self.step, progress.step),
+            max(self.saved_step, run_dir.saved_step()),
+            max(self.idle_secs, progress.idle_secs),
+        )
+        return now._replace(restarts=self.restarts + 1) if now[1:] == self[1:] else now
 
 
 class Display:

@@ -27,6 +27,9 @@ class Settings:
     optimizers: Mapping[re.Pattern[str], Optimizer]
     batch_size: int
     goal: Goal
+    part_epochs: int  # for a part that is not the only one
+    follow_secs: float | None
+    evaluate_parts: bool
     seed: int
     mode: str
     loop: str
@@ -49,6 +52,7 @@ class Settings:
     transfer_dtype: tf.DType | None
     synthetic_input: bool
     export: bool
+    keep_exports: int | None
     startup_timeout_secs: float
     peer_timeout_secs: float
 
@@ -56,7 +60,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         enders = [*self.hooks, *self.session_hooks, *filter(None, [self.plateau])]
-        ending = Ending(dataclasses.asdict(self.goal), enders)
+        follows = {"follows": True} if self.follow_secs else {}
+        ending = Ending(dataclasses.asdict(self.goal) | follows, enders)
         object.__setattr__(self, "ending", ending)
 
     def hooks_with(self, method: str) -> list[Hook]:

@@ -1,7 +1,7 @@
 """Checked access to any source, a user's own included."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,7 @@ from trainer.errors import DataError, TrainerError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Source, SourceLike
 from trainer.sources.cached import converted
-from trainer.sources.files import File
 from trainer.sources.from_files import FileSource
-from trainer.sources.identity import KnownFile, identify, same_files
 
 _TYPICAL_LENGTH = 200
 
@@ -49,30 +47,6 @@ def describe(source: SourceLike) -> Schema:
     arrays = {name: np.asarray(values) for name, values in labels.items()}
     found = {n: Feature(dtype=_dtype_name(a), shape=a.shape[1:]) for n, a in arrays.items()}
     return Schema.of(described, {name: Label(feature=each) for name, each in found.items()})
-
-
-def files_of(source: SourceLike) -> list[File] | None:
-    """None for a source that does not read files, or does not tell."""
-    return source._find() if isinstance(source, FileSource) else None
-
-
-def over(source: SourceLike, files: list[File] | None, schema: Schema | None) -> SourceLike:
-    """The training source, held to these files of its own, for a run with any such schema."""
-    if not (files and isinstance(source, FileSource)):
-        return source
-    if schema:
-        source._check_continues(schema)
-    return source._over(files)
-
-
-def in_recorded_order(source: SourceLike, known: Sequence[KnownFile] | None) -> SourceLike:
-    """Rows are held out by position, so a split of the training files must keep their order."""
-    if not (known and isinstance(source, FileSource) and source._is_split):
-        return source
-    found, digests = source._find(), {file.digest for file in known}
-    if digests.isdisjoint(file.digest for file in identify(found, known)):
-        return source
-    return over(source, same_files(found, known)[0], None)
 
 
 class BoundSource:

@@ -32,10 +32,10 @@ class CachedSource(FileSource):
     """A subclass says which columns its files have, and decodes them."""
 
     def __init__(
-        self, files: Paths, label: str | Sequence[str] | None, weight: str | None = None
+        self, files: Paths, parts: str | None, label: str | Sequence[str] | None, weight: str | None
     ) -> None:
+        super().__init__(files, parts)
         self._name = type(self).__name__
-        self._patterns = data_files.patterns(f"{self._name}.files", files)
         listed = label if isinstance(label, list | tuple) else [label] * (label is not None)
         if not all(isinstance(name, str) for name in listed):
             raise ConfigError(
@@ -124,7 +124,7 @@ class CachedSource(FileSource):
         columns = {name: self._stored(found[name], label) for name, label in labels.items()}
         if self._weight:
             columns[self._weight] = found[self._weight]
-        self._cache = self._open(files, {**schema.features, **columns})
+        self._cache, self._class_ids = self._open(files, {**schema.features, **columns}), {}
         for name, label in labels.items():
             self._check_label(name, label, self._cache.notes["labels"][name])
         if skipped := self._cache.notes.get("skipped"):

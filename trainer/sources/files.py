@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import gzip
 import hashlib
@@ -35,15 +36,20 @@ BAD_PACKING = (
 class File:
     """A data file. `identity` changes whenever the file does.
 
-    `folders` has each NAME=VALUE folder between it and the path that the user gave.
+    `name` is its path below the one that the user gave, and `folders` has each NAME=VALUE in that.
     """
 
     path: str
     size: int
     identity: tuple[str | int, ...]
     folders: tuple[tuple[str, str], ...] = ()
+    name: str = ""
 
     @property
+    def modified(self) -> int:
+        return int(self.identity[2])
+
+    @functools.cached_property
     def stamp(self) -> str:
         return hashlib.blake2b(ascii(self.identity).encode(), digest_size=12).hexdigest()
 
@@ -83,29 +89,49 @@ def patterns(name: str, value: Paths) -> tuple[str, ...]:
     return tuple(os.fspath(v) for v in values)
 
 
-def find(paths: Sequence[str], suffixes: Sequence[str] = ()) -> list[File]:
+def find(
+    paths: Sequence[str], suffixes: Sequence[str] = (), *, required: bool = True
+) -> list[File]:
     """The files that `paths` name, each once, sorted by name within a folder or a glob.
 
     A folder gives every file below it except names that start with "." or "_". When some of
     those end in one of `suffixes`, compressed or not, it gives only these. Empty files are
-    left out.
+    left out. Unless they are `required`, files may come and go, and there may be none.
     """
     found: dict[tuple[str | int, ...], File] = {}
     for pattern in paths:
+        files = []
         try:
-            files = [_stat(path) for path in _expand(pattern, suffixes)]
+            for path in _expand(pattern, suffixes, required):
+                with contextlib.suppress(*[FileNotFoundError] * (not required)):
+                    files.append(_stat(path))
         except OSError as error:
             raise DataError(
                 f"Cannot read {error.filename or pattern}: {error.strerror or error}. Check the "
                 "path and its permissions."
             ) from None
-        if not any(file.size for file in files):
+        if required and not any(file.size for file in files):
             raise no_rows(files[0].path)
         found |= {f.identity: f for f in files if f.size and f.identity not in found}
     roots = [_parts(os.path.expanduser(pattern)) for pattern in paths]
     levels = zip(*roots, *(_parts(file.path)[:-1] for file in found.values()), strict=False)
     top = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return [dataclasses.replace(f, folders=named_folders(f.path, top)) for f in found.values()]
+    return [
+        dataclasses.replace(
+            f, folders=named_folders(f.path, top), name="/".join(_parts(f.path)[top:])
+        )
+        for f in found.values()
+    ]
+
+
+def natural(name: str) -> list[str | int]:
+    """A key that sorts day-9 before day-10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(path) if storage.is_local(path) else path.rstrip("/")
 
 
 def named_folders(path: str, depth: int = 0) -> tuple[tuple[str, str], ...]:
@@ -123,21 +149,21 @@ def no_rows(path: str) -> NoRows:
 
 
 def _parts(path: str) -> list[str]:
-    return (os.path.abspath(path) if storage.is_local(path) else path.rstrip("/")).split("/")
+    return absolute(path).split("/")
 
 
-def _expand(pattern: str, suffixes: Sequence[str]) -> list[str]:
+def _expand(pattern: str, suffixes: Sequence[str], required: bool) -> list[str]:
     storage.check_scheme(pattern)
     pattern = os.path.expanduser(pattern)
     # A name that exists is literal, whatever brackets or commas it holds.
     matches = [pattern] if storage.exists(pattern) else _glob(pattern)
     parts = [part.strip() for part in pattern.split(",") if part.strip()]
     if not matches and "," in pattern and parts:
-        return [path for part in parts for path in _expand(part, suffixes)]
+        return [path for part in parts for path in _expand(part, suffixes, required)]
     paths = []
     for match in matches:
         paths += _preferred(list(_walk(match)), suffixes) if storage.is_folder(match) else [match]
-    if not paths:
+    if required and not paths:
         folder, name = os.path.split(pattern)
         nearest = "" if matches else suggestion(name, storage.listdir(folder or "."))
         raise DataError(

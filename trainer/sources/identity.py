@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trainer.base import storage
 from trainer.errors import DataError
 from trainer.sources.cache import entries
-from trainer.sources.files import File
+from trainer.sources.files import File, absolute
 
 _READERS = 4
 REMEDY = (
@@ -31,42 +31,44 @@ class KnownFile:
     stamp: str
 
 
-def identify(files: Sequence[File], known: Iterable[KnownFile]) -> list[KnownFile]:
-    digests = {file.stamp: file.digest.partition("/")[0] for file in known}
-
+def identify(
+    files: Sequence[File],
+) -> list[KnownFile]:
     def identified(file: File) -> KnownFile:
-        path = os.path.abspath(file.path) if storage.is_local(file.path) else file.path
-        parts = [digests.get(file.stamp) or _digest(file), *map("=".join, file.folders)]
-        return KnownFile(path, "/".join(parts), file.stamp)
+        parts = [_digest(file), *map("=".join, file.folders)]
+        return KnownFile(absolute(file.path), "/".join(parts), file.stamp)
 
     with ThreadPoolExecutor(_READERS, "digest") as pool:
         return list(pool.map(identified, files))
 
 
-def same_files(
-    found: list[File] | None, known: Sequence[KnownFile] | None
-) -> tuple[list[File] | None, list[KnownFile] | None]:
-    """The files found and what they hold, in the order of any that are `known`, by contents."""
-    if found is None:
-        return None, None
-    present = identify(found, known or ())
-    if known is None:
-        return found, present
-    places = {file.digest: index for index, file in enumerate(present)}
-    digests = {file.digest for file in known}
-    new = [file for file in present if file.digest not in digests]
+def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
+    """The file among those `found` that holds each one's contents, wherever it has moved."""
+    stamps = {file.stamp: file for file in found}
+    places = {file.digest: stamps[file.stamp] for file in known if file.stamp in stamps}
+    paths = {file.path for file in known if file.digest not in places}
+    names = set(map(os.path.basename, paths))
+    here = [file for file in found if paths and absolute(file.path) in paths]
+    alike = [file for file in found if names and os.path.basename(file.path) in names]
+    for likely in (here, alike, found):
+        if any(file.digest not in places for file in known):
+            places = {k.digest: f for k, f in zip(identify(likely), likely, strict=True)} | places
     for lost in (file for file in known if file.digest not in places):
-        # A folder may have been moved too.
-        alike = [f.path for f in new if os.path.basename(f.path) == os.path.basename(lost.path)]
-        path = lost.path if lost.path in alike or not alike else alike[0]
-        raise DataError(
-            f"{path} {'has changed' if alike else 'has left the training data'} since the run "
-            f"began, so its place in the rows is lost. {REMEDY}"
-        )
-    if new:
-        raise DataError(f"{new[0].path} was not among the files that the run began with. {REMEDY}")
-    order = [places[file.digest] for file in known]
-    return [found[index] for index in order], [present[index] for index in order]
+        paths = {absolute(file.path) for file in alike if file not in places.values()}
+        name = os.path.basename(lost.path)
+        # Its folder may have been moved too.
+        moved = [path for path in paths if os.path.basename(path) == name]
+        if lost.path in paths or len(moved) == 1:
+            raise changed(lost.path if lost.path in paths else moved[0])
+        raise DataError(f"{lost.path} has left the training data, which still needs it. {REMEDY}")
+    return [places[file.digest] for file in known]
+
+
+def changed(path: str) -> DataError:
+    return DataError(
+        f"{path} has changed since the run took it, and new rows need a file with a new name. "
+        + REMEDY
+    )
 
 
 def _digest(file: File) -> str:

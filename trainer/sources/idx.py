@@ -26,6 +26,7 @@ class IdxSource(CachedSource):
     """The feature `pixels`, and its labels.
 
     Give a `folder` that has MNIST's file names and the `split`, or else `images` and `labels`.
+    Several files of images are paired with those of labels in the order of their names.
     """
 
     def __init__(
@@ -35,39 +36,49 @@ class IdxSource(CachedSource):
         *,
         images: str | os.PathLike[str] | None = None,
         labels: str | os.PathLike[str] | None = None,
+        parts: str | None = None,
     ) -> None:
         if (folder is None) == (images is None):
             raise ConfigError("IdxSource needs a folder, or else images and labels. Give one.")
         self._split = checks.choice("IdxSource.split", split, list(_PREFIXES))
         self._folder = None if folder is None else checks.path("IdxSource.folder", folder)
         given = [path for path in (self._folder, images, labels) if path is not None]
-        super().__init__(given, "label" if self._folder or labels else None)
+        super().__init__(given, parts, "label" if self._folder or labels else None, None)
+        self._files_a_unit = 1 + len(self._labels)
 
-    def _find(self) -> list[File]:
+    def _find(self, *, required: bool = True) -> list[File]:
         if self._folder is None:
-            files = super()._find()
-            if len(files) != len(self._patterns):
-                raise DataError("IdxSource takes one file of images and one of labels. Name each.")
-            return files
-        storage.check_scheme(self._folder)
-        names = storage.listdir(self._folder)
-        paths = []
-        for kind in ("images", "labels"):
-            marks = [f"{prefix}-{kind}" for prefix in _PREFIXES[self._split]]
-            found = [name for name in names if any(mark in name.lower() for mark in marks)]
-            found = [name for name in found if not name.startswith(".")]
-            if not found:
-                raise DataError(
-                    f"{self._folder} has no file named like {marks[0]}-idx*-ubyte. Give the folder "
-                    "that holds the four IDX files; Debian's dataset-fashion-mnist puts them in "
-                    "/usr/share/datasets/fashion-mnist."
-                )
-            paths.append(os.path.join(self._folder, found[0]))
-        return data_files.find(paths)
+            kinds = [data_files.find([pattern], required=required) for pattern in self._patterns]
+        else:
+            kinds = [self._in_folder(self._folder, k, required) for k in ("images", "labels")]
+        if len(set(map(len, kinds))) > 1:
+            if required:
+                raise DataError("IdxSource needs a file of labels for each of images. Name both.")
+            return []
+        ordered = (sorted(files, key=lambda f: data_files.natural(f.name)) for files in kinds)
+        return [file for unit in zip(*ordered, strict=True) for file in unit]
+
+    def _in_folder(self, folder: str, kind: str, required: bool) -> list[File]:
+        """With `parts`, every such file below the folder."""
+        storage.check_scheme(folder)
+        marks = [f"{prefix}-{kind}" for prefix in _PREFIXES[self._split]]
+        found = [
+            file
+            for file in data_files.find([folder], required=False)
+            if any(mark in os.path.basename(file.name).lower() for mark in marks)
+        ]
+        found = found if self._parts else [file for file in found if "/" not in file.name][:1]
+        if required and not found:
+            raise DataError(
+                f"{folder} has no file named like {marks[0]}-idx*-ubyte. Give the folder that "
+                "holds the four IDX files; Debian's dataset-fashion-mnist puts them in "
+                "/usr/share/datasets/fashion-mnist."
+            )
+        return found
 
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         columns = {}
-        for name, file in zip(("pixels", "label"), files, strict=False):
+        for name, file in zip(("pixels", *self._labels.values()), files, strict=False):
             with _opened(file) as (_, dtype, shape):
                 wide = "float32" if dtype.kind == "f" else "int64" if name == "label" else None
                 columns[name] = Feature(dtype=wide or dtype.name, shape=shape[1:])
@@ -76,6 +87,10 @@ class IdxSource(CachedSource):
     def _decode(
         self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
     ) -> Iterator[Chunk]:
+        for unit in self._units(files):
+            yield from self._decode_unit(unit, columns)
+
+    def _decode_unit(self, files: list[File], columns: Mapping[str, Feature]) -> Iterator[Chunk]:
         found = self._infer(files)
         for name, feature in columns.items():
             if name not in found or found[name].shape != feature.shape:

@@ -27,8 +27,9 @@ class NpzSource(CachedSource):
         label: str | Sequence[str] | None = "label",
         weight: str | None = None,
         features: Sequence[str] | Mapping[str, str] | None = None,
+        parts: str | None = None,
     ) -> None:
-        super().__init__(files, label, weight)
+        super().__init__(files, parts, label, weight)
         arrays: Any = features
         if isinstance(features, list | tuple):
             arrays = dict(zip(map(str, features), features, strict=True))

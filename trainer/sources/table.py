@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.base import checks
 from trainer.base.hashing import scramble
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError
 from trainer.schema import Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
@@ -52,13 +52,14 @@ class TableSource(FileSource):
         encoding: str | None = None,
         decimal: str | None = None,
         date_format: str | None = None,
+        parts: str | None = None,
     ) -> None:
-        self._patterns = data_files.patterns("TableSource.files", files)
-        self._part = split and checks.choice("TableSource.split", split, ("train", "eval"))
+        super().__init__(files, parts)
+        self._split = split and checks.choice("TableSource.split", split, ("train", "eval"))
         if eval_files is not None:
             held_out = data_files.patterns("TableSource.eval_files", eval_files)
-            self._patterns, self._part = held_out if split == "eval" else self._patterns, None
-        self._is_split = bool(self._part)
+            self._patterns, self._split = held_out if split == "eval" else self._patterns, None
+        self._is_split = bool(self._split)
         self._names_label = label is not None
         label = list(label) if isinstance(label, list | tuple) else -1 if label is None else label
         if not all(map(_is_column, label if isinstance(label, list) else [label])):
@@ -122,14 +123,14 @@ class TableSource(FileSource):
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         self._cache = cached = open_row_cache(
-            ["TableSource", 2, identities, self._part, weight, schema.to_json()],
+            ["TableSource", 2, identities, self._split, weight, schema.to_json()],
             decoding.stored_columns(schema),
             lambda notes: decoding.decode(files, schema, weight is not None, self._is_used, notes),
         )
         pyarrow.default_memory_pool().release_unused()
         if not len(cached):
-            raise DataError(
-                f"{files[0].path} has too few labelled rows{' to hold out' * bool(self._part)}. "
+            raise data_files.NoRows(
+                f"{files[0].path} has too few labelled rows{' to hold out' * bool(self._split)}. "
                 "Give more rows, or separate evaluation data."
             )
         for path, omissions in cached.notes["files"].items():
@@ -139,10 +140,10 @@ class TableSource(FileSource):
 
     def _is_used(self, first: int, count: int) -> np.ndarray:
         """One row of each five in a row is held out, so a sorted file is split evenly."""
-        if self._part is None:
+        if self._split is None:
             return np.ones(count, bool)
         group, place = np.divmod(np.arange(first, first + count, dtype=np.uint64), _HELD_OUT)
-        return np.asarray((scramble(group, 1) % _HELD_OUT == place) == (self._part == "eval"))
+        return np.asarray((scramble(group, 1) % _HELD_OUT == place) == (self._split == "eval"))
 
 
 def _is_column(key: object) -> bool:

@@ -36,8 +36,9 @@ class TFRecordSource(CachedSource):
         weight: str | None = None,
         features: Sequence[str] | Mapping[str, Feature | None] | None = None,
         max_corrupt_records: int = 0,
+        parts: str | None = None,
     ) -> None:
-        super().__init__(files, label, weight)
+        super().__init__(files, parts, label, weight)
         self._declared = None if features is None else _declarations(features)
         self._max_corrupt = checks.whole(
             f"{self._name}.max_corrupt_records", max_corrupt_records, minimum=0

@@ -26,8 +26,15 @@ _FRAMES = {
 class YouTube8MSource(TFRecordSource):
     """Reads either level, whichever the files hold. The label is a 0/1 vector of `classes`."""
 
-    def __init__(self, files: Paths, *, classes: int = 3862, max_corrupt_records: int = 0) -> None:
-        super().__init__(files, label=_LABEL, max_corrupt_records=max_corrupt_records)
+    def __init__(
+        self,
+        files: Paths,
+        *,
+        classes: int = 3862,
+        max_corrupt_records: int = 0,
+        parts: str | None = None,
+    ) -> None:
+        super().__init__(files, label=_LABEL, max_corrupt_records=max_corrupt_records, parts=parts)
         self._classes = checks.whole("YouTube8MSource.classes", classes)
 
     def read(self, indices: np.ndarray) -> Rows:

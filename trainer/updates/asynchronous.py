@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -11,7 +12,9 @@ from trainer.base.graphs import Node, Session
 from trainer.coordination.cancellable import Interrupted
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Stamp
+from trainer.pipeline.feeder import Replica
 from trainer.pipeline.plan import Position
+from trainer.run.job import Job
 from trainer.updates.base import Advance, Watch
 from trainer.updates.gradients import Contribution, clip
 from trainer.updates.ledger import outstanding
@@ -24,7 +27,12 @@ _GATE_POLL_SECS = 0.005
 
 class Asynchronous(Served):
     is_exact = False
-    _is_held = False
+
+    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
+        super().__init__(job, generation, replica)
+        self._is_held = self._refused = False
+        # Any thread may cut, and must read the ledger by the plan that it is in.
+        self._turning = threading.Lock()
 
     def open(self, session: Session, generation: Generation) -> None:
         self.ledger.open(session, generation.plan.origin.step, secs=0)
@@ -33,12 +41,14 @@ class Asynchronous(Served):
         return self.ledger.allow(session, secs)
 
     def join(self, session: Session, generation: Generation) -> None:
-        super().join(session, generation)
-        self._refused = False
         if any(state.generation != generation.id for state in self.ledger.states(session)):
             raise Interrupted("A ps holds other weights than this task expected.")
-        self._tickets = Tickets(session, self.ledger, self.plan, len(self.job.topology.workers))
-        self.feeder.assign(self.plan, self._tickets.take)
+        super().join(session, generation)
+
+    def take_up(self, session: Session, generation: Generation) -> None:
+        self.job.data.open(generation.part)
+        with self._turning:
+            super().take_up(session, generation)
 
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if self._refused:
@@ -63,14 +73,19 @@ class Asynchronous(Served):
 
     def cut(self, session: Session, *, last: bool) -> Position:
         assert self.snapshot
-        self.ledger.pause(session)
-        reached, skipped = outstanding([state.ring for state in self.ledger.states(session)])
+        with self._turning:
+            self.ledger.pause(session)
+            reached, skipped = outstanding([state.ring for state in self.ledger.states(session)])
+            position = self.plan.position(reached, skipped.tolist())
         session.run(self.snapshot.take)
         if not (last or self._is_held):
             self.ledger.resume(session)
-        position = self.plan.position(reached, skipped.tolist())
-        self.step = position.step
+        self.step = max(self.step, position.step)
         return position
+
+    def _ticket_supply(self, session: Session) -> Callable[[int], Sequence[int]]:
+        self._tickets = Tickets(session, self.ledger, self.plan, len(self.job.topology.workers))
+        return self._tickets.take
 
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         with tf.device(self.job.towers[0]):

@@ -55,6 +55,8 @@ class Updates:
     """
 
     queue_batches = 128
+    plan: Plan
+    step: int
 
     def __init__(
         self, job: Job, generation: Generation, devices: Sequence[str], replica: Replica
@@ -65,9 +67,8 @@ class Updates:
         topology, settings = job.topology, job.settings
         self.store = job.layout.store(devices, generation.slots_began)
         self.feeder = Feeder(
-            source=job.source,
+            source=job.data.open(generation.part).source,
             towers=job.towers,
-            order=job.order,
             batch_size=settings.batch_size,
             replica=replica,
             most_batches=self.queue_batches,
@@ -82,13 +83,13 @@ class Updates:
         # Kept for `expose`, whatever the model calls its own ops.
         v1.get_default_graph().unique_name(_LOSS)
 
-    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint]) -> None:
-        """Builds the ops for `restore`, if this task is one that restores."""
+    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], memory: int) -> None:
+        """Builds the ops for `restore`, if this task is one that restores. See `Restorer`."""
         self._checkpoint = open_checkpoint()
-        self._restorer = Restorer(self.store, self._checkpoint.tensors, self._permit)
+        self._restorer = Restorer(self.store, self._checkpoint.tensors, self._permit, memory)
 
     def restore(self, session: Session) -> None:
-        self._restorer.restore(session, self._checkpoint.prefix)
+        self._restorer.restore(session, self._checkpoint)
 
     def claim(self, session: Session) -> None:
         """On the master, first of all: from now on no earlier master can change the store."""
@@ -101,10 +102,13 @@ class Updates:
         """On the master: lets the published generation train."""
 
     def join(self, session: Session, generation: Generation) -> None:
-        self.plan: Plan = generation.plan
-        self.step = self.plan.origin.step
-        tickets = iter(range(self.plan.tickets))
-        self.feeder.assign(self.plan, lambda count: list(itertools.islice(tickets, count)))
+        self.take_up(session, generation)
+
+    def take_up(self, session: Session, generation: Generation) -> None:
+        """Turns to the generation's plan. Every batch of any earlier one has been trained."""
+        plan, rows = generation.plan, self.job.data.open(generation.part)
+        self.plan, self.step = plan, plan.origin.step
+        self.feeder.assign(plan, rows, self._ticket_supply(session))
 
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         """Takes up to `steps` steps, for which the queue holds batches. It may be asked for 0.
@@ -117,7 +121,7 @@ class Updates:
         """On the master: takes the snapshot, and returns the position that matches it."""
         assert self.snapshot
         session.run(self.snapshot.take)
-        return self.plan.position(self.step - self.plan.origin.step)
+        return self.plan.position_at(self.step)
 
     def allow(self, session: Session, secs: float) -> int | None:
         """On the master, from any thread: lets the others train for this much longer without it.
@@ -156,7 +160,11 @@ class Updates:
 
     def examples(self, step: int) -> int:
         """The rows trained by `step`, if batches were taken in their order."""
-        return self.plan.position(step - self.plan.origin.step).examples
+        return self.plan.position_at(step).examples
+
+    def _ticket_supply(self, session: Session) -> Callable[[int], Sequence[int]]:
+        tickets = iter(self.plan.tickets)
+        return lambda count: list(itertools.islice(tickets, count))
 
     def _permit(self, shard: int) -> Node:
         return tf.no_op()

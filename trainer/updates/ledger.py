@@ -87,7 +87,7 @@ class Ledger:
     def __init__(self, devices: Sequence[str], generation_id: int) -> None:
         self._devices = devices
         self._id = generation_id
-        self._number = v1.placeholder(tf.int64, [])
+        self._number, self._stop = v1.placeholder(tf.int64, []), v1.placeholder(tf.int64, [])
         self._shards, self._states, self._steps, self._exists = [], [], [], []
         self._secs = v1.placeholder(tf.float64, [])
         self._claim, self._disown, self._open = [], [], []
@@ -123,8 +123,9 @@ class Ledger:
         first = self._shards[0]
         # A worker of an older generation must not use up this one's tickets.
         count = self._number * tf.cast(tf.equal(first.generation, self._id), tf.int64)
+        count = tf.maximum(tf.minimum(count, self._stop - first.reserved), 0)
         with tf.control_dependencies([first.reserved.assign_add(count, read_value=False)]):
-            return [first.reserved - count]
+            return [first.reserved - count, count]
 
     def commit(
         self,
@@ -188,9 +189,10 @@ class Ledger:
     def is_open(self, session: Session) -> bool:
         return bool(session.run(self._is_open))
 
-    def reserve(self, session: Session, count: int) -> int:
-        """The first of `count` tickets that nobody else has been given."""
-        return int(session.run(self._reserve, {self._number: count})[0])
+    def reserve(self, session: Session, count: int, stop: int) -> range:
+        """Up to `count` tickets below `stop` that nobody else has been given."""
+        first, given = session.run(self._reserve, {self._number: count, self._stop: stop})
+        return range(first, first + given)
 
     def pause(self, session: Session) -> None:
         """Closes the gate, and waits briefly for batches that have reached only some ps tasks."""

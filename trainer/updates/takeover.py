@@ -29,6 +29,9 @@ def live_position(
     # A ps that the previous generation never opened has applied none of its tickets.
     rings = [s.ring if s.generation == previous.id else empty_ring() for s in states]
     reached, skipped = outstanding(rings)
+    # A cache may have shown an earlier plan of the generation than the one that it reached.
+    if not previous.plan.tickets.start <= reached <= previous.plan.tickets.stop:
+        return None
     return previous.plan.position(reached, skipped.tolist())
 
 

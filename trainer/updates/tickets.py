@@ -23,9 +23,9 @@ class Tickets:
     def __init__(self, session: Session, ledger: Ledger, plan: Plan, workers: int) -> None:
         self._session = session
         self._ledger = ledger
-        self._total = plan.tickets
+        self._plan = plan
         # A short job is still shared out, and all reservations together fit well in the ring.
-        self._most = max(min(plan.tickets // (8 * workers), RING // (16 * workers)), 1)
+        self._most = max(min(len(plan.tickets) // (8 * workers), RING // (16 * workers)), 1)
         self._lock = threading.Lock()
         self._held: set[int] = set()
         self._again: collections.deque[int] = collections.deque()
@@ -36,21 +36,23 @@ class Tickets:
 
     def settle(self, ticket: int, *, retry: bool) -> None:
         with self._lock:
-            if retry:
+            if retry and ticket in self._plan.tickets:
                 self._again.append(ticket)
             else:
                 self._held.discard(ticket)
 
     def take(self, count: int) -> list[int]:
-        count = min(count, self._most)
+        # Polling the rings would be wasted on a job that waits for data.
+        if self._exhausted and self._ledger.step(self._session) >= self._plan.last_step:
+            return []
+        count, stop = min(count, self._most), self._plan.tickets.stop
         with self._lock:
             tickets = [self._again.popleft() for _ in range(min(count, len(self._again)))]
         if not tickets and time.monotonic() - self._swept > _SWEEP_SECS:
             tickets = self._abandoned(count)
         if not tickets and not self._exhausted:
-            first = self._ledger.reserve(self._session, count)
-            tickets = list(range(first, min(first + count, self._total)))
-            self._exhausted = first + count >= self._total
+            reserved = self._ledger.reserve(self._session, count, stop)
+            tickets, self._exhausted = list(reserved), reserved.stop >= stop
         if not tickets and len(self._held) < 2:
             tickets = self._leftover()
         with self._lock:
@@ -63,7 +65,8 @@ class Tickets:
             held = set(self._held)
         rings = [state.ring for state in self._ledger.states(self._session)]
         due = np.min(rings, axis=0) + RING
-        due = np.sort(due[due < (self._total if self._exhausted else rings[0].max() + 1)])
+        stop = self._plan.tickets.stop
+        due = np.sort(due[due < (stop if self._exhausted else min(rings[0].max() + 1, stop))])
         return [ticket for ticket in due.tolist() if ticket not in held], rings[0]
 
     def _abandoned(self, count: int) -> list[int]:
@@ -76,6 +79,6 @@ class Tickets:
         return [ticket for ticket in pending if ticket < behind or ticket in stuck][:count]
 
     def _leftover(self) -> list[int]:
-        """At the end of the job, a ticket that its holder is unlikely to reach soon."""
+        """At the end of the plan, a ticket that its holder is unlikely to reach soon."""
         pending, _ = self._pending()
         return [int(self._random.choice(pending[len(pending) // 2 :]))] if pending else []

@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainer.base import links
 from trainer.base.graphs import Node, Session
 from trainer.checkpoints import bundle
-from trainer.checkpoints.catalog import SLOTS_BEGAN, Damaged, bookkeeping
+from trainer.checkpoints.catalog import SLOTS_BEGAN, Checkpoint, Damaged, bookkeeping
 from trainer.errors import TrainerError
 from trainer.pipeline.plan import Position
 from trainer.variables.group import Copy, Permit, Saved
@@ -26,7 +26,9 @@ def _anyone(shard: int) -> Node:
 class Restorer:
     """Fills a store from checkpoints. Optimizer slots that are not among `names` start afresh."""
 
-    def __init__(self, store: Store, names: Container[str] = (), permit: Permit = _anyone) -> None:
+    def __init__(
+        self, store: Store, names: Container[str] = (), permit: Permit = _anyone, memory: int = 0
+    ) -> None:
         prefix, zero = v1.placeholder(tf.string, []), v1.placeholder(tf.int64, [])
         self._saved = Saved(prefix, names, zero, permit)
         self._last = [permit(shard) for shard in range(len(store.home.devices))]
@@ -34,7 +36,8 @@ class Restorer:
             done = group.restore(self._saved, self._last)
             self._last[: len(done)] = done
 
-    def restore(self, session: Session, prefix: str) -> None:
+    def restore(self, session: Session, checkpoint: Checkpoint) -> None:
+        prefix = checkpoint.prefix
         feed = {self._saved.prefix: links.plain_prefix(prefix), self._saved.zero: 0}
         try:
             bundle.on_files(os.path.dirname(prefix), lambda: session.run(self._last, feed))

@@ -1,0 +1,129 @@
+"""Scores the weights in a store on every row of a source."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base.graphs import Session, scratch_variable
+from trainer.errors import ConfigError
+from trainer.metrics import Metric
+from trainer.model import Context
+from trainer.pipeline.batches import Batch, BatchInput, Stamp
+from trainer.run.settings import Settings
+from trainer.sources.bound import BoundSource
+from trainer.variables.store import Store, build_on
+
+_READ_BYTES = 8 << 20
+_READ_BATCHES = 64
+
+
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    # The model's own, serialized, from the first batch.
+    summaries: Sequence[bytes] = ()
+
+
+class Scoring:
+    """Adds the model to the default graph, on `tower`, for sources that are `like` one.
+
+    Rows that are `resident` are read once, and stay in the session. After an error the queue may
+    hold batches that were never scored, so the session must be closed.
+    """
+
+    def __init__(
+        self, settings: Settings, like: BoundSource, store: Store, tower: str, *, resident: bool
+    ) -> None:
+        self._batch_size = -(-settings.batch_size // settings.accumulation_steps)
+        self._input = BatchInput(like, _READ_BATCHES)
+        self._resident = self._input.queue.resident() if resident else None
+        self._handles: tuple[Session, list[tuple[str, ...]]] = None, []
+        element = self._resident.element if self._resident else self._input.queue.dequeue()
+        batch = Batch.of(element, like.schema)
+        step = scratch_variable((), tf.int64, "evaluation/step")
+        self._step = tf.compat.v1.placeholder(tf.int64, [])
+        self._set_step = step.assign(self._step, read_value=False)
+        context = Context(
+            training=False,
+            step=step.read_value(),
+            schema=like.schema,
+            run_seed=settings.seed,
+            position=batch.stamp.position,
+        )
+        with tf.device(tower):
+            built, _ = build_on(store.pull(), settings.model, batch, context, summarize=True)
+            self._losses = built.losses
+            if built.penalty is not None and getattr(settings.model, "reports_penalty", False):
+                self._losses = tf.cast(self._losses, tf.float32) + built.penalty
+        self._metrics = {name: m for name, m in built.metrics.items() if name != "loss"}
+        self._summaries, self._weights = built.summaries, batch.weights
+
+    def score(
+        self, session: Session, source: BoundSource, step: int, check: Callable[[], None]
+    ) -> Scores:
+        """`check` is called between batches, and may raise to end the evaluation."""
+        session.run(self._set_step, {self._step: step})
+        whole = {name: m for name, m in self._metrics.items() if isinstance(m, Metric)}
+        averaged = {name: m for name, m in self._metrics.items() if name not in whole}
+        fetches = {"loss": self._losses, **averaged, **{n: m.tensors for n, m in whole.items()}}
+        gathered: dict[str, list[Sequence[np.ndarray]]] = {name: [] for name in whole}
+        sums, total_weight, summaries = dict.fromkeys(["loss", *averaged], 0.0), 0.0, []
+        for index, feed in enumerate(self._feeds(session, source)):
+            check()
+            rows = min(self._batch_size, source.rows - index * self._batch_size)
+            extras = [
+                [] if index else self._summaries,
+                [] if self._weights is None else self._weights,
+            ]
+            found, (made, weights) = session.run([fetches, extras], feed)
+            weights = np.ones(rows) if self._weights is None else weights.astype(np.float64)
+            summaries += made
+            total_weight += weights.sum()
+            for name, values in found.items():
+                if name in gathered:
+                    gathered[name].append(values)
+                elif len(values) != rows:
+                    raise ConfigError(
+                        f"The model's {name} has {len(values)} values for {rows} examples. "
+                        "Return one value for each example."
+                    )
+                else:
+                    # The losses have their weights already.
+                    weighted = values if name == "loss" else values * weights
+                    sums[name] += float(weighted.sum(dtype=np.float64))
+        scores = {
+            name: sums[name] / total_weight if total_weight else math.nan for name in averaged
+        }
+        for name, batches in gathered.items():
+            columns = [np.concatenate(column) for column in zip(*batches, strict=True)]
+            scores[name] = float(whole[name].function(*columns))
+        ordered = {name: float(scores[name]) for name in self._metrics}
+        return Scores(
+            {"loss": sums["loss"] / source.rows, **ordered, "examples": source.rows}, summaries
+        )
+
+    def _feeds(
+        self, session: Session, source: BoundSource
+    ) -> Iterator[dict[tf.Tensor, np.ndarray] | None]:
+        """What to feed for each batch in turn."""
+        if not self._resident:
+            return (None for _ in self._enqueue(session, source))
+        if self._handles[0] is not session:
+            held = [self._resident.hold(session) for _ in self._enqueue(session, source)]
+            self._handles = session, held
+        return map(self._resident.feed, self._handles[1])
+
+    def _enqueue(self, session: Session, source: BoundSource) -> Iterator[None]:
+        """Yields once for each batch, when that batch is in the queue."""
+        size = self._batch_size
+        batches = math.ceil(_READ_BYTES / (source.row_bytes * size))
+        stride = size * min(batches, _READ_BATCHES)
+        for start in range(0, source.rows, stride):
+            stop = min(start + stride, source.rows)
+            counts = {first: min(size, stop - first) for first in range(start, stop, size)}
+            stamps = [Stamp(0, 0, first, count, count) for first, count in counts.items()]
+            rows = source.read(np.arange(start, stop))
+            self._input.put(session, rows, stamps)
+            yield from (None for _ in stamps)

@@ -1,0 +1,39 @@
+"""The parts of a run's training data: a list that only grows."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer.result import metrics_from_json, metrics_to_json
+from trainer.sources.identity import KnownFile
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Part:
+    """Rows that are shuffled together. A position in it means nothing without these facts."""
+
+    number: int
+    name: str
+    rows: int
+    locality: Mapping[str, Any] | None
+    # In the order of their rows. None for a source without files, or a run that has yet to learn.
+    files: Sequence[KnownFile] | None
+    # A hook ended a job in it, so that one pass will do once another part follows.
+    was_stopped: bool = False
+    # From just before it was trained, at `scored_step`.
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    scored_step: int | None = None
+
+    @property
+    def identity(self) -> tuple[int | str, ...]:
+        return (self.number, *(file.digest for file in self.files or ()))
+
+    def to_json(self) -> dict[str, object]:
+        files = None if self.files is None else [vars(file) for file in self.files]
+        return {**vars(self), "files": files, "metrics": metrics_to_json(self.metrics)}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Part":
+        files = value["files"] and [KnownFile(**file) for file in value["files"]]
+        metrics = metrics_from_json(value.get("metrics", {}))
+        return cls(**{**value, "files": files, "metrics": metrics})
