@@ -12,6 +12,7 @@ from .model import Model as Model
 from .models.images import CNN as CNN
 from .models.images import MLP as MLP
 from .models.keras_adapter import KerasModel as KerasModel
+from .models.two_tower import TwoTower as TwoTower
 from .models.wide_and_deep import WideAndDeep as WideAndDeep
 from .models.youtube8m import FrameLevelModel as FrameLevelModel
 from .models.youtube8m import VideoLogistic as VideoLogistic

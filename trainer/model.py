@@ -7,10 +7,19 @@ from typing import Protocol, TypeAlias
 import tensorflow as tf
 
 from trainer.base.hashing import stable_seed
+from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.schema import Schema
 
 Labels: TypeAlias = tf.Tensor | dict[str, tf.Tensor] | None
+
+
+class _KeyedTables(Protocol):
+    def look_up(
+        self, name: str, keys: tf.Tensor, width: int, settings: Mapping[str, object]
+    ) -> tf.Tensor: ...
+
+    def rows(self, name: str) -> tuple[tf.Tensor, tf.Tensor]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,11 +34,39 @@ class Context:
     schema: Schema
     run_seed: int = 0
     position: tf.Tensor | int = 0
+    _keyed: _KeyedTables | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def seed(self, name: str) -> tf.Tensor:
         """A seed for `tf.random.stateless_*`: new for each batch, and the same after a restart."""
         fixed = tf.constant(stable_seed(self.run_seed, name), tf.int64)
         return tf.stack([fixed, tf.cast(self.position, tf.int64)])
+
+    def embedding(
+        self,
+        name: str,
+        keys: tf.Tensor,
+        width: int,
+        *,
+        stddev: float = 0.05,
+        min_count: int = 1,
+        max_idle_steps: int | None = None,
+    ) -> tf.Tensor:
+        """A vector for each integer or string in `keys`, from a table with no fixed size.
+
+        A key reads as zeros until it has been in `min_count` training rows, and is forgotten once
+        no step has trained or counted it for `max_idle_steps`.
+        """
+        settings = {"stddev": stddev, "min_count": min_count, "max_idle_steps": max_idle_steps}
+        return self._tables().look_up(name, keys, width, settings)
+
+    def embedding_rows(self, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+        """All of such a table's keys, as int64, and their vectors. It is not for training."""
+        return self._tables().rows(name)
+
+    def _tables(self) -> _KeyedTables:
+        if self._keyed is None:
+            raise ConfigError("Only a Context that the trainer gives to forward has tables.")
+        return self._keyed
 
 
 class ModelLike(Protocol):

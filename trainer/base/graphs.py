@@ -27,12 +27,13 @@ def on_host() -> contextlib.AbstractContextManager[None]:
 
 
 def scratch_variable(
-    shape: Sequence[int], dtype: tf.DType, name: str, *, trainable: bool = False
+    shape: Sequence[int | None], dtype: tf.DType, name: str, *, trainable: bool = False
 ) -> tf.Variable:
     """A variable in no collection, whose initializer nobody runs: it is assigned before use."""
     with tf.init_scope():
         return v1.Variable(
-            lambda: tf.zeros(shape, dtype),
+            lambda: tf.zeros([size or 0 for size in shape], dtype),
+            shape=shape,
             name=name,
             dtype=dtype,
             trainable=trainable,

@@ -15,6 +15,7 @@ from trainer.base import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import TensorInfo
+from trainer.checkpoints.keyed import describe_keyed, is_keyed
 from trainer.errors import ConfigError, TrainerError
 from trainer.pipeline.plan import Position
 
@@ -53,7 +54,7 @@ class Checkpoint:
     def check_fits(self, specs: Sequence[TensorInfo]) -> None:
         wanted = {spec.name: spec.describe() for spec in specs}
         saved = {
-            name: tensor.describe()
+            name: describe_keyed(tensor) if is_keyed(name, self.tensors) else tensor.describe()
             for name, tensor in self.tensors.items()
             if name in wanted or not self._is_state(name)
         }

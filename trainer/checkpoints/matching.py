@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import links, storage
 from trainer.base.graphs import ConfigProto
+from trainer.checkpoints import keyed
 from trainer.checkpoints.bundle import Reader, Slice, TensorInfo
 from trainer.errors import ConfigError, suggestion
 from trainer.warm_start import WarmStart
@@ -21,12 +22,14 @@ class Match:
     """`sources` has the checkpoint's tensor for each of the model's variables that it supplies.
 
     `rows` has, for a variable whose rows are to be rearranged, the checkpoint's row for each.
+    `keys` has their keys, for a keyed table that takes over the rows of a vocabulary.
     """
 
     def __init__(self, start: WarmStart, names: Sequence[str], config: ConfigProto) -> None:
         self.reader = reader = _open(start.checkpoint, config)
         self.sources: dict[str, TensorInfo] = {}
         self.rows: dict[str, np.ndarray] = {}
+        self.keys: dict[str, np.ndarray] = {}
         self._report: dict[str, str] = {}
         saved = {name.removesuffix(_OBJECT_SUFFIX): t for name, t in reader.tensors.items()}
         for key in start.name_map:
@@ -56,11 +59,19 @@ class Match:
                 f"{sorted(saved)}. Correct WarmStart.include, or give a WarmStart.name_map."
             )
 
-    def confirm(self, specs: Sequence[TensorInfo]) -> None:
+    def confirm(self, specs: Sequence[TensorInfo], keyed_names: Container[str]) -> None:
         """Checks the shapes, and logs what is loaded and what is fresh."""
         for spec in (spec for spec in specs if spec.name in self.sources):
             source, shape = self.sources[spec.name], spec.shape
-            if spec.name in self.rows:
+            has_keys = spec.name in self.keys or keyed.is_keyed(source.name, self.reader.tensors)
+            if has_keys != (spec.name in keyed_names):
+                raise ConfigError(
+                    f"Only one of {spec.name!r} and {source.name!r} in {self.reader.prefix} is a "
+                    "keyed table, so their rows cannot be matched. Add it to WarmStart.exclude."
+                )
+            if has_keys:
+                shape = (*source.shape[:1], *shape[1:])
+            elif spec.name in self.rows:
                 shape = (int(self.rows[spec.name].max()) + 1, *shape[1:])
             if source.shape != shape:
                 raise ConfigError(
@@ -69,6 +80,16 @@ class Match:
                 )
         lines = (self._report.get(spec.name, f"fresh   {spec.name}") for spec in specs)
         _log.info("Warm start from %s:\n  %s", self.reader.prefix, "\n  ".join(lines))
+
+    def count_keys(self, name: str) -> int:
+        return len(self.keys[name]) if name in self.keys else self.sources[name].shape[0]
+
+    def read_keys(self, name: str, rows: range) -> np.ndarray:
+        if name in self.keys:
+            return self.keys[name][rows.start : rows.stop]
+        return self.reader.read(
+            Slice(self.reader.tensors[self.sources[name].name + keyed.KEYS], rows)
+        )
 
     def read(self, part: Slice) -> np.ndarray:
         source = self.sources[part.tensor.name]

@@ -35,6 +35,8 @@ def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
         cluster = {}
         for member, address in topology.addresses.items():
             cluster.setdefault(member.type, {})[member.index] = address
+    if topology.task.type == "ps":
+        memory.use_system_allocator()
     with starts.counted(RunDir(train_dir), topology.task, os.environ):
         config = _load(text, [])
         return config.trainer(cluster, task, train_dir), config

@@ -43,6 +43,8 @@ def run() -> None:
         )
         if result and result.metrics:
             print(describe_metrics(result.metrics))
+        for name, counts in progress.tables.items():
+            print(f"table {name}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items()))
     print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
     for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
         name = beat.task + " (master)" * beat.is_master

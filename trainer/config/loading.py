@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import gin
 import tensorflow as tf
@@ -17,6 +17,8 @@ from trainer.config.text import ConfigText
 from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError, TrainerError
 from trainer.run.hook_checks import REFUSED
+from trainer.sources.base import SourceLike
+from trainer.sources.files import Paths
 from trainer.training import Trainer
 
 _NOT_CONFIGURABLE = {
@@ -37,9 +39,16 @@ _FROM_FLAGS = ["cluster", "task", "train_dir"]
 _TENSORFLOWS_HOOKS = ("LoggingTensorHook", "NanTensorHook", "ProfilerHook", "StopAtStepHook")
 
 
+def _source_if_given(source: Callable[..., SourceLike], files: Paths | None) -> SourceLike | None:
+    """Lets a config's macro for some files default to None."""
+    return None if files is None else source(files=files)
+
+
 # A program from before these were offered may have classes of its own by the same names.
 _YIELDING = {
     "RMSProp": trainer.RMSProp,
+    "TwoTower": trainer.TwoTower,
+    "source_if_given": _source_if_given,
     **{name: getattr(tf.compat.v1.train, name) for name in _TENSORFLOWS_HOOKS},
     **{kind.__name__: kind for kind in REFUSED},
 }

@@ -54,7 +54,7 @@ class Beat:
     state: TaskState = TaskState.STARTING
     step: int | None = None
     serving: bool = False
-    memory: int = 0  # its host's, in bytes
+    reservable: int = 0  # bytes of address space, for each table that grows
     awaits: str = ""  # what holds up the data of an idle master
     record: str = ""  # the digest of the run's record, once the master has checked or written it
     unsaved: bool = False  # the master would save what the ps tasks hold before it left

@@ -141,10 +141,10 @@ class TaskPresence:
             _log.info("Waiting for data.")
         self.heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
 
-    def least_memory(self) -> int:
-        """In bytes, of the hosts that hold this worker's variables."""
+    def least_reservable(self) -> int:
+        """In bytes, of the tasks that hold this worker's variables."""
         beats = filter(None, map(self.peers.beat, self.topology.ps))
-        return min((beat.memory for beat in beats), default=self.heartbeat.beat.memory)
+        return min((beat.reservable for beat in beats), default=self.heartbeat.beat.reservable)
 
     def absent(self, tasks: Sequence[TaskSpec]) -> dict[TaskSpec, str]:
         return {task: problem for task in tasks if (problem := self.peers.problem(task))}
@@ -242,7 +242,7 @@ class TaskPresence:
             train_dir=run_dir.path,
             patience=self.settings.peer_timeout_secs,
             has_lock=locked,
-            memory=memory.of_host(),
+            reservable=memory.reservable(),
             restarts=restarts,
             stall=stall,
         )

@@ -23,13 +23,15 @@ class Feature:
     `dtype` is a NumPy name, or "string". A `shape` that starts with None is a variable-length
     sequence: it comes padded with zeros, beside an int32 feature named `<name>_length`.
     A feature with a `cardinality` holds ids from 0 up to, and not including, that number.
-    One that `is_optional` is 0 or "" in a record that lacks it.
+    One that `is_optional` is 0 or "" in a record that lacks it. One that `is_key` is for
+    `context.embedding`, and has the least int64 for a missing value and as padding.
     """
 
     dtype: str
     shape: tuple[int | None, ...] = ()
     cardinality: int | None = None
     is_optional: bool = dataclasses.field(default=False, repr=False)
+    is_key: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def is_sequence(self) -> bool:
@@ -73,6 +75,8 @@ class Column:
     vocabulary, and gives an id as a category does. It `is_text` if float32 would merge its values.
     `rare` is the share of the training data's values that are not in the vocabulary.
 
+    A category or a list that `is_key` has no vocabulary. The first part had `size` values of it.
+
     `format` is how cells are written: a date's pattern or a list's separator.
     """
 
@@ -88,13 +92,14 @@ class Column:
     size: int = 0
     is_whole: bool = False
     is_text: bool = False
+    is_key: bool = False
     rare: float = 0.0
 
     @property
     def ids_name(self) -> str | None:
         """The feature that its vocabulary gives, if it has one."""
         if self.type in ("category", "list"):
-            return self.name
+            return None if self.is_key else self.name
         return self.name + VALUE_SUFFIX if self.hash_buckets else None
 
     def raw_feature(self) -> Feature:
@@ -115,11 +120,13 @@ class Column:
             return {**found, self.ids_name: value} if self.ids_name else found
         if self.type in ("raw", "vector"):
             return {self.name: self.raw_feature()}
+        word = Feature(dtype="int32", cardinality=ids)
+        word = Feature(dtype="int64", is_key=True) if self.is_key else word
         if self.type == "category":
-            return {self.name: Feature(dtype="int32", cardinality=ids)}
+            return {self.name: word}
         if self.type == "list":
             return {
-                self.name: Feature(dtype="int32", shape=(None,), cardinality=ids),
+                self.name: dataclasses.replace(word, shape=(None,)),
                 self.name + LENGTH_SUFFIX: Feature(dtype="int32"),
             }
         if self.type == "id":

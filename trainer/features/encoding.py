@@ -24,6 +24,8 @@ RESPELLINGS = (
 # How Arrow and spreadsheets print a large whole number that they hold as a float.
 PRINTED_FLOAT = r"^-?[1-9](\.[0-9]+)?[eE]\+1[0-7]$"
 
+# A text's key is its fingerprint plus this, so it is also the key of "", and of no row.
+MISSING_KEY = -(2**63)
 NUMBER_KEY_OFFSET = 2**31 + 1
 PRIME = 2**31 - 1
 POWERS = np.array(

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, VALUE_SUFFIX, Column, Table
 from trainer.features.encoding import (
+    MISSING_KEY,
     NUMBER_KEY_OFFSET,
     PADDING,
     POWERS,
@@ -25,7 +26,7 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
     alike = collections.defaultdict(list)
     for column in table.inputs:
         own = column.name if column.type in ("list", "vector") else None
-        alike[column.type, column.is_text, bool(column.ids_name), own].append(column)
+        alike[column.type, column.is_text, column.is_key, bool(column.ids_name), own].append(column)
     features: dict[str, tf.Tensor] = {}
     for columns in alike.values():
         values = tf.stack([raw[column.name] for column in columns])
@@ -35,6 +36,10 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
             names = (column.name + suffix for column in columns)
             features.update(zip(names, tf.unstack(stacked, len(columns)), strict=True))
     return features
+
+
+def text_keys(words: tf.Tensor) -> tf.Tensor:
+    return _fingerprint_tensor(words) + MISSING_KEY
 
 
 def _encoded(
@@ -47,14 +52,19 @@ def _encoded(
         known = (values >= 0) & (values < limits) & ~_is_marked(values, missing)
         return {"": tf.cast(tf.where(known, values, tf.cast(limits, values.dtype)), tf.int32)}
     if kind == "category":
-        return {"": _ids(columns, _fingerprint_tensor(values))}
+        return {"": _word_ids(columns, values)}
     if kind == "list":
         present = tf.not_equal(values[0], "")
-        ids = _ids(columns, _fingerprint_tensor(tf.boolean_mask(values[0], present)[None]))
+        ids = _word_ids(columns, tf.boolean_mask(values[0], present)[None])
         lengths = tf.reduce_sum(tf.cast(present, tf.int32), axis=1)
-        padded = tf.RaggedTensor.from_row_lengths(ids[0], lengths).to_tensor()
+        filler = tf.constant(MISSING_KEY * columns[0].is_key, ids.dtype)
+        padded = tf.RaggedTensor.from_row_lengths(ids[0], lengths).to_tensor(filler)
         return {"": padded[None], LENGTH_SUFFIX: lengths[None]}
     return _number_tensors(columns, values, missing)
+
+
+def _word_ids(columns: Sequence[Column], words: tf.Tensor) -> tf.Tensor:
+    return text_keys(words) if columns[0].is_key else _ids(columns, _fingerprint_tensor(words))
 
 
 def _number_tensors(
@@ -115,7 +125,8 @@ def _fingerprint_tensor(words: tf.Tensor) -> tf.Tensor:
     weights = tf.gather(POWERS.T, places % POWERS.shape[1])
     terms = (tf.cast(data, tf.int64) + 1)[:, None] * weights
     hashes = tf.math.unsorted_segment_sum(terms, rows, tf.size(values)) % PRIME
-    return tf.reshape(hashes[:, 0] * PRIME + hashes[:, 1], tf.shape(words))
+    keys = tf.reshape(hashes[:, 0] * PRIME + hashes[:, 1], tf.shape(words))
+    return tf.ensure_shape(keys, words.shape)
 
 
 def _ids(columns: Sequence[Column], keys: tf.Tensor) -> tf.Tensor:

@@ -41,7 +41,7 @@ class CheckpointWriter:
 
     def write(self, session: Session, snapshot: Snapshot, position: Position) -> None:
         with bundle.draft(self._catalog.folder) as draft:
-            snapshot.write(session, draft, position)
+            snapshot.write(session, draft, position, self._catalog.config)
             self.check()
             self._catalog.publish(draft, position.step, self._keep, self._in_use())
 

@@ -3,26 +3,48 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypedDict
 
 import tensorflow as tf
 
+from trainer.base import checks
+from trainer.base.hashing import stable_seed
+from trainer.features.encoding import MISSING_KEY
+from trainer.model import Context
 from trainer.models import layers
 from trainer.schema import LENGTH_SUFFIX, Schema
 
 v1 = tf.compat.v1
 # Past this many columns, a variable and its ops for each would take minutes to build.
 _MOST_SEPARATE = 256
+_ODD = 0x2545F4914F6CDD1D
+
+
+class KeyRules(TypedDict):
+    min_count: int
+    max_idle_steps: int | None
+
+
+def key_rules(model: str, min_count: int, max_idle_steps: int | None) -> KeyRules:
+    return KeyRules(
+        min_count=checks.whole(f"{model}.min_count", min_count),
+        max_idle_steps=checks.optional_whole(f"{model}.max_idle_steps", max_idle_steps),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Ids:
-    """An id a row, a matrix of them, or lists with their `lengths`. Each is below `count`."""
+    """An id a row, a matrix of them, or lists with their `lengths`. Each is below `count`.
+
+    Ids that `are_keys` can be anything, and `count` is how many the first part had.
+    """
 
     slug: str
     values: tf.Tensor
     count: int
     lengths: tf.Tensor | None = None
+    are_keys: bool = False
 
 
 def inputs_of(schema: Schema) -> dict[str, str]:
@@ -38,40 +60,69 @@ def inputs_of(schema: Schema) -> dict[str, str]:
 
 
 class ColumnTables:
-    def __init__(self, features: Mapping[str, tf.Tensor], schema: Schema) -> None:
-        table = schema.table
+    def __init__(
+        self, features: Mapping[str, tf.Tensor], context: Context, keying: KeyRules
+    ) -> None:
+        schema, table = context.schema, context.schema.table
+        sizes = (
+            {column.name: column.size for column in table.inputs if column.is_key} if table else {}
+        )
         self.ids = {
-            name: Ids(slug, features[name], count, features.get(name + LENGTH_SUFFIX))
+            name: Ids(
+                slug, features[name], count, features.get(name + LENGTH_SUFFIX), name in sizes
+            )
             for name, slug in inputs_of(schema).items()
-            if (count := schema.features[name].cardinality)
+            if (count := sizes.get(name) or schema.features[name].cardinality)
         }
+        self._context, self._keying = context, keying
         self._shares = bool(table and table.revision > 1 and len(table.inputs) > _MOST_SEPARATE)
 
     def look_up(self, scope: str, ids: Sequence[Ids], width: int, deviation: float) -> tf.Tensor:
         """[rows, len(ids), width]. A list counts as the mean of its values."""
-        single = [each for each in ids if self._shares and each.values.shape.rank == 1]
+        shared = [each for each in ids if self._shares and each.values.shape.rank == 1]
+        single, keys = ([e for e in shared if e.are_keys == kind] for kind in (False, True))
         others = [each for each in ids if not (self._shares and each.values.shape.rank == 1)]
         first = v1.random_normal_initializer(0, deviation) if deviation else v1.zeros_initializer()
 
-        def table(slug: str, count: int) -> tf.Tensor:
-            return layers.get_variable(f"{scope}/{slug}", [count, width], initializer=first)
+        def vectors_of(each: Ids, values: tf.Tensor) -> tf.Tensor:
+            name = f"{scope}/{each.slug}"
+            if each.are_keys:
+                return self._context.embedding(
+                    name, values, width, stddev=deviation, **self._keying
+                )
+            return tf.gather(
+                layers.get_variable(name, [each.count, width], initializer=first), values
+            )
 
         parts = []
         if single:
             *offsets, count = itertools.accumulate((each.count for each in single), initial=0)
             rows = tf.stack([each.values for each in single], 1) + offsets
-            parts.append(tf.gather(table("all.columns", count), rows))
+            parts.append(vectors_of(Ids("all.columns", rows, count), rows))
+        if keys:
+            salts = tf.constant([stable_seed(0, each.slug) for each in keys], tf.int64)
+            rows = joint_keys([tf.stack([each.values for each in keys], 1), salts])
+            parts.append(vectors_of(Ids("all.keys", rows, 0, are_keys=True), rows))
         if others:
-            parts.append(tf.stack([_pooled(table(i.slug, i.count), i) for i in others], 1))
-        vectors, places = tf.concat(parts, 1), {id(e): i for i, e in enumerate(single + others)}
+            parts.append(tf.stack([_pooled(vectors_of, each) for each in others], 1))
+        vectors = tf.concat(parts, 1)
+        places = {id(each): index for index, each in enumerate(single + keys + others)}
         return tf.gather(vectors, [places[id(e)] for e in ids], axis=1) if parts[1:] else vectors
 
 
-def _pooled(table: tf.Tensor, ids: Ids) -> tf.Tensor:
+def joint_keys(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """A key for each combination, which is missing if any part is."""
+    joint, is_missing = tf.constant(0, tf.int64), tf.constant(False)
+    for part in (tf.cast(part, tf.int64) for part in parts):
+        joint, is_missing = joint * _ODD + part, is_missing | tf.equal(part, MISSING_KEY)
+    return tf.where(is_missing, tf.constant(MISSING_KEY, tf.int64), joint)
+
+
+def _pooled(vectors_of: Callable[[Ids, tf.Tensor], tf.Tensor], ids: Ids) -> tf.Tensor:
     if ids.values.shape.rank == 1:
-        return tf.gather(table, ids.values)
+        return vectors_of(ids, ids.values)
     if ids.lengths is None:
-        return tf.reduce_mean(tf.gather(table, ids.values), 1)
+        return tf.reduce_mean(vectors_of(ids, ids.values), 1)
     places = tf.where(tf.sequence_mask(ids.lengths, tf.shape(ids.values)[1]))
-    vectors = tf.gather(table, tf.gather_nd(ids.values, places))
+    vectors = vectors_of(ids, tf.gather_nd(ids.values, places))
     return tf.math.unsorted_segment_mean(vectors, places[:, 0], tf.size(ids.lengths))

@@ -13,9 +13,9 @@ from trainer.errors import ConfigError, suggestion
 from trainer.metrics import Metric
 from trainer.model import Context, Labels, Model
 from trainer.models import heads, layers
-from trainer.models.column_tables import ColumnTables, Ids, inputs_of
+from trainer.models.column_tables import ColumnTables, Ids, inputs_of, joint_keys, key_rules
 from trainer.models.priors import Priors
-from trainer.schema import BUCKET_SUFFIX, Schema
+from trainer.schema import BUCKET_SUFFIX
 
 _PRIME, _MULTIPLIER = 2**31 - 1, 742938285
 # The strengths of the priors, tuned on the tables of benchmarks/tables.py.
@@ -35,7 +35,7 @@ class WideAndDeep(Model):
 
     Each of `crosses` lists columns whose combination gets a linear weight of its own, in at most
     `cross_buckets` rows. With no `hidden` layers the model is linear. `l2` scales the priors
-    that keep it from memorising a table.
+    that keep it from memorising a table. `min_count` and `max_idle_steps` are for keyed columns.
     """
 
     def __init__(
@@ -47,6 +47,8 @@ class WideAndDeep(Model):
         cross_buckets: int = 100_000,
         dropout: float = 0.0,
         l2: float = 1.0,
+        min_count: int = 1,
+        max_idle_steps: int | None = None,
     ) -> None:
         self._hidden = checks.sizes("WideAndDeep.hidden", hidden)
         self._embedding_size = checks.whole("WideAndDeep.embedding_size", embedding_size)
@@ -57,11 +59,12 @@ class WideAndDeep(Model):
         self._cross_buckets = checks.whole("WideAndDeep.cross_buckets", cross_buckets)
         self._dropout = checks.number("WideAndDeep.dropout", dropout, below=1)
         self._l2 = checks.number("WideAndDeep.l2", l2)
+        self._keying = key_rules("WideAndDeep", min_count, max_idle_steps)
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         schema, table = context.schema, context.schema.table
         widths = heads.widths(schema, "WideAndDeep")
-        width, tables = sum(widths), ColumnTables(features, schema)
+        width, tables = sum(widths), ColumnTables(features, context, self._keying)
         # A run of the first revision has neither the priors' variables nor the pairs'.
         priors = Priors(table.rows, self._l2) if table and table.revision > 1 else None
         numbers = _numbers({n: features[n] for n in inputs_of(schema) if n not in tables.ids})
@@ -71,8 +74,8 @@ class WideAndDeep(Model):
         words = [v for n, v in tables.ids.items() if not (n.endswith(BUCKET_SUFFIX) or n in named)]
         names = [*words, *(ids for name, ids in tables.ids.items() if name in named)]
 
-        crosses = (self._cross(cross, features, schema) for cross in self._crosses)
-        wide = [*tables.ids.values(), *(Ids(f"cross/{i}", *c) for i, c in enumerate(crosses))]
+        crosses = (self._cross(f"cross/{i}", c, tables) for i, c in enumerate(self._crosses))
+        wide = [*tables.ids.values(), *crosses]
         terms = []
         if wide:
             weights = tables.look_up("wide", wide, width, 0)
@@ -136,14 +139,12 @@ class WideAndDeep(Model):
             values = layers.dropout(values, self._dropout, f"dense{index}", context)
         return values
 
-    def _cross(
-        self, names: Sequence[str], features: dict[str, tf.Tensor], schema: Schema
-    ) -> tuple[tf.Tensor, int]:
-        """Each row's combination, and how many rows the cross's table has."""
+    def _cross(self, slug: str, names: Sequence[str], tables: ColumnTables) -> Ids:
+        """Each row's combination."""
         usable = {
-            name.removesuffix(BUCKET_SUFFIX): (features[name], feature.cardinality)
-            for name, feature in schema.features.items()
-            if feature.cardinality and not feature.shape
+            name.removesuffix(BUCKET_SUFFIX): ids
+            for name, ids in tables.ids.items()
+            if ids.values.shape.rank == 1
         }
         for name in names:
             if name not in usable:
@@ -151,13 +152,16 @@ class WideAndDeep(Model):
                     f"WideAndDeep.crosses names {name!r}. Give columns that hold one value a row: "
                     f"{', '.join(usable)}." + suggestion(str(name), usable)
                 )
-        combinations = math.prod(usable[name][1] for name in names)
-        combined = tf.constant(0, tf.int64)
-        for ids, count in (usable[name] for name in names):
-            base = count if combinations <= self._cross_buckets else _MULTIPLIER
-            combined = (combined * base + tf.cast(ids, tf.int64)) % _PRIME
+        crossed = [usable[name] for name in names]
+        combinations = math.prod(ids.count for ids in crossed)
         rows = min(combinations, self._cross_buckets)
-        return tf.cast(combined % rows, tf.int32), rows
+        if any(ids.are_keys for ids in crossed):
+            return Ids(slug, joint_keys([ids.values for ids in crossed]), rows, are_keys=True)
+        combined = tf.constant(0, tf.int64)
+        for ids in crossed:
+            base = ids.count if combinations <= self._cross_buckets else _MULTIPLIER
+            combined = (combined * base + tf.cast(ids.values, tf.int64)) % _PRIME
+        return Ids(slug, tf.cast(combined % rows, tf.int32), rows)
 
 
 def _dense(

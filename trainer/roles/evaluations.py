@@ -64,7 +64,8 @@ class Evaluations:
         self._scorer: Scorer | None = None
         self.plateau = job.settings.plateau if course.is_single else None
         self.reserved: list[int] = []
-        large = sum(spec.bytes for spec in job.inventory.specs if spec.is_embedding) > SLICE_BYTES
+        tables = [spec for spec in job.inventory.specs if spec.is_embedding]
+        large = sum(spec.bytes for spec in tables) > SLICE_BYTES or any(s.keying for s in tables)
         # Large embeddings are scored where they are trained, so that no worker holds them.
         self.ps = job.topology.ps if large and job.settings.eval_data is not None else []
 

@@ -14,11 +14,12 @@ from trainer.coordination.heartbeat import TaskState, read_beats
 from trainer.errors import DataError
 from trainer.evaluation.scoring import Scoring
 from trainer.loop.accounts import Meter
+from trainer.loop.census import TableCensus
 from trainer.loop.saver import Backlog, CheckpointWriter, Saver
 from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
-from trainer.loop.steps import Observer, train
+from trainer.loop.steps import Every, Observer, train
 from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
@@ -67,9 +68,9 @@ class Leader:
         )
         with runtime.graph(settings.seed) as graph, contextlib.ExitStack() as stack:
             self._updates = updates = runtime.mode.build(job, self._generation)
-            updates.prepare_restore(lambda: checkpoint, self._presence.least_memory())
+            updates.prepare_restore(lambda: checkpoint, self._presence.least_reservable())
             ops, hooks = SummaryOps(updates), SessionHooks(updates)
-            self._scoring = None
+            self._counts, self._scoring = updates.store.census(), None
             if settings.evaluate_parts:
                 tower = job.towers[0]
                 self._scoring = Scoring(settings, source, updates.store, tower, resident=False)
@@ -170,7 +171,9 @@ class Leader:
         def is_last(step: int) -> bool:
             return self._generation.is_last_plan and step >= updates.plan.last_step
 
-        step = updates.step
+        step, progress = updates.step, office.accounts.progress
+        every = Every(step, settings.summary_steps, None)
+        self._census = TableCensus(self._counts, session, every, events, progress)
         try:
             # Until the escort begins, no other worker can train.
             self._score_part(again=False)
@@ -180,6 +183,7 @@ class Leader:
                     meter,
                     Summaries(updates, ops, session, events, office.accounts),
                     ModelSummaries(updates, events),
+                    self._census,
                     Timelines(settings.trace_steps, step, self._run_dir, task, events),
                     StepHooks(presence, updates, self._work.check, office.request_stop),
                     *hooks.start(session, step, office.request_stop),
@@ -263,6 +267,7 @@ class Leader:
         self._presence.heartbeat.announce(state=TaskState.SAVING)
         position = self._saver.save(last=last)
         self._saver.wait()
+        self._census.take(position.step)
         last_step = self._updates.plan.last_step
         self._office.accounts.resume(position.step, last_step, position.examples)
         return position

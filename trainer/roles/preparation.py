@@ -76,7 +76,8 @@ def new_course(
     job = Job(topology, settings, towers, RunRecord(schema=schema, seed=settings.seed))
     part = job.data.new_part(0, *arrival or (type(data).__name__, None, None))
     if warm:
-        warm.confirm(job.inventory.specs)
+        specs = job.inventory.specs
+        warm.confirm(specs, {spec.name for spec in specs if spec.keying})
     for doubt in data_doubts.doubts(job.data.open(part).source):
         _log.warning("%s", doubt)
     return Course(job, [part], intake), warm

@@ -132,7 +132,7 @@ class Worker:
                 generation.checkpoint_step,
             )
             updates.prepare_restore(
-                lambda: catalog.open(saved, verify=False), presence.least_memory()
+                lambda: catalog.open(saved, verify=False), presence.least_reservable()
             )
 
             def begin(session: Session) -> None:

@@ -34,6 +34,8 @@ class Progress:
     steady_secs: float = 0.0
     # The master's time in the steady state, by what it was waiting for.
     secs: dict[str, float] = dataclasses.field(default_factory=dict)
+    # For each keyed table: its rows, and how many have been added and forgotten.
+    tables: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     time: float = 0.0  # by the master's clock, so only a change in it means anything
     interrupted: bool = False  # the time from here to the next start counts as elapsed
 

@@ -1,6 +1,7 @@
 """Writes a checkpoint's model as a SavedModel, in the layout that TensorFlow Serving watches."""
 
 import contextlib
+import itertools
 import os
 import time
 import uuid
@@ -10,13 +11,15 @@ import tensorflow as tf
 
 from trainer.base import links, storage
 from trainer.base.graphs import ConfigProto, scratch_variable
-from trainer.checkpoints import bundle
+from trainer.checkpoints import bundle, keyed
 from trainer.checkpoints.catalog import Checkpoint
 from trainer.errors import ConfigError
 from trainer.model import Context, ModelLike
 from trainer.schema import Schema
+from trainer.serving.keyed import exported_table, index_entries
 from trainer.serving.signatures import build_signatures
 from trainer.variables.building import Request, unknown_variable
+from trainer.variables.keyed.access import KeyedTable
 
 v1 = tf.compat.v1
 
@@ -36,20 +39,26 @@ def export_model(
     """Exports a checkpoint that fits the model into a new folder in `root`, which it returns."""
     variables: dict[str, tf.Variable] = {}
 
-    def supply(request: Request) -> tf.Tensor | tf.Variable:
-        name = request.name
-        if name not in checkpoint.tensors:
-            raise unknown_variable(name)
+    def variable(name: str, saved: bundle.TensorInfo, trainable: bool) -> tf.Variable:
         if name not in variables:
-            saved = checkpoint.tensors[name]
             with tf.init_scope(), v1.get_default_graph().name_scope(None):
                 variables[name] = scratch_variable(
-                    saved.shape, saved.dtype, name, trainable=request.trainable
+                    saved.shape, saved.dtype, name, trainable=trainable
                 )
             # The model's own view of it is listed there.
             listed = v1.get_collection_ref(v1.GraphKeys.TRAINABLE_VARIABLES)
             listed[:] = [each for each in listed if each is not variables[name]]
-        return tf.convert_to_tensor(variables[name]) if request.trainable else variables[name]
+        return variables[name]
+
+    def supply(request: Request) -> tf.Tensor | tf.Variable | KeyedTable:
+        name = request.name
+        if name not in checkpoint.tensors:
+            raise unknown_variable(name)
+        value = variable(name, checkpoint.tensors[name], request.trainable)
+        if request.keying:
+            index = variable(name + keyed.INDEX, checkpoint.tensors[name + keyed.KEYS], False)
+            return exported_table(tf.convert_to_tensor(index), tf.convert_to_tensor(value))
+        return tf.convert_to_tensor(value) if request.trainable else value
 
     def write() -> str:
         variables.clear()
@@ -57,9 +66,9 @@ def export_model(
             step = tf.constant(checkpoint.position.step, tf.int64)
             context = Context(training=False, step=step, schema=schema, run_seed=seed)
             signatures = build_signatures(model, context, supply)
-            for variable in variables.values():
-                keys = [v1.GraphKeys.TRAINABLE_VARIABLES] * variable.trainable
-                v1.add_to_collections([v1.GraphKeys.GLOBAL_VARIABLES, *keys], variable)
+            for each in variables.values():
+                keys = [v1.GraphKeys.TRAINABLE_VARIABLES] * each.trainable
+                v1.add_to_collections([v1.GraphKeys.GLOBAL_VARIABLES, *keys], each)
             with _new_version(root) as (draft, version):
                 builder = v1.saved_model.Builder(
                     os.path.join(links.plain(root), os.path.basename(draft))
@@ -93,7 +102,9 @@ def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
     if not getattr(model, "signatures", None):
         return
 
-    def supply(request: Request) -> tf.Variable:
+    def supply(request: Request) -> tf.Variable | KeyedTable:
+        if request.keying:
+            return KeyedTable.stand_in(v1.placeholder(request.dtype, request.shape))
         return scratch_variable(request.shape, request.dtype, "unused")
 
     with tf.Graph().as_default():
@@ -115,9 +126,14 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
         self._config = config
 
     def save(self, session: None, prefix: str, **unused: object) -> None:
-        parts = [part for name in self._names for part in self._reader.tensors[name].slices()]
+        reader = self._reader
+        tables = [name for name in self._names if keyed.is_keyed(name, reader.tensors)]
+        copied = [name for name in self._names if name not in {t + keyed.INDEX for t in tables}]
+        parts = [part for name in copied for part in reader.tensors[name].slices()]
+        indexes = (entry for name in tables for entry in index_entries(reader, name))
         with bundle.draft(os.path.dirname(prefix)) as draft:
-            draft.write(((part, self._reader.read(part)) for part in parts), self._config)
+            values = ((part, reader.read(part)) for part in parts)
+            draft.write(itertools.chain(values, indexes), self._config)
             draft.merge(os.path.basename(prefix), self._config)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from trainer.base import checks
 from trainer.base.hashing import scramble
 from trainer.errors import ConfigError
+from trainer.features.encoding import MISSING_KEY
 from trainer.schema import Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
@@ -21,6 +22,7 @@ from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
 _TYPES = ("number", "raw", "category", "list", "vector", "date", "id", "ignore")
+_WORDS = ("category", "list")
 _HELD_OUT = 5
 
 
@@ -43,6 +45,8 @@ class TableSource(FileSource):
         eval_files: Paths | None = None,
         task: str | None = None,
         types: Mapping[str | int, str] | None = None,
+        features: Sequence[str | int] | None = None,
+        keys: bool = False,
         missing: Sequence[str] = (),
         max_vocabulary: int = 50_000,
         hash_buckets: int | None = None,
@@ -81,6 +85,8 @@ class TableSource(FileSource):
                 key: checks.choice(f"TableSource.types[{key!r}]", kind, _TYPES)
                 for key, kind in (types or {}).items()
             },
+            "features": None if features is None else _columns("TableSource.features", features),
+            "keys": checks.boolean("TableSource.keys", keys),
             "missing": [
                 str(mark).strip() for mark in checks.listed("TableSource.missing", missing)
             ],
@@ -91,6 +97,8 @@ class TableSource(FileSource):
 
     def read(self, indices: np.ndarray) -> Rows:
         columns = self._opened().read(indices)
+        # The cache has fingerprints, so that it pads with the missing key.
+        columns |= {name: columns[name] + MISSING_KEY for name in self._keyed}
         labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
         return as_rows(columns, labels, columns.pop(self._weight_key, None))
 
@@ -105,6 +113,12 @@ class TableSource(FileSource):
 
         if self._names_label and schema.table:
             inference.check_labels(self._choices["label"], schema.table)
+        words = [c for c in schema.table.inputs if c.type in _WORDS] if schema.table else []
+        if self._choices["keys"] and not all(column.is_key for column in words):
+            raise ConfigError(
+                "TableSource.keys is True, but the run began with vocabularies. Give it another "
+                "--train_dir, with Trainer.warm_start set to this run to keep its vectors."
+            )
 
     def _bind(self, schema: Schema) -> None:
         import pyarrow
@@ -121,6 +135,7 @@ class TableSource(FileSource):
         table = table if weight is None else inference.weighted_by(weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
+        self._keyed = [column.name for column in table.inputs if column.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         self._cache = cached = open_row_cache(
             ["TableSource", 2, identities, self._split, weight, schema.to_json()],
@@ -148,6 +163,12 @@ class TableSource(FileSource):
 
 def _is_column(key: object) -> bool:
     return isinstance(key, str | int) and not isinstance(key, bool)
+
+
+def _columns(setting: str, keys: Sequence[str | int]) -> list[str | int]:
+    if not all(map(_is_column, listed := checks.listed(setting, keys))):
+        raise ConfigError(f"{setting} is {keys!r}. Give a list of names or positions.")
+    return listed
 
 
 def _options(

@@ -83,10 +83,10 @@ class Updates:
         # Kept for `expose`, whatever the model calls its own ops.
         v1.get_default_graph().unique_name(_LOSS)
 
-    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], memory: int) -> None:
+    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], reservable: int) -> None:
         """Builds the ops for `restore`, if this task is one that restores. See `Restorer`."""
         self._checkpoint = open_checkpoint()
-        self._restorer = Restorer(self.store, self._checkpoint.tensors, self._permit, memory)
+        self._restorer = Restorer(self.store, self._checkpoint.tensors, self._permit, reservable)
 
     def restore(self, session: Session) -> None:
         self._restorer.restore(session, self._checkpoint)

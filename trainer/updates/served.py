@@ -60,9 +60,9 @@ class Served(Updates):
             while len(self._several) < _STEPS_A_CALL:
                 self._several.append(self._step(self._several[-1]))
 
-    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], memory: int) -> None:
+    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], reservable: int) -> None:
         if self.job.topology.is_master:
-            super().prepare_restore(open_checkpoint, memory)
+            super().prepare_restore(open_checkpoint, reservable)
 
     def restore(self, session: Session) -> None:
         self.ledger.disown(session)

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
@@ -19,7 +19,9 @@ from trainer.metrics import Metric
 from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
 from trainer.variables import summaries
+from trainer.variables.keyed.access import Access, KeyedTable
 from trainer.variables.readonly import ReadOnlyVariable
+from trainer.variables.specs import Keying
 from trainer.variables.uses import upstream
 
 v1 = tf.compat.v1
@@ -33,7 +35,7 @@ Initializer: TypeAlias = Callable[..., tf.Tensor] | tf.Tensor | np.ndarray | Non
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments of a `get_variable` call."""
+    """The arguments of a `get_variable` call or, with a `keying`, those for a keyed table."""
 
     name: str
     shape: tf.TensorShape
@@ -41,10 +43,11 @@ class Request:
     initializer: Initializer
     trainable: bool
     has_constraint: bool
+    keying: Keying | None = None
 
 
 Collected: TypeAlias = dict[str, list[Any]]
-Supply: TypeAlias = Callable[[Request], tf.Tensor | tf.Variable]
+Supply: TypeAlias = Callable[[Request], tf.Tensor | tf.Variable | KeyedTable]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +85,7 @@ def build_outputs(
     model: ModelLike, features: Mapping[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
     with _supplying(supply, context):
-        return _forward(model, features, context)
+        return _forward(model, features, context, supply)
 
 
 def build_model(
@@ -92,7 +95,7 @@ def build_model(
     first = len(graph.get_operations())
     with _supplying(supply, context) as collected:
         with summaries.recording(context.step) if summarize else contextlib.nullcontext():
-            outputs = _forward(model, batch.features, context)
+            outputs = _forward(model, batch.features, context, supply)
             losses = _per_example(model, "loss", model.loss(outputs, batch.labels))
             wants_metrics = not context.training and hasattr(model, "metrics")
             metrics = model.metrics(outputs, batch.labels) if wants_metrics else {}  # type: ignore[attr-defined]
@@ -218,9 +221,13 @@ def _request(name: str, arguments: Mapping[str, Any]) -> Request:
 
 
 def _forward(
-    model: ModelLike, features: Mapping[str, tf.Tensor], context: Context
+    model: ModelLike, features: Mapping[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
-    outputs = model.forward(dict(features), context)
+    def table(name: str, width: int | None, keying: Keying) -> KeyedTable:
+        shape = tf.TensorShape([None, width])
+        return cast(KeyedTable, supply(Request(name, shape, tf.float32, None, True, False, keying)))
+
+    outputs = model.forward(dict(features), Access(context, table).context)
     if not isinstance(outputs, Mapping):
         raise ConfigError(
             f"{type(model).__name__}.forward returned a {type(outputs).__name__}. Return a dict, "

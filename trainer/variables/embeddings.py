@@ -7,7 +7,6 @@ sharding, sparse updates and one call a ps, and no worker holds an embedding.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -27,13 +26,9 @@ from trainer.variables.group import (
     in_checkpoint,
     round_up,
 )
+from trainer.variables.routing import JoinedIds, Router
 from trainer.variables.specs import Optimization, VariableSpec
-from trainer.variables.uses import POOLS, uses_of
-
-
-class _Route(NamedTuple):
-    owners: tf.Tensor  # the shard of each key
-    rows: list[tf.Tensor]  # each shard's own numbers for its keys
+from trainer.variables.uses import uses_of
 
 
 class EmbeddingGroup(Group):
@@ -52,35 +47,23 @@ class EmbeddingGroup(Group):
         *offsets, self._shard_rows = itertools.accumulate(padded, initial=0)
         self._offsets = dict(zip(members, offsets, strict=True))
         self._key_dtype = tf.int32 if self._shard_rows * shards < 2**31 else tf.int64
-        self._routes: dict[object, _Route] = {}
+        self._router = Router(shards, lambda k: (k // self._shard_rows, k % self._shard_rows))
         self.row_shape = members[0].shape[1:]
         super().__init__(members, home, optimization, (self._shard_rows, *self.row_shape))
 
     def bind(self, pull: Pull) -> Binding:
         return _Lookups(self, pull)
 
-    def keys(
-        self, members: Sequence[VariableSpec], ids: Sequence[tf.Tensor]
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The keys of each member's ids, end to end, and how many came from each."""
-        dtype = ids[0].dtype if len({i.dtype for i in ids}) == 1 else tf.int64
-        flat = [tf.cast(i if i.shape.rank == 1 else tf.reshape(i, [-1]), dtype) for i in ids]
-        counts = tf.concat(tf.shape_n(flat), 0)
-        joined = tf.cast(tf.concat(flat, 0), tf.int64)
-        source = tf.searchsorted(tf.cumsum(counts), tf.range(tf.size(joined)), side="right")
-
-        def of_member(values: Sequence[int]) -> tf.Tensor:
-            if len(set(values)) == 1:
-                return tf.constant(values[0], tf.int64)
-            return tf.gather(tf.constant(values, tf.int64), source)
-
+    def keys(self, members: Sequence[VariableSpec], ids: JoinedIds) -> tf.Tensor:
+        """The keys of each member's ids."""
+        joined, of_member = ids.ids, ids.of_lookup
         # Unchecked, an id past the end of one member would silently read the next.
         outside = (joined < 0) | (joined >= of_member([member.shape[0] for member in members]))
         names = [f"{m.name}, whose ids run from 0 to {m.shape[0] - 1}" for m in members]
 
         def complain() -> tf.Operation:
             first = tf.argmax(outside)
-            culprit = tf.gather(tf.constant(names), source[first])
+            culprit = tf.gather(tf.constant(names), ids.source[first])
             words = ["Id", tf.as_string(joined[first]), "is outside table", culprit]
             return tf.Assert(False, [tf.strings.join(words, " ")])
 
@@ -89,22 +72,19 @@ class EmbeddingGroup(Group):
         if len(self.shards) > 1:
             run = of_member([self._run_rows[member] for member in members])
             keys += joined // run * (self._shard_rows - run)
-        return tf.cast(keys, self._key_dtype), counts
+        return tf.cast(keys, self._key_dtype)
 
     def gather(self, keys: tf.Tensor, pull: Pull) -> tf.Tensor:
         """The rows with these keys, fetched in one call to each shard."""
         parts = []
-        for shard, rows in enumerate(self._rows(keys)):
+        for shard, rows in enumerate(self._router.keys(keys)):
             with self.home.on(shard, pull.after):
                 parts.append(self.narrowed(self._live[shard][0].sparse_read(rows)))
-        if len(parts) > 1:
-            with on_host():
-                parts = [tf.dynamic_stitch(self._dealt(tf.range(tf.size(keys)), keys), parts)]
-        return self.widened(pull.arrived(parts[0]))
+        return self.widened(pull.arrived(self._router.collect(parts, keys)))
 
     def split(self, change: RowChange) -> list[RowChange]:  # type: ignore[override]
-        parts = zip(self._dealt(change.values, change.keys), self._rows(change.keys), strict=True)
-        return [RowChange(values, rows) for values, rows in parts]
+        values, keys = change.values, change.keys
+        return list(map(RowChange, self._router.deal(values, keys), self._router.keys(keys)))
 
     def apply(self, shard: int, change: RowChange, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
         return self._optimize(shard, change.values, change.keys, step)
@@ -150,25 +130,6 @@ class EmbeddingGroup(Group):
             for part in member.slices(run):
                 yield part, self._offsets[member] + part.rows.start - run.start
 
-    def _rows(self, keys: tf.Tensor) -> list[tf.Tensor]:
-        return self._route(keys).rows if len(self.shards) > 1 else [keys]
-
-    def _dealt(self, values: tf.Tensor, keys: tf.Tensor) -> list[tf.Tensor]:
-        """Each shard's part of `values`, which has an entry for each key."""
-        if len(self.shards) == 1:
-            return [values]
-        with on_host():
-            return list(tf.dynamic_partition(values, self._route(keys).owners, len(self.shards)))
-
-    def _route(self, keys: tf.Tensor) -> _Route:
-        # Remembered, so that an update reuses the tensors that its lookup has sent to the shards.
-        if keys.ref() not in self._routes:
-            with on_host():
-                owners = tf.cast(keys // self._shard_rows, tf.int32)
-                rows = tf.dynamic_partition(keys % self._shard_rows, owners, len(self.shards))
-            self._routes[keys.ref()] = _Route(owners, list(rows))
-        return self._routes[keys.ref()]
-
 
 class _Lookups(Binding):
     def __init__(self, group: EmbeddingGroup, pull: Pull) -> None:
@@ -192,15 +153,13 @@ class _Lookups(Binding):
         return list(self._members)
 
     def answer(self, lookups: Sequence[tf.Operation]) -> None:
-        group, ids = self._group, [op.inputs[1] for op in lookups]
+        group = self._group
         with on_host():
-            all_keys, counts = group.keys([self._members[op] for op in lookups], ids)
-            keys, places = tf.unique(all_keys)
+            ids = JoinedIds([op.inputs[1] for op in lookups])
+            keys, places = tf.unique(group.keys([self._members[op] for op in lookups], ids))
         with group.beside_model():
             rows = tf.identity(group.gather(keys, self._pull))
-            parts = tf.split(tf.gather(rows, places), counts, num=len(ids))
-            for op, part in zip(lookups, parts, strict=True):
-                _give_rows(op, part, group.row_shape)
+            ids.answer(lookups, tf.ensure_shape(tf.gather(rows, places), [None, *group.row_shape]))
         self._fetched.append(RowChange(rows, keys))
 
     def finish(self) -> None:
@@ -208,9 +167,8 @@ class _Lookups(Binding):
         for member, stand_in in self._stand_ins.items():
             if uses_of(stand_in).others:
                 with on_host():
-                    keys, _ = self._group.keys(
-                        [member], [tf.range(member.shape[0], dtype=tf.int64)]
-                    )
+                    every = JoinedIds([tf.range(member.shape[0], dtype=tf.int64)])
+                    keys = self._group.keys([member], every)
                     tf_private.redirect(stand_in, self._group.gather(keys, self._pull))
 
     def sources(self) -> list[tf.Tensor]:
@@ -224,16 +182,3 @@ class _Lookups(Binding):
             if gradient is not None
         ]
         return combine(changes) if changes else None
-
-
-def _give_rows(lookup: tf.Operation, rows: tf.Tensor, row_shape: tuple[int, ...]) -> None:
-    """Puts `rows`, one for each id that the op looks up, in the place of that lookup."""
-    ids = lookup.inputs[1]
-    if lookup.type in POOLS:
-        tf_private.set_input(lookup, 1, tf.range(tf.size(ids, ids.dtype)))
-        tf_private.set_input(lookup, 0, rows)
-        return
-    if ids.shape.rank != 1:
-        rows = tf.reshape(rows, tf.concat([tf.shape(ids), tf.constant(row_shape, tf.int32)], 0))
-    rows.set_shape(lookup.outputs[0].shape)
-    tf_private.redirect(lookup.outputs[0], rows)

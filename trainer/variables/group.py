@@ -9,14 +9,17 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, clock_after, host_of, on_host, scratch_variable
-from trainer.checkpoints.bundle import Entry, Slice, TensorInfo
+from trainer.base.graphs import Node, Session, clock_after, host_of, on_host, scratch_variable
+from trainer.checkpoints.bundle import Draft, Entry, Slice, TensorInfo
+from trainer.checkpoints.catalog import Checkpoint
+from trainer.errors import TrainerError
 from trainer.optimizers import Slot
 from trainer.variables.changes import Change
+from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 
 
@@ -78,8 +81,8 @@ class Binding(abc.ABC):
     loaded: Sequence[Node] = ()
 
     @abc.abstractmethod
-    def value(self, spec: VariableSpec) -> tf.Tensor | tf.Variable:
-        """What the model gets from `get_variable`."""
+    def value(self, spec: VariableSpec) -> tf.Tensor | tf.Variable | KeyedTable:
+        """What the model gets from `get_variable`, or for a keyed table."""
 
     def lookups(self) -> list[tf.Operation]:
         """Once the model is built: its ops that still wait for rows from this group."""
@@ -108,23 +111,50 @@ Permit: TypeAlias = Callable[[int], Node]
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """The checkpoint to restore from, and the names that it has. `zero` is a fed int64 0."""
+    """The checkpoint to restore from, and the names that it has. `zero` is a fed int64 0.
+
+    What has no fixed size is filled by `loaders`, which get the checkpoint and its plain prefix.
+    It may set aside `reservable` bytes on each shard to grow into.
+    """
 
     prefix: tf.Tensor
     names: Container[str]
     zero: tf.Tensor
     permit: Permit
+    reservable: int
+    loaders: list[Callable[[Session, Checkpoint, str], None]]
 
 
 @dataclasses.dataclass
 class Copy:
-    """The ops behind a snapshot. `entries` has what each device writes; None is this task."""
+    """The ops behind a snapshot. `entries` has what each device writes; None is this task.
+
+    What has no fixed size is left to `writers`, whose tensors have these `names`. Each gets the
+    step, and yields what this task is to write.
+    """
 
     after: Sequence[Node]  # for each shard
     take: list[tf.Operation] = dataclasses.field(default_factory=list)
     release: list[tf.Operation] = dataclasses.field(default_factory=list)
     finite: dict[Slice, tf.Tensor] = dataclasses.field(default_factory=dict)
     entries: dict[str | None, list[Entry]] = dataclasses.field(default_factory=dict)
+    writers: list[Callable[[Session, Draft, int], Iterator[Entry]]] = dataclasses.field(
+        default_factory=list
+    )
+    names: list[str] = dataclasses.field(default_factory=list)
+
+
+class Census(NamedTuple):
+    rows: tf.Tensor
+    added: tf.Tensor
+
+
+def not_finite(name: str, step: int) -> TrainerError:
+    return TrainerError(
+        f"The variable {name!r} is not finite at step {step}, so nothing was saved. Lower the "
+        "learning rate or set the optimizer's clip_norm, then run again to resume from the last "
+        "checkpoint."
+    )
 
 
 # To a shard, the weights are one more slot, whose name adds nothing to its variable's.
@@ -148,7 +178,7 @@ class Group(abc.ABC):
         members: Sequence[VariableSpec],
         home: Home,
         optimization: Optimization | None,
-        shard_shape: tuple[int, ...],
+        shard_shape: tuple[int | None, ...],
     ) -> None:
         self.members = list(members)
         self.home = home
@@ -202,6 +232,10 @@ class Group(abc.ABC):
                     with tf.device(value.device):
                         copy.finite[rows] = tf.reduce_all(tf.math.is_finite(value))
 
+    def census(self) -> dict[str, Census]:
+        """For each member that grows."""
+        return {}
+
     def beside_model(self) -> contextlib.AbstractContextManager[None]:
         """Places the group's values where the model runs. Integers do not suit a GPU."""
         return contextlib.nullcontext() if self.dtype.is_floating else on_host()
@@ -222,9 +256,9 @@ class Group(abc.ABC):
     def widened(self, values: tf.Tensor) -> tf.Tensor:
         return tf.cast(values, self.dtype)
 
-    @abc.abstractmethod
     def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
-        """The members' values within these packed ones, each with the device that writes it."""
+        """For `snapshot`: the members' values within these, each with the device that writes it."""
+        raise NotImplementedError
 
     def _optimize(
         self, shard: int, gradient: tf.Tensor, rows: tf.Tensor | None, step: tf.Tensor
@@ -234,7 +268,7 @@ class Group(abc.ABC):
         with self.home.on(shard):
             return optimizer.apply(self._live[shard], gradient, rows, step, first_step)
 
-    def _shape(self, part: Slot) -> tuple[int, ...]:
+    def _shape(self, part: Slot) -> tuple[int | None, ...]:
         return self._shard_shape[:1] if part.per_row else self._shard_shape
 
     def _allocate(self, home: Home, label: str) -> list[list[tf.Variable]]:

@@ -16,6 +16,7 @@ from trainer.features import encoding
 from trainer.features.columns import Column, Label
 from trainer.schema import Schema
 from trainer.variables.inventory import Inventory
+from trainer.variables.keyed.mixing import mix
 
 _log = logging.getLogger(__name__)
 
@@ -55,8 +56,10 @@ class _Heir:
         rows = {spec.name: spec.shape[:1] for spec in inventory.specs}
         self._tables: dict[str, set[str]] = {}
         for name, feature in schema.features.items():
-            found = inventory.indexed_by(name) if feature.cardinality else None
-            if found is not None and all(rows[each] == (feature.cardinality,) for each in found):
+            # A keyed table has no rows in its shape.
+            count = 0 if feature.is_key else feature.cardinality
+            found = None if count is None else inventory.indexed_by(name)
+            if found is not None and all(rows[each] == (count,) for each in found):
                 self._tables[name] = found
         # Any other variable may depend on any feature.
         self.loads_more = bool(match.sources.keys() - set().union(*self._tables.values()))
@@ -73,6 +76,9 @@ class _Heir:
                 f"{self._match.reader.prefix}. Set that in TableSource.types, or add the "
                 "variables that depend on it to WarmStart.exclude."
             )
+        if new.is_key or old.is_key:
+            self._give_keys(new, old)
+            return new
         old = dataclasses.replace(old, format=new.format)
         ids = new.name if new.type == "id" else new.ids_name
         if ids is None or not (old.ids_name or old.limit):
@@ -90,7 +96,20 @@ class _Heir:
             )
         return old
 
+    def _give_keys(self, new: Column, old: Column) -> None:
+        """Each word of a vocabulary keeps its vector as a key. Hash buckets are nobody's."""
+        if new.is_key and not old.is_key:
+            words = {word: index for index, word in enumerate(old.vocabulary, 1)}
+            words |= {word: words[as_] for word, as_ in encoding.stored_spellings(old).items()}
+            keys = encoding.fingerprints_of(words) + encoding.MISSING_KEY
+            order = np.argsort(mix(keys))
+            for name in self._tables.get(new.name, ()):
+                self._match.keys[name] = keys[order]
+                self._match.rows[name] = np.array([*words.values()], np.int64)[order]
+
     def _check_own_tables(self, new: Column, old: Column | None) -> None:
+        if new.is_key and (old is None or old.is_key):
+            return
         tables = (name for feature in new.features() for name in self._tables.get(feature, ()))
         for name in filter(self._match.sources.__contains__, tables):
             source = self._match.sources[name].name

@@ -16,12 +16,13 @@ import tensorflow as tf
 
 from trainer.base.graphs import ConfigProto, without_gpus
 from trainer.base.hashing import stable_seed
-from trainer.checkpoints import bundle
+from trainer.checkpoints import bundle, keyed
 from trainer.checkpoints.catalog import SLOTS_BEGAN, Catalog, bookkeeping
 from trainer.checkpoints.matching import Match
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
 from trainer.variables.inventory import Inventory
+from trainer.variables.specs import VariableSpec
 
 v1 = tf.compat.v1
 
@@ -37,16 +38,19 @@ def write_initial(
     with bundle.draft(catalog.folder) as draft:
         loaded = (SLOTS_BEGAN + name for name in (warm.sources if warm else ()))
         notes = [*notes, *(bundle.number(name, 0) for name in loaded)]
-        own = [*notes, *bookkeeping(Position(), len(inventory.specs) + len(notes))]
+        tables = [spec for spec in inventory.specs if spec.keying]
+        count = len(inventory.specs) + len(tables) * (1 + len(keyed.SUFFIXES)) + len(notes)
         values = _entries(inventory, seed, catalog.config, warm)
-        draft.write(itertools.chain(values, own), catalog.config)
+        rows = (entry for spec in tables for entry in _keyed_entries(spec, warm))
+        own = [*notes, *bookkeeping(Position(), count)]
+        draft.write(itertools.chain(values, rows, own), catalog.config)
         catalog.publish(draft, 0, keep=1)
 
 
 def _entries(
     inventory: Inventory, seed: int, config: ConfigProto, warm: Match | None
 ) -> Iterator[bundle.Entry]:
-    parts = [part for spec in inventory.specs for part in spec.slices()]
+    parts = [part for spec in inventory.specs if not spec.keying for part in spec.slices()]
     with inventory.graph.as_default():
         fresh = {
             part: _first_value(part, inventory.initializers[part.tensor.name], seed)
@@ -62,6 +66,20 @@ def _entries(
             value = warm.read(part) if warm and part not in fresh else fresh[part]
             value = session.run(value) if tf.is_tensor(value) else value
             yield part, np.asarray(value, part.tensor.dtype.as_numpy_dtype)
+
+
+def _keyed_entries(spec: VariableSpec, warm: Match | None) -> Iterator[bundle.Entry]:
+    name = spec.name
+    count = warm.count_keys(name) if warm and name in warm.sources else 0
+    for part in bundle.TensorInfo(name, (count, *spec.shape[1:]), spec.dtype).slices():
+        values = warm.read(part) if warm and count else np.empty(part.shape)
+        yield part, np.asarray(values, np.float32)
+    for part in keyed.column(name, keyed.KEYS, count).slices():
+        zeros = np.zeros(part.shape, np.int64)
+        yield part, warm.read_keys(name, part.rows) if warm and count else zeros
+        yield part.named(name + keyed.LAST_STEPS), zeros
+    yield keyed.column(name, keyed.CANDIDATES, 0).whole(), np.empty((0, 3), np.int64)
+    yield bundle.number(keyed.ADDED + name, count)
 
 
 def _first_value(part: bundle.Slice, initializer: Any, seed: int) -> tf.Tensor | np.ndarray:

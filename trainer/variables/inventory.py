@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import scratch_variable
+from trainer.checkpoints import keyed
 from trainer.errors import ConfigError, suggestion
 from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
@@ -19,6 +20,7 @@ from trainer.variables.building import (
     build_model,
     unknown_variable,
 )
+from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.specs import Kind, VariableSpec
 from trainer.variables.uses import gathers_by, upstream, uses_of
 
@@ -43,6 +45,7 @@ class Inventory:
         self.warnings: list[str] = []
         self._freeze = freeze
         self._stand_ins: dict[str, tf.Tensor | tf.Variable] = {}
+        self._keyed: dict[str, Request] = {}
         # The ops with which a variable comes, as opposed to those that the model adds.
         self._own_ops: set[tf.Operation] = set()
         with self.graph.as_default():
@@ -105,8 +108,12 @@ class Inventory:
                 owners.update(dict.fromkeys(lookups, name))
         return owners
 
-    def _supply(self, request: Request) -> tf.Tensor | tf.Variable:
+    def _supply(self, request: Request) -> tf.Tensor | tf.Variable | KeyedTable:
         name = request.name
+        if name in self._stand_ins and bool(request.keying) != (name in self._keyed):
+            raise ConfigError(f"{name!r} names a variable and a keyed table. Rename one of them.")
+        if request.keying:
+            return self._keyed_table(request)
         if name not in self._stand_ins:
             _check(request)
             self.initializers[name] = request.initializer
@@ -119,9 +126,33 @@ class Inventory:
                 self._own_ops.update(state.handle.consumers())
         return self._stand_ins[name]
 
+    def _keyed_table(self, request: Request) -> KeyedTable:
+        name, is_lookup = request.name, request.shape[1] is not None
+        if not (is_lookup or name in self._keyed):
+            raise ConfigError(
+                f"embedding_rows asks for {name!r}, and context.embedding has made only "
+                f"{list(self._keyed)}." + suggestion(name, self._keyed)
+            )
+        first = self._keyed.setdefault(name, request)
+        if is_lookup and (first.shape[1], first.keying) != (request.shape[1], request.keying):
+            raise ConfigError(
+                f"The model asks for the table {name!r} with two widths or settings. Give each "
+                "call the same, or give the tables different names."
+            )
+        if name not in self._stand_ins:
+            _check_name(name)
+            self._stand_ins[name] = v1.placeholder(request.dtype, request.shape)
+        return KeyedTable.stand_in(self._stand_ins[name])
+
     def _classify(self, name: str, needed: set[tf.Operation]) -> VariableSpec:
         stand_in = self._stand_ins[name]
         frozen = any(pattern.search(name) for pattern in self._freeze)
+        table, slash, last = name.rpartition("/")
+        if table in self._keyed and slash + last in (*keyed.SUFFIXES, keyed.INDEX):
+            raise ConfigError(f"A checkpoint needs the name {name!r} for a keyed table. Rename it.")
+        if request := self._keyed.get(name):
+            kind, shape = Kind.FROZEN if frozen else Kind.TRAINED, (0, request.shape[1])
+            return VariableSpec(name, shape, request.dtype, kind, True, request.keying)
         if isinstance(stand_in, tf.Variable):
             tensor, kind = stand_in.handle, self._written_kind(stand_in.handle, frozen)
         else:
@@ -150,10 +181,14 @@ class Inventory:
         return Kind.SUMMED if sources & self._data else Kind.TICKED
 
 
-def _check(request: Request) -> None:
-    name, dtype = request.name, request.dtype
+def _check_name(name: str) -> None:
     if name == "global_step" or name.startswith("trainer/"):
         raise ConfigError(f"The name {name!r} is the trainer's. Use context.step, or rename it.")
+
+
+def _check(request: Request) -> None:
+    name, dtype = request.name, request.dtype
+    _check_name(name)
     if request.has_constraint:
         raise ConfigError(
             f"Variable {name!r} has a constraint, which is not supported. Apply it to the value "

@@ -5,6 +5,7 @@ import enum
 from typing import NamedTuple
 
 from trainer.checkpoints.bundle import TensorInfo
+from trainer.checkpoints.keyed import describe_keyed
 from trainer.optimizers import Optimizer
 
 
@@ -19,12 +20,28 @@ class Kind(enum.Enum):
     HELD = enum.auto()  # Trainer.freeze matches it, so the writes are dropped
 
 
+class Keying(NamedTuple):
+    """The settings of `context.embedding`, and the run's seed."""
+
+    stddev: float = 0.0
+    min_count: int = 1
+    max_idle_steps: int | None = None
+    seed: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class VariableSpec(TensorInfo):
-    """An embedding is a variable of which training reads only some rows at a time."""
+    """An embedding is a variable of which training reads only some rows at a time.
+
+    One with a `keying` has a row for each key, and none in its `shape`.
+    """
 
     kind: Kind
     is_embedding: bool
+    keying: Keying | None = None
+
+    def describe(self) -> str:
+        return describe_keyed(self) if self.keying else super().describe()
 
 
 class Optimization(NamedTuple):

@@ -13,7 +13,9 @@ from trainer.variables.building import BuiltModel, Request, build_model, unknown
 from trainer.variables.changes import Change
 from trainer.variables.dense import DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
-from trainer.variables.group import Binding, Group, Home, Pull
+from trainer.variables.group import Binding, Census, Group, Home, Pull
+from trainer.variables.keyed.access import KeyedTable
+from trainer.variables.keyed.group import KeyedGroup
 from trainer.variables.repeatable import make_repeatable
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
@@ -42,16 +44,19 @@ class Store:
         alike: dict[object, list[VariableSpec]] = {}
         for spec in specs:
             width = spec.shape[1:] if spec.is_embedding else None
-            key = (spec.kind, spec.dtype, width, optimizations.get(spec.name))
+            rules = spec.keying and spec.keying._replace(stddev=0.0)
+            key = (spec.kind, spec.dtype, width, rules, optimizations.get(spec.name))
             alike.setdefault(key, []).append(spec)
         large = sum(spec.bytes for spec in specs if spec.is_embedding) > _GPU_EMBEDDING_BYTES
         self.groups: list[Group] = []
         for index, members in enumerate(alike.values()):
             first, own = members[0], dataclasses.replace(home, name=f"{home.name}/{index}")
-            if (first.is_embedding and large) or not first.dtype.is_floating:
+            if (first.is_embedding and large) or first.keying or not first.dtype.is_floating:
                 own = own.hosts()
             if first.kind in _STATISTICS:
                 self.groups.append(_STATISTICS[first.kind](members, own))
+            elif first.keying:
+                self.groups.append(KeyedGroup(members, own, optimizations.get(first.name)))
             else:
                 kind = EmbeddingGroup if first.is_embedding else DenseGroup
                 self.groups.append(kind(members, own, optimizations.get(first.name)))
@@ -70,6 +75,9 @@ class Store:
     def apply(self, shard: int, changes: Changes, step: tf.Tensor) -> list[tf.Operation]:
         return [group.apply(shard, change, step) for group, change in changes.items()]
 
+    def census(self) -> dict[str, Census]:
+        return {name: each for group in self.groups for name, each in group.census().items()}
+
     def free(self) -> list[tf.Operation]:
         return [op for group in self.groups for op in group.free()]
 
@@ -81,7 +89,7 @@ def build_on(
     bindings = {group: group.bind(pull) for group in pull.values}
     owners = {m.name: (m, binding) for group, binding in bindings.items() for m in group.members}
 
-    def supply(request: Request) -> tf.Tensor | tf.Variable:
+    def supply(request: Request) -> tf.Tensor | tf.Variable | KeyedTable:
         if request.name not in owners:
             raise unknown_variable(request.name)
         spec, binding = owners[request.name]

@@ -7,12 +7,11 @@ from collections.abc import Container, Iterator, Sequence
 import tensorflow as tf
 
 from trainer.base import links
-from trainer.base.graphs import Node, Session
+from trainer.base.graphs import ConfigProto, Node, Session
 from trainer.checkpoints import bundle
 from trainer.checkpoints.catalog import SLOTS_BEGAN, Checkpoint, Damaged, bookkeeping
-from trainer.errors import TrainerError
 from trainer.pipeline.plan import Position
-from trainer.variables.group import Copy, Permit, Saved
+from trainer.variables.group import Copy, Permit, Saved, not_finite
 from trainer.variables.store import Store
 
 v1 = tf.compat.v1
@@ -24,23 +23,35 @@ def _anyone(shard: int) -> Node:
 
 
 class Restorer:
-    """Fills a store from checkpoints. Optimizer slots that are not among `names` start afresh."""
+    """Fills a store from checkpoints. Optimizer slots that are not among `names` start afresh.
+
+    Each shard of a keyed table may set aside `reservable` bytes to grow into.
+    """
 
     def __init__(
-        self, store: Store, names: Container[str] = (), permit: Permit = _anyone, memory: int = 0
+        self,
+        store: Store,
+        names: Container[str] = (),
+        permit: Permit = _anyone,
+        reservable: int = 0,
     ) -> None:
         prefix, zero = v1.placeholder(tf.string, []), v1.placeholder(tf.int64, [])
-        self._saved = Saved(prefix, names, zero, permit)
+        self._saved = Saved(prefix, names, zero, permit, reservable, [])
         self._last = [permit(shard) for shard in range(len(store.home.devices))]
         for group in store.groups:
             done = group.restore(self._saved, self._last)
             self._last[: len(done)] = done
 
     def restore(self, session: Session, checkpoint: Checkpoint) -> None:
-        prefix = checkpoint.prefix
-        feed = {self._saved.prefix: links.plain_prefix(prefix), self._saved.zero: 0}
+        prefix, plain = checkpoint.prefix, links.plain_prefix(checkpoint.prefix)
+
+        def fill() -> None:
+            session.run(self._last, {self._saved.prefix: plain, self._saved.zero: 0})
+            for load in self._saved.loaders:
+                load(session, checkpoint, plain)
+
         try:
-            bundle.on_files(os.path.dirname(prefix), lambda: session.run(self._last, feed))
+            bundle.on_files(os.path.dirname(prefix), fill)
         except OSError as error:
             raise Damaged(
                 f"{prefix} cannot be restored: {error.strerror}. Check that every task can read it."
@@ -63,7 +74,8 @@ class Snapshot:
         self.samples = _samples(store, copy)
         self._notes = [*notes, *_beginnings(store)]
         entries = [*self._notes, *itertools.chain(*copy.entries.values())]
-        self._count = len({part.tensor.name for part, _ in entries})
+        self._count = len({part.tensor.name for part, _ in entries}) + len(copy.names)
+        self._writers = copy.writers
         own = [part for part, _ in (*self._notes, *bookkeeping(Position(), self._count))]
         self._own = [v1.placeholder(part.tensor.dtype) for part in own]
         copy.entries.setdefault(None, []).extend(zip(own, self._own, strict=True))
@@ -73,14 +85,14 @@ class Snapshot:
             with tf.device(device or ""):
                 self._save.append(bundle.save(prefix, entries))
 
-    def write(self, session: Session, draft: bundle.Draft, position: Position) -> None:
+    def write(
+        self, session: Session, draft: bundle.Draft, position: Position, config: ConfigProto
+    ) -> None:
         finite = zip(self._finite, session.run(list(self._finite.values())), strict=True)
         if broken := [part.tensor.name for part, is_finite in finite if not is_finite]:
-            raise TrainerError(
-                f"The variable {broken[0]!r} is not finite at step {position.step}, so nothing was "
-                "saved. Lower the learning rate or set the optimizer's clip_norm, then run again "
-                "to resume from the last checkpoint."
-            )
+            raise not_finite(broken[0], position.step)
+        own = (writer(session, draft, position.step) for writer in self._writers)
+        draft.write(itertools.chain.from_iterable(own), config)
         values = [value for _, value in (*self._notes, *bookkeeping(position, self._count))]
         feed = dict(zip(self._own, values, strict=True))
         feed |= {prefix: draft.new_part() for prefix in self._prefixes}

@@ -101,7 +101,8 @@ class _Encoder:
         table, name = self._table, column.name
 
         def ids(words: pa.Array) -> np.ndarray:
-            return self._vocabularies[name].ids(values.fingerprints(words))
+            found = values.fingerprints(words)
+            return found if column.is_key else self._vocabularies[name].ids(found)
 
         if column.type == "category":
             words, places = cells.distinct_text(block.columns[place], table.missing)

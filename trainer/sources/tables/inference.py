@@ -31,6 +31,8 @@ class Choices:
     weight: str | int | None
     task: str | None
     types: Mapping[str | int, str]
+    features: Sequence[str | int] | None
+    keys: bool
     missing: Sequence[str]
     max_vocabulary: int
     hash_buckets: int | None
@@ -54,7 +56,8 @@ def blocks(
 
 def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Schema:
     keys = choices.label if isinstance(choices.label, list) else [choices.label]
-    named = [name for name in (*keys, choices.weight, *choices.types) if isinstance(name, str)]
+    wanted = (*keys, choices.weight, *choices.types, *(choices.features or ()))
+    named = [name for name in wanted if isinstance(name, str)]
     first = next(open_tables(files, choices.options, named))
     own = values.names_of(first)
     folders = list({name: 0 for file in files for name, _ in file.folders if name not in own})
@@ -71,6 +74,9 @@ def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Sche
             )
     given = {find("TableSource.types", key): kind for key, kind in choices.types.items()}
     reasons = {name: "as set" for name, kind in given.items() if kind == "ignore"}
+    if choices.features is not None:
+        chosen = {find("TableSource.features", key) for key in choices.features}
+        reasons |= {n: "not in TableSource.features" for n in names if n not in {*chosen, *targets}}
     if first.has_header and not first.names[0] and own[0] not in (*targets, *given):
         reasons[own[0]] = "it has no name, like a row index"
     kinds = {**dict.fromkeys(reasons, "ignore"), **targets}
@@ -213,6 +219,8 @@ class _Scan:
             raise survey.stray
         if not (survey and survey.count) or name in self._unusable:
             reasons[name] = guessing.UNUSABLE if name in self._unusable else "it is empty"
+        elif self._choices.keys and isinstance(survey, Words):
+            return dataclasses.replace(survey.column, is_key=True, size=survey.distinct)
         elif name not in given and _is_key(survey):
             reasons[name] = "nearly every row has a value of its own"
         else:

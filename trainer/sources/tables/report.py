@@ -46,6 +46,10 @@ def _detail(column: Column, schema: Schema) -> str:
         return f"{column.size:,} numbers"
     if column.type == "date":
         return column.format
+    if column.is_key:
+        return f"{column.size:,} keys so far" + f", split at {column.format!r}" * bool(
+            column.format
+        )
     hashed = f", and {column.hash_buckets:,} hash buckets" * (column.hash_buckets > 1)
     return f"{len(column.vocabulary):,} values{hashed}" + f", split at {column.format!r}" * bool(
         column.format

@@ -1,0 +1,1 @@
+"""Tables with a row for each key, made of TensorFlow's stock ops."""

@@ -1,0 +1,64 @@
+"""A one-to-one mix of 64-bit keys, in TensorFlow and in NumPy. Stored runs depend on it.
+
+Ids often share their low bits, by which TensorFlow's hash table would place them.
+"""
+
+from typing import TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base.hashing import scramble, stable_seed
+
+Keys = TypeVar("Keys", tf.Tensor, np.ndarray)
+_FACTORS = (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)
+# The top bits choose a key's shard, so a table's salt leaves them alone.
+_SALT_BITS = 48
+# Of the sum of four uniform 16-bit numbers.
+_DEVIATION = 2**16 / 3**0.5
+
+
+def mix(keys: Keys) -> Keys:
+    for factor in _FACTORS:
+        keys = _folded(keys * _signed(factor))
+    return keys
+
+
+def unmix(mixed: Keys) -> Keys:
+    for factor in reversed(_FACTORS):
+        mixed = _folded(mixed) * _signed(pow(factor, -1, 2**64))
+    return mixed
+
+
+def salt(name: str) -> int:
+    """Tables share one index, in which a key's code is its mix XOR its table's salt."""
+    return (stable_seed(0, name) << 31 | stable_seed(1, name)) % 2**_SALT_BITS
+
+
+def owners(codes: Keys, shards: int) -> Keys:
+    """Each shard has one range of codes, or of mixed keys."""
+    count = 2 ** (64 - _SALT_BITS)
+    return (_shifted(codes, _SALT_BITS) + count // 2) * shards // count
+
+
+def first_values(codes: tf.Tensor, deviations: tf.Tensor, width: int, seed: int) -> tf.Tensor:
+    """Nearly normal. It takes no logarithm, whose last bit depends on its place in a tensor."""
+    offsets = scramble(np.arange(width, dtype=np.uint64), stable_seed(seed, "keyed"))
+    bits = mix(tf.expand_dims(codes, 1) + offsets.view(np.int64))
+    sums = tf.reduce_sum(tf.cast(tf.bitcast(bits, tf.int16), tf.float32), 2) + 2
+    return sums * tf.expand_dims(deviations * (1 / _DEVIATION), 1)
+
+
+def _folded(values: Keys) -> Keys:
+    """Its own inverse."""
+    return values ^ (_shifted(values, 32) & np.int64(2**32 - 1))
+
+
+def _shifted(values: Keys, bits: int) -> Keys:
+    return (
+        values >> bits if isinstance(values, np.ndarray) else tf.bitwise.right_shift(values, bits)
+    )
+
+
+def _signed(factor: int) -> np.int64:
+    return np.uint64(factor).view(np.int64)

@@ -1,0 +1,182 @@
+"""Gives each of a shard's codes a row number, and takes back those that have expired.
+
+Whether an entry is alive is a rule about steps, so when its row is taken back changes no result.
+TensorFlow may abandon a step between any two ops, so an entry comes alive with its last write.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from trainer.base.graphs import Node, scratch_variable
+from trainer.variables.rows import chosen, destroy, lengthen, reserve, scatter
+
+# Reads of an absent code go to one row, and writes that must have no effect to another.
+ABSENT, SPARE, FIRST = range(3)
+# An entry is its code, its stamp and any count. A stamp is the last step, and then the table.
+TABLES = 1 << 16
+_DEAD = -1
+# Two codes that the hash table keeps for itself.
+_EMPTY, _DELETED = 0x5BD1E9955BD1E995, 0x27D4EB2F165667C5
+_LOAD = 0.7
+_SLACK = 4  # rows are swept once they are a quarter more than were alive
+
+
+class Found(NamedTuple):
+    rows: tf.Tensor
+    entries: tf.Tensor
+    is_alive: tf.Tensor
+
+
+class Places(NamedTuple):
+    """Rows for some codes, before anything has been written."""
+
+    rows: tf.Tensor
+    is_fresh: tf.Tensor
+    counters: tf.Tensor
+
+
+class Register:
+    """`oldest` is always the least stamp that is alive."""
+
+    def __init__(self, name: str, columns: int) -> None:
+        self.columns = columns
+        self._index, self._rebuilt = (
+            _hash_table(f"{name}/{each}") for each in ("index", "rebuilt")
+        )
+        with tf.name_scope(f"{name}/"):
+            self._entries = scratch_variable([None, columns], tf.int64, "entries")
+            self._free = scratch_variable([None], tf.int32, "free")
+            # The rows ever used, those of `_free` that are left, and the rows at which to sweep.
+            self._counters = scratch_variable([3], tf.int32, "counters")
+
+    def used(self) -> tf.Tensor:
+        return self._counters.read_value()[0]
+
+    def entries(self) -> tf.Tensor:
+        """Those of the rows from FIRST on."""
+        return self._entries.sparse_read(tf.range(FIRST, self.used()))
+
+    def find(self, codes: tf.Tensor, oldest: tf.Tensor) -> Found:
+        rows = tf.raw_ops.LookupTableFindV2(
+            table_handle=self._index, keys=codes, default_value=ABSENT
+        )
+        rows.set_shape([None])
+        entries = self._entries.sparse_read(rows)
+        return Found(rows, entries, entries[:, 1] >= oldest)
+
+    def places(self, found: tf.Tensor) -> Places:
+        """For codes that `find` gave these rows: the same row, a free one, or one more."""
+        with tf.control_dependencies([found]):
+            used, left, sweep_at = tf.unstack(self._counters.read_value())
+        is_fresh = tf.equal(found, ABSENT)
+        ones = tf.cast(is_fresh, tf.int32)
+        beyond, more = tf.cumsum(ones, exclusive=True) - left, tf.reduce_sum(ones) - left
+        fresh = tf.where(
+            beyond < 0, self._free.sparse_read(tf.maximum(-1 - beyond, 0)), used + beyond
+        )
+        counters = tf.stack([used + tf.maximum(more, 0), tf.maximum(-more, 0), sweep_at])
+        return Places(tf.where(is_fresh, fresh, found), is_fresh, counters)
+
+    def make_room(self, places: Places, beside: Sequence[tf.Variable] = ()) -> tf.Tensor:
+        """Before `places` are written, here and in the variables `beside`."""
+        rows = places.counters[0]
+        with tf.control_dependencies([rows]):
+            held = tf.raw_ops.VariableShape(input=self._entries.handle)[0]
+
+        def grow() -> tf.Tensor:
+            # The entries come last, since their size speaks for all.
+            done: list[tf.Operation] = []
+            for variable in (*beside, self._entries):
+                with tf.control_dependencies(done):
+                    done = [lengthen(variable, rows + rows // 2)]
+            with tf.control_dependencies(done):
+                return tf.identity(held)
+
+        return tf.cond(rows > held, grow, lambda: held)
+
+    def enter(self, places: Places, entries: tf.Tensor, after: Sequence[Node] = ()) -> tf.Operation:
+        cleared = self.retire(tf.where(places.is_fresh, places.rows, SPARE))
+        with tf.control_dependencies([cleared, *after]):
+            counted = self._counters.assign(places.counters, read_value=False)
+        with tf.control_dependencies([counted]):
+            indexed = _insert(self._index, entries[:, 0], places.rows)
+        with tf.control_dependencies([indexed]):
+            return self.rewrite(places.rows, entries)
+
+    def rewrite(self, rows: tf.Tensor, entries: tf.Tensor) -> tf.Operation:
+        return scatter(self._entries, rows, entries)
+
+    def retire(self, rows: tf.Tensor) -> tf.Operation:
+        return scatter(self._entries, rows, _DEAD)
+
+    def sweep(self, coming: tf.Tensor, oldest: tf.Tensor) -> tf.Tensor:
+        """Makes room for this many codes, if it is time to."""
+        used, left, sweep_at = tf.unstack(self._counters.read_value())
+
+        def sweep() -> tf.Tensor:
+            entries = self.entries()
+            is_alive = entries[:, 1] >= oldest
+            alive, free = chosen(is_alive), chosen(~is_alive) + FIRST
+            limit = FIRST + tf.size(alive) + tf.size(alive) // _SLACK + 2 * coming
+            # Removed keys would stay as tombstones, until a search for an absent one never ended.
+            with tf.control_dependencies([_clear(self._rebuilt, limit)]):
+                done = _insert(self._rebuilt, tf.gather(entries[:, 0], alive), alive + FIRST)
+            with tf.control_dependencies([done]):
+                done = self._counters.assign([used, 0, sweep_at], read_value=False)
+            with tf.control_dependencies([done]):
+                keys, rows = tf.raw_ops.LookupTableExportV2(
+                    table_handle=self._rebuilt, Tkeys=tf.int64, Tvalues=tf.int32
+                )
+            done = tf.raw_ops.LookupTableImportV2(table_handle=self._index, keys=keys, values=rows)
+            with tf.control_dependencies([done]):
+                freed = self._free.assign(tf.concat([free, [SPARE]], 0), read_value=False)
+                emptied = _clear(self._rebuilt, 0)
+            with tf.control_dependencies([freed]):
+                done = self._counters.assign([used, tf.size(free), limit], read_value=False)
+            with tf.control_dependencies([done, emptied]):
+                return tf.identity(limit)
+
+        return tf.cond((left < coming) & (used + coming > sweep_at), sweep, lambda: sweep_at)
+
+    def reset(self, capacity: tf.Tensor, expected: tf.Tensor) -> list[tf.Operation]:
+        """Empties it. `begin` must follow, in a later call."""
+        with tf.control_dependencies([_clear(self._index, expected)]):
+            return [
+                reserve(self._entries, capacity),
+                self._free.assign([SPARE], read_value=False),
+                self._counters.assign([FIRST, 0, expected], read_value=False),
+            ]
+
+    def begin(self) -> tf.Operation:
+        return self.retire(tf.range(FIRST))
+
+    def free(self) -> list[tf.Operation]:
+        return [_clear(self._index, 0), destroy(self._entries), destroy(self._free)]
+
+
+def _hash_table(name: str) -> tf.Tensor:
+    return tf.raw_ops.MutableDenseHashTableV2(
+        empty_key=tf.constant(_EMPTY, tf.int64),
+        deleted_key=tf.constant(_DELETED, tf.int64),
+        value_dtype=tf.int32,
+        shared_name=name,
+        initial_num_buckets=8,
+        max_load_factor=_LOAD,
+    )
+
+
+def _insert(table: tf.Tensor, codes: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+    return tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=codes, values=rows)
+
+
+def _clear(table: tf.Tensor, room: tf.Tensor | int) -> tf.Operation:
+    """The table writes into the tensors that it imports, so `room` is a constant only if 0."""
+    powers = tf.constant([2**power for power in range(3, 33)], tf.int64)
+    is_small = tf.cast(powers, tf.float32) * _LOAD < tf.cast(room, tf.float32)
+    shape = tf.stack([powers[tf.reduce_sum(tf.cast(is_small, tf.int32))], 1])
+    filled = (tf.fill(shape, tf.constant(_EMPTY, tf.int64)), tf.fill(shape, ABSENT))
+    # The kernel wants matrices, which the op's check of shapes would refuse.
+    keys, rows = (tf.compat.v1.placeholder_with_default(each, None) for each in filled)
+    return tf.raw_ops.LookupTableImportV2(table_handle=table, keys=keys, values=rows)
