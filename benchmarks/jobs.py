@@ -43,6 +43,13 @@ class ClickModel(trainer.Model):
 
 
 @gin.configurable
+class KeyedClickModel(ClickModel):
+    def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
+        vectors = [context.embedding(n, features[n], data.TABLE_WIDTH) for n in data.COLUMNS]
+        return {"logits": dense_logits(tf.concat(vectors, axis=1), (*data.CLICK_HIDDEN, 1))[:, 0]}
+
+
+@gin.configurable
 class OneTable(ClickModel):
     def __init__(self, shape: list[int]) -> None:
         self._shape = shape
@@ -102,16 +109,15 @@ def click_source(folder: str, kind: str, decode_report: str) -> trainer.Source:
         ids, labels = data.clicks(folder)
         return trainer.ArraySource(dict(zip(data.COLUMNS, ids.T, strict=True)), labels)
     files = f"{folder}/*.{kind}"
+    report = Path(decode_report)
     if kind == "tfrecord":
-        source = trainer.TFRecordSource(files, label="label")
-    else:
-        source = trainer.TableSource(files, label="label", types=dict.fromkeys(data.COLUMNS, "id"))
-    _time_decoding(source, Path(decode_report))
-    return source
+        return _timed(trainer.TFRecordSource, report)(files, label="label")
+    types = dict.fromkeys(data.COLUMNS, "id")
+    return _timed(trainer.TableSource, report)(files, label="label", types=types)
 
 
-def _time_decoding(source: trainer.Source, report: Path) -> None:
-    """Records how long a source takes to scan and decode its files, before the first step."""
+def _timed(kind: type, report: Path) -> type:
+    """A source that records how long it takes to scan and decode its files."""
     durations = []
 
     def timed(method: Any) -> Any:
@@ -124,5 +130,6 @@ def _time_decoding(source: trainer.Source, report: Path) -> None:
 
         return call
 
-    for name in ("_describe", "_bind"):
-        setattr(source, name, timed(getattr(source, name)))
+    return type(
+        kind.__name__, (kind,), {n: timed(getattr(kind, n)) for n in ("_describe", "_bind")}
+    )

@@ -1,0 +1,236 @@
+"""Keyed tables follow their rules, in every mode and through every kind of restart."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import trainer
+from tests.support import events, jobs, keyed_job
+from tests.support.keyed_job import Counter, Drift, counts, drifting, expected_counts, table
+from trainer.base import memory
+from trainer.variables.keyed import loading, mixing
+from trainer.variables.keyed.shard import KeyedShard
+from trainer.variables.specs import Keying
+
+v1 = tf.compat.v1
+
+
+class Custom(trainer.Model):
+    def __init__(self, forward):
+        self._forward = forward
+
+    def forward(self, features, context):
+        return {"vectors": self._forward(features["ids"], context)}
+
+    def loss(self, outputs, labels):
+        rows = tf.shape(outputs["vectors"])[0]
+        return tf.reduce_sum(tf.square(tf.reshape(outputs["vectors"], [rows, -1]) - 1), 1)
+
+
+def train_on(folder, ids, forward, **settings):
+    source = trainer.ArraySource({"ids": np.array(ids)})
+    return jobs.train(folder, model=Custom(forward), train_data=source, **settings)
+
+
+def served(folder, ids):
+    export = max((folder / "export").iterdir())
+    signature = tf.saved_model.load(str(export)).signatures["serving_default"]
+    return signature(ids=tf.constant(np.array(ids)))["vectors"].numpy()
+
+
+@pytest.mark.parametrize(("min_count", "idle"), [(1, 1), (3, 6), (2, None)])
+def test_admission_and_forgetting_follow_the_rules_at_every_checkpoint(tmp_path, min_count, idle):
+    job = {"model": Counter(min_count, idle), "train_data": Drift(seed=min_count)}
+    for steps in (17, 50):
+        jobs.train(tmp_path, **job, max_steps=steps, checkpoint_steps=10, keep_checkpoints=9)
+    ids = drifting(800, min_count)
+    for step in (10, 17, 20, 30, 40, 50):
+        expected, added = expected_counts(ids[: 16 * step], min_count, idle)
+        assert counts(tmp_path, "gated", step) == expected
+        assert counts(tmp_path, "seen", step) == expected_counts(ids[: 16 * step])[0]
+    shown = {k: events.read(tmp_path)[f"tables/gated/{k}"][-1] for k in ("rows", "forgotten")}
+    assert shown == {"rows": (50, len(expected)), "forgotten": (50, added - len(expected))}
+
+
+def test_a_table_grows_past_its_reserve(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_MODEST_BYTES", 0)
+    monkeypatch.setattr(loading, "_MARGIN_ROWS", 4)
+    jobs.train(tmp_path, model=Counter(2, None), train_data=Drift())
+    assert counts(tmp_path, "gated") == expected_counts(drifting(800), 2)[0]
+
+
+def test_rows_are_reused_and_a_snapshot_stays_as_it_was_taken():
+    with tf.Graph().as_default(), v1.Session() as session:
+        weights = v1.Variable(np.zeros((0, 1), "f"), shape=[None, 1])
+        shard = KeyedShard("t", [weights], [], Keying(max_idle_steps=3), [0.0])
+        keys, step = v1.placeholder(tf.int64, [None, 2]), v1.placeholder(tf.int64, [])
+
+        def add_step(rows):
+            added = tf.cast(step + 1, tf.float32)
+            return tf.raw_ops.ResourceScatterAdd(
+                resource=weights.handle, indices=rows, updates=added
+            )
+
+        update = shard.apply(keys, step, add_step)
+        room = v1.placeholder(tf.int32, [None])
+        session.run(shard.reset(room[0], room[1:], step, [0, 0]), {room: [9999, 0], step: 0})
+        session.run(shard.begin())
+
+        def train(steps):
+            for each in steps:
+                codes = mixing.mix(np.arange(10 * each, 10 * each + 20))
+                session.run(update, {keys: np.stack([codes, np.ones(20, int)], 1), step: each})
+
+        train(range(50))
+        rows = tf.range(2, session.run(shard.admitted.used()))
+        before = session.run(weights.sparse_read(rows))
+        session.run(shard.undo.begin(2, shard.admitted.used()))
+        train(range(50, 500))
+        assert session.run(shard.admitted.used()) < 120
+        assert (session.run(shard.undo.read(rows))[0] == before).all()
+        assert (session.run(weights.sparse_read(rows)) != before).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {
+            "keyed": trainer.Adam(0.1, weight_decay=0.1),
+            "fixed": trainer.Adam(0.1, weight_decay=0.1),
+        },
+        *({"": kind(0.1)} for kind in (trainer.Momentum, trainer.RMSProp, trainer.Ftrl)),
+        {"": trainer.Adagrad(row_wise=True)},
+        {"keyed": trainer.Adagrad(clip_norm=0.1), "fixed": trainer.Adagrad(clip_norm=0.1)},
+    ],
+)
+def test_an_optimizer_trains_it_as_it_does_a_fixed_table(tmp_path, optimizer):
+    def both(ids, context):
+        fixed = v1.get_variable("fixed", [40, 3], initializer=v1.zeros_initializer())
+        is_even = tf.equal(ids % 2, 0)
+        # The missing key's gradient must not count towards a norm.
+        missing = tf.where(is_even, ids, tf.constant(-(2**63), tf.int64))
+        own = tf.gather(fixed, ids) * tf.cast(is_even, tf.float32)[:, None]
+        return tf.stack([context.embedding("keyed", missing, 3, stddev=0), own], 1)
+
+    ids = np.random.default_rng(0).integers(40, size=96)
+    for steps in (4, 12):
+        train_on(tmp_path, ids, both, optimizer=optimizer, max_steps=steps)
+    found, fixed = table(tmp_path, "keyed"), jobs.weights(tmp_path)["fixed"]
+    assert set(found) == set(ids[ids % 2 == 0].tolist()) and np.abs(fixed).max() > 0.01
+    np.testing.assert_allclose([*found.values()], fixed[[*found]], 1e-5)
+
+
+def test_a_first_value_depends_only_on_the_seed_the_name_and_the_key(tmp_path):
+    def first(folder, ids, names, **settings):
+        def forward(ids, context):
+            return tf.concat([context.embedding(n, ids, 8, stddev=0.5) for n in names], 1)
+
+        train_on(tmp_path / folder, ids, forward, optimizer=trainer.SGD(0), **settings)
+        return {name: table(tmp_path / folder, name) for name in names}
+
+    ids = [0, -1, 2**63 - 1, 1 - 2**63, *range(2**32, 2**42, 2**32)]
+    many, few = first("a", ids, ["a", "b"], batch_size=512), first("b", ids[8::-1], ["b"])
+    assert set(many["a"]) == set(ids)
+    assert all((row == many["b"][key]).all() for key, row in few["b"].items())
+    values = np.array([[each[key] for key in ids] for each in many.values()])
+    assert abs(values.std() - 0.5) < 0.01 and abs(values.mean()) < 0.02
+    assert np.abs(np.corrcoef(np.hstack(values).T) - np.eye(16)).max() < 0.15
+    assert (first("c", ids[:9], ["b"], seed=1)["b"][0] != few["b"][0]).all()
+
+
+def test_the_export_takes_raw_keys_and_reads_unknown_ones_as_zeros(tmp_path):
+    def forward(words, context):
+        rare = context.embedding("rare", words, 2, min_count=99)
+        return tf.concat([context.embedding("words", words, 2), rare], 1)
+
+    train_on(tmp_path, ["ä", "b", "", "b"], forward, export=True)
+    found = served(tmp_path, ["b", "ä", "", "new"])
+    assert len(table(tmp_path, "words")) == 2 and not table(tmp_path, "rare")
+    assert sorted(found[:2, :2].tolist()) == sorted(jobs.weights(tmp_path)["words"].tolist())
+    assert not found[2:].any() and not found[:, 2:].any()
+
+
+def test_all_rows_are_there_in_evaluation_and_in_the_export(tmp_path):
+    def forward(ids, context):
+        if context.training:
+            return context.embedding("t", ids, 2)
+        keys, vectors = context.embedding_rows("t")
+        return tf.cast(tf.equal(ids[:, None], keys), tf.float32) @ vectors
+
+    asked = trainer.ArraySource({"ids": np.array([7, -3, 5])})
+    result = train_on(tmp_path, [-3, 7, 2**40], forward, eval_data=asked, export=True)
+    rows = table(tmp_path, "t")
+    expected = np.array([rows[7], rows[-3], [0, 0]])
+    assert result.metrics["loss"] == pytest.approx(np.square(expected - 1).sum(1).mean())
+    np.testing.assert_array_equal(served(tmp_path, [7, -3, 5]), expected)
+
+
+@pytest.mark.parametrize("source", ["", "export"])
+def test_a_warm_start_gives_each_key_its_vector(tmp_path, source):
+    train_on(tmp_path / "a", range(50), lambda i, c: c.embedding("old", i, 2), export=True)
+    path = max((tmp_path / "a/export").iterdir()) if source else tmp_path / "a"
+    start = trainer.WarmStart(path, name_map={"new": "old"})
+    train_on(tmp_path / "b", [99, 7], lambda i, c: c.embedding("new", i, 2), warm_start=start)
+    old, new = table(tmp_path / "a", "old"), table(tmp_path / "b", "new")
+    assert set(new) == {*range(50), 99}
+    assert [key for key in old if (old[key] != new[key]).any()] == [7]
+    assert np.abs(new[7] - old[7]).max() < 0.03
+
+
+def test_a_frozen_table_gains_no_key(tmp_path):
+    def forward(ids, context):
+        return context.embedding("t", ids, 2, max_idle_steps=2) + v1.get_variable("b", [2])
+
+    train_on(tmp_path / "a", [1, 2], forward)
+    train_on(tmp_path / "b", [2, 3], forward, warm_start=tmp_path / "a", freeze="t", epochs=5)
+    old, new = (table(tmp_path / name, "t") for name in "ab")
+    assert old.keys() == new.keys() and (old[2] == new[2]).all()
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda i, c: c.embedding("t", tf.cast(i, tf.float32), 2), "integers or strings"),
+        (lambda i, c: c.embedding("t", i, 2) + c.embedding("t", i, 2, min_count=2), "two widths"),
+        (lambda i, c: c.embedding("t", i, 2, min_count=0), "min_count of the table 't' is 0"),
+        (lambda i, c: c.embedding("t", i, 2) + c.embedding_rows("t")[1], "in training"),
+        (lambda i, c: c.embedding("t", i, 2) + v1.get_variable("t", [2]), "Rename one"),
+        (lambda i, c: c.embedding("t", i, 2) + v1.get_variable("t/keys", [2]), "needs the name"),
+        (lambda i, c: c.embedding("a b", i, 2), "Use letters"),
+        (lambda i, c: tf.map_fn(lambda k: c.embedding("t", k, 2), i, tf.float32), "inside a cond"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, forward, words):
+    with pytest.raises(trainer.ConfigError, match=words):
+        train_on(tmp_path, [1, 2], forward)
+
+
+def test_a_fixed_table_is_not_taken_for_a_keyed_one(tmp_path):
+    train_on(tmp_path / "a", [1, 2], lambda i, c: tf.gather(v1.get_variable("t", [3, 2]), i))
+    with pytest.raises(trainer.ConfigError, match="a keyed table of width 2 in the model"):
+        train_on(tmp_path / "a", [1, 2], lambda i, c: c.embedding("t", i, 2), epochs=2)
+    with pytest.raises(trainer.ConfigError, match="cannot be matched"):
+        train_on(
+            tmp_path / "b", [1], lambda i, c: c.embedding("t", i, 2), warm_start=tmp_path / "a"
+        )
+
+
+def test_the_rules_hold_on_any_cluster_and_through_a_change_of_it(shell):
+    clusters = [("sync", 3, 2), ("allreduce", 2, 0), ("sync", 2, 3)]
+    for turn, (mode, workers, ps) in enumerate(clusters, 1):
+        flags = keyed_job.flags(mode=mode, max_steps=15 * turn, accumulation_steps=turn * 3 - 2)
+        shell.run("launch", f"--workers={workers}", f"--ps={ps}", *flags)
+        expected, added = expected_counts(drifting(800)[: 240 * turn], 3, 6)
+        assert counts(shell.train_dir, "gated") == pytest.approx(expected, abs=1e-3)
+    said = f"table gated: {len(expected)} rows, {added} added, {added - len(expected)} forgotten"
+    assert said in shell.run("status").stdout
+
+
+def test_async_trains_each_id_as_often_as_it_comes(shell):
+    flags = keyed_job.flags(epochs=3, eval_data="@Drift()", export=True)
+    shell.run("launch", "--workers=2", "--ps=2", *flags)
+    expected = {key: 3 * count for key, count in expected_counts(drifting(800))[0].items()}
+    assert counts(shell.train_dir, "seen") == expected
+    gated = counts(shell.train_dir, "gated")
+    total = sum(expected[key] + gated.get(key, 0) for key in drifting(800).ravel().tolist())
+    assert shell.result()["metrics"]["loss"] == pytest.approx(-total / 800 / 1024)
