@@ -10,7 +10,9 @@ from tests.support.keyed_job import Counter, Drift, counts, drifting, expected_c
 from trainer.base import memory
 from trainer.variables.keyed import loading, mixing
 from trainer.variables.keyed.shard import KeyedShard
+from trainer.variables.rows import scatter
 from trainer.variables.specs import Keying
+from trainer.variables.uses import upstream
 
 v1 = tf.compat.v1
 
@@ -89,6 +91,25 @@ def test_rows_are_reused_and_a_snapshot_stays_as_it_was_taken():
         assert session.run(shard.admitted.used()) < 120
         assert (session.run(shard.undo.read(rows))[0] == before).all()
         assert (session.run(weights.sparse_read(rows)) != before).mean() > 0.5
+
+
+def test_a_step_that_is_abandoned_while_it_adds_keys_can_be_repeated():
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        weights = v1.Variable(np.zeros((0, 1), "f"), shape=[None, 1])
+        shard, room = KeyedShard("t", [weights], [], Keying(), [0.0]), v1.placeholder(tf.int32, [2])
+        keys, step = tf.constant([[5, 1], [9, 1]], tf.int64), tf.constant(0, tf.int64)
+        shard.look_up(keys, training=True)
+        update = shard.apply(keys, step, lambda rows: scatter(weights, rows, 1.0))
+        ops = [op for op in graph.get_operations() if op in upstream([update])]
+        writes = [op for op in ops if op.type.startswith(("Assign", "ResourceSc", "LookupTableI"))]
+        reset, begin = shard.reset(room[0], room[1:], step, [0, 0]), shard.begin()
+        entries, (vectors, _) = shard.admitted.entries(), shard.look_up(keys, training=False)
+        assert len(writes) > 6
+        for last in writes:
+            for fetches in (reset, begin, last, update):
+                session.run(fetches, {room: [99, 0]})
+            assert [code for code, stamp in session.run(entries) if stamp >= 0] in ([5, 9], [9, 5])
+            assert (session.run(vectors) == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -218,7 +239,7 @@ def test_a_fixed_table_is_not_taken_for_a_keyed_one(tmp_path):
 def test_the_rules_hold_on_any_cluster_and_through_a_change_of_it(shell):
     clusters = [("sync", 3, 2), ("allreduce", 2, 0), ("sync", 2, 3)]
     for turn, (mode, workers, ps) in enumerate(clusters, 1):
-        flags = keyed_job.flags(mode=mode, max_steps=15 * turn, accumulation_steps=turn * 3 - 2)
+        flags = keyed_job.flags(mode=mode, max_steps=15 * turn, accumulation_steps=1 + (turn == 2))
         shell.run("launch", f"--workers={workers}", f"--ps={ps}", *flags)
         expected, added = expected_counts(drifting(800)[: 240 * turn], 3, 6)
         assert counts(shell.train_dir, "gated") == pytest.approx(expected, abs=1e-3)

@@ -43,9 +43,12 @@ def owners(codes: Keys, shards: int) -> Keys:
 
 def first_values(codes: tf.Tensor, deviations: tf.Tensor, width: int, seed: int) -> tf.Tensor:
     """Nearly normal. It takes no logarithm, whose last bit depends on its place in a tensor."""
-    offsets = scramble(np.arange(width, dtype=np.uint64), stable_seed(seed, "keyed"))
-    bits = mix(tf.expand_dims(codes, 1) + offsets.view(np.int64))
-    sums = tf.reduce_sum(tf.cast(tf.bitcast(bits, tf.int16), tf.float32), 2) + 2
+    randoms = scramble(np.arange(width + 1, dtype=np.uint64), stable_seed(seed, "keyed"))
+    mask, factors = randoms.view(np.int64)[0], randoms.view(np.int64)[1:] | 1
+    bits = tf.expand_dims(mix(codes ^ tf.constant(mask)), 1) * factors
+    quarters = tf.reshape(tf.cast(tf.bitcast(bits, tf.int16), tf.float32), [-1])
+    pairs = quarters[::2] + quarters[1::2]
+    sums = tf.reshape(pairs[::2] + pairs[1::2] + 2, [-1, width])
     return sums * tf.expand_dims(deviations * (1 / _DEVIATION), 1)
 
 

@@ -1,7 +1,8 @@
 """Gives each of a shard's codes a row number, and takes back those that have expired.
 
 Whether an entry is alive is a rule about steps, so when its row is taken back changes no result.
-TensorFlow may abandon a step between any two ops, so an entry comes alive with its last write.
+TensorFlow may abandon a step between any two ops, so an entry comes alive with its last write, and
+what an abandoned step left in the index is swept away before the next.
 """
 
 from collections.abc import Sequence
@@ -27,6 +28,15 @@ class Found(NamedTuple):
     rows: tf.Tensor
     entries: tf.Tensor
     is_alive: tf.Tensor
+    sweeps: tf.Tensor  # so far. Until the next, these codes keep these rows
+
+
+class _Counters(NamedTuple):
+    used: tf.Tensor  # rows, ever
+    left: tf.Tensor  # of the free rows
+    sweep_at: tf.Tensor  # this many used rows
+    sweeps: tf.Tensor
+    is_torn: tf.Tensor
 
 
 class Places(NamedTuple):
@@ -34,54 +44,63 @@ class Places(NamedTuple):
 
     rows: tf.Tensor
     is_fresh: tf.Tensor
-    counters: tf.Tensor
+    counters: _Counters
 
 
 class Register:
-    """`oldest` is always the least stamp that is alive."""
+    """`oldest` is always the least stamp that is alive. Only `mortal` entries ever die."""
 
-    def __init__(self, name: str, columns: int) -> None:
+    def __init__(self, name: str, columns: int, *, mortal: bool) -> None:
         self.columns = columns
+        self._mortal = mortal
         self._index, self._rebuilt = (
             _hash_table(f"{name}/{each}") for each in ("index", "rebuilt")
         )
         with tf.name_scope(f"{name}/"):
             self._entries = scratch_variable([None, columns], tf.int64, "entries")
             self._free = scratch_variable([None], tf.int32, "free")
-            # The rows ever used, those of `_free` that are left, and the rows at which to sweep.
-            self._counters = scratch_variable([3], tf.int32, "counters")
+            self._counters = scratch_variable([len(_Counters._fields)], tf.int32, "counters")
 
     def used(self) -> tf.Tensor:
-        return self._counters.read_value()[0]
+        return self._read().used
 
     def entries(self) -> tf.Tensor:
         """Those of the rows from FIRST on."""
         return self._entries.sparse_read(tf.range(FIRST, self.used()))
 
-    def find(self, codes: tf.Tensor, oldest: tf.Tensor) -> Found:
-        rows = tf.raw_ops.LookupTableFindV2(
-            table_handle=self._index, keys=codes, default_value=ABSENT
-        )
-        rows.set_shape([None])
+    def find(self, codes: tf.Tensor, oldest: tf.Tensor, earlier: Found | None = None) -> Found:
+        """What an `earlier` search for the same codes has found is not sought again."""
+        with tf.control_dependencies([codes]):
+            sweeps = self._read().sweeps
+        with tf.control_dependencies([sweeps]):
+            if earlier:
+                rows = earlier.rows * tf.cast(tf.equal(earlier.sweeps, sweeps), tf.int32)
+                absent = chosen(tf.equal(rows, ABSENT))
+                found = self._search(tf.gather(codes, absent))
+                rows = tf.tensor_scatter_nd_update(rows, absent[:, None], found)
+            else:
+                rows = self._search(codes)
         entries = self._entries.sparse_read(rows)
-        return Found(rows, entries, entries[:, 1] >= oldest)
+        is_alive = entries[:, 1] >= oldest if self._mortal else rows > ABSENT
+        return Found(rows, entries, is_alive, sweeps)
 
     def places(self, found: tf.Tensor) -> Places:
         """For codes that `find` gave these rows: the same row, a free one, or one more."""
         with tf.control_dependencies([found]):
-            used, left, sweep_at = tf.unstack(self._counters.read_value())
+            counters = self._read()
+        used, left = counters.used, counters.left
         is_fresh = tf.equal(found, ABSENT)
         ones = tf.cast(is_fresh, tf.int32)
         beyond, more = tf.cumsum(ones, exclusive=True) - left, tf.reduce_sum(ones) - left
         fresh = tf.where(
             beyond < 0, self._free.sparse_read(tf.maximum(-1 - beyond, 0)), used + beyond
         )
-        counters = tf.stack([used + tf.maximum(more, 0), tf.maximum(-more, 0), sweep_at])
+        counters = counters._replace(used=used + tf.maximum(more, 0), left=tf.maximum(-more, 0))
         return Places(tf.where(is_fresh, fresh, found), is_fresh, counters)
 
     def make_room(self, places: Places, beside: Sequence[tf.Variable] = ()) -> tf.Tensor:
         """Before `places` are written, here and in the variables `beside`."""
-        rows = places.counters[0]
+        rows = places.counters.used
         with tf.control_dependencies([rows]):
             held = tf.raw_ops.VariableShape(input=self._entries.handle)[0]
 
@@ -99,11 +118,13 @@ class Register:
     def enter(self, places: Places, entries: tf.Tensor, after: Sequence[Node] = ()) -> tf.Operation:
         cleared = self.retire(tf.where(places.is_fresh, places.rows, SPARE))
         with tf.control_dependencies([cleared, *after]):
-            counted = self._counters.assign(places.counters, read_value=False)
+            counted = self._write(places.counters._replace(is_torn=1))
         with tf.control_dependencies([counted]):
             indexed = _insert(self._index, entries[:, 0], places.rows)
         with tf.control_dependencies([indexed]):
-            return self.rewrite(places.rows, entries)
+            written = self.rewrite(places.rows, entries)
+        with tf.control_dependencies([written]):
+            return self._write(places.counters)
 
     def rewrite(self, rows: tf.Tensor, entries: tf.Tensor) -> tf.Operation:
         return scatter(self._entries, rows, entries)
@@ -113,7 +134,7 @@ class Register:
 
     def sweep(self, coming: tf.Tensor, oldest: tf.Tensor) -> tf.Tensor:
         """Makes room for this many codes, if it is time to."""
-        used, left, sweep_at = tf.unstack(self._counters.read_value())
+        counters = self._read()
 
         def sweep() -> tf.Tensor:
             entries = self.entries()
@@ -124,7 +145,7 @@ class Register:
             with tf.control_dependencies([_clear(self._rebuilt, limit)]):
                 done = _insert(self._rebuilt, tf.gather(entries[:, 0], alive), alive + FIRST)
             with tf.control_dependencies([done]):
-                done = self._counters.assign([used, 0, sweep_at], read_value=False)
+                done = self._write(counters._replace(left=0, is_torn=1))
             with tf.control_dependencies([done]):
                 keys, rows = tf.raw_ops.LookupTableExportV2(
                     table_handle=self._rebuilt, Tkeys=tf.int64, Tvalues=tf.int32
@@ -134,11 +155,16 @@ class Register:
                 freed = self._free.assign(tf.concat([free, [SPARE]], 0), read_value=False)
                 emptied = _clear(self._rebuilt, 0)
             with tf.control_dependencies([freed]):
-                done = self._counters.assign([used, tf.size(free), limit], read_value=False)
+                done = self._write(
+                    _Counters(counters.used, tf.size(free), limit, counters.sweeps + 1, 0)
+                )
             with tf.control_dependencies([done, emptied]):
                 return tf.identity(limit)
 
-        return tf.cond((left < coming) & (used + coming > sweep_at), sweep, lambda: sweep_at)
+        is_due = counters.is_torn > 0
+        if self._mortal:
+            is_due |= (counters.left < coming) & (counters.used + coming > counters.sweep_at)
+        return tf.cond(is_due, sweep, lambda: counters.sweep_at)
 
     def reset(self, capacity: tf.Tensor, expected: tf.Tensor) -> list[tf.Operation]:
         """Empties it. `begin` must follow, in a later call."""
@@ -146,7 +172,7 @@ class Register:
             return [
                 reserve(self._entries, capacity),
                 self._free.assign([SPARE], read_value=False),
-                self._counters.assign([FIRST, 0, expected], read_value=False),
+                self._write(_Counters(FIRST, 0, expected, 0, 0)),
             ]
 
     def begin(self) -> tf.Operation:
@@ -154,6 +180,19 @@ class Register:
 
     def free(self) -> list[tf.Operation]:
         return [_clear(self._index, 0), destroy(self._entries), destroy(self._free)]
+
+    def _search(self, codes: tf.Tensor) -> tf.Tensor:
+        rows = tf.raw_ops.LookupTableFindV2(
+            table_handle=self._index, keys=codes, default_value=ABSENT
+        )
+        rows.set_shape([None])
+        return rows
+
+    def _read(self) -> _Counters:
+        return _Counters(*tf.unstack(self._counters.read_value()))
+
+    def _write(self, counters: _Counters) -> tf.Operation:
+        return self._counters.assign(tf.stack(list(counters)), read_value=False)
 
 
 def _hash_table(name: str) -> tf.Tensor:

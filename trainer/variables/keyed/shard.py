@@ -35,8 +35,11 @@ class KeyedShard:
         self._slot_values = slot_values
         self._keying = keying
         self._deviations = [0.0, *deviations]
-        self.admitted = Register(f"{name}/admitted", 2)
-        self.candidates = Register(f"{name}/candidates", 3) if keying.min_count > 1 else None
+        self.admitted = Register(f"{name}/admitted", 2, mortal=bool(keying.max_idle_steps))
+        self.candidates = None
+        if keying.min_count > 1:
+            self.candidates = Register(f"{name}/candidates", 3, mortal=True)
+        self._looked_up: dict[object, Found] = {}
         self.registers = [self.admitted, *filter(None, [self.candidates])]
         self.undo = UndoLog(name, state)
         self._mutex = tf.raw_ops.MutexV2(shared_name=f"{name}/lock")
@@ -56,8 +59,8 @@ class KeyedShard:
         codes, tables = keys[:, 0], keys[:, 1]
         with tf.control_dependencies([codes]):
             oldest = self.oldest()
-        found = self.admitted.find(codes, oldest)
-        is_known = found.is_alive if self._keying.max_idle_steps else found.rows > ABSENT
+        found = self._looked_up[keys.ref()] = self.admitted.find(codes, oldest)
+        is_known = found.is_alive
         vectors = self.state[0].sparse_read(tf.where(is_known, found.rows, ABSENT))
         if not training:
             return vectors, is_known
@@ -115,9 +118,10 @@ class KeyedShard:
         self, keys: tf.Tensor, step: tf.Tensor, optimize: Callable[[tf.Tensor], Node]
     ) -> list[Node]:
         codes, tables, oldest = keys[:, 0], keys[:, 1], self.oldest(step)
-        mortal = self.registers if self._keying.max_idle_steps else self.registers[1:]
-        with tf.control_dependencies([each.sweep(tf.size(codes), oldest) for each in mortal]):
-            found = self.admitted.find(codes, oldest)
+        with tf.control_dependencies(
+            [each.sweep(tf.size(codes), oldest) for each in self.registers]
+        ):
+            found = self.admitted.find(codes, oldest, self._looked_up.get(keys.ref()))
             counted = self.candidates.find(codes, oldest) if self.candidates else None
         entries = tf.stack([codes, (step + 1) * TABLES + tables], 1)
         is_new = is_absent = ~found.is_alive & (tables > 0)
