@@ -4,7 +4,16 @@ import dataclasses
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, Column, Feature, Label, Table
+from trainer.features.columns import (
+    BUCKET_SUFFIX,
+    LENGTH_SUFFIX,
+    Column,
+    Feature,
+    Label,
+    Table,
+    raw_feature,
+    task_of,
+)
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -48,7 +57,7 @@ class Schema:
     @property
     def task(self) -> str | None:
         """One of "binary", "multiclass" and "regression", or None when the label does not tell."""
-        return self.all_labels[None].task if self.label else None
+        return task_of(self.all_labels[None]) if self.label else None
 
     @property
     def label_name(self) -> str | None:
@@ -62,7 +71,7 @@ class Schema:
         """
         if self.table is None:
             return dict(self.features)
-        return {column.name: column.raw_feature() for column in self.table.inputs}
+        return {column.name: raw_feature(column) for column in self.table.inputs}
 
     def taking(self, names: Container[str]) -> "Schema":
         """The schema of a signature that takes only these raw features."""

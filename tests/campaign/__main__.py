@@ -11,8 +11,9 @@ import time
 import traceback
 from pathlib import Path
 
+from tests.campaign.arrivals import ArrivalsTrial
 from tests.campaign.sites import Hosts, Launched
-from tests.campaign.trial import HARDSHIPS, Shape, Trial, unbroken_weights
+from tests.campaign.trial import HARDSHIPS, Shape, Trial
 from tests.support import harness, netns
 
 RECOVERY_LIMIT_SECS = 10
@@ -27,7 +28,7 @@ SHAPES = [
 ]
 
 
-def plans():
+def plans(hardships):
     """Every shape at each site, under each loop and with each hardship, for ever."""
     if reason := netns.available():
         print(f"No partitions, because {reason}.")
@@ -35,7 +36,12 @@ def plans():
         for index, shape in enumerate(SHAPES):
             on_hosts = turn % 2 and not reason
             loop = ("monitored", "supervisor")[(turn // 2 + turn + index) % 2]
-            yield shape, Hosts if on_hosts else Launched, loop, HARDSHIPS[(turn + index) % 5]
+            yield (
+                shape,
+                Hosts if on_hosts else Launched,
+                loop,
+                hardships[(turn + index) % len(hardships)],
+            )
 
 
 def summary(faults, repeats):
@@ -56,20 +62,22 @@ def main():
     parser.add_argument("--faults", type=int, default=300, help="inject at least this many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first job to run")
+    parser.add_argument("--only", choices=HARDSHIPS, help="give every job this hardship")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="campaign-"))
     faults, repeats, failed, unbroken = [], 0, 0, {}
     for number, (shape, site, loop, hardship) in itertools.islice(
-        enumerate(plans()), options.first, None
+        enumerate(plans([options.only] if options.only else HARDSHIPS)), options.first, None
     ):
         if len(faults) >= options.faults:
             break
-        key = (shape, hardship == "large")
+        kind = ArrivalsTrial if hardship == "arrivals" else Trial
+        key = (shape, kind, hardship == "large")
         if shape.mode != "async" and key not in unbroken:
-            unbroken[key] = unbroken_weights(folder / f"unbroken-{number}", shape, hardship)
+            unbroken[key] = kind.unbroken_weights(folder / f"unbroken-{number}", shape, hardship)
         began = time.monotonic()
         with harness.Shell(folder / str(number)) as shell:
-            trial = Trial(shell, shape, site, loop, f"{options.seed}/{number}", hardship)
+            trial = kind(shell, shape, site, loop, f"{options.seed}/{number}", hardship)
             try:
                 trial.run(8)
                 repeats += trial.check(unbroken.get(key))

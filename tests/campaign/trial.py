@@ -19,8 +19,9 @@ PEER_TIMEOUT_SECS = 3
 HANG_SECS = 90
 STEP_SECS, LONG_SECS = 0.02, 2.5
 # What else a job meets: faults oftener than checkpoints, long steps and evaluations, storage that
-# is slow, cached and failing, or a table of 200 MB. Every process's clock is skewed.
-HARDSHIPS = ("none", "frequent", "slow", "storage", "large")
+# is slow, cached and failing, a table of 200 MB, or files and ids that arrive while it runs. Every
+# process's clock is skewed.
+HARDSHIPS = ("none", "frequent", "slow", "storage", "large", "arrivals")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,25 +59,9 @@ class Fault:
     recovery_secs: float | None = None
 
 
-def job_flags(shape, loop, hardship):
-    bindings = {"Rows__count": ROWS, "Witness__rows": ROWS, "Witness__dropout": 0.25}
-    bindings |= {"epochs": EPOCHS, "loop": loop, "mode": shape.mode}
-    bindings |= {"train_data": f"@train/{shape.source}()", "eval_data": f"@{shape.source}()"}
-    bindings |= {"model": "@Laden()", "Laden__megabytes": 200 * (hardship == "large")}
-    if shape.weighted or shape.mode != "async":
-        bindings["optimizer"] = "{'seen|big': @SGD(), '': @Adam()}"
-    return jobs.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
-
-
-def unbroken_weights(folder, shape, hardship="none"):
-    """With no faults, no periodic checkpoints and no pauses."""
-    with harness.Shell(folder) as shell:
-        roles = [f"--workers={shape.workers}", f"--ps={shape.ps}"]
-        shell.run("launch", *roles, *job_flags(shape, "monitored", hardship))
-        return jobs.weights(shell.train_dir)
-
-
 class Trial:
+    moments = ("step", "step", "checkpoint", "recovery")
+
     def __init__(self, shell, shape, site, loop, seed, hardship="none"):
         self._shell, self._shape, self._hardship = shell, shape, hardship
         self._checkpoint_secs = 5 if hardship == "frequent" else 1.5
@@ -94,7 +79,7 @@ class Trial:
             checkpoint_secs=self._checkpoint_secs,
             export=True,
         )
-        slowed = [f"--gin.train/Rows.secs={secs}"]
+        slowed = [f"--gin.train/Rows.secs={secs}"] * (hardship != "arrivals")
         if hardship == "slow":
             long = jobs.flags(Laden__secs=LONG_SECS, Laden__folder=shell.folder, eval_steps=56)
             slowed += long[1:]
@@ -102,8 +87,27 @@ class Trial:
             shell.environment["UNTIDY_STORAGE"] = str(shell.train_dir)
         shell.environment["UNTIDY_CLOCK"] = "random"
         self._watcher = shell.enter_context(contextlib.closing(Watcher(shell.train_dir)))
-        self._site = site(shell, shape, [*job_flags(shape, loop, hardship), *watched[1:], *slowed])
+        flags = [*self.job_flags(shell, shape, loop, hardship), *watched[1:], *slowed]
+        self._site = site(shell, shape, flags)
         self.faults = []
+
+    @classmethod
+    def job_flags(cls, shell, shape, loop, hardship):
+        bindings = {"Rows__count": ROWS, "Witness__rows": ROWS, "Witness__dropout": 0.25}
+        bindings |= {"epochs": EPOCHS, "loop": loop, "mode": shape.mode}
+        bindings |= {"train_data": f"@train/{shape.source}()", "eval_data": f"@{shape.source}()"}
+        bindings |= {"model": "@Laden()", "Laden__megabytes": 200 * (hardship == "large")}
+        if shape.weighted or shape.mode != "async":
+            bindings["optimizer"] = "{'seen|big': @SGD(), '': @Adam()}"
+        return jobs.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
+
+    @classmethod
+    def unbroken_weights(cls, folder, shape, hardship="none"):
+        """With no faults, no periodic checkpoints and no pauses."""
+        with harness.Shell(folder) as shell:
+            roles = [f"--workers={shape.workers}", f"--ps={shape.ps}"]
+            shell.run("launch", *roles, *cls.job_flags(shell, shape, "monitored", hardship))
+            return jobs.weights(shell.train_dir)
 
     def run(self, count, kinds=None):
         """Injects `count` faults, and waits for the job to finish by itself.
@@ -114,7 +118,7 @@ class Trial:
         victims = [task for _ in range(count) for task in choose.sample(tasks, len(tasks))]
         stretch = STEPS * 7 // 8 // count
         for index, task in enumerate(victims[:count]):
-            moment = choose.choice(["step", "step", "checkpoint", "recovery"])
+            moment = choose.choice(self.moments)
             if self._hardship == "slow":
                 moment = choose.choice(["long step", "long evaluation"][: 1 + bool(index)])
             elif index in (0, count - 1) and choose.random() < 0.7:
@@ -126,7 +130,8 @@ class Trial:
                 self._inject(fault)
             else:
                 self._wait(functools.partial(self._inject, fault))
-                assert fault in self.faults and not self._shell.result(), f"{fault} came too late"
+                is_late = (self._shell.train_dir / "state/finished.json").exists()
+                assert fault in self.faults and not is_late, f"{fault} came too late"
         self._allow(2 * STEPS)
         self._wait(lambda: False)
         harness.wait_until(lambda: not any(map(harness.is_alive, self._site.seen)), 10)
@@ -142,10 +147,13 @@ class Trial:
         self.at_stake = self._watcher.most_at_stake(self._entries(0))
         assert 0 < self.at_stake <= allowed
         assert not list(self._shell.train_dir.glob("damaged/*.index"))
-        assert np.abs(jobs.weights(self._shell.train_dir)["mean"]).max() < 1
         if unbroken:
             jobs.assert_same_weights(jobs.weights(self._shell.train_dir), unbroken)
             return 0
+        return self._repeats()
+
+    def _repeats(self):
+        assert np.abs(jobs.weights(self._shell.train_dir)["mean"]).max() < 1
         counts = jobs.times_seen(self._shell.train_dir, BATCH)
         if self._shape.weighted:
             counts /= jobs.row_weights(np.arange(ROWS))

@@ -6,19 +6,13 @@ Its `continued.json` is the result.json that the same release wrote when it trai
 import csv
 import io
 import json
-import tarfile
-from pathlib import Path
 
 import pytest
 
+from tests.release.archives import unpack
 from tests.support import harness, jobs
 from trainer.pipeline.order import RowOrder
 from trainer.sources.base import Locality
-
-
-def unpack(shell, name):
-    with tarfile.open(Path(__file__).with_name("format_1") / f"{name}.tar.gz") as archive:
-        archive.extractall(shell.folder, filter="data")
 
 
 def assert_continues(shell, *flags):
@@ -37,14 +31,14 @@ def probabilities(text):
 
 
 def test_a_run_stopped_inside_an_epoch(shell):
-    unpack(shell, "witness")
+    unpack(shell, "format_1/witness")
     assert "step 7 of 7" in shell.run("status").stdout
     shell.run(*jobs.flags(epochs=2))
     assert set(jobs.times_seen(shell.train_dir)) == {2}
 
 
 def test_a_table_run_and_its_export(shell):
-    unpack(shell, "table")
+    unpack(shell, "format_1/table")
     expected = pytest.approx(
         probabilities((shell.folder / "predictions.csv").read_text()), abs=1e-5
     )
@@ -60,21 +54,36 @@ def test_a_table_run_and_its_export(shell):
 
 
 def test_a_table_run_learns_its_files(shell):
-    unpack(shell, "table")
+    unpack(shell, "format_1/table")
     shell.run("--gin_file=run/config.gin")
     header, *rows = (shell.folder / "table.csv").read_text().splitlines(keepends=True)
     (shell.folder / "table.csv").write_text("".join([header, *reversed(rows)]))
     assert "table.csv has changed" in shell.refused("--gin_file=run/config.gin")
 
 
+def test_a_table_run_goes_on_with_a_file_that_came_before_the_upgrade(shell):
+    unpack(shell, "format_1/table")
+    stored, data = shell.result(), shell.folder / "data"
+    data.mkdir()
+    header, *rows = (shell.folder / "table.csv").rename(data / "1.csv").read_text().splitlines(True)
+    (data / "0.csv").write_text("".join([header, *rows[:50]]))
+    flags = ["--gin_file=run/config.gin", "--gin.TRAIN_DATA=data"]
+    assert "the run began with" in shell.refused(*flags)
+    (data / "0.csv").rename(data / "2.csv")
+    shell.run(*flags)
+    old, new = shell.result()["parts"]
+    assert (old["name"], new["name"], new["rows"]) == ("1.csv", "2.csv", 40)
+    assert shell.result()["examples"] == stored["examples"] // old["rows"] * (old["rows"] + 40)
+
+
 def test_a_keras_run(shell):
-    unpack(shell, "keras")
+    unpack(shell, "format_1/keras")
     assert_continues(shell, "--gin.Trainer.max_steps=50")
 
 
 @pytest.mark.parametrize("command", [[], ["launch", "--workers=2", "--ps=3"]])
 def test_an_async_run_with_gaps(shell, command):
-    unpack(shell, "gaps")
+    unpack(shell, "format_1/gaps")
     assert set(jobs.times_seen(shell.train_dir)) == {3, 4, 5, 6, 7}
     shell.run(*command, *jobs.flags(epochs=8))
     assert set(jobs.times_seen(shell.train_dir)) == {8}

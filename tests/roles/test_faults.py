@@ -7,8 +7,9 @@ import signal
 import psutil
 import pytest
 
+from tests.campaign.arrivals import ArrivalsTrial
 from tests.campaign.sites import Hosts, Launched
-from tests.campaign.trial import Shape, Trial, unbroken_weights
+from tests.campaign.trial import Shape, Trial
 from tests.support import harness, jobs, netns
 
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
@@ -20,7 +21,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
         (Shape(None), Launched, "supervisor", "frequent", ["kill"]),
         (Shape("async", 2, 2, weighted=True), Launched, "supervisor", "storage", None),
         (Shape("sync", 2, 1, weighted=True), Launched, "monitored", "none", None),
-        (Shape("allreduce", 2), Launched, "monitored", "none", None),
+        (Shape("allreduce", 2), Launched, "monitored", "arrivals", None),
         (Shape("async", 2, 1), Hosts, "monitored", "none", ["cut", "replace"]),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
@@ -28,8 +29,9 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 def test_a_short_campaign(shell, shape, site, loop, hardship, kinds):
     if site is Hosts and (reason := netns.available()):
         pytest.skip(reason)
-    unbroken = shape.mode != "async" and unbroken_weights(shell.folder / "unbroken", shape)
-    trial = Trial(shell, shape, site, loop, 1, hardship)
+    kind = ArrivalsTrial if hardship == "arrivals" else Trial
+    unbroken = shape.mode != "async" and kind.unbroken_weights(shell.folder / "unbroken", shape)
+    trial = kind(shell, shape, site, loop, 1, hardship)
     trial.run(3, kinds)
     trial.check(unbroken)
 

@@ -1,5 +1,6 @@
 """New files continue a run, and each of their rows is trained as often as it should be."""
 
+import itertools
 import json
 import os
 import shutil
@@ -13,6 +14,8 @@ import tensorflow as tf
 import trainer
 from tests.run.test_files import KINDS, write_csv
 from tests.support import events, harness, jobs, keyed_job, tables
+from trainer.run.directory import RunDir
+from trainer.run.parts import Part
 from trainer.sources import identity
 from trainer.sources.arrivals import Arrivals
 
@@ -71,6 +74,10 @@ def test_idx_files_come_in_pairs(tmp_path):
     for day, start in (("1", 0), ("2", 16)):
         write(day, range(start, start + 16))
         source = trainer.IdxSource(tmp_path / "data", parts="folder")
+        if start:
+            write("3", range(32, 48))
+            (tmp_path / "data/3/train-labels-idx1-ubyte").unlink()
+            (tmp_path / "data/1/train-images-idx1-ubyte").unlink()
         result = jobs.train(tmp_path / "run", model=Pixels(), train_data=source)
     assert jobs.times_seen(tmp_path / "run").tolist() == runs(1, 1)
     assert [part["name"] for part in result.parts] == ["1", "2"]
@@ -122,6 +129,46 @@ def test_an_unusable_file_is_refused_by_name_with_nothing_lost(tmp_path, is_mend
     assert train(tmp_path, table_source(data, parts="file"))[1] == runs(1, is_mended, 1)
 
 
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_file_that_fails_only_in_training_may_be_mended_or_removed(tmp_path, is_mended):
+    class Scaled(jobs.Tally):
+        def forward(self, features, context):
+            return {"seen": super().forward(features, context)["seen"] * features["scale"]}
+
+    def write(name, first, scale):
+        rows = np.arange(first, first + 16)
+        np.savez(tmp_path / name, row=rows, scale=np.full(16, scale), label=rows % 2)
+
+    def run():
+        jobs.train(
+            tmp_path / "run", model=Scaled(), train_data=trainer.NpzSource(f"{tmp_path}/*.npz")
+        )
+
+    write("a.npz", 0, 1.0)
+    run()
+    write("b.npz", 16, np.nan)
+    with pytest.raises(trainer.TrainerError, match="loss is nan"):
+        run()
+    write("b.npz", 16, 1.0) if is_mended else (tmp_path / "b.npz").unlink()
+    run()
+    assert jobs.times_seen(tmp_path / "run").tolist() == runs(1, is_mended)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_with_no_rows_takes_no_other_with_it(tmp_path, kind):
+    write, source = KINDS[kind]
+    train(tmp_path, source(data := days(tmp_path / "data", write, a=(16, 32))))
+    assert train(tmp_path, source(days(data, write, b=(0, 0), c=(0, 16))))[1] == runs(1, 1)
+
+
+def test_a_long_history_is_kept_whole(tmp_path):
+    run_dir = RunDir(str(tmp_path))
+    parts = [Part(number=n, name=str(n), rows=1, locality=None, files=None) for n in range(200)]
+    for written, count in itertools.pairwise([0, 63, 64, 65, 200, 128, 3]):
+        run_dir.write_parts(parts[:count], parts[:written])
+        assert run_dir.parts() == parts[:count]
+
+
 def test_a_trained_file_that_has_grown_is_not_trained_twice(tmp_path):
     data = days(tmp_path / "data", write_csv, a=(16, 32), b=(0, 16))
     train(tmp_path, table_source(data, parts="file"))
@@ -149,7 +196,10 @@ def test_a_table_that_stopped_by_itself_goes_on_with_untidy_new_files(tmp_path, 
     assert (second.examples - first.examples, second.metrics["examples"]) == (320, 80)
     assert "% of 'town'. A new run with TableSource.keys = True" in messages.text
     assert job.evaluate()["loss"] == pytest.approx(second.metrics["loss"])
+    shutil.rmtree(tmp_path / "data")
+    tables.write(tmp_path / "data/README.md", words=["These are daily files."])
     assert tables.job(tmp_path / "run", tmp_path / "data").run() == second
+    assert tables.job(tmp_path / "run", tmp_path / "data", epochs=1).run().metrics == second.metrics
 
 
 def test_a_part_in_which_a_hook_stopped_is_passed_through_once(tmp_path):
@@ -176,7 +226,7 @@ def test_temporary_and_open_files_and_unfinished_folders_are_left(tmp_path):
         return names
 
     endings = [".tmp", ".part", ".crdownload", "._COPYING_", ".3fA9c0De", "_.gstmp", "~"]
-    names = ["1/a.csv", "2/b.csv", "3/c.csv.20240101", "2/_temporary/0/d.csv", "1/.e.csv"]
+    names = ["1/a.csv", "2/b.csv", "3/c.csv", "2/_temporary/0/d.csv", "1/.e.csv"]
     for index, name in enumerate([*names, *(f"1/f.csv{ending}" for ending in endings)]):
         tables.write(tmp_path / name, x=[index])
     assert ready("file") == ready(None) == names[:3] and ready("folder") == names[:1]

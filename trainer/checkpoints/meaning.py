@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer.base import storage
 from trainer.checkpoints.bundle import Entry, Reader, TensorInfo
+from trainer.features.columns import is_named
 from trainer.schema import Schema, Table
 
 # The schema's JSON, compressed with zlib.
@@ -20,7 +21,7 @@ _BESIDE = ("state/run.json", "../state/run.json", "../assets.extra/schema.json")
 
 def entries(schema: Schema) -> list[Entry]:
     """None for a schema that gives the model its data as it is."""
-    if not (schema.table or any(label.is_named for label in schema.all_labels.values())):
+    if not (schema.table or any(is_named(label) for label in schema.all_labels.values())):
         return []
     text = json.dumps(_essence(schema).to_json())
     packed = np.frombuffer(zlib.compress(text.encode(), 1), np.uint8)

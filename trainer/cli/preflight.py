@@ -48,7 +48,7 @@ def inspect(
             job = resume_job(alone, settings, towers, record)
             checkpoint = Catalog(run_dir.path, config).require_newest()
             position = checkpoint.position
-            course = Course.resume(job, run_dir.parts(position.part + 1))
+            course = Course.resume(job, run_dir, position)
             checkpoint.check_fits(job.inventory.specs)
         else:
             course, _ = new_course(alone, settings, towers, config, _wait_briefly)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainer.doubts.sample import sample
-from trainer.features.columns import KEY_NAME
+from trainer.features.columns import KEY_NAME, ids_name
 from trainer.schema import Column, Label
 from trainer.sources.bound import BoundSource
 
@@ -23,7 +23,7 @@ def doubts(source: BoundSource) -> Iterator[str]:
     if not table or source.rows < _LEAST_ROWS:
         return
     single = [c for c in table.inputs if c.type not in ("list", "vector")]
-    keys = {c.name: c.ids_name if c.is_text and c.ids_name else c.name for c in single}
+    keys = {c.name: (c.is_text and ids_name(c)) or c.name for c in single}
     parts = [({n: r.features[k] for n, k in keys.items()}, r.labels) for r in sample(source, _ROWS)]
     order = np.random.default_rng(0).permutation(min(_ROWS, source.rows))
     cells = {name: np.concatenate([found[name] for found, _ in parts])[order] for name in keys}

@@ -7,6 +7,7 @@ import numpy as np
 
 from trainer.doubts.sample import sample
 from trainer.features import encoding
+from trainer.features.columns import ids_name
 from trainer.schema import Schema
 from trainer.sources.bound import BoundSource
 from trainer.sources.cache.rows import Chunk, Ragged
@@ -22,14 +23,14 @@ class Unseen:
         self._columns = [
             column
             for column in (schema.table.inputs if schema.table else ())
-            if column.ids_name and (column.type != "number" or column.rare < _RARE_AMONG_NAMES)
+            if ids_name(column) and (column.type != "number" or column.rare < _RARE_AMONG_NAMES)
         ]
         self._unseen: collections.Counter[str] = collections.Counter()
         self._present: collections.Counter[str] = collections.Counter()
 
     def add(self, features: Mapping[str, np.ndarray]) -> None:
         for column in self._columns:
-            if (ids := features.get(str(column.ids_name))) is not None:
+            if (ids := features.get(str(ids_name(column)))) is not None:
                 self._unseen[column.name] += int((ids > len(column.vocabulary)).sum())
                 self._present[column.name] += int(np.count_nonzero(ids))
 
@@ -39,7 +40,7 @@ class Unseen:
             given, vocabulary = inputs[column.name], encoding.Vocabulary(column)
             values = (given.values if isinstance(given, Ragged) else given)[:_ENOUGH_VALUES]
             words = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
-            self.add({str(column.ids_name): vocabulary.ids(vocabulary.keys_of(words))})
+            self.add({str(ids_name(column)): vocabulary.ids(vocabulary.keys_of(words))})
 
     def shares(self, above: float) -> str:
         shares = {name: self._unseen[name] / count for name, count in (+self._present).items()}

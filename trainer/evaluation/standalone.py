@@ -10,6 +10,7 @@ from trainer.run.data import RunData
 from trainer.run.directory import RunDir
 from trainer.run.settings import Settings
 from trainer.sources.files import NoRows
+from trainer.sources.identity import Gone
 from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
@@ -37,11 +38,11 @@ class StandaloneScorer:
         return self._scorer.score(checkpoint, check)
 
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
-        """None for a checkpoint that is damaged or pruned, or whose part holds out no row."""
+        """None for a checkpoint that is damaged or pruned, or has no held-out rows left."""
         try:
             if step not in self._without_rows:
                 return self.score(self._catalog.open(step, verify=False), check)
-        except NoRows:
+        except (NoRows, Gone):
             self._without_rows.add(step)
         except Damaged as error:
             if step not in self._unreadable and step in self._catalog.steps():

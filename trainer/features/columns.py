@@ -45,20 +45,6 @@ class Label:
     feature: Feature
     classes: tuple[str, ...] | None = None
 
-    @property
-    def task(self) -> str | None:
-        """One of "binary", "multiclass" and "regression", or None when it does not tell."""
-        if self.feature.shape:
-            return None
-        if self.classes:
-            return "binary" if len(self.classes) == 2 else "multiclass"
-        return "regression" if self.feature.dtype.startswith("float") else None
-
-    @property
-    def is_named(self) -> bool:
-        """Whether its classes are anything but the numbers from 0."""
-        return any(name != str(index) for index, name in enumerate(self.classes or ()))
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Column:
@@ -95,31 +81,15 @@ class Column:
     is_key: bool = False
     rare: float = 0.0
 
-    @property
-    def ids_name(self) -> str | None:
-        """The feature that its vocabulary gives, if it has one."""
-        if self.type in ("category", "list"):
-            return None if self.is_key else self.name
-        return self.name + VALUE_SUFFIX if self.hash_buckets else None
-
-    def raw_feature(self) -> Feature:
-        """What a served model takes."""
-        if self.type == "list":
-            return Feature(dtype="string", shape=(None,))
-        if self.type == "category" or self.is_text:
-            return Feature(dtype="string")
-        dtype = "int64" if self.type == "id" else "float32"
-        return Feature(dtype=dtype, shape=(self.size,) * (self.type == "vector"))
-
     def features(self) -> dict[str, Feature]:
         ids = 1 + len(self.vocabulary) + self.hash_buckets
         if self.type in ("number", "date"):
             bucket = Feature(dtype="int32", cardinality=len(self.boundaries) + 2)
             found = {self.name: Feature(dtype="float32"), self.name + BUCKET_SUFFIX: bucket}
             value = Feature(dtype="int32", cardinality=ids)
-            return {**found, self.ids_name: value} if self.ids_name else found
+            return {**found, name: value} if (name := ids_name(self)) else found
         if self.type in ("raw", "vector"):
-            return {self.name: self.raw_feature()}
+            return {self.name: raw_feature(self)}
         word = Feature(dtype="int32", cardinality=ids)
         word = Feature(dtype="int64", is_key=True) if self.is_key else word
         if self.type == "category":
@@ -152,10 +122,6 @@ class Table:
     revision: int = 1
 
     @property
-    def positioned(self) -> tuple[Column, ...]:
-        return self.columns[: len(self.columns) - self.folders]
-
-    @property
     def inputs(self) -> list[Column]:
         return [c for c in self.columns if c.type not in ("label", "weight", "ignore")]
 
@@ -174,3 +140,38 @@ class Table:
     def ignoring(self, names: Container[str]) -> "Table":
         kept = (Column(name=c.name, type="ignore") if c.name in names else c for c in self.columns)
         return dataclasses.replace(self, columns=tuple(kept))
+
+
+def task_of(label: Label) -> str | None:
+    """One of "binary", "multiclass" and "regression", or None when it does not tell."""
+    if label.feature.shape:
+        return None
+    if label.classes:
+        return "binary" if len(label.classes) == 2 else "multiclass"
+    return "regression" if label.feature.dtype.startswith("float") else None
+
+
+def is_named(label: Label) -> bool:
+    """Whether its classes are anything but the numbers from 0."""
+    return any(name != str(index) for index, name in enumerate(label.classes or ()))
+
+
+def ids_name(column: Column) -> str | None:
+    """The feature that its vocabulary gives, if it has one."""
+    if column.type in ("category", "list"):
+        return None if column.is_key else column.name
+    return column.name + VALUE_SUFFIX if column.hash_buckets else None
+
+
+def raw_feature(column: Column) -> Feature:
+    """What a served model takes."""
+    if column.type == "list":
+        return Feature(dtype="string", shape=(None,))
+    if column.type == "category" or column.is_text:
+        return Feature(dtype="string")
+    dtype = "int64" if column.type == "id" else "float32"
+    return Feature(dtype=dtype, shape=(column.size,) * (column.type == "vector"))
+
+
+def positioned(table: Table) -> tuple[Column, ...]:
+    return table.columns[: len(table.columns) - table.folders]

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.features.columns import BUCKET_SUFFIX, LENGTH_SUFFIX, VALUE_SUFFIX, Column, Table
+from trainer.features.columns import (
+    BUCKET_SUFFIX,
+    LENGTH_SUFFIX,
+    VALUE_SUFFIX,
+    Column,
+    Table,
+    ids_name,
+)
 from trainer.features.encoding import (
     MISSING_KEY,
     NUMBER_KEY_OFFSET,
@@ -26,7 +33,9 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
     alike = collections.defaultdict(list)
     for column in table.inputs:
         own = column.name if column.type in ("list", "vector") else None
-        alike[column.type, column.is_text, column.is_key, bool(column.ids_name), own].append(column)
+        alike[column.type, column.is_text, column.is_key, bool(ids_name(column)), own].append(
+            column
+        )
     features: dict[str, tf.Tensor] = {}
     for columns in alike.values():
         values = tf.stack([raw[column.name] for column in columns])
@@ -88,7 +97,7 @@ def _number_tensors(
             row[: 1 + len(column.boundaries)] = (-np.inf, *column.boundaries)
         buckets = tf.searchsorted(boundaries.astype(np.float32), values, side="right")
         features[BUCKET_SUFFIX] = tf.where(present, buckets, 0)
-    if first.ids_name:
+    if ids_name(first):
         keys = _fingerprint_tensor(given) if first.is_text else _number_keys(values)
         features[VALUE_SUFFIX] = tf.where(present, _ids(columns, keys), 0)
     return features

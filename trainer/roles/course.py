@@ -6,30 +6,32 @@ import dataclasses
 import itertools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from trainer.doubts.unseen import new_values
 from trainer.errors import DataError
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.intake import Intake
-from trainer.run.directory import RunDir
+from trainer.run.directory import FORMAT, RunDir
 from trainer.run.job import Job
 from trainer.run.parts import Part
 from trainer.sources.arrivals import Arrival, names_of
 from trainer.sources.from_files import FileSource, files_of
-from trainer.sources.identity import identify
+from trainer.sources.identity import Gone, identify
 
 _log = logging.getLogger(__name__)
 
 
 class Course:
-    """New files become a part only when their turn comes, so until then they may be changed."""
+    """New files become a part only when their turn comes, and may change until some are saved."""
 
-    def __init__(self, job: Job, parts: list[Part], intake: Intake | None) -> None:
+    def __init__(
+        self, job: Job, parts: list[Part], intake: Intake | None, written: Sequence[Part] = ()
+    ) -> None:
         self.job = job
         self.parts = parts
         self._intake = intake
-        self._written: list[Part] = []
+        self._written = list(written)
         # A thread that was given up on may still be opening a part.
         self._lock = threading.Lock()
         # Copies and empty files are no news. An unusable file is, and is refused in its turn.
@@ -37,14 +39,25 @@ class Course:
             self._next_arrival()
 
     @classmethod
-    def resume(cls, job: Job, parts: list[Part]) -> "Course":
-        source = job.settings.train_data
+    def resume(cls, job: Job, run_dir: RunDir, position: Position) -> "Course":
+        source, parts = job.settings.train_data, run_dir.parts(position.part + 1)
+        written = [*parts] if run_dir.check_format() == FORMAT else []
         if not isinstance(source, FileSource):
             job.data.open(parts[-1])
-            return cls(job, parts, None)
+            return cls(job, parts, None, written)
         parts = parts if parts[0].files else [_with_files(job, parts[0])]
+        for part in parts[position.part + 1 :]:
+            try:
+                job.data.files(part)
+            except Gone:
+                # Behind a damaged checkpoint, its rows were trained and would be lost.
+                if run_dir.saved_step() > position.step:
+                    raise
+                _log.warning("%s is changed or gone, and no checkpoint has any of it.", part.name)
+                del parts[part.number :]
+                break
         known = itertools.chain.from_iterable(part.files or () for part in parts)
-        return cls(job, parts, Intake(job.settings, source, known))
+        return cls(job, parts, Intake(job.settings, source, known), written)
 
     @property
     def waiting(self) -> int:
@@ -116,9 +129,9 @@ class Course:
             for part in self.parts:
                 files = [moved.get(file.digest, file) for file in part.files or ()]
                 self.amend(dataclasses.replace(part, files=files))
-        if (parts := [*self.parts]) != self._written:
-            run_dir.write_parts(parts)
-            self._written = parts
+            moved.clear()
+        run_dir.write_parts(parts := [*self.parts], self._written)
+        self._written = parts
 
     def _next_arrival(self) -> tuple[Arrival, Part] | None:
         def opened(arrival: Arrival) -> Part:
@@ -135,6 +148,7 @@ class Course:
         if not found:
             return False
         arrival, part = found
+        self._intake.obstacle = ""
         self._intake.arrivals.dismiss(arrival, taken=True)
         self.parts.append(part)
         _log.info(

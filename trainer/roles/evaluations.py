@@ -27,6 +27,7 @@ from trainer.roles.runtime import Runtime
 from trainer.run.progress import Progress
 from trainer.sources.bound import BoundSource
 from trainer.sources.files import NoRows
+from trainer.sources.identity import Gone
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SECS = 600.0
@@ -121,8 +122,12 @@ class Evaluations:
         if best := self.plateau and self.history.best():
             checkpoint, metrics = self.catalog.choose("best"), best
         model = self._job.settings.model
-        doubts = result_doubts.doubts(metrics, self._source(checkpoint), model) if metrics else ()
-        return Outcome(checkpoint, metrics, bool(best), list(doubts))
+        doubts: list[str] = []
+        with contextlib.suppress(Gone):
+            doubts += (
+                result_doubts.doubts(metrics, self._source(checkpoint), model) if metrics else ()
+            )
+        return Outcome(checkpoint, metrics, bool(best), doubts)
 
     def scores_of(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         """From the evaluator, if it is there and quick enough."""
@@ -130,8 +135,9 @@ class Evaluations:
         if settings.eval_data is None:
             return {}
         try:
-            self._source(checkpoint)
-        except NoRows as error:
+            if not self.history.metrics(step):
+                self._source(checkpoint)
+        except (NoRows, Gone) as error:
             _log.warning("Step %s is not evaluated: %s", f"{step:,}", error)
             return {}
         deadline = time.monotonic() + settings.startup_timeout_secs

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from trainer.errors import DataError
 from trainer.run.settings import Settings
-from trainer.sources.arrivals import Arrival, Arrivals
+from trainer.sources.arrivals import Arrival, Arrivals, names_of
 from trainer.sources.files import NoRows
 from trainer.sources.from_files import FileSource
 from trainer.sources.identity import KnownFile
@@ -27,7 +27,10 @@ class Intake:
         self._settle_secs = secs and min(max(secs, _LEAST_SETTLE_SECS), _MOST_SETTLE_SECS)
         self.arrivals = Arrivals(source, known, self._settle_secs)
         self.obstacle = ""
+        self._ignored: set[str] = set()
         self._look()
+        if not (self.arrivals.listing or self.obstacle):
+            _log.warning("The training data's path has no file. Check it, if some should be there.")
 
     def first(self, use: Callable[[Arrival], T]) -> tuple[Arrival, T] | None:
         """The first arrival that has rows, and what `use` makes of it."""
@@ -55,7 +58,6 @@ class Intake:
     def wait(self, check: Callable[[], None], tell: Callable[[str], None]) -> None:
         """Until it is time to look again, which it does. `tell` gets what it is waiting for."""
         unsettled = self.arrivals.unsettled
-        self.obstacle *= bool(self.arrivals)
         tell(self.obstacle or (f"{unsettled} may still be being written." if unsettled else ""))
         secs = min(self._follow_secs, self._settle_secs) if unsettled else self._follow_secs
         while time.monotonic() < self._looked + secs:
@@ -75,3 +77,9 @@ class Intake:
         self._looked = time.monotonic()
         with self.outliving():
             self.arrivals.look()
+            self.obstacle *= bool(self.arrivals)
+            if ignored := [
+                file for file in self.arrivals.ignored if file.path not in self._ignored
+            ]:
+                _log.info("Not taken for data, by name: %s.", names_of(ignored))
+            self._ignored = {file.path for file in self.arrivals.ignored}

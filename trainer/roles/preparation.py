@@ -124,7 +124,7 @@ def prepare(
         job = resume_job(presence.topology, settings, runtime.towers, record)
         checkpoint = catalog.require_newest()
         position = checkpoint.position
-        course = Course.resume(job, run_dir.parts(position.part + 1))
+        course = Course.resume(job, run_dir, position)
         checkpoint.check_fits(job.inventory.specs)
     else:
         wait = functools.partial(Intake.wait, check=work.check, tell=presence.await_data)

@@ -57,7 +57,8 @@ def _save(
 ) -> None:
     settings, record = presence.settings, presence.run_dir.require_record()
     layout = layout or Layout(presence.topology, settings, record.schema)
-    if layout.name != previous.layout:
+    parts = [part.identity for part in presence.run_dir.parts()]
+    if layout.name != previous.layout or previous.part.identity not in parts:
         return
     with runtime.graph(settings.seed):
         left = runtime.mode.salvage(layout, previous)

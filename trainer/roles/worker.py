@@ -1,9 +1,11 @@
 """A worker other than the master: trains in each generation that the master announces."""
 
+import contextlib
 import functools
 import logging
 import time
 
+from trainer.base import storage
 from trainer.base.graphs import Session
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import TaskSpec
@@ -17,10 +19,12 @@ from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
 from trainer.loop.steps import train
 from trainer.loop.timelines import Timelines
+from trainer.pipeline.feeder import PartRows
 from trainer.roles.preparation import agreed_record, resume_job
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
 from trainer.run.job import Job
+from trainer.sources.identity import Gone
 
 _log = logging.getLogger(__name__)
 
@@ -110,8 +114,16 @@ class Worker:
 
     def _open_part(self, job: Job, generation: Generation, work: CancellableThread[None]) -> bool:
         """False if the others have trained it meanwhile, and its files are gone."""
+
+        def open_patiently() -> PartRows:
+            # The master may see a new file before this host does.
+            for _ in storage.pauses(storage.STALE_SECS):
+                with contextlib.suppress(Gone):
+                    return job.data.open(generation.part)
+            return job.data.open(generation.part)
+
         try:
-            rows = apart(lambda: job.data.open(generation.part), work.check)
+            rows = apart(open_patiently, work.check)
         except DataError:
             if self._is_saved(generation):
                 return False

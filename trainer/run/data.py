@@ -39,7 +39,7 @@ class RunData:
     def open(self, part: Part) -> PartRows:
         identity, rows = self._latest or (None, None)
         if rows is None or identity != part.identity:
-            rows = self._bind(part, self._files(self._settings.train_data, part))
+            rows = self._bind(part, self.files(part))
             self._latest = part.identity, rows
         if (now := _measured(part, rows.source)) != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"
@@ -48,6 +48,9 @@ class RunData:
                 f"so its place in them is lost. {REMEDY}"
             )
         return rows
+
+    def files(self, part: Part) -> list[File] | None:
+        return self._files(self._settings.train_data, part)
 
     def evaluation(self, part: Part) -> BoundSource:
         """Opened anew for each part, since rows may be held out of it, or have come with it."""

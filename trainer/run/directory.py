@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from trainer.run.parts import Part
 from trainer.schema import Schema
 
 FORMAT = 2
+_PAGE_PARTS = 64
 _OWN_FILES = re.compile(
     r"checkpoint|model\.ckpt-\d+\.(index|data-\d+-of-\d+)|events\.out\.tfevents\..*\.trainer"
     r"|config\.gin|result\.json|eval|export|best|damaged|timelines|\.saving-.*"
@@ -29,7 +31,6 @@ class StateFile(enum.Enum):
     """The JSON files in state/."""
 
     RUN = "run"  # the RunRecord
-    PARTS = "parts"
     BEGINNING = "beginning"  # there while the checkpoint of step 0 is written
     FOLDERS = "folders"  # where the config's modules and relative paths were found
     GENERATION = "generation"
@@ -49,6 +50,7 @@ class StateFolder(enum.Enum):
 
     TASKS = "tasks"  # heartbeats, by task
     EVALUATIONS = "evaluations"  # by step
+    PARTS = "parts"  # by page, so that a new part rewrites little of a long history
 
 
 # Either of these shows that a run has begun.
@@ -109,9 +111,14 @@ class RunDir:
             facts = {key: saved[key] for key in ("rows", "locality")}
             return [Part(number=0, name="", files=None, **facts)]
         for _ in storage.pauses(storage.STALE_SECS):
-            if len(parts := self.state(StateFile.PARTS).read() or ()) >= at_least:
-                return list(map(Part.from_json, parts))
-        raise self._damaged(StateFile.PARTS)
+            parts: list[Part] = []
+            for page in itertools.count():
+                parts += map(Part.from_json, self.entry(StateFolder.PARTS, page).read() or ())
+                if len(parts) < (page + 1) * _PAGE_PARTS:
+                    break
+            if len(parts) >= at_least and str(page + 1) not in self.keys(StateFolder.PARTS):
+                return parts
+        raise self._damaged(self.entry(StateFolder.PARTS, page))
 
     def check_format(self) -> int:
         found = (self.state(StateFile.RUN).read() or {}).get("format", FORMAT)
@@ -127,8 +134,15 @@ class RunDir:
         facts = {"format": FORMAT, "schema": record.schema.to_json(), "seed": record.seed}
         self.state(StateFile.RUN).write(facts)
 
-    def write_parts(self, parts: Sequence[Part]) -> None:
-        self.state(StateFile.PARTS).write([part.to_json() for part in parts])
+    def write_parts(self, parts: Sequence[Part], written: Sequence[Part]) -> None:
+        """Only the pages that differ from those `written`. Any that are dropped go first."""
+        starts = range(0, max(len(parts), len(written)), _PAGE_PARTS)
+        for start in reversed(starts) if len(parts) < len(written) else starts:
+            file = self.entry(StateFolder.PARTS, start // _PAGE_PARTS)
+            if not (page := parts[start : start + _PAGE_PARTS]):
+                file.remove()
+            elif page != written[start : start + _PAGE_PARTS]:
+                file.write([part.to_json() for part in page])
 
     def saved_step(self) -> int:
         """That of the newest checkpoint, whole or not."""
@@ -180,9 +194,9 @@ class RunDir:
             storage.rename(self.join(name), os.path.join(target, name))
         return target
 
-    def _damaged(self, file: StateFile) -> ConfigError:
+    def _damaged(self, file: JsonFile) -> ConfigError:
         return ConfigError(
-            f"{self.state(file).path} is damaged or missing. Restore it from a backup, or use "
+            f"{file.path} is damaged or missing. Restore it from a backup, or use "
             "another --train_dir with Trainer.warm_start set to this one."
         )
 
@@ -190,7 +204,7 @@ class RunDir:
         names = storage.listdir(self.path)
         state = storage.listdir(self.join("state"))
         if _SIGNS_OF_A_RUN & set(state):
-            raise self._damaged(StateFile.RUN)
+            raise self._damaged(self.state(StateFile.RUN))
         # A run that was killed while it began leaves only the checkpoint of step 0.
         foreign = [name for name in names if _FOREIGN_CHECKPOINT.fullmatch(name)]
         if foreign and not (foreign == ["checkpoint"] and StateFile.BEGINNING.file_name in state):

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trainer.base import mounts, storage
-from trainer.sources.files import File, absolute, natural
+from trainer.sources.files import File, absolute, has_suffix, natural
 from trainer.sources.from_files import FileSource
 from trainer.sources.identity import KnownFile, changed, identify
 
 # What writers and copiers call a file until it is complete. The last is the AWS CLI's way.
 _TEMPORARY = re.compile(
     r"(^|/)_te?mp[^/]*/|~$|\.(te?mp|partial|(file)?part|(cr)?download|inprogress|swp|lock|crc)$"
-    r"|_\.gstmp$|\._COPYING_$|\.(?![0-9]+$)[0-9a-f]{8}$",
+    r"|_\.gstmp$|\._COPYING_$|\.[a-z]+\.(?![0-9]+$)[0-9a-f]{8}$",
     re.IGNORECASE,
 )
 
@@ -39,7 +39,8 @@ class Arrivals:
     """
 
     def __init__(self, source: FileSource, known: Iterable[KnownFile], settle_secs: float) -> None:
-        self.listing = ""
+        self.listing: str | None = None
+        self.ignored: list[File] = []
         self.unsettled: str | None = None
         self.moved: dict[str, KnownFile] = {}
         self._source = source
@@ -50,6 +51,7 @@ class Arrivals:
         self._handled: set[str] = set()  # stamps
         self._paths: set[str] = set()
         self._known: dict[str, KnownFile] = {}  # by digest
+        self._has_suffixes = True
         self._note(known)
 
     def __len__(self) -> int:
@@ -67,12 +69,9 @@ class Arrivals:
         is_plain = not (self._known or self._settle_secs or source._parts)
         found = source._find(required=not (self._known or self._settle_secs))
         self.listing, self._present = listing_of(found), {file.stamp for file in found}
-        new = [
-            unit
-            for unit in source._units(found)
-            if not all(file.stamp in self._handled for file in unit)
-            and (is_plain or not any(map(self._is_temporary, unit)))
-        ]
+        new = [u for u in source._units(found) if not all(f.stamp in self._handled for f in u)]
+        self.ignored = [] if is_plain else [f for unit in new for f in unit if self._is_no_data(f)]
+        new = [unit for unit in new if is_plain or not any(map(self._is_no_data, unit))]
         stamps = (file.stamp for unit in new for file in unit)
         self._first_seen = {stamp: self._first_seen.get(stamp, now) for stamp in stamps}
         busy = {f.path for unit in new for f in unit if not (is_plain or self._is_complete(f, now))}
@@ -125,6 +124,7 @@ class Arrivals:
             self._known[file.digest] = file
             self._handled.add(file.stamp)
             self._paths.add(file.path)
+            self._has_suffixes &= has_suffix(file.path, self._source._suffixes)
 
     def _note_copies(self, files: Sequence[KnownFile]) -> None:
         self._handled.update(file.stamp for file in files)
@@ -139,8 +139,13 @@ class Arrivals:
         folder = os.path.dirname(unit[0].name)
         return folder or os.path.basename(os.path.dirname(absolute(unit[0].path)))
 
-    def _is_temporary(self, file: File) -> bool:
-        return bool(_TEMPORARY.search(file.name)) and file.path not in self._source._patterns
+    def _is_no_data(self, file: File) -> bool:
+        """A folder's other files would be taken for data once those with a suffix are deleted."""
+        suffixes = self._source._suffixes
+        is_odd = self._has_suffixes and self._paths and not has_suffix(file.path, suffixes)
+        return (
+            bool(is_odd or _TEMPORARY.search(file.name)) and file.path not in self._source._patterns
+        )
 
     def _is_complete(self, file: File, now: float) -> bool:
         if now - self._first_seen[file.stamp] < self._settle_secs:
@@ -152,10 +157,10 @@ class Arrivals:
         return not (storage.is_local(file.path) and mounts.is_open_for_writing(file.path))
 
 
-def listing_of(files: Sequence[File]) -> str:
-    """Changes when files come, go or grow, and is the same for each host's copy of them."""
-    text = ascii([(file.name, file.size) for file in files])
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+def listing_of(files: Sequence[File]) -> str | None:
+    """Changes whenever they do. No files may only mean that this host cannot see them."""
+    text = " ".join(file.stamp for file in files)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest() if files else None
 
 
 def names_of(files: Sequence[File], shown: int = 5) -> str:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from trainer.errors import ConfigError, DataError
+from trainer.features.columns import is_named
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
@@ -135,7 +136,7 @@ class CachedSource(FileSource):
 
     def _stored(self, found: Feature, label: Label) -> Feature:
         """The type in which to keep a label that these files have as `found`."""
-        return _TEXT if label.is_named or (label.classes and found == _TEXT) else label.feature
+        return _TEXT if is_named(label) or (label.classes and found == _TEXT) else label.feature
 
     def _check_label(self, name: str, label: Label, seen: Seen) -> None:
         ids = {word: index for index, word in enumerate(label.classes or ())}

@@ -124,6 +124,12 @@ def find(
     ]
 
 
+def has_suffix(path: str, suffixes: Sequence[str]) -> bool:
+    return path.lower().endswith(
+        tuple(s + packed for s in suffixes for packed in ("", *_COMPRESSED))
+    )
+
+
 def natural(name: str) -> list[str | int]:
     """A key that sorts day-9 before day-10."""
     pieces = re.split(r"([0-9]+)", name)
@@ -195,8 +201,7 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
-    endings = tuple(suffix + packed for suffix in suffixes for packed in ("", *_COMPRESSED))
-    return [path for path in paths if path.lower().endswith(endings)] or paths
+    return [path for path in paths if has_suffix(path, suffixes)] or paths
 
 
 def _stat(path: str) -> File:

@@ -31,6 +31,10 @@ class KnownFile:
     stamp: str
 
 
+class Gone(DataError):
+    """No file has the contents that a run took."""
+
+
 def identify(
     files: Sequence[File],
 ) -> list[KnownFile]:
@@ -44,15 +48,16 @@ def identify(
 
 def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
     """The file among those `found` that holds each one's contents, wherever it has moved."""
-    stamps = {file.stamp: file for file in found}
+    stamps, digests = {file.stamp: file for file in found}, {file.digest for file in known}
     places = {file.digest: stamps[file.stamp] for file in known if file.stamp in stamps}
     paths = {file.path for file in known if file.digest not in places}
     names = set(map(os.path.basename, paths))
     here = [file for file in found if paths and absolute(file.path) in paths]
     alike = [file for file in found if names and os.path.basename(file.path) in names]
     for likely in (here, alike, found):
-        if any(file.digest not in places for file in known):
-            places = {k.digest: f for k, f in zip(identify(likely), likely, strict=True)} | places
+        if digests - places.keys():
+            pairs = zip(identify(likely), likely, strict=True)
+            places = {own.digest: file for own, file in pairs if own.digest in digests} | places
     for lost in (file for file in known if file.digest not in places):
         paths = {absolute(file.path) for file in alike if file not in places.values()}
         name = os.path.basename(lost.path)
@@ -60,12 +65,12 @@ def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
         moved = [path for path in paths if os.path.basename(path) == name]
         if lost.path in paths or len(moved) == 1:
             raise changed(lost.path if lost.path in paths else moved[0])
-        raise DataError(f"{lost.path} has left the training data, which still needs it. {REMEDY}")
+        raise Gone(f"{lost.path} has left the training data, which still needs it. {REMEDY}")
     return [places[file.digest] for file in known]
 
 
-def changed(path: str) -> DataError:
-    return DataError(
+def changed(path: str) -> Gone:
+    return Gone(
         f"{path} has changed since the run took it, and new rows need a file with a new name. "
         + REMEDY
     )

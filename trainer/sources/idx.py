@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from trainer.sources.files import File
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PREFIXES = {"train": ("train",), "eval": ("t10k", "test")}
+_KIND = re.compile(r"images?|labels?|idx\d|\.gz$", re.IGNORECASE)
 _CHUNK_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20
 
@@ -26,7 +28,7 @@ class IdxSource(CachedSource):
     """The feature `pixels`, and its labels.
 
     Give a `folder` that has MNIST's file names and the `split`, or else `images` and `labels`.
-    Several files of images are paired with those of labels in the order of their names.
+    Several files of images are paired with those of labels whose paths differ only in those words.
     """
 
     def __init__(
@@ -51,12 +53,20 @@ class IdxSource(CachedSource):
             kinds = [data_files.find([pattern], required=required) for pattern in self._patterns]
         else:
             kinds = [self._in_folder(self._folder, k, required) for k in ("images", "labels")]
-        if len(set(map(len, kinds))) > 1:
-            if required:
-                raise DataError("IdxSource needs a file of labels for each of images. Name both.")
-            return []
-        ordered = (sorted(files, key=lambda f: data_files.natural(f.name)) for files in kinds)
-        return [file for unit in zip(*ordered, strict=True) for file in unit]
+        paired = kinds[0] if len(kinds) == 1 else self._paired(*kinds)
+        if required and len(paired) < sum(map(len, kinds)):
+            raise DataError("IdxSource needs a file of labels for each of images. Name them alike.")
+        return paired
+
+    def _paired(self, images: list[File], labels: list[File]) -> list[File]:
+        """A file whose partner has not come, or has gone, is left out."""
+        numbers = {re.sub(r"\D", "", _KIND.sub("", file.path)) for file in (*images, *labels)}
+        is_named = [file.path for file in (*images, *labels)] == list(self._patterns)
+        if len(images) == len(labels) == 1 and (is_named or len(numbers) == 1):
+            return [*images, *labels]
+        partners = {_KIND.sub("", file.path): file for file in labels}
+        found = ((file, partners.get(_KIND.sub("", file.path))) for file in images)
+        return [each for file, partner in found if partner for each in (file, partner)]
 
     def _in_folder(self, folder: str, kind: str, required: bool) -> list[File]:
         """With `parts`, every such file below the folder."""

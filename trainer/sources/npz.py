@@ -1,5 +1,6 @@
 """Rows from NumPy .npz files."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from trainer.schema import Feature
 from trainer.sources.archives import open_archive
 from trainer.sources.cache.rows import Chunk
 from trainer.sources.cached import CachedSource
-from trainer.sources.files import File, Paths
+from trainer.sources.files import File, NoRows, Paths
 
 
 class NpzSource(CachedSource):
@@ -57,5 +58,5 @@ class NpzSource(CachedSource):
         self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
     ) -> Iterator[Chunk]:
         for file in files:
-            with open_archive(file) as archive:
+            with contextlib.suppress(NoRows), open_archive(file) as archive:
                 yield from archive.chunks(columns, self._arrays or {})

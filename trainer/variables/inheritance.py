@@ -13,7 +13,7 @@ from trainer.checkpoints import meaning
 from trainer.checkpoints.matching import Match
 from trainer.errors import ConfigError
 from trainer.features import encoding
-from trainer.features.columns import Column, Label
+from trainer.features.columns import Column, Label, ids_name, is_named
 from trainer.schema import Schema
 from trainer.variables.inventory import Inventory
 from trainer.variables.keyed.mixing import mix
@@ -32,7 +32,7 @@ def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
             )
         return schema
     labels = {
-        name: _label(label, old.all_labels.get(name), is_text=bool(schema.table) or label.is_named)
+        name: _label(label, old.all_labels.get(name), is_text=bool(schema.table) or is_named(label))
         for name, label in schema.all_labels.items()
     }
     if not (schema.table and old.table):
@@ -80,8 +80,8 @@ class _Heir:
             self._give_keys(new, old)
             return new
         old = dataclasses.replace(old, format=new.format)
-        ids = new.name if new.type == "id" else new.ids_name
-        if ids is None or not (old.ids_name or old.limit):
+        ids = new.name if new.type == "id" else ids_name(new)
+        if ids is None or not (ids_name(old) or old.limit):
             return old
         grown, rows = _grown_ids(new, old) if new.type == "id" else _grown_words(new, old)
         if ids in self._tables:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.features import encoding
+from trainer.features.columns import ids_name
 from trainer.schema import Column, Feature, Schema
 from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.files import File
@@ -75,7 +76,7 @@ class _Encoder:
     def __init__(self, schema: Schema) -> None:
         assert schema.table
         self._table, self._schema = schema.table, schema
-        words = [column for column in self._table.inputs if column.ids_name]
+        words = [column for column in self._table.inputs if ids_name(column)]
         self._vocabularies = {column.name: encoding.Vocabulary(column) for column in words}
 
     def encode(
@@ -115,9 +116,9 @@ class _Encoder:
         if column.type == "id":
             return {name: encoding.encode_ids(column, numbers)}
         features = encoding.encode_numbers(column, numbers)
-        if column.ids_name and column.is_text:
+        if (named := ids_name(column)) and column.is_text:
             words, places = values.number_names(block, place, found, table)
-            features[column.ids_name] = ids(words)[places[kept]] * np.isfinite(numbers)
-        elif column.ids_name:
-            features[column.ids_name] = self._vocabularies[name].ids(encoding.number_keys(numbers))
+            features[named] = ids(words)[places[kept]] * np.isfinite(numbers)
+        elif named:
+            features[named] = self._vocabularies[name].ids(encoding.number_keys(numbers))
         return features

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
+from trainer.features.columns import positioned
 from trainer.schema import Column, Feature, Label, Schema, Table
 from trainer.sources.files import File
 from trainer.sources.tables import cells, guessing, labels, values
@@ -130,7 +131,7 @@ def weighted_by(key: str | int, table: Table) -> Table:
         c.name: c for c in table.ignoring([table.weight.name] if table.weight else []).columns
     }
     columns[name] = Column(name=name, type="weight")
-    from_folders = names[len(table.positioned) :]
+    from_folders = names[len(positioned(table)) :]
     ordered = sorted(columns.values(), key=lambda column: column.name in from_folders)
     return dataclasses.replace(table, columns=tuple(ordered))
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from trainer.errors import DataError, suggestion
 from trainer.features import encoding
+from trainer.features.columns import positioned
 from trainer.schema import Column, Table
 from trainer.sources.cache.rows import Ragged
 from trainer.sources.tables import cells
@@ -36,9 +37,9 @@ def names_of(file: TableFile) -> list[str]:
 
 def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
     """Each of the table's columns that the file or its folders have, and its place in a block."""
-    folders, from_folders = file.folders(), table.columns[len(table.positioned) :]
+    folders, from_folders = file.folders(), table.columns[len(positioned(table)) :]
     if file.has_header:
-        from_folders += tuple(column for column in table.positioned if column.name in folders)
+        from_folders += tuple(column for column in positioned(table) if column.name in folders)
     stored = {plain_name(name) for name in file.names}
     constants = [c.name for c in from_folders if plain_name(c.name) not in stored]
     places = {name: file.add_constant(name, folders.get(name, "")) for name in constants}

@@ -1,0 +1,34 @@
+"""Stored runs of format 2. Each archive holds `run/`, its files, and what came of them."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.release.archives import unpack
+from tests.support import jobs, keyed_job
+
+
+def test_keyed_tables_in_the_middle_of_a_part_train_on_as_they_did(shell):
+    """Two ps wrote it, and its first part's file is gone."""
+    unpack(shell, "format_2/keyed")
+    shell.run("--gin_file=run/config.gin", "--gin.Trainer.max_steps=30")
+    found = jobs.weights(shell.train_dir)
+    with np.load(shell.folder / "continued.npz") as expected:
+        assert len(expected["vectors/candidates"]) and len(expected["vectors"])
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], 0, 1e-4, err_msg=name)
+            assert found[name].dtype.kind == "f" or (found[name] == expected[name]).all()
+    ids = np.concatenate([keyed_job.drifting(160, first=first) for first in (0, 160, 320)])
+    assert keyed_job.counts(shell.train_dir, "seen") == keyed_job.expected_counts(ids)[0]
+
+
+def test_text_keeps_its_keys(shell):
+    unpack(shell, "format_2/retrieval")
+    stored = shell.result()
+    scores = json.loads(shell.run("evaluate", "--gin_file=run/config.gin").stdout)
+    assert scores == pytest.approx({"step": stored["step"], **stored["metrics"]}, abs=1e-5)
+    expected = np.loadtxt(shell.folder / "scores.csv", delimiter=",", skiprows=1)
+    shell.run("export", "--gin_file=run/config.gin")
+    found = shell.run("predict", "--input=table.csv").stdout.splitlines()
+    np.testing.assert_allclose(np.loadtxt(found, delimiter=",", skiprows=1), expected, 0, 1e-5)
