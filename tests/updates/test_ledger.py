@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from trainer.updates.ledger import outstanding
+from trainer.variables.uses import upstream
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -51,3 +52,12 @@ def test_a_closed_gate_and_a_disowned_ledger_refuse_everything(counting):
     assert not counting.commit(2) and not ledger.is_open(session)
     assert [ledger.reserve(session, 5, 99) for _ in range(2)] == [range(5, 5)] * 2
     assert np.argwhere(counting.counts()).tolist() == [[0, 1], [1, 1]]
+
+
+def test_no_lock_is_held_while_a_value_is_on_its_way_to_the_ps(counting):
+    ops = counting.session.graph.get_operations()
+    unlocks = [op for op in ops if op.type == "ConsumeMutexLock"]
+    for unlock in unlocks:
+        under_lock = upstream([unlock]) - upstream(unlock.inputs)
+        assert not [op.name for op in under_lock if op.type == "Placeholder"]
+    assert len(unlocks) > 10

@@ -1,5 +1,8 @@
 """Every use of gin's private parts. Check these when its version bound is raised."""
 
+import functools
+import pprint
+import types
 from collections.abc import Mapping
 
 import gin.config
@@ -25,3 +28,13 @@ def might_take(configurable: Configurable, parameter: str) -> bool:
 def calls() -> Mapping[tuple[str, str], Mapping[str, object]]:
     """By scope and full selector: the parameters that gin has supplied so far."""
     return gin.config._OPERATIVE_CONFIG
+
+
+def operative_text() -> str:
+    """Gin would sort each dict, and the order of Trainer.optimizer's patterns matters."""
+    in_order = types.SimpleNamespace(pformat=functools.partial(pprint.pformat, sort_dicts=False))
+    gin.config.pprint = in_order
+    try:
+        return str(gin.operative_config_str())
+    finally:
+        gin.config.pprint = pprint

@@ -130,7 +130,7 @@ class Config:
             ]
             audit.check_used(self._text)
             roles = "".join(f"{line}\n" for line in dict.fromkeys(lines))
-            self._operative = gin.operative_config_str() + (
+            self._operative = gin_private.operative_text() + (
                 roles and f"\n# Devices by role:\n{roles}"
             )
         return self._operative

@@ -7,6 +7,7 @@ to rest at the same set of batches. The gate also closes by itself unless the ma
 allowing more time, and only the master that claimed a ps last may change anything else on it.
 """
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -46,6 +47,11 @@ def empty_ring() -> np.ndarray:
     return np.arange(RING, dtype=np.int64) - RING
 
 
+def _arrived(*tensors: tf.Tensor) -> contextlib.AbstractContextManager[object]:
+    """A lock taken before its inputs are on the ps is held for ever if their sender is cut off."""
+    return tf.control_dependencies([tf.identity(tensor) for tensor in tensors])
+
+
 class _Shard:
     def __init__(self, index: int, generation_id: int) -> None:
         def variable(name: str, shape: list[int], dtype: tf.DType = tf.int64) -> tf.Variable:
@@ -76,7 +82,8 @@ class _Shard:
             with tf.control_dependencies(done):
                 return [tf.constant(True)]
 
-        return locked(self.mutex, assign)
+        with _arrived(*filter(tf.is_tensor, values.values())):
+            return locked(self.mutex, assign)
 
     def read(self) -> list[tf.Tensor]:
         fields = dataclasses.fields(LedgerState)
@@ -117,7 +124,8 @@ class Ledger:
             self._open_gate = first.write(is_open=True)
             self._allow = first.write(open_until=tf.timestamp() + self._secs)
             self._is_open = first.admits() & tf.equal(first.generation, generation_id)
-            self._reserve = locked(first.mutex, self._take_tickets)
+            with _arrived(self._number, self._stop):
+                self._reserve = locked(first.mutex, self._take_tickets)
 
     def _take_tickets(self) -> list[tf.Tensor]:
         first = self._shards[0]
