@@ -27,7 +27,7 @@ class Drift(trainer.ArraySource):
     """In the rows' own order."""
 
     def __init__(self, rows=800, seed=0):
-        super().__init__({"ids": drifting(rows, seed)}, np.zeros(rows, np.float32))
+        super().__init__({"ids": drifting(rows, seed)}, np.zeros(rows, np.int64))
 
     def _locality(self):
         return Locality(shuffle=False)
