@@ -156,7 +156,7 @@ def test_repeated_names_keys_and_overrides_are_printed(tmp_path, messages):
         ("a;y\n1,234;x\n2,500;z\n", "TableSource.decimal"),
         ("a,y\n01/02/2024,x\n03/04/2024,z\n", "TableSource.date_format"),
         ("a,y\n1,x\n2,x\n", "only the value 'x'"),
-        (gzip.compress(text().encode())[:-30], "cut short"),
+        (gzip.compress(text().encode(), mtime=0)[:-30], "cut short"),
         (text().encode() + b"1,ab\xc3,2,b,2024-01-01,no\n", r"is not utf-8 at .*1,ab"),
         (b"PK\x03\x04....", "workbook"),
         ("a,y\n" + "1" * (9 << 20) + ",x\n", "more than 4 MiB"),
