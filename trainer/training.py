@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Literal, cast
 
 import tensorflow as tf
 
@@ -22,6 +22,7 @@ from trainer.optimizers import Adam, Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.result import Result
 from trainer.roles.task import TaskRunner
+from trainer.run.cadence import Cadence
 from trainer.run.directory import RunDir
 from trainer.run.hook_checks import sort_hooks
 from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
@@ -65,7 +66,8 @@ class Trainer:
         transfer_dtype: str | None = None,
         hooks: Sequence[Hook | tf.compat.v1.train.SessionRunHook] | None = None,
         checkpoint_steps: int | None = None,
-        checkpoint_secs: float | None = 60,
+        checkpoint_secs: float | Literal["auto"] | None = "auto",
+        delta_secs: float | Literal["auto"] | None = "auto",
         keep_checkpoints: int = 5,
         eval_steps: int | None = None,
         eval_secs: float | None = None,
@@ -134,7 +136,7 @@ class Trainer:
             hooks=own_hooks,
             session_hooks=session_hooks,
             checkpoint_steps=checks.optional_whole("Trainer.checkpoint_steps", checkpoint_steps),
-            checkpoint_secs=checks.optional_positive("Trainer.checkpoint_secs", checkpoint_secs),
+            cadence=Cadence(checkpoint_secs, delta_secs),
             keep_checkpoints=checks.whole("Trainer.keep_checkpoints", keep_checkpoints),
             eval_steps=checks.optional_whole("Trainer.eval_steps", eval_steps),
             eval_secs=checks.optional_positive("Trainer.eval_secs", eval_secs),

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.checkpoints.bundle import Reader
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.pipeline.plan import Position
 from trainer.serving.export import export_model
 

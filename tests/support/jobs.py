@@ -213,9 +213,12 @@ def train(folder, **settings):
     return trainer.Trainer(None, trainer.TaskSpec("worker", 0), folder, **settings).run()
 
 
-def weights(train_dir):
-    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(str(train_dir)))
-    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+def weights(train_dir, step=None):
+    """Whether the run could write deltas is no part of them."""
+    path = f"{train_dir}/model.ckpt-{step}" if step else tf.train.latest_checkpoint(str(train_dir))
+    reader = tf.train.load_checkpoint(path)
+    names = reader.get_variable_to_shape_map().keys() - {"trainer/kinship", "trainer/tensors"}
+    return {name: reader.get_tensor(name) for name in names}
 
 
 def times_seen(train_dir, batch_size=16):

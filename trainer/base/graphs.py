@@ -53,6 +53,16 @@ def locked(mutex: tf.Tensor, action: Callable[[], list[tf.Tensor]]) -> list[tf.T
         return [tf.identity(result) for result in results]
 
 
+def exclusively(mutex: tf.Tensor, action: Callable[[], Sequence[Node]]) -> tf.Operation:
+    """`locked`, for ops that have no result."""
+
+    def act() -> list[tf.Tensor]:
+        with tf.control_dependencies(action()):
+            return [tf.constant(True)]
+
+    return tf.group(locked(mutex, act))
+
+
 def clock_after(nodes: Iterable[Node]) -> tf.Tensor:
     with on_host(), tf.control_dependencies(list(nodes)):
         return tf.timestamp()

@@ -47,6 +47,9 @@ class TensorInfo:
         count = max((SLICE_BYTES // row_bytes - 1) // ALIGNMENT, 1) * ALIGNMENT
         return [Slice(self, rows[start : start + count]) for start in range(0, len(rows), count)]
 
+    def with_rows(self, count: int) -> "TensorInfo":
+        return TensorInfo(self.name, (count, *self.shape[1:]), self.dtype)
+
     def whole(self) -> "Slice":
         return Slice(self, range(self.shape[0] if self.shape else 0))
 
@@ -128,12 +131,12 @@ def restore(prefix: tf.Tensor | str, parts: Sequence[Slice]) -> list[tf.Tensor]:
     if not parts:
         return []
     dtypes = [part.tensor.dtype for part in parts]
-    return list(tf.raw_ops.RestoreV2(prefix=prefix, dtypes=dtypes, **_addresses(parts)))
+    return list(tf.raw_ops.RestoreV2(prefix=prefix, dtypes=dtypes, **addresses(parts)))
 
 
 def save(prefix: tf.Tensor | str, entries: Sequence[Entry]) -> tf.Operation:
     parts, values = zip(*entries, strict=True)
-    return tf.raw_ops.SaveV2(prefix=prefix, tensors=list(values), **_addresses(parts))
+    return tf.raw_ops.SaveV2(prefix=prefix, tensors=list(values), **addresses(parts))
 
 
 class Draft:
@@ -145,9 +148,14 @@ class Draft:
         self.folder = os.path.join(parent, self._name)
         # Listing the folder would not do: what a ps has written may not show here yet.
         self._parts: list[str] = []
+        self.names: set[str] = set()
 
-    def new_part(self) -> str:
-        """A prefix to save at."""
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def new_part(self, parts: Iterable[Slice]) -> str:
+        """A prefix to save these at."""
+        self.names.update(part.tensor.name for part in parts)
         self._parts.append(f"part-{len(self._parts):05d}")
         return self._prefixes()[-1]
 
@@ -191,7 +199,8 @@ class Draft:
     def _write_part(self, held: Sequence[Entry], config: ConfigProto) -> None:
         with _side_session(config) as session:
             feed = {v1.placeholder(part.tensor.dtype): value for part, value in held}
-            saving = save(self.new_part(), list(zip((p for p, _ in held), feed, strict=True)))
+            parts = [part for part, _ in held]
+            saving = save(self.new_part(parts), list(zip(parts, feed, strict=True)))
             on_files(self._parent, lambda: session.run(saving, feed))
 
 
@@ -211,7 +220,7 @@ def draft(parent: str) -> Iterator[Draft]:
             storage.remove(made.folder)
 
 
-def _addresses(parts: Sequence[Slice]) -> dict[str, list[str]]:
+def addresses(parts: Sequence[Slice]) -> dict[str, list[str]]:
     return {
         "tensor_names": [part.tensor.name for part in parts],
         "shape_and_slices": [part.spec for part in parts],

@@ -46,10 +46,10 @@ def inspect(
         position = Position()
         if record:
             job = resume_job(alone, settings, towers, record)
-            checkpoint = Catalog(run_dir.path, config).require_newest()
-            position = checkpoint.position
+            chain = Catalog(run_dir.path, config).require_newest()
+            position = chain.position
             course = Course.resume(job, run_dir, position)
-            checkpoint.check_fits(job.inventory.specs)
+            chain.base.check_fits(job.inventory.specs)
         else:
             course, _ = new_course(alone, settings, towers, config, _wait_briefly)
         check_model(course.job, runner.mode)

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from trainer.base import storage
 from trainer.base.criterion import Criterion
-from trainer.checkpoints.catalog import Catalog, Damaged
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Damaged
 from trainer.evaluation.scoring import Scores
 from trainer.result import metrics_from_json, metrics_to_json
 from trainer.run.directory import RunDir, StateFolder

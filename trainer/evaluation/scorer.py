@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import ConfigProto, Session, host_of, without_cluster
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.deltas import Chain
 from trainer.evaluation.scoring import Scores, Scoring
 from trainer.run.settings import Settings
 from trainer.sources.bound import BoundSource
@@ -57,7 +58,7 @@ class Scorer:
             self._session.run(self._prepare)
         session = self._session
         try:
-            self._restorer.restore(session, checkpoint)
+            self._restorer.restore(session, Chain(checkpoint))
             scores = self._scoring.score(session, self.source, checkpoint.position.step, check)
             session.run(self._free)
         except BaseException:

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable
 
-from trainer.checkpoints.catalog import Catalog, Checkpoint, Damaged
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Checkpoint, Damaged
 from trainer.evaluation.scorer import Scorer
 from trainer.evaluation.scoring import Scores
 from trainer.run.data import RunData

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from trainer import hooks
 from trainer.base import storage
 from trainer.checkpoints.bundle import SLICE_BYTES
-from trainer.checkpoints.catalog import Catalog, Checkpoint
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from trainer.base import storage
 from trainer.base.graphs import ConfigProto
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError

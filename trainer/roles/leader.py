@@ -15,13 +15,14 @@ from trainer.errors import DataError
 from trainer.evaluation.scoring import Scoring
 from trainer.loop.accounts import Meter
 from trainer.loop.census import TableCensus
-from trainer.loop.saver import Backlog, CheckpointWriter, Saver
+from trainer.loop.saver import Backlog, Saver
 from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
 from trainer.loop.steps import Every, Observer, train
 from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.timelines import Timelines
+from trainer.loop.writer import CheckpointWriter
 from trainer.pipeline.plan import Plan, Position
 from trainer.result import describe_metrics
 from trainer.roles.evaluations import PeriodicEvaluation
@@ -50,7 +51,8 @@ class Leader:
         """Returns the position that it saved last."""
         office, job, course = self._office, self._job, self._course
         runtime, settings = office.runtime, job.settings
-        checkpoint = office.catalog.require_newest()
+        self._chain = chain = office.catalog.require_newest()
+        checkpoint = chain.tip
         office.roll_back(checkpoint)
         plan = course.next_plan(checkpoint.position) or course.plan(checkpoint.position)
         source = job.data.open(course.parts[plan.origin.part]).source
@@ -68,7 +70,7 @@ class Leader:
         )
         with runtime.graph(settings.seed) as graph, contextlib.ExitStack() as stack:
             self._updates = updates = runtime.mode.build(job, self._generation)
-            updates.prepare_restore(lambda: checkpoint, self._presence.least_reservable())
+            updates.prepare_restore(lambda: chain, self._presence.least_reservable())
             ops, hooks = SummaryOps(updates), SessionHooks(updates)
             self._counts, self._scoring = updates.store.census(), None
             if settings.evaluate_parts:
@@ -125,10 +127,10 @@ class Leader:
         lost_secs = office.accounts.resume(
             plan.origin.step, plan.last_step, plan.origin.examples, max(steps, default=0)
         )
-        saved = generation.checkpoint_step
+        is_ahead = plan.origin.step > generation.checkpoint_step
         self._backlog = Backlog(
-            saved,
-            office.catalog.age(saved) if plan.origin.step > saved else 0.0,
+            self._chain,
+            office.catalog.age(self._chain.tip) if is_ahead else 0.0,
             max(lost_secs / 2, _SHORTEST_INTERVAL_SECS) if lost_secs else math.inf,
         )
         how = "from the weights on the ps tasks" if generation.ancestors else "from its checkpoint"

@@ -8,7 +8,8 @@ import secrets
 import time
 from collections.abc import Mapping
 
-from trainer.checkpoints.catalog import Catalog, Checkpoint
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.cluster.topology import TaskSpec
 from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.heartbeat import TaskState
@@ -99,7 +100,8 @@ class Master:
         """Runs generations until a checkpoint has reached the goal, and returns that checkpoint."""
         presence, office = self._presence, self._office
         office.read_stop_request()
-        while self._has_work(checkpoint := self._catalog.require_newest()):
+        # A job ends with an ordinary checkpoint, even if a delta has reached the goal.
+        while (chain := self._catalog.require_newest()).deltas or self._has_work(chain.base):
             presence.heartbeat.announce(state=TaskState.WAITING)
             presence.wait_for(self._unready)
             members = self._members(self._needs)
@@ -125,7 +127,7 @@ class Master:
                 continue
             presence.heartbeat.announce(state=TaskState.FINISHING, generation=0)
             return self._catalog.open(position.step, verify=False)
-        return checkpoint
+        return chain.base
 
     def _lead(
         self, number: int, members: Mapping[str, str], work: CancellableThread[Position]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 
 from trainer.base import storage
-from trainer.checkpoints.catalog import Catalog, Checkpoint
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.coordination.cancellable import apart
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence

@@ -122,10 +122,10 @@ def prepare(
     warm, position = None, Position()
     if record:
         job = resume_job(presence.topology, settings, runtime.towers, record)
-        checkpoint = catalog.require_newest()
-        position = checkpoint.position
+        chain = catalog.require_newest()
+        position = chain.position
         course = Course.resume(job, run_dir, position)
-        checkpoint.check_fits(job.inventory.specs)
+        chain.base.check_fits(job.inventory.specs)
     else:
         wait = functools.partial(Intake.wait, check=work.check, tell=presence.await_data)
         course, warm = new_course(presence.topology, settings, runtime.towers, catalog.config, wait)

@@ -12,7 +12,7 @@ from trainer.coordination.generation import Generation
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import TrainerError
-from trainer.loop.saver import CheckpointWriter
+from trainer.loop.writer import CheckpointWriter
 from trainer.roles.runtime import Runtime
 from trainer.run.layout import Layout
 
@@ -71,8 +71,6 @@ def _save(
                 session.run(left.snapshot.take)
                 # One more is kept, which an evaluator may be reading.
                 keep = settings.keep_checkpoints + 1
-                CheckpointWriter(catalog, keep, work.check, list).write(
-                    session, left.snapshot, position
-                )
-                session.run(left.snapshot.release)
+                writer = CheckpointWriter(catalog, keep, work.check, list)
+                writer.write(session, left.snapshot, position, None, lambda _: None)
                 _log.info("Saved step %s from the ps tasks.", f"{position.step:,}")

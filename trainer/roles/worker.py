@@ -143,9 +143,7 @@ class Worker:
                 Catalog(presence.run_dir.path, runtime.config),
                 generation.checkpoint_step,
             )
-            updates.prepare_restore(
-                lambda: catalog.open(saved, verify=False), presence.least_reservable()
-            )
+            updates.prepare_restore(lambda: catalog.open_chain(saved), presence.least_reservable())
 
             def begin(session: Session) -> None:
                 work.use(session)

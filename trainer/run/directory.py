@@ -21,9 +21,11 @@ from trainer.schema import Schema
 FORMAT = 2
 _PAGE_PARTS = 64
 _OWN_FILES = re.compile(
-    r"checkpoint|model\.ckpt-\d+\.(index|data-\d+-of-\d+)|events\.out\.tfevents\..*\.trainer"
+    r"checkpoint|model\.(ckpt|delta)-\d+\.(index|data-\d+-of-\d+)"
+    r"|events\.out\.tfevents\..*\.trainer"
     r"|config\.gin|result\.json|eval|export|best|damaged|timelines|\.saving-.*"
 )
+_INDEX = re.compile(r"model\.(?:ckpt|delta)-(\d+)\.index")
 _FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
 
 
@@ -145,8 +147,8 @@ class RunDir:
                 file.write([part.to_json() for part in page])
 
     def saved_step(self) -> int:
-        """That of the newest checkpoint, whole or not."""
-        found = map(re.compile(r"model\.ckpt-(\d+)\.index").fullmatch, storage.listdir(self.path))
+        """That of the newest checkpoint or delta, whole or not."""
+        found = map(_INDEX.fullmatch, storage.listdir(self.path))
         return max((int(match[1]) for match in found if match), default=0)
 
     def require_record(self) -> RunRecord:

@@ -13,6 +13,7 @@ from trainer.hooks import Hook
 from trainer.model import ModelLike
 from trainer.optimizers import Optimizer
 from trainer.pipeline.plan import Goal
+from trainer.run.cadence import Cadence
 from trainer.run.ending import Ending
 from trainer.run.plateau import Plateau
 from trainer.sources.base import SourceLike
@@ -38,7 +39,7 @@ class Settings:
     hooks: Sequence[Hook]
     session_hooks: Sequence[tf.compat.v1.train.SessionRunHook]
     checkpoint_steps: int | None
-    checkpoint_secs: float | None
+    cadence: Cadence
     keep_checkpoints: int
     eval_steps: int | None
     eval_secs: float | None

@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.base import links, storage
 from trainer.base.graphs import ConfigProto, scratch_variable
 from trainer.checkpoints import bundle, keyed
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.errors import ConfigError
 from trainer.model import Context, ModelLike
 from trainer.schema import Schema

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.base.graphs import Node, RunMetadata, Session
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.deltas import Chain
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Batch, Stamp
 from trainer.pipeline.feeder import Feeder, Replica
@@ -83,13 +83,13 @@ class Updates:
         # Kept for `expose`, whatever the model calls its own ops.
         v1.get_default_graph().unique_name(_LOSS)
 
-    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], reservable: int) -> None:
+    def prepare_restore(self, open_chain: Callable[[], Chain], reservable: int) -> None:
         """Builds the ops for `restore`, if this task is one that restores. See `Restorer`."""
-        self._checkpoint = open_checkpoint()
-        self._restorer = Restorer(self.store, self._checkpoint.tensors, self._permit, reservable)
+        self._chain = open_chain()
+        self._restorer = Restorer(self.store, self._chain, self._permit, reservable)
 
     def restore(self, session: Session) -> None:
-        self._restorer.restore(session, self._checkpoint)
+        self._restorer.restore(session, self._chain)
 
     def claim(self, session: Session) -> None:
         """On the master, first of all: from now on no earlier master can change the store."""

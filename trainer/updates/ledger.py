@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import Node, Session, locked, scratch_variable
+from trainer.base.graphs import Node, Session, exclusively, locked, scratch_variable
 
 v1 = tf.compat.v1
 # Slot `t % RING` holds the last ticket applied in it. A ticket waits for the one RING before it.
@@ -75,15 +75,13 @@ class _Shard:
     def admits(self) -> tf.Tensor:
         return self.is_open & (tf.timestamp() < self.open_until)
 
-    def write(self, **values: tf.Tensor | int) -> list[tf.Tensor]:
-        def assign() -> list[tf.Tensor]:
+    def write(self, **values: tf.Tensor | int) -> tf.Operation:
+        def assign() -> list[tf.Operation]:
             with tf.control_dependencies([] if "claimant" in values else [self.permit()]):
-                done = [getattr(self, n).assign(v, read_value=False) for n, v in values.items()]
-            with tf.control_dependencies(done):
-                return [tf.constant(True)]
+                return [getattr(self, n).assign(v, read_value=False) for n, v in values.items()]
 
         with _arrived(*filter(tf.is_tensor, values.values())):
-            return locked(self.mutex, assign)
+            return exclusively(self.mutex, assign)
 
     def read(self) -> list[tf.Tensor]:
         fields = dataclasses.fields(LedgerState)

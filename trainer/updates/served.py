@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.base.graphs import Node, Session, clock_after
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.deltas import Chain
 from trainer.cluster.topology import cpu_of
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Stamp
@@ -60,9 +60,9 @@ class Served(Updates):
             while len(self._several) < _STEPS_A_CALL:
                 self._several.append(self._step(self._several[-1]))
 
-    def prepare_restore(self, open_checkpoint: Callable[[], Checkpoint], reservable: int) -> None:
+    def prepare_restore(self, open_chain: Callable[[], Chain], reservable: int) -> None:
         if self.job.topology.is_master:
-            super().prepare_restore(open_checkpoint, reservable)
+            super().prepare_restore(open_chain, reservable)
 
     def restore(self, session: Session) -> None:
         self.ledger.disown(session)

@@ -57,10 +57,12 @@ class DenseGroup(Group):
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         done: list[list[Node]] = [[] for _ in self.shards]
-        for index, slot in enumerate(self._parts):
+        for index, slot in enumerate(self.parts):
             parts = [in_checkpoint(member.whole(), slot) for member in self.members]
-            present = [part for part in parts if not slot.name or part.tensor.name in saved.names]
-            found = dict(zip(present, bundle.restore(saved.prefix, present), strict=True))
+            present = [
+                part for part in parts if not slot.name or part.tensor.name in saved.tip.names
+            ]
+            found = dict(zip(present, bundle.restore(saved.tip.prefix, present), strict=True))
             values = [found[p] if p in found else self._filled(p.shape, slot.first) for p in parts]
             for shard, value in enumerate(self._cut(self.pack(values, slot.first))):
                 # The value comes from this task, which may be replaced while it is on its way.

@@ -5,6 +5,7 @@ then cut out of the graph and fused, so a model written with plain `embedding_lo
 sharding, sparse updates and one call a ps, and no worker holds an embedding.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -12,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base import tf_private
-from trainer.base.graphs import Node, host_of, on_host
+from trainer.base.graphs import Node, Session, host_of, on_host
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
+from trainer.checkpoints.deltas import Chain
 from trainer.variables.changes import Change, RowChange, combine
 from trainer.variables.group import (
     Binding,
@@ -27,6 +29,7 @@ from trainer.variables.group import (
     round_up,
 )
 from trainer.variables.routing import JoinedIds, Router
+from trainer.variables.row_files import RowLoader, SliceReader, changes_in
 from trainer.variables.specs import Optimization, VariableSpec
 from trainer.variables.uses import uses_of
 
@@ -92,13 +95,34 @@ class EmbeddingGroup(Group):
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         """One slice after another, so that memory holds the shard and a single slice."""
         last = list(after)
-        for shard, index in itertools.product(self.shards, range(len(self._parts))):
+        for shard, index in itertools.product(self.shards, range(len(self.parts))):
             with self.home.on(shard, last):
                 last[shard] = self._fill(saved, shard, index)
+        if saved.has_deltas:
+            loaders = []
+            for shard in self.shards:
+                with self.home.on(shard), on_host(), tf.control_dependencies([saved.permit(shard)]):
+                    loaders.append(RowLoader(self, self._live[shard]))
+            saved.loaders.append(functools.partial(self._catch_up, SliceReader(tf.int64), loaders))
         return last
 
+    def _catch_up(
+        self, reader: SliceReader, loaders: Sequence[RowLoader], session: Session, chain: Chain
+    ) -> None:
+        members = {member.name: member for member in self.members}
+        for delta in chain.deltas:
+            for values, tables in changes_in(session, reader, delta, members):
+                columns = []
+                for name, (places, ids) in tables.items():
+                    owners, rows = np.divmod(ids, self._run_rows[members[name]])
+                    columns.append((places, owners, rows + self._offsets[members[name]]))
+                places, owners, rows = map(np.concatenate, zip(*columns, strict=True))
+                for shard, loader in enumerate(loaders):
+                    if (own := owners == shard).any():
+                        loader.load(session, delta, values, places[own], rows[own])
+
     def _fill(self, saved: Saved, shard: int, index: int) -> tf.Operation:
-        variable, slot = self._live[shard][index], self._parts[index]
+        variable, slot = self._live[shard][index], self.parts[index]
         freed = tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
         with tf.control_dependencies([freed]):
             # Graph optimisers would compute a constant one too, only to find it too large to keep.
@@ -108,9 +132,9 @@ class EmbeddingGroup(Group):
             done = variable.assign(tf.fill(shape, first), read_value=False)
         for weights, offset in self._slices(shard):
             part = in_checkpoint(weights, slot)
-            if not slot.name or part.tensor.name in saved.names:
+            if not slot.name or part.tensor.name in saved.base.names:
                 with on_host(), tf.control_dependencies([done]):
-                    (rows,) = bundle.restore(saved.prefix, [part])
+                    (rows,) = bundle.restore(saved.base.prefix, [part])
                     places = tf.range(tf.shape(rows, self._key_dtype)[0]) + offset
                 done = tf.raw_ops.ResourceScatterUpdate(
                     resource=variable.handle, indices=places, updates=rows
@@ -125,10 +149,14 @@ class EmbeddingGroup(Group):
 
     def _slices(self, shard: int) -> Iterator[tuple[Slice, int]]:
         """The members' rows that a shard holds, and where each slice starts in it."""
+        for run, offset in self._runs(shard):
+            for part in run.tensor.slices(run.rows):
+                yield part, offset + part.rows.start - run.rows.start
+
+    def _runs(self, shard: int) -> Iterator[tuple[Slice, int]]:
         for member, count in self._run_rows.items():
-            run = range(member.shape[0])[shard * count : (shard + 1) * count]
-            for part in member.slices(run):
-                yield part, self._offsets[member] + part.rows.start - run.start
+            if run := range(member.shape[0])[shard * count : (shard + 1) * count]:
+                yield Slice(member, run), self._offsets[member]
 
 
 class _Lookups(Binding):

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from trainer.base.graphs import Node, Session, clock_after, host_of, on_host, scratch_variable
 from trainer.checkpoints.bundle import Draft, Entry, Slice, TensorInfo
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.deltas import Chain
 from trainer.errors import TrainerError
 from trainer.optimizers import Slot
 from trainer.variables.changes import Change
@@ -109,28 +109,54 @@ class Binding(abc.ABC):
 Permit: TypeAlias = Callable[[int], Node]
 
 
-@dataclasses.dataclass(frozen=True)
-class Saved:
-    """The checkpoint to restore from, and the names that it has. `zero` is a fed int64 0.
-
-    What has no fixed size is filled by `loaders`, which get the checkpoint and its plain prefix.
-    It may set aside `reservable` bytes on each shard to grow into.
-    """
+class Origin(NamedTuple):
+    """A checkpoint to restore from: its fed prefix, and the names that it has."""
 
     prefix: tf.Tensor
     names: Container[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The ends of the chain to restore from. `step` is fed, and `zero` is a fed int64 0.
+
+    What has no fixed size is left to `loaders`. A keyed table may set aside `reservable` bytes on
+    each shard to grow into.
+    """
+
+    base: Origin
+    tip: Origin
+    step: tf.Tensor
     zero: tf.Tensor
     permit: Permit
     reservable: int
-    loaders: list[Callable[[Session, Checkpoint, str], None]]
+    loaders: list[Callable[[Session, Chain], None]]
+
+    @property
+    def has_deltas(self) -> bool:
+        return self.tip is not self.base
+
+
+@dataclasses.dataclass(frozen=True)
+class Writing:
+    """One checkpoint on its way to a draft. A delta has the rows that changed `since` a step.
+
+    `rest` gets the seconds that each piece took, and may leave the cores to training for a while.
+    """
+
+    session: Session
+    draft: Draft
+    step: int
+    since: int | None
+    rest: Callable[[float], None]
 
 
 @dataclasses.dataclass
 class Copy:
     """The ops behind a snapshot. `entries` has what each device writes; None is this task.
 
-    What has no fixed size is left to `writers`, whose tensors have these `names`. Each gets the
-    step, and yields what this task is to write.
+    Tables that are not copied are left to `writers`, which yield what this task is to write.
+    `samples` has a tensor with some of each variable's first values.
     """
 
     after: Sequence[Node]  # for each shard
@@ -138,10 +164,8 @@ class Copy:
     release: list[tf.Operation] = dataclasses.field(default_factory=list)
     finite: dict[Slice, tf.Tensor] = dataclasses.field(default_factory=dict)
     entries: dict[str | None, list[Entry]] = dataclasses.field(default_factory=dict)
-    writers: list[Callable[[Session, Draft, int], Iterator[Entry]]] = dataclasses.field(
-        default_factory=list
-    )
-    names: list[str] = dataclasses.field(default_factory=list)
+    writers: list[Callable[[Writing], Iterator[Entry]]] = dataclasses.field(default_factory=list)
+    samples: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
 
 class Census(NamedTuple):
@@ -160,6 +184,7 @@ def not_finite(name: str, step: int) -> TrainerError:
 # To a shard, the weights are one more slot, whose name adds nothing to its variable's.
 _WEIGHTS = Slot("", 0.0)
 _FIXED = (Kind.FROZEN, Kind.HELD)
+SAMPLED = 1 << 16  # values of each variable, for its histogram
 
 
 def in_checkpoint(rows: Slice, part: Slot) -> Slice:
@@ -185,10 +210,11 @@ class Group(abc.ABC):
         self.optimization = optimization
         self.optimizer = optimizer = optimization.optimizer if optimization else None
         self.dtype = members[0].dtype
+        self.may_diverge = self.dtype.is_floating and members[0].kind not in _FIXED
         self.shards = range(len(home.devices))
         self._shard_shape = shard_shape
         slots = optimizer.slots_for(is_embedding=members[0].is_embedding) if optimizer else []
-        self._parts = [_WEIGHTS, *slots]
+        self.parts = [_WEIGHTS, *slots]
         self._live = self._allocate(home, "live")
 
     def read(self, pull: Pull) -> tf.Tensor | None:
@@ -212,7 +238,7 @@ class Group(abc.ABC):
     def snapshot(self, copy: Copy) -> None:
         """Adds this group. On a CPU, a copy shares its buffer until a whole shard is updated."""
         hosts, copies = self.home.hosts(), self._allocate(self.home.hosts(), "snapshot")
-        for index, part in enumerate(self._parts):
+        for index, part in enumerate(self.parts):
             values = []
             for shard in self.shards:
                 with self.home.on(shard, copy.after):
@@ -224,13 +250,12 @@ class Group(abc.ABC):
                     values.append(kept.read_value())
             for device, (rows, value) in self._entries(values):
                 copy.entries.setdefault(device, []).append((in_checkpoint(rows, part), value))
-                if (
-                    part is _WEIGHTS
-                    and self.dtype.is_floating
-                    and self.members[0].kind not in _FIXED
-                ):
+                if part is _WEIGHTS:
                     with tf.device(value.device):
-                        copy.finite[rows] = tf.reduce_all(tf.math.is_finite(value))
+                        if self.may_diverge:
+                            copy.finite[rows] = tf.reduce_all(tf.math.is_finite(value))
+                        if not rows.rows.start:
+                            copy.samples[rows.tensor.name] = tf.reshape(value, [-1])[:SAMPLED]
 
     def census(self) -> dict[str, Census]:
         """For each member that grows."""
@@ -276,7 +301,7 @@ class Group(abc.ABC):
             with home.on(shard), tf.name_scope(f"{home.name}/{label}/{shard}/"):
                 return [
                     scratch_variable(self._shape(part), self.dtype, f"part_{index}")
-                    for index, part in enumerate(self._parts)
+                    for index, part in enumerate(self.parts)
                 ]
 
         return [state(shard) for shard in self.shards]

@@ -17,7 +17,8 @@ import tensorflow as tf
 from trainer.base.graphs import ConfigProto, without_gpus
 from trainer.base.hashing import stable_seed
 from trainer.checkpoints import bundle, keyed
-from trainer.checkpoints.catalog import SLOTS_BEGAN, Catalog, bookkeeping
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import SLOTS_BEGAN, bookkeeping
 from trainer.checkpoints.matching import Match
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
@@ -39,11 +40,10 @@ def write_initial(
         loaded = (SLOTS_BEGAN + name for name in (warm.sources if warm else ()))
         notes = [*notes, *(bundle.number(name, 0) for name in loaded)]
         tables = [spec for spec in inventory.specs if spec.keying]
-        count = len(inventory.specs) + len(tables) * (1 + len(keyed.SUFFIXES)) + len(notes)
         values = _entries(inventory, seed, catalog.config, warm)
         rows = (entry for spec in tables for entry in _keyed_entries(spec, warm))
-        own = [*notes, *bookkeeping(Position(), count)]
-        draft.write(itertools.chain(values, rows, own), catalog.config)
+        draft.write(itertools.chain(values, rows, notes), catalog.config)
+        draft.write(bookkeeping(Position(), draft.names), catalog.config)
         catalog.publish(draft, 0, keep=1)
 
 
@@ -71,7 +71,7 @@ def _entries(
 def _keyed_entries(spec: VariableSpec, warm: Match | None) -> Iterator[bundle.Entry]:
     name = spec.name
     count = warm.count_keys(name) if warm and name in warm.sources else 0
-    for part in bundle.TensorInfo(name, (count, *spec.shape[1:]), spec.dtype).slices():
+    for part in spec.with_rows(count).slices():
         values = warm.read(part) if warm and count else np.empty(part.shape)
         yield part, np.asarray(values, np.float32)
     for part in keyed.column(name, keyed.KEYS, count).slices():

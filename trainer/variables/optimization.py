@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.errors import ConfigError
 from trainer.optimizers import Optimizer
 from trainer.variables.specs import Kind, Optimization, VariableSpec

@@ -1,6 +1,10 @@
 """Ops on variables that are read and written only a few rows at a time."""
 
+import numpy.typing as npt
 import tensorflow as tf
+
+# Row numbers are int32.
+MOST_ROWS = 2**31 - 2**21
 
 
 def reserve(variable: tf.Variable, rows: tf.Tensor) -> tf.Operation:
@@ -27,7 +31,7 @@ def destroy(variable: tf.Variable) -> tf.Operation:
     return tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
 
-def scatter(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor | float) -> tf.Operation:
+def scatter(variable: tf.Variable, rows: tf.Tensor, values: npt.ArrayLike) -> tf.Operation:
     updates = tf.convert_to_tensor(values, variable.dtype)
     return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=updates)
 

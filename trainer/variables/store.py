@@ -19,6 +19,7 @@ from trainer.variables.keyed.group import KeyedGroup
 from trainer.variables.repeatable import make_repeatable
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
+from trainer.variables.tracked import TrackedEmbeddings
 from trainer.variables.uses import downstream, upstream
 
 Changes: TypeAlias = dict[Group, Change]
@@ -30,15 +31,23 @@ _STATISTICS = {
     Kind.AVERAGED: AveragedGroup,
     Kind.HELD: HeldGroup,
 }
-# Embeddings that fit a GPU easily, even with two slots beside them.
-_GPU_EMBEDDING_BYTES = 64 << 20
+# Embeddings up to this fit a GPU easily, even with two slots beside them, and are cheap to copy.
+SMALL_EMBEDDING_BYTES = 64 << 20
 
 
 class Store:
-    """`optimizations` has one for each variable to train, and is empty in evaluation."""
+    """`optimizations` has one for each variable to train, and is empty in evaluation.
+
+    Only a store that `tracks` its embeddings can write deltas.
+    """
 
     def __init__(
-        self, specs: Sequence[VariableSpec], home: Home, optimizations: Mapping[str, Optimization]
+        self,
+        specs: Sequence[VariableSpec],
+        home: Home,
+        optimizations: Mapping[str, Optimization],
+        *,
+        tracks: bool = False,
     ) -> None:
         self.home = home
         alike: dict[object, list[VariableSpec]] = {}
@@ -47,18 +56,23 @@ class Store:
             rules = spec.keying and spec.keying._replace(stddev=0.0)
             key = (spec.kind, spec.dtype, width, rules, optimizations.get(spec.name))
             alike.setdefault(key, []).append(spec)
-        large = sum(spec.bytes for spec in specs if spec.is_embedding) > _GPU_EMBEDDING_BYTES
+        large = sum(spec.bytes for spec in specs if spec.is_embedding) > SMALL_EMBEDDING_BYTES
+        embeddings = TrackedEmbeddings if tracks else EmbeddingGroup
         self.groups: list[Group] = []
         for index, members in enumerate(alike.values()):
             first, own = members[0], dataclasses.replace(home, name=f"{home.name}/{index}")
-            if (first.is_embedding and large) or first.keying or not first.dtype.is_floating:
+            if (
+                (first.is_embedding and (large or tracks))
+                or first.keying
+                or not first.dtype.is_floating
+            ):
                 own = own.hosts()
             if first.kind in _STATISTICS:
                 self.groups.append(_STATISTICS[first.kind](members, own))
             elif first.keying:
                 self.groups.append(KeyedGroup(members, own, optimizations.get(first.name)))
             else:
-                kind = EmbeddingGroup if first.is_embedding else DenseGroup
+                kind = embeddings if first.is_embedding else DenseGroup
                 self.groups.append(kind(members, own, optimizations.get(first.name)))
 
     def pull(self, after: Sequence[Node] = (), *, timed: bool = False) -> Pull:

@@ -2,20 +2,20 @@
 
 import itertools
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from trainer.base import links
 from trainer.base.graphs import ConfigProto, Node, Session
 from trainer.checkpoints import bundle
-from trainer.checkpoints.catalog import SLOTS_BEGAN, Checkpoint, Damaged, bookkeeping
+from trainer.checkpoints.checkpoint import SLOTS_BEGAN, Damaged, bookkeeping
+from trainer.checkpoints.deltas import Chain
 from trainer.pipeline.plan import Position
-from trainer.variables.group import Copy, Permit, Saved, not_finite
+from trainer.variables.group import Copy, Origin, Permit, Saved, Writing, not_finite
 from trainer.variables.store import Store
 
 v1 = tf.compat.v1
-_HISTOGRAM_VALUES = 1 << 16
 
 
 def _anyone(shard: int) -> Node:
@@ -23,32 +23,38 @@ def _anyone(shard: int) -> Node:
 
 
 class Restorer:
-    """Fills a store from checkpoints. Optimizer slots that are not among `names` start afresh.
+    """Fills a store from chains that are `like` one, or else from any ordinary checkpoint.
 
-    Each shard of a keyed table may set aside `reservable` bytes to grow into.
+    Optimizer slots that it lacks start afresh. Each shard of a keyed table may set aside
+    `reservable` bytes to grow into.
     """
 
     def __init__(
-        self,
-        store: Store,
-        names: Container[str] = (),
-        permit: Permit = _anyone,
-        reservable: int = 0,
+        self, store: Store, like: Chain | None = None, permit: Permit = _anyone, reservable: int = 0
     ) -> None:
-        prefix, zero = v1.placeholder(tf.string, []), v1.placeholder(tf.int64, [])
-        self._saved = Saved(prefix, names, zero, permit, reservable, [])
+        base = tip = Origin(v1.placeholder(tf.string, []), like.base.tensors if like else ())
+        if like and like.deltas:
+            tip = Origin(v1.placeholder(tf.string, []), like.tip.tensors)
+        step, zero = (v1.placeholder(tf.int64, []) for _ in range(2))
+        self._saved = Saved(base, tip, step, zero, permit, reservable, [])
         self._last = [permit(shard) for shard in range(len(store.home.devices))]
         for group in store.groups:
             done = group.restore(self._saved, self._last)
             self._last[: len(done)] = done
 
-    def restore(self, session: Session, checkpoint: Checkpoint) -> None:
-        prefix, plain = checkpoint.prefix, links.plain_prefix(checkpoint.prefix)
+    def restore(self, session: Session, chain: Chain) -> None:
+        saved, prefix = self._saved, chain.tip.prefix
+        feed = {
+            saved.base.prefix: links.plain_prefix(chain.base.prefix),
+            saved.tip.prefix: links.plain_prefix(prefix),
+            saved.step: chain.position.step,
+            saved.zero: 0,
+        }
 
         def fill() -> None:
-            session.run(self._last, {self._saved.prefix: plain, self._saved.zero: 0})
-            for load in self._saved.loaders:
-                load(session, checkpoint, plain)
+            session.run(self._last, feed)
+            for load in saved.loaders:
+                load(session, chain)
 
         try:
             bundle.on_files(os.path.dirname(prefix), fill)
@@ -59,7 +65,7 @@ class Restorer:
 
 
 class Snapshot:
-    """A second copy of the store, taken in memory and written out while training goes on.
+    """The store as it was at one moment, to be written out while training goes on.
 
     Each checkpoint also gets the `notes`. `samples` has some of each variable's first values.
     """
@@ -70,32 +76,35 @@ class Snapshot:
         copy = Copy([permit(shard) for shard in range(len(store.home.devices))])
         for group in store.groups:
             group.snapshot(copy)
-        self.take, self.release, self._finite = copy.take, copy.release, copy.finite
-        self.samples = _samples(store, copy)
+        self.take, self.release, self.samples = copy.take, copy.release, copy.samples
+        self._finite, self._writers = copy.finite, copy.writers
         self._notes = [*notes, *_beginnings(store)]
-        entries = [*self._notes, *itertools.chain(*copy.entries.values())]
-        self._count = len({part.tensor.name for part, _ in entries}) + len(copy.names)
-        self._writers = copy.writers
-        own = [part for part, _ in (*self._notes, *bookkeeping(Position(), self._count))]
+        own = [part for part, _ in (*self._notes, *bookkeeping(Position(), ()))]
         self._own = [v1.placeholder(part.tensor.dtype) for part in own]
         copy.entries.setdefault(None, []).extend(zip(own, self._own, strict=True))
-        self._prefixes = [v1.placeholder(tf.string, []) for _ in copy.entries]
+        self._parts: dict[tf.Tensor, list[bundle.Slice]] = {}
         self._save = []
-        for prefix, (device, entries) in zip(self._prefixes, copy.entries.items(), strict=True):
+        for device, entries in copy.entries.items():
+            prefix = v1.placeholder(tf.string, [])
+            self._parts[prefix] = [part for part, _ in entries]
             with tf.device(device or ""):
                 self._save.append(bundle.save(prefix, entries))
 
     def write(
-        self, session: Session, draft: bundle.Draft, position: Position, config: ConfigProto
+        self,
+        writing: Writing,
+        position: Position,
+        config: ConfigProto,
+        notes: Sequence[bundle.Entry] = (),
     ) -> None:
+        session, draft = writing.session, writing.draft
         finite = zip(self._finite, session.run(list(self._finite.values())), strict=True)
         if broken := [part.tensor.name for part, is_finite in finite if not is_finite]:
             raise not_finite(broken[0], position.step)
-        own = (writer(session, draft, position.step) for writer in self._writers)
-        draft.write(itertools.chain.from_iterable(own), config)
-        values = [value for _, value in (*self._notes, *bookkeeping(position, self._count))]
-        feed = dict(zip(self._own, values, strict=True))
-        feed |= {prefix: draft.new_part() for prefix in self._prefixes}
+        draft.write(itertools.chain(notes, *(writer(writing) for writer in self._writers)), config)
+        feed = {prefix: draft.new_part(parts) for prefix, parts in self._parts.items()}
+        values = [value for _, value in (*self._notes, *bookkeeping(position, draft.names))]
+        feed |= dict(zip(self._own, values, strict=True))
         bundle.on_files(os.path.dirname(draft.folder), lambda: session.run(self._save, feed))
 
 
@@ -104,13 +113,3 @@ def _beginnings(store: Store) -> Iterator[bundle.Entry]:
         if group.optimization and (step := group.optimization.first_step) is not None:
             for member in group.members:
                 yield bundle.number(SLOTS_BEGAN + member.name, step)
-
-
-def _samples(store: Store, copy: Copy) -> dict[str, tf.Tensor]:
-    names = {member.name for group in store.groups for member in group.members}
-    samples = {}
-    for part, value in (entry for entries in copy.entries.values() for entry in entries):
-        if part.tensor.name in names and not part.rows.start:
-            with tf.device(value.device):
-                samples[part.tensor.name] = tf.reshape(value, [-1])[:_HISTOGRAM_VALUES]
-    return samples

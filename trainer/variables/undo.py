@@ -12,7 +12,7 @@ _SPARE_ROWS = 1 << 17
 
 
 class UndoLog:
-    """`begin`, `keep` and `end` must not overlap. `read` may overlap with `keep`."""
+    """`begin`, `keep` and `end` must not overlap. `read` and `drop` may overlap with `keep`."""
 
     def __init__(self, name: str, state: Sequence[tf.Variable]) -> None:
         self._state = state
@@ -26,7 +26,7 @@ class UndoLog:
                 for index, v in enumerate(state)
             ]
 
-    def begin(self, start: int, stop: tf.Tensor) -> tf.Operation:
+    def begin(self, start: int, stop: tf.Tensor | int) -> tf.Operation:
         """Takes the snapshot of these rows."""
         with tf.control_dependencies([self.end()]):
             ready = [reserve(kept, stop + _SPARE_ROWS) for kept in self._kept]
@@ -41,6 +41,10 @@ class UndoLog:
     def end(self) -> tf.Operation:
         with tf.control_dependencies([self._stop.assign(0, read_value=False)]):
             return tf.group([destroy(each) for each in (self._places, *self._kept)])
+
+    def drop(self, stop: tf.Tensor) -> tf.Operation:
+        """The rows before this one will not be read again."""
+        return self._start.assign(stop, read_value=False)
 
     def keep(self, rows: tf.Tensor) -> tf.Tensor:
         """Must run before these rows are written. None of the snapshot's may come twice."""

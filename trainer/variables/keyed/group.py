@@ -46,7 +46,7 @@ class KeyedGroup(Group):
         keyings = [member.keying or Keying() for member in members]
         # Where nothing trains them, tables stay as they are.
         self.keying = keyings[0] if optimization else Keying()
-        slots, deviations = [s.first for s in self._parts[1:]], [each.stddev for each in keyings]
+        slots, deviations = [s.first for s in self.parts[1:]], [each.stddev for each in keyings]
         self._shards = []
         for shard, state in enumerate(self._live):
             with home.on(shard):
@@ -95,12 +95,11 @@ class KeyedGroup(Group):
             return self._shards[shard].apply(change.keys, step, optimize)
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
-        saved.loaders.append(Loader(self, self._shards, self._parts, saved).load)
+        saved.loaders.append(Loader(self, self._shards, saved).load)
         return list(after)
 
     def snapshot(self, copy: Copy) -> None:
-        writer = Writer(self, self._shards, self._parts, copy)
-        copy.writers.append(writer.write)
+        copy.writers.append(Writer(self, self._shards, self.keying, copy).write)
 
     def census(self) -> dict[str, Census]:
         rows, added = [], []

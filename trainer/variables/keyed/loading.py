@@ -1,7 +1,6 @@
 """Fills keyed tables from a checkpoint. This task deals out the keys; each ps reads its rows."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -9,95 +8,75 @@ import tensorflow as tf
 from trainer.base.graphs import Session
 from trainer.checkpoints import keyed
 from trainer.checkpoints.bundle import Slice
-from trainer.checkpoints.catalog import Checkpoint
+from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.deltas import OLDEST, Chain
 from trainer.errors import ConfigError
-from trainer.optimizers import Slot
-from trainer.variables.group import Group, Saved, in_checkpoint
+from trainer.variables.group import Group, Saved
 from trainer.variables.keyed import mixing
-from trainer.variables.keyed.register import FIRST, TABLES
+from trainer.variables.keyed.register import TABLES
 from trainer.variables.keyed.shard import KeyedShard
-from trainer.variables.rows import scatter
+from trainer.variables.row_files import Held, RowLoader, SliceReader, changes_in
+from trainer.variables.rows import MOST_ROWS
 
 v1 = tf.compat.v1
-_MOST_ROWS = 2**31 - 2**21
 # Beyond an even share of the rows, since keys fall to the shards by chance.
 _MARGIN, _MARGIN_ROWS = 1.25, 1 << 16
 
 
 class Loader:
-    def __init__(
-        self, group: Group, shards: Sequence[KeyedShard], parts: Sequence[Slot], saved: Saved
-    ) -> None:
-        self._group, self._parts, self._saved = group, parts, saved
+    def __init__(self, group: Group, shards: Sequence[KeyedShard], saved: Saved) -> None:
+        self._group, self._reservable = group, saved.reservable
+        self._numbers = {member.name: number for number, member in enumerate(group.members, 1)}
         self._capacity, self._expected = v1.placeholder(tf.int32, []), v1.placeholder(tf.int32, [2])
-        self._step, self._added = v1.placeholder(tf.int64, []), v1.placeholder(tf.int64, [None])
-        self._address = v1.placeholder(tf.string, [2, 1])
-        self._rows = v1.placeholder(tf.int32, [2])
+        self._step, self._added = saved.step, v1.placeholder(tf.int64, [None])
         self._entries = v1.placeholder(tf.int64, [None, None])
-        self._column = self._read(tf.int64)
-        self._reset, self._begin, self._enter, self._fill = [], [], [], []
+        self._reader = SliceReader(tf.int64)
+        self._reset, self._begin, self._put, self._rows = [], [], [], []
         for index, shard in enumerate(shards):
             with group.home.on(index), tf.control_dependencies([saved.permit(index)]):
                 added = self._added * int(index == 0)
                 self._reset.append(shard.reset(self._capacity, self._expected, self._step, added))
                 self._begin.append(shard.begin())
-                absent = tf.zeros(tf.shape(self._entries)[:1], tf.int32)
-                self._enter.append(
-                    [r.enter(r.places(absent), self._entries) for r in shard.registers]
-                )
-                rows, values = tf.range(*tf.unstack(self._rows)), self._read(group.dtype)
-                self._fill.append(
-                    [
-                        (scatter(variable, rows, part.first), scatter(variable, rows, values))
-                        for variable, part in zip(shard.state, parts, strict=True)
-                    ]
-                )
+                self._put.append([shard.put(each, self._entries) for each in shard.registers])
+                self._rows.append(RowLoader(group, shard.state))
 
-    def load(self, session: Session, checkpoint: Checkpoint, prefix: str) -> None:
-        def run(fetches: object, part: Slice, feed: Mapping[tf.Tensor, object]) -> np.ndarray:
-            address = {self._saved.prefix: prefix, self._address: [[part.tensor.name], [part.spec]]}
-            return np.asarray(session.run(fetches, {**feed, **address}))
+    def load(self, session: Session, chain: Chain) -> None:
+        self._make_room(session, chain)
+        for saved in (chain.base, *chain.deltas):
+            for weights, tables in self._admitted(session, saved):
+                for shard, places, entries in self._deal(tables, chain.tip):
+                    rows = session.run(self._put[shard][0], {self._entries: entries})
+                    own = Slice(weights.tensor, weights.rows[places[0] : places[-1] + 1])
+                    self._rows[shard].load(session, saved, own, places - places[0], rows)
+            for name in self._numbers if self._put[0][1:] else ():
+                candidates = saved.tensors[name + keyed.CANDIDATES]
+                for part in candidates.slices(range(candidates.shape[0])):
+                    found = self._reader.read(session, saved, part)
+                    for shard, _, entries in self._deal({name: _placed(found)}, chain.tip):
+                        session.run(self._put[shard][1], {self._entries: entries})
 
-        def read(name: str, rows: range) -> np.ndarray:
-            return run(self._column, Slice(tensors[name], rows), {})
+    def _admitted(self, session: Session, saved: Checkpoint) -> Iterator[tuple[Slice, Held]]:
+        for name in self._numbers:
+            vectors = saved.tensors[name]
+            for part in vectors.slices(range(vectors.shape[0])):
+                columns = (saved.tensors[name + each] for each in (keyed.KEYS, keyed.LAST_STEPS))
+                ids = [self._reader.read(session, saved, Slice(c, part.rows)) for c in columns]
+                yield part, {name: _placed(np.stack(ids, 1))}
+        yield from changes_in(session, self._reader, saved, self._numbers)
 
-        tensors, names = checkpoint.tensors, [member.name for member in self._group.members]
-        added = [0, *(read(keyed.ADDED + name, range(0)) for name in names)]
-        self._make_room(session, checkpoint, added)
-        used = [FIRST for _ in self._enter]
-        for number, name in enumerate(names, 1):
-            vectors, candidates = tensors[name], tensors[name + keyed.CANDIDATES]
-            for _, rows in vectors.slices(range(vectors.shape[0])):
-                columns = [read(name + suffix, rows) for suffix in (keyed.KEYS, keyed.LAST_STEPS)]
-                for shard, at, entries in self._deal(np.stack(columns, 1), name, number):
-                    own = Slice(vectors, rows[at : at + len(entries)])
-                    feed = {self._rows: [used[shard], used[shard] + len(entries)]}
-                    for slot, (afresh, restored) in zip(
-                        self._parts, self._fill[shard], strict=True
-                    ):
-                        part = in_checkpoint(own, slot)
-                        run(restored if part.tensor.name in tensors else afresh, part, feed)
-                    session.run(self._enter[shard][0], {self._entries: entries})
-                    used[shard] += len(entries)
-            for _, rows in (
-                candidates.slices(range(candidates.shape[0])) if self._enter[0][1:] else ()
-            ):
-                for shard, _, entries in self._deal(read(candidates.name, rows), name, number):
-                    session.run(self._enter[shard][1], {self._entries: entries})
-
-    def _make_room(self, session: Session, checkpoint: Checkpoint, added: Sequence[object]) -> None:
-        members, shards = self._group.members, len(self._enter)
+    def _make_room(self, session: Session, chain: Chain) -> None:
+        members, shards = self._group.members, len(self._put)
         expected = [
-            sum(checkpoint.tensors[member.name + suffix].shape[0] for member in members) // shards
+            sum(chain.base.tensors[member.name + suffix].shape[0] for member in members) // shards
             for suffix in (keyed.KEYS, keyed.CANDIDATES)
         ]
-        row_bytes = len(self._parts) * members[0].shape[1] * self._group.dtype.size + 32
+        row_bytes = len(self._group.parts) * members[0].shape[1] * self._group.dtype.size + 32
         needed = int(max(expected) * _MARGIN) + _MARGIN_ROWS
         feed = {
-            self._capacity: min(max(needed, self._saved.reservable // row_bytes), _MOST_ROWS),
+            self._capacity: min(max(needed, self._reservable // row_bytes), MOST_ROWS),
             self._expected: expected,
-            self._step: checkpoint.position.step,
-            self._added: added,
+            self._step: chain.position.step,
+            self._added: [0, *(chain.tip.numbers[keyed.ADDED + name] for name in self._numbers)],
         }
         try:
             session.run(self._reset, feed)
@@ -109,21 +88,21 @@ class Loader:
             ) from None
         session.run(self._begin)
 
-    def _deal(
-        self, saved: np.ndarray, name: str, number: int
-    ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Each shard, where its rows begin among these, and their entries."""
-        entries = saved.copy()
-        entries[:, 0] = mixing.mix(saved[:, 0]) ^ mixing.salt(name)
-        entries[:, 1] = saved[:, 1] * TABLES + number
-        shards = len(self._enter)
-        edges = np.searchsorted(mixing.owners(entries[:, 0], shards), np.arange(shards + 1))
-        for shard, (start, stop) in enumerate(itertools.pairwise(edges.tolist())):
-            if start < stop:
-                yield shard, start, entries[start:stop]
+    def _deal(self, tables: Held, tip: Checkpoint) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each shard, and the places and entries of its rows that were not forgotten later."""
+        columns = []
+        for name, (places, saved) in tables.items():
+            is_alive = saved[:, 1] >= tip.numbers.get(OLDEST + name, 0)
+            entries = saved[is_alive]
+            entries[:, 0] = mixing.mix(entries[:, 0]) ^ mixing.salt(name)
+            entries[:, 1] = entries[:, 1] * TABLES + self._numbers[name]
+            columns.append((places[is_alive], entries))
+        places, entries = map(np.concatenate, zip(*columns, strict=True))
+        owners = mixing.owners(entries[:, 0], len(self._put))
+        for shard in range(len(self._put)):
+            if (own := owners == shard).any():
+                yield shard, places[own], entries[own]
 
-    def _read(self, dtype: tf.DType) -> tf.Tensor:
-        names, specs = tf.unstack(self._address)
-        return tf.raw_ops.RestoreV2(
-            prefix=self._saved.prefix, tensor_names=names, shape_and_slices=specs, dtypes=[dtype]
-        )[0]
+
+def _placed(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(len(ids), dtype=np.int32), ids

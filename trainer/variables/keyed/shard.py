@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, locked, scratch_variable
+from trainer.base.graphs import Node, exclusively, scratch_variable
 from trainer.variables.keyed import mixing
 from trainer.variables.keyed.register import ABSENT, FIRST, SPARE, TABLES, Found, Register
 from trainer.variables.rows import chosen, destroy, reserve, scatter
@@ -79,11 +79,7 @@ class KeyedShard:
             return self.exclusively(lambda: self._apply(keys, step, optimize))
 
     def exclusively(self, action: Callable[[], Sequence[Node]]) -> tf.Operation:
-        def act() -> list[tf.Tensor]:
-            with tf.control_dependencies(action()):
-                return [tf.constant(True)]
-
-        return tf.group(locked(self._mutex, act))
+        return exclusively(self._mutex, action)
 
     def tally(self, entries: tf.Tensor, oldest: tf.Tensor) -> tf.Tensor:
         """How many of these entries each table has alive."""
@@ -106,6 +102,18 @@ class KeyedShard:
                 self._clock.assign(step, read_value=False),
                 self.added.assign(added, read_value=False),
             ]
+
+    def put(self, register: Register, entries: tf.Tensor) -> tf.Tensor:
+        """Enters saved entries over any that have their codes, and gives their rows."""
+        is_admitted, codes = register is self.admitted, entries[:, 0]
+        places = register.places(register.find(codes, self.oldest()).rows)
+        done = [register.make_room(places, self.state if is_admitted else ())]
+        if is_admitted and self.candidates:
+            done.append(self.candidates.retire(self.candidates.find(codes, self.oldest()).rows))
+        with tf.control_dependencies(done):
+            entered = register.enter(places, entries)
+        with tf.control_dependencies([entered]):
+            return tf.identity(places.rows)
 
     def begin(self) -> list[tf.Operation]:
         zeroed = [scatter(variable, tf.range(FIRST), 0.0) for variable in self.state]
@@ -147,8 +155,7 @@ class KeyedShard:
                     updates=tf.constant(1, tf.int64),
                 )
             )
-            if self._keying.max_idle_steps:
-                done.append(self.admitted.rewrite(known, entries))
+            done.append(self.admitted.rewrite(known, entries))
             if counted and self.candidates:
                 waiting = chosen(is_absent & ~is_new & (keys[:, 2] > 0))
                 totals = tf.concat([entries, (before + keys[:, 2])[:, None]], 1)

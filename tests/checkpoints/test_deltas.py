@@ -1,0 +1,181 @@
+"""A run that resumes from deltas ends as one that was never broken."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import trainer
+from tests.support import harness, jobs, keyed_job
+from trainer.base import storage
+from trainer.run.cadence import Cadence
+from trainer.variables import row_files
+
+STEPS, CRASH = 48, 30
+JOBS = {
+    "adam": lambda: {"optimizer": trainer.Adam(), "model": jobs.Laden()},
+    "row-wise": lambda: {"optimizer": trainer.Adagrad(row_wise=True), "freeze": "seen"},
+    "keyed": lambda: {
+        "optimizer": trainer.Adam(),
+        "model": keyed_job.Learner(),
+        "train_data": keyed_job.Drift(),
+    },
+}
+
+
+class Crash(trainer.Hook):
+    """Lets each write finish, and raises at `step`."""
+
+    every_steps = 5
+
+    def __init__(self, step):
+        self._step = step
+
+    def after_step(self, report):
+        for thread in threading.enumerate():
+            if thread.name == "checkpoint":
+                thread.join(120)
+        if report.step >= self._step:
+            raise RuntimeError("crash")
+
+
+def crash(folder, step=CRASH, **settings):
+    """Gives the steps of the deltas that it leaves."""
+    with pytest.raises(RuntimeError, match="crash"):
+        jobs.train(folder, max_steps=STEPS, delta_secs=1e-6, hooks=[Crash(step)], **settings)
+    return sorted(int(path.stem.split("-")[1]) for path in folder.glob("model.delta-*.index"))
+
+
+def unbroken(folder, steps=STEPS, **settings):
+    jobs.train(folder / "unbroken", max_steps=steps, delta_secs=None, **settings)
+    return jobs.weights(folder / "unbroken")
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(row_files, "_PIECE_BYTES", 600)
+    monkeypatch.setattr(storage, "STALE_SECS", 0.1)
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("checkpoint_steps", [None, 12])
+def test_a_chain_is_restored_exactly(tmp_path, messages, job, checkpoint_steps):
+    deltas = crash(tmp_path / "run", checkpoint_steps=checkpoint_steps, **JOBS[job]())
+    assert deltas[-1] >= CRASH - 5
+    jobs.train(tmp_path / "run", max_steps=STEPS, **JOBS[job]())
+    assert f"Resuming step {deltas[-1]} " in messages.text
+    jobs.assert_same_weights(jobs.weights(tmp_path / "run"), unbroken(tmp_path, **JOBS[job]()))
+
+
+@pytest.mark.parametrize("harm", ["a flipped byte", "a lost index", "all files lost"])
+def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, harm):
+    *_, good, bad, orphan = crash(run := tmp_path / "run", **JOBS["keyed"]())
+    files = sorted(run.glob(f"model.delta-{bad}.*"))
+    if harm == "a flipped byte":
+        content = bytearray(files[0].read_bytes())
+        content[len(content) // 2] ^= 1
+        files[0].write_bytes(content)
+    for path in {"a lost index": files[-1:], "all files lost": files}.get(harm, ()):
+        path.unlink()
+    jobs.train(run, max_steps=STEPS, **JOBS["keyed"]())
+    assert f"Using the checkpoint of step {good}." in messages.text
+    assert (run / f"damaged/model.delta-{orphan}.index").exists()
+    jobs.assert_same_weights(jobs.weights(run), unbroken(tmp_path, **JOBS["keyed"]()))
+
+
+def test_a_delta_does_not_follow_another_runs_parent(tmp_path, messages):
+    crash(run := tmp_path / "run", checkpoint_steps=20)
+    jobs.train(tmp_path / "other", max_steps=20, seed=1)
+    for path in run.glob("model.ckpt-20.*"):
+        path.unlink()
+    for path in (tmp_path / "other").glob("model.ckpt-20.*"):
+        path.rename(run / path.name)
+    jobs.train(run, max_steps=STEPS)
+    assert "gone or replaced" in messages.text and "Resuming step 20 " in messages.text
+
+
+def test_a_delta_has_only_the_rows_that_changed(tmp_path):
+    *_, before, step = crash(tmp_path)
+    reader = tf.train.load_checkpoint(f"{tmp_path}/model.delta-{step}")
+    names = [name for name in reader.get_variable_to_shape_map() if name.endswith("ids/seen")]
+    ids = np.concatenate([reader.get_tensor(name) for name in names])
+    # Training goes on during the write, and a row that it changes may be there too.
+    assert 16 * (step - before) <= len(set(ids)) <= 16 * (step + 5 - before) < 256
+
+
+@pytest.mark.parametrize("job", ["adam", "keyed"])
+def test_a_job_whose_goal_a_delta_has_reached_ends_with_a_checkpoint(tmp_path, job):
+    last = crash(run := tmp_path / "run", **JOBS[job]())[-1]
+    assert jobs.train(run, max_steps=last, export=True, **JOBS[job]()).step == last
+    assert list(run.glob("export/*/saved_model.pb"))
+    jobs.assert_same_weights(jobs.weights(run), unbroken(tmp_path, last, **JOBS[job]()))
+
+
+def test_keys_that_a_chain_has_forgotten_stay_so_under_other_rules(tmp_path):
+    data = {"train_data": keyed_job.Drift()}
+    last = crash(tmp_path, model=keyed_job.Counter(), **data)[-1]
+    jobs.train(tmp_path, max_steps=last, model=keyed_job.Counter(1, None), **data)
+    expected, _ = keyed_job.expected_counts(keyed_job.drifting(800)[: last * 16], 3, 6)
+    assert keyed_job.counts(tmp_path, "gated") == expected
+
+
+def test_another_optimizer_begins_another_chain(tmp_path):
+    last = crash(tmp_path, optimizer=trainer.Adam())[-1]
+    crash(tmp_path, 45, optimizer=trainer.Momentum())
+    (later,) = (int(p.stem.split("-")[1]) for p in tmp_path.glob("model.ckpt-*.index"))
+    assert last <= later < 45
+
+
+@pytest.mark.parametrize("flags", [jobs.flags, keyed_job.flags], ids=["fixed", "keyed"])
+def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
+    settings = {"max_steps": STEPS, "mode": "sync"}
+    shell.run(*flags(**settings), f"--train_dir={shell.folder}/unbroken")
+    for ps, step in ((2, 15), (3, 30)):
+        gate = {"hooks": "[@At()]", "At__step": step, "At__path": shell.gate()}
+        tasks = shell.cluster(1, ps).values()
+        own = flags(**settings, **gate, At__action="wait", delta_secs=1e-6)
+        started = [shell.start(*task, *own) for task in tasks]
+        shell.wait_for_step(step)
+        harness.wait_until(lambda: not list(shell.train_dir.glob(".saving-*")))
+        for command in started:
+            command.kill()
+        assert list(shell.train_dir.glob("model.delta-*.index"))
+    assert "Resuming step" in shell.run(*flags(**settings)).stderr
+    expected = jobs.weights(shell.folder / "unbroken")
+    jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-6)
+
+
+def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(tmp_path, monkeypatch):
+    steps, save = [0], row_files.RowSaver._save
+
+    class Note(trainer.Hook):
+        def after_step(self, report):
+            steps.append(report.step)
+
+    def late(saver, writing, *arguments):
+        harness.wait_until(lambda: steps[-1] >= min(writing.step + 18, 39))
+        save(saver, writing, *arguments)
+
+    expected = unbroken(tmp_path, 20, **JOBS["adam"]())
+    monkeypatch.setattr(row_files.RowSaver, "_save", late)
+    settings = {"checkpoint_steps": 20, "delta_secs": 1000, "hooks": [Note()]}
+    jobs.train(tmp_path / "run", max_steps=39, **settings, **JOBS["adam"]())
+    jobs.assert_same_weights(jobs.weights(tmp_path / "run", 20), expected)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "delta", "is_large", "periods"),
+    [
+        ("auto", "auto", False, (60, math.inf, 60)),
+        ("auto", "auto", True, (600, 10, 60)),
+        ("auto", None, True, (60, math.inf, 60)),
+        ("auto", 120, False, (600, 120, 120)),
+        (60, "auto", True, (60, 10, 60)),
+        (None, "auto", True, (math.inf,) * 3),
+        (None, 5, False, (math.inf, 5, math.inf)),
+    ],
+)
+def test_what_is_left_unset_follows_the_tables(checkpoint, delta, is_large, periods):
+    assert Cadence(checkpoint, delta).periods(has_large_tables=is_large) == periods
