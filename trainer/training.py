@@ -130,6 +130,7 @@ class Trainer:
             evaluate_parts=checks.boolean("Trainer.evaluate_parts", evaluate_parts),
             seed=checks.whole("Trainer.seed", seed, 0),
             mode=self._mode.name,
+            readers=len(topology.workers) // self._mode.workers_a_batch(),
             loop=checks.choice("Trainer.loop", loop, list(LOOPS)),
             devices=checks.of_class("Trainer.devices", devices, Devices, "Devices") or Devices(),
             towers=checks.optional_whole("Trainer.towers", towers),

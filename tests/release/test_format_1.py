@@ -7,6 +7,7 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 
 from tests.release.archives import unpack
@@ -95,5 +96,5 @@ def test_an_async_run_with_gaps(shell, command):
 )
 def test_the_order_of_large_data_is_that_of_format_1(locality, rows):
     order = RowOrder(100_001, 3, locality)
-    assert order.rows_at(99_999, 100_003).tolist() == rows
-    assert sorted(order.rows_at(100_001, 200_002)) == list(range(100_001))
+    assert order.rows_of(np.arange(99_999, 100_003)).tolist() == rows
+    assert sorted(order.rows_of(np.arange(100_001, 200_002))) == list(range(100_001))

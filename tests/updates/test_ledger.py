@@ -47,10 +47,10 @@ def test_a_closed_gate_and_a_disowned_ledger_refuse_everything(counting):
     ledger.pause(session)
     assert not counting.commit(0) and not ledger.is_open(session)
     ledger.resume(session)
-    assert counting.commit(1) and ledger.reserve(session, 5, 99) == range(5)
+    assert counting.commit(1) and ledger.reserve(session, 0, 5, range(99))[0] == range(5)
     ledger.disown(session)
     assert not counting.commit(2) and not ledger.is_open(session)
-    assert [ledger.reserve(session, 5, 99) for _ in range(2)] == [range(5, 5)] * 2
+    assert [ledger.reserve(session, 0, 5, range(99))[0] for _ in range(2)] == [range(5, 5)] * 2
     assert np.argwhere(counting.counts()).tolist() == [[0, 1], [1, 1]]
 
 

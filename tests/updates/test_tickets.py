@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from trainer.pipeline.order import RowOrder
 from trainer.pipeline.plan import Goal, Plan, Position
 from trainer.updates import tickets
 from trainer.updates.tickets import Tickets
@@ -13,8 +14,27 @@ from trainer.updates.tickets import Tickets
 PLAN = Plan(Position(), 200, 1, Goal(max_steps=None, epochs=1))
 
 
-def worker(counting):
-    return Tickets(counting.session, counting.ledger, PLAN, 3), []
+class Groups(RowOrder):
+    def __init__(self, groups):
+        self.groups = groups
+
+    def group_of(self, position):
+        return position % self.groups
+
+
+def worker(counting, rank=0, groups=1):
+    return Tickets(counting.session, counting.ledger, PLAN, Groups(groups), rank, 3), []
+
+
+def test_even_workers_keep_to_their_own_groups(counting, monkeypatch):
+    monkeypatch.setattr(tickets, "time", types.SimpleNamespace(monotonic=lambda: 0))
+    counting.open()
+    workers = [worker(counting, rank, 3)[0] for rank in range(3)]
+    for rank, chooser in list(enumerate(workers)) * 80:
+        for ticket in chooser.take(1):
+            assert ticket % 3 == rank
+            chooser.settle(ticket, retry=not counting.commit(ticket))
+    assert (counting.counts() == 1).all()
 
 
 def test_without_faults_no_ticket_is_handed_out_twice_before_the_end(counting):
@@ -28,15 +48,16 @@ def test_without_faults_no_ticket_is_handed_out_twice_before_the_end(counting):
     assert [chooser.take(4) for chooser in workers] == [[], [], []]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("seed", range(3))
 def test_the_tickets_of_dead_and_stuck_workers_are_trained_by_the_others(
-    counting, monkeypatch, seed
+    counting, monkeypatch, seed, groups
 ):
     choose, clock = random.Random(seed), itertools.count(step=0.05)
     monkeypatch.setattr(tickets, "time", types.SimpleNamespace(monotonic=clock.__next__))
     counting.open()
-    assert worker(counting)[0].take(4), "this worker never trains what it holds"
-    workers, deaths = [worker(counting) for _ in range(2)], 0
+    assert worker(counting, 2, groups)[0].take(4), "this worker never trains what it holds"
+    workers, deaths = [worker(counting, rank, groups) for rank in range(2)], 0
     for _ in range(20_000):
         place = choose.randrange(2)
         chooser, held = workers[place]
@@ -44,7 +65,7 @@ def test_the_tickets_of_dead_and_stuck_workers_are_trained_by_the_others(
             held += chooser.take(choose.randint(1, 4))
         if held and choose.random() < 0.04:
             counting.commit(held[0], shards=choose.randrange(2))
-            workers[place], deaths = worker(counting), deaths + 1
+            workers[place], deaths = worker(counting, place, groups), deaths + 1
         elif held:
             ticket = held.pop(0)
             chooser.settle(ticket, retry=not counting.commit(ticket))

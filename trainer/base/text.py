@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import chardet
 
@@ -27,6 +27,12 @@ def open_text(
     return io.TextIOWrapper(utf8, "utf-8-sig", newline="")
 
 
+def is_verbatim(text: io.TextIOWrapper) -> bool:
+    """Whether all that `open_text` has read so far was UTF-8 in the stream too."""
+    raw = cast(_AsUtf8, cast(io.BufferedReader, text.buffer).raw)
+    return codecs.lookup(raw.encoding or "utf-8").name.startswith("utf-8")
+
+
 class _AsUtf8(io.RawIOBase):
     """ASCII passes through, and the first block that holds anything else decides the encoding."""
 
@@ -35,6 +41,7 @@ class _AsUtf8(io.RawIOBase):
     ) -> None:
         self._stream = stream
         self._doubt = doubt
+        self.encoding = encoding
         self._decoder = _decoder(encoding, "strict")
         self._ready = io.BytesIO()
 
@@ -47,7 +54,7 @@ class _AsUtf8(io.RawIOBase):
             if not self._decoder and (b"\0" in block or not block.isascii()):
                 # The first such character may straddle the block's end.
                 block += self._stream.read(_BLOCK_BYTES)
-                found = _wide_encoding(block) or _narrow_encoding(block)
+                found = self.encoding = _wide_encoding(block) or _narrow_encoding(block)
                 # Windows itself reads the five bytes that its encoding leaves undefined.
                 self._decoder = _decoder(found, "replace" if found == "cp1252" else "strict")
                 if found == "cp1252" and self._doubt and (word := _FOREIGN_WORD.search(block)):

@@ -20,12 +20,14 @@ _SUSPICIOUS_ERROR = 0.015
 
 def doubts(source: BoundSource) -> Iterator[str]:
     schema, table = source.schema, source.schema.table
-    if not table or source.rows < _LEAST_ROWS:
+    if not (table and table.labels) or source.rows < _LEAST_ROWS:
         return
     single = [c for c in table.inputs if c.type not in ("list", "vector")]
     keys = {c.name: (c.is_text and ids_name(c)) or c.name for c in single}
-    parts = [({n: r.features[k] for n, k in keys.items()}, r.labels) for r in sample(source, _ROWS)]
-    order = np.random.default_rng(0).permutation(min(_ROWS, source.rows))
+    rows = sample(source, _ROWS, thrifty=True)
+    parts = [({n: r.features[k] for n, k in keys.items()}, r.labels) for r in rows]
+    count = sum(len(next(iter(labels.values()))) for _, labels in parts)
+    order = np.random.default_rng(0).permutation(count)
     cells = {name: np.concatenate([found[name] for found, _ in parts])[order] for name in keys}
     for column, (key, label) in zip(table.labels, schema.all_labels.items(), strict=True):
         truth = np.concatenate([labels[key] for _, labels in parts])[order]

@@ -57,7 +57,7 @@ class Unseen:
 def new_values(source: BoundSource, part: str) -> Iterator[str]:
     """For a later part of the training data, which has the first one's vocabulary."""
     unseen = Unseen(source.schema)
-    for rows in sample(source, _ENOUGH_VALUES) if source.schema.table else ():
+    for rows in sample(source, _ENOUGH_VALUES, thrifty=True) if source.schema.table else ():
         unseen.add(rows.features)
     if some := unseen.shares(_WORTH_SAYING):
         yield (

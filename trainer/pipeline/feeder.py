@@ -12,8 +12,8 @@ import tensorflow as tf
 from trainer.base.graphs import Session
 from trainer.errors import DataError
 from trainer.pipeline.batches import BatchInput, Stamp
-from trainer.pipeline.order import RowOrder
-from trainer.pipeline.plan import Plan, share
+from trainer.pipeline.order import Order
+from trainer.pipeline.plan import Plan
 from trainer.sources.bound import BoundSource, Examples
 
 _QUEUE_BYTES = 32 << 20
@@ -38,7 +38,7 @@ class Replica(NamedTuple):
 
 class PartRows(NamedTuple):
     source: BoundSource
-    order: RowOrder
+    order: Order
 
 
 class _Task(NamedTuple):
@@ -136,9 +136,9 @@ class Feeder:
                     if task is self._task:
                         self._changed.wait(_POLL_SECS)
                 continue
-            stamps = [self._stamp(task.plan, ticket) for ticket in tickets]
+            stamps, positions = zip(*(self._share(task, ticket) for ticket in tickets), strict=True)
             started = time.monotonic()
-            rows = self._read(task, stamps)
+            rows = self._read(task, np.concatenate(positions))
             # A slow source gets small reads, so that training starts and stops promptly.
             quick = time.monotonic() - started < _QUICK_READ_SECS
             count = min(count * 4, self.burst) if quick else max(count // 2, 1)
@@ -147,26 +147,28 @@ class Feeder:
                 self.ready += len(stamps)
                 self._changed.notify_all()
 
-    def _read(self, task: _Task, stamps: Sequence[Stamp]) -> Examples:
-        if self._synthetic:
-            # One read stands in for all later ones: real values, at no cost in reading.
-            spans = [(0, self.burst * -(-task.plan.batch_size // self._replica.workers))]
-        else:
-            starts = [(s.position - task.plan.origin.earlier, max(s.own_rows, 1)) for s in stamps]
-            spans = [(start, start + count) for start, count in starts]
+    def _read(self, task: _Task, positions: np.ndarray) -> Examples:
         if self._sample:
             return self._sample
-        indices = np.concatenate([task.rows.order.rows_at(*span) for span in spans])
+        if self._synthetic:
+            # One read stands in for all later ones: real values, at no cost in reading.
+            positions = np.arange(self.burst * task.plan.batch_size)
+        source, order = task.rows
         self._read_deadline = time.monotonic() + _LONGEST_READ_SECS
         with _READING:
-            rows = task.rows.source.read(indices)
+            rows = source.read(order.rows_of(positions))
         self._read_deadline = math.inf
+        if source.shards:
+            stop = task.plan.span(task.plan.tickets[-1])[1]
+            source.shards.prepare(order.shards_after(positions, stop))
         self._sample = rows if self._synthetic else None
         return rows
 
-    def _stamp(self, plan: Plan, ticket: int) -> Stamp:
+    def _share(self, task: _Task, ticket: int) -> tuple[Stamp, np.ndarray]:
+        plan = task.plan
         start, stop = plan.span(ticket)
-        first, last = share(stop - start, *self._replica)
+        before, own = task.rows.order.share((start, stop), *self._replica)
         # A worker with no share borrows the batch's first row, and gives it no weight.
-        position = plan.origin.earlier + (start + first if last > first else start)
-        return Stamp(ticket, plan.step_of(ticket), position, last - first, stop - start)
+        position = plan.origin.earlier + start + (before if len(own) else 0)
+        stamp = Stamp(ticket, plan.step_of(ticket), position, len(own), stop - start)
+        return stamp, own if len(own) else np.array([start])

@@ -4,12 +4,15 @@ The order is arithmetic on the seed, so it needs no saved state and little memor
 position depends on it: changing any result here changes the run directory's format.
 """
 
+import abc
 import functools
+import itertools
 import math
 
 import numpy as np
 
 from trainer.base.hashing import scramble, stable_seed
+from trainer.pipeline.plan import Span, share
 from trainer.sources.base import Locality
 
 _PAGE = 1 << 16
@@ -17,23 +20,45 @@ _PAGE = 1 << 16
 _STRIDES = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1, math.sqrt(3) - 1, (math.sqrt(13) - 3) / 2)
 
 
-class RowOrder:
-    """Position `p` is place `p % rows` of epoch `p // rows`; each epoch holds each row once."""
+class Order(abc.ABC):
+    """Position `p` is place `p % rows` of epoch `p // rows`; each epoch holds each row once.
 
+    Each of its `groups` has rows of its own, so workers that keep to one read only those.
+    """
+
+    groups = 1
+
+    @abc.abstractmethod
+    def rows_of(self, positions: np.ndarray) -> np.ndarray: ...
+
+    def group_of(self, position: int) -> int:
+        return 0
+
+    def share(self, span: Span, rank: int, workers: int) -> tuple[int, np.ndarray]:
+        """How many of a batch's positions the workers before one have, and that one's."""
+        first, last = share(span[1] - span[0], rank, workers)
+        return first, np.arange(span[0] + first, span[0] + last)
+
+    def shards_after(self, positions: np.ndarray, stop: int) -> list[int]:
+        """Those that a reader of these will turn to next, if it goes on to `stop`."""
+        return []
+
+
+class RowOrder(Order):
     def __init__(self, rows: int, seed: int, locality: Locality | None = None) -> None:
         self._rows = rows
         self._seed = seed
         self._locality = locality
         self._page = functools.lru_cache(maxsize=4)(self._compute_page)
 
-    def rows_at(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:
-            epoch, place = divmod(start, self._rows)
-            page, offset = divmod(place, _PAGE)
-            parts.append(self._page(epoch, page)[offset : offset + stop - start])
-            start += len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def rows_of(self, positions: np.ndarray) -> np.ndarray:
+        epochs, places = np.divmod(positions, self._rows)
+        pages, offsets = np.divmod(places, _PAGE)
+        turns = np.flatnonzero(np.diff(epochs) | np.diff(pages)) + 1
+        runs = itertools.pairwise([0, *turns.tolist(), len(positions)])
+        return np.concatenate(
+            [self._page(int(epochs[a]), int(pages[a]))[offsets[a:b]] for a, b in runs]
+        )
 
     def _compute_page(self, epoch: int, page: int) -> np.ndarray:
         places = np.arange(page * _PAGE, min((page + 1) * _PAGE, self._rows), dtype=np.int64)

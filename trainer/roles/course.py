@@ -168,7 +168,7 @@ def _with_files(job: Job, part: Part) -> Part:
 
     def first(count: int) -> Part:
         files = found[:count]
-        return job.data.new_part(0, names_of(files, 1), files, identify(files))
+        return job.data.new_part(0, names_of(files, 1), files, identify(files), may_shard=False)
 
     if (learnt := first(len(found))).rows > part.rows:
         times = [file.modified for file in found]

@@ -1,26 +1,33 @@
 """Opens a run's rows on any task: a part of the training data, or the evaluation set."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError, DataError
 from trainer.pipeline.feeder import PartRows
+from trainer.pipeline.lanes import LaneOrder, Lanes
 from trainer.pipeline.order import RowOrder
 from trainer.run.directory import RunRecord
 from trainer.run.parts import Part
 from trainer.run.settings import Settings
 from trainer.sources.base import SourceLike
 from trainer.sources.bound import BoundSource
+from trainer.sources.cache import room
+from trainer.sources.cache.index import Index
 from trainer.sources.files import File
 from trainer.sources.from_files import FileSource, check_continues, files_of, is_held_out, over
 from trainer.sources.identity import REMEDY, KnownFile, locate
 
+_log = logging.getLogger(__name__)
+
 
 class RunData:
-    """It keeps the part that it opened last."""
+    """It keeps the part that it opened last. `neighbours` are the tasks on this host."""
 
-    def __init__(self, settings: Settings, record: RunRecord) -> None:
+    def __init__(self, settings: Settings, record: RunRecord, neighbours: int = 1) -> None:
+        self._neighbours = neighbours
         self._settings = settings
         self._record = record
         self._found: list[File] = []
@@ -29,17 +36,38 @@ class RunData:
         check_continues(settings.train_data, record.schema)
 
     def new_part(
-        self, number: int, name: str, files: list[File] | None, known: Sequence[KnownFile] | None
+        self,
+        number: int,
+        name: str,
+        files: list[File] | None,
+        known: Sequence[KnownFile] | None,
+        *,
+        may_shard: bool = True,
     ) -> Part:
-        part = Part(number=number, name=name, rows=0, locality=None, files=known)
-        rows = self._bind(part, files)
-        self._latest = part.identity, rows
-        return _measured(part, rows.source)
+        settings, part = (
+            self._settings,
+            Part(number=number, name=name, rows=0, locality=None, files=known),
+        )
+        source = BoundSource(over(settings.train_data, files, may_shard), self._record.schema)
+        if source.shards:
+            index = source.shards.index
+            lanes = Lanes.choose(index, settings.readers, self._neighbours, settings.batch_size)
+            part = dataclasses.replace(part, index=index.to_json(), lanes=list(lanes))
+            if lanes.is_cramped:
+                _log.warning(
+                    "%s leaves room to mix only %d shards of %s at a time. Raise it, if the rows "
+                    "are sorted.",
+                    *(room.LIMIT_VARIABLE, lanes.width, name),
+                )
+        self._latest = part.identity, self._ordered(part, source)
+        return _measured(part, source)
 
     def open(self, part: Part) -> PartRows:
         identity, rows = self._latest or (None, None)
         if rows is None or identity != part.identity:
-            rows = self._bind(part, self.files(part))
+            index = Index(**part.index) if part.index else False
+            source = over(self._settings.train_data, self.files(part), index)
+            rows = self._ordered(part, BoundSource(source, self._record.schema))
             self._latest = part.identity, rows
         if (now := _measured(part, rows.source)) != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"
@@ -65,11 +93,14 @@ class RunData:
             self._evaluation = part.identity, bound
         return bound
 
-    def _bind(self, part: Part, files: list[File] | None) -> PartRows:
-        source = BoundSource(over(self._settings.train_data, files), self._record.schema)
+    def _ordered(self, part: Part, source: BoundSource) -> PartRows:
         seed = self._record.seed
         seed = stable_seed(seed, f"part {part.number}") if part.number else seed
-        return PartRows(source, RowOrder(source.rows, seed, source.locality))
+        if not (source.shards and part.lanes):
+            return PartRows(source, RowOrder(source.rows, seed, source.locality))
+        lanes = Lanes(*part.lanes)
+        source.shards.expect(lanes.width, lanes.groups)
+        return PartRows(source, LaneOrder(source.shards.index, lanes, seed))
 
     def _files(self, source: SourceLike, part: Part) -> list[File] | None:
         if not (part.files and isinstance(source, FileSource)):

@@ -20,7 +20,7 @@ class Job:
         self.towers = towers
         self.record = record
         self.schema = record.schema
-        self.data = RunData(settings, record)
+        self.data = RunData(settings, record, topology.local_tasks())
         self.layout = Layout(topology, settings, self.schema)
         self.inventory, self.assignment = self.layout.inventory, self.layout.assignment
         # Tasks can train together only when this is the same for all of them.

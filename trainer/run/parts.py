@@ -16,6 +16,9 @@ class Part:
     name: str
     rows: int
     locality: Mapping[str, Any] | None
+    # Where it is read in shards, in place of a locality: its Index and its Lanes.
+    index: Mapping[str, Any] | None = None
+    lanes: Sequence[int] | None = None
     # In the order of their rows. None for a source without files, or a run that has yet to learn.
     files: Sequence[KnownFile] | None
     # A hook ended a job in it, so that one pass will do once another part follows.
@@ -26,7 +29,7 @@ class Part:
 
     @property
     def identity(self) -> tuple[int | str, ...]:
-        return (self.number, *(file.digest for file in self.files or ()))
+        return (self.number, *(self.lanes or ()), *(file.digest for file in self.files or ()))
 
     def to_json(self) -> dict[str, object]:
         files = None if self.files is None else [vars(file) for file in self.files]

@@ -33,6 +33,7 @@ class Settings:
     evaluate_parts: bool
     seed: int
     mode: str
+    readers: int  # workers that each train batches of their own
     loop: str
     devices: Devices
     towers: int | None

@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import itertools
+import logging
 import os
 import re
 import time
@@ -10,10 +11,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trainer.base import mounts, storage
+from trainer.sources import files as data_files
 from trainer.sources.files import File, absolute, has_suffix, natural
 from trainer.sources.from_files import FileSource
-from trainer.sources.identity import KnownFile, changed, identify
+from trainer.sources.identity import SAMPLED, KnownFile, changed, identify
 
+_log = logging.getLogger(__name__)
 # What writers and copiers call a file until it is complete. The last is the AWS CLI's way.
 _TEMPORARY = re.compile(
     r"(^|/)_te?mp[^/]*/|~$|\.(te?mp|partial|(file)?part|(cr)?download|inprogress|swp|lock|crc)$"
@@ -130,6 +133,12 @@ class Arrivals:
         self._handled.update(file.stamp for file in files)
         for file in files:
             if (earlier := self._known.get(file.digest)) and earlier.stamp not in self._present:
+                if file.digest.startswith(SAMPLED) and file.path == earlier.path:
+                    _log.warning(
+                        "%s has been written again. Its footer and samples of it are unchanged, so "
+                        "it is taken for the same file. New rows need a file with a new name.",
+                        file.path,
+                    )
                 self.moved[file.digest] = file
                 self._note([file])
 
@@ -152,7 +161,7 @@ class Arrivals:
             return False
         # Spark and Hadoop move a folder's files out of this one by one.
         staging = os.path.join(os.path.dirname(file.path), "_temporary")
-        if self._source._parts == "folder" and storage.exists(staging):
+        if self._source._parts == "folder" and data_files.exists(staging):
             return False
         return not (storage.is_local(file.path) and mounts.is_open_for_writing(file.path))
 

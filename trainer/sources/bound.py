@@ -10,6 +10,7 @@ import numpy.typing as npt
 from trainer.errors import DataError, TrainerError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Source, SourceLike
+from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.cached import converted
 from trainer.sources.from_files import FileSource
 
@@ -50,7 +51,10 @@ def describe(source: SourceLike) -> Schema:
 
 
 class BoundSource:
-    """A source that has adopted a run's schema, and whose first row has been found to fit it."""
+    """A source that has adopted a run's schema, and whose first row has been found to fit it.
+
+    One that has `shards` is not tried, since this host may never need that row.
+    """
 
     def __init__(self, source: SourceLike, schema: Schema) -> None:
         self.name = type(source).__name__
@@ -60,9 +64,15 @@ class BoundSource:
             source._bind(schema)
         self.rows = _count(source)
         self.locality = source._locality() if isinstance(source, Source) else None
-        first = _read(source, np.arange(1))
-        self.is_weighted = first.weights is not None
-        self._conformed(first, np.arange(1))
+        opened = source._opened() if isinstance(source, FileSource) else None
+        self.shards = opened if isinstance(opened, ShardedRows) else None
+        self._longest = opened.longest if opened else {}
+        if isinstance(source, FileSource) and self.shards:
+            self.is_weighted = source._is_weighted
+        else:
+            first = _read(source, np.arange(1))
+            self.is_weighted = first.weights is not None
+            self._conformed(first, np.arange(1))
 
     def read(self, indices: np.ndarray) -> Examples:
         """Arrays of exactly the schema's types and shapes, with sequences padded."""
@@ -71,7 +81,7 @@ class BoundSource:
     @property
     def row_bytes(self) -> int:
         """A rough size of a row that is padded to the longest, for sizing reads and queues."""
-        longest = self._source._longest() if isinstance(self._source, FileSource) else {}
+        longest = self._longest
         labels = [("", label.feature) for label in self.schema.all_labels.values()]
         return sum(
             math.prod(size or max(longest.get(name, 0), _TYPICAL_LENGTH) for size in feature.shape)

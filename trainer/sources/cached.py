@@ -12,7 +12,8 @@ from trainer.features.columns import is_named
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
-from trainer.sources.cache.rows import Chunk, Ragged, RowCache, open_row_cache
+from trainer.sources.cache.rows import Ragged, RowCache
+from trainer.sources.cache.shards import Marked, ShardedRows
 from trainer.sources.files import File, Paths
 from trainer.sources.from_files import FileSource
 
@@ -59,8 +60,8 @@ class CachedSource(FileSource):
         raise NotImplementedError
 
     def _decode(
-        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
-    ) -> Iterator[Chunk]:
+        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Marked]:
         raise NotImplementedError
 
     def _settings(self) -> object:
@@ -126,6 +127,7 @@ class CachedSource(FileSource):
         if self._weight:
             columns[self._weight] = found[self._weight]
         self._cache, self._class_ids = self._open(files, {**schema.features, **columns}), {}
+        self._is_weighted = bool(self._weight)
         for name, label in labels.items():
             self._check_label(name, label, self._cache.notes["labels"][name])
         if skipped := self._cache.notes.get("skipped"):
@@ -148,7 +150,7 @@ class CachedSource(FileSource):
         if seen["names"]:
             self._class_ids[name] = {word.encode(): index for word, index in ids.items()}
 
-    def _open(self, files: list[File], columns: Mapping[str, Feature]) -> RowCache:
+    def _open(self, files: list[File], columns: Mapping[str, Feature]) -> RowCache | ShardedRows:
         lengths = {name + LENGTH_SUFFIX for name, column in columns.items() if column.is_sequence}
         # In one order, so that describing and binding find the same cache entry.
         stored = {
@@ -157,15 +159,15 @@ class CachedSource(FileSource):
         }
         labels = [name for name in self._labels.values() if name in stored]
 
-        def decode(notes: dict[str, Any]) -> Iterator[Chunk]:
+        def decode(files: Sequence[File], notes: dict[str, Any]) -> Iterator[Marked]:
             seen = notes["labels"] = {name: Seen(names=[], range=[]) for name in labels}
-            for chunk in self._decode(files, stored, notes):
+            for marked in self._decode(files, stored, notes):
                 for name in labels:
-                    _survey(name, chunk[name], seen[name])
-                yield chunk
+                    _survey(name, marked.chunk[name], seen[name])
+                yield marked
 
         identity = [self._name, 2, [f.identity for f in files], labels, self._settings()]
-        cached = open_row_cache(identity, stored, decode)
+        cached = self._open_rows(files, identity, stored, decode)
         if not len(cached):
             raise data_files.no_rows(files[0].path)
         return cached

@@ -14,7 +14,7 @@ import re
 import urllib.parse
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import xopen
 from isal import isal_zlib
@@ -22,6 +22,8 @@ from isal import isal_zlib
 from trainer.base import storage
 from trainer.base.file_systems import file_layer
 from trainer.errors import ConfigError, DataError, suggestion
+from trainer.sources import s3
+from trainer.sources.remote import open_remote
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -30,6 +32,26 @@ BAD_PACKING = (
     *(EOFError, gzip.BadGzipFile, isal_zlib.error, lzma.LZMAError, zlib.error),
     xopen.zstd.ZstdError,
 )
+
+
+class Span(NamedTuple):
+    """What to read of a file, in its reader's own unit. A Piece's span has its `position`.
+
+    With `piece_bytes`, a reader marks a place to begin again about that often.
+    """
+
+    start: int = 0
+    stop: int | None = None
+    position: int | None = None
+    piece_bytes: int | None = None
+
+    def of(self, stream: BinaryIO) -> BinaryIO:
+        """For a span of bytes."""
+        stream.seek(self.start)
+        return stream if self.stop is None else io.BytesIO(stream.read(self.stop - self.start))
+
+
+WHOLE = Span()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +66,7 @@ class File:
     identity: tuple[str | int, ...]
     folders: tuple[tuple[str, str], ...] = ()
     name: str = ""
+    span: Span = WHOLE
 
     @property
     def modified(self) -> int:
@@ -52,6 +75,10 @@ class File:
     @functools.cached_property
     def stamp(self) -> str:
         return hashlib.blake2b(ascii(self.identity).encode(), digest_size=12).hexdigest()
+
+    def head(self, size: int = 16) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -62,7 +89,7 @@ class File:
                 with open(os.open(self.path, os.O_RDONLY), "rb") as stream:
                     yield stream
             else:
-                with io.BufferedReader(_RemoteStream(self), 1 << 20) as stream:
+                with open_remote(self.path, self.size) as stream:
                     yield stream
             # All but the time of a change of owner, mode or links.
             if _stat(self.path).identity[:3] != self.identity[:3]:
@@ -79,6 +106,14 @@ class File:
 def unpacked(stream: BinaryIO) -> BinaryIO:
     """The stream without any compression that its first bytes show. It may raise BAD_PACKING."""
     return xopen.xopen(stream, "rb", threads=0)
+
+
+def is_packed(file: File) -> bool:
+    with file.open() as stream, contextlib.suppress(*BAD_PACKING):
+        head = stream.read(8)
+        stream.seek(0)
+        return unpacked(stream).read(8) != head
+    return True
 
 
 def patterns(name: str, value: Paths) -> tuple[str, ...]:
@@ -100,11 +135,8 @@ def find(
     """
     found: dict[tuple[str | int, ...], File] = {}
     for pattern in paths:
-        files = []
         try:
-            for path in _expand(pattern, suffixes, required):
-                with contextlib.suppress(*[FileNotFoundError] * (not required)):
-                    files.append(_stat(path))
+            files = _expand(pattern, suffixes, required)
         except OSError as error:
             raise DataError(
                 f"Cannot read {error.filename or pattern}: {error.strerror or error}. Check the "
@@ -122,6 +154,10 @@ def find(
         )
         for f in found.values()
     ]
+
+
+def exists(path: str) -> bool:
+    return bool(s3.matches(path)) if path.startswith(s3.SCHEME) else storage.exists(path)
 
 
 def has_suffix(path: str, suffixes: Sequence[str]) -> bool:
@@ -158,25 +194,43 @@ def _parts(path: str) -> list[str]:
     return absolute(path).split("/")
 
 
-def _expand(pattern: str, suffixes: Sequence[str], required: bool) -> list[str]:
-    storage.check_scheme(pattern)
+def _expand(pattern: str, suffixes: Sequence[str], required: bool) -> list[File]:
+    is_s3 = pattern.startswith(s3.SCHEME)
     pattern = os.path.expanduser(pattern)
-    # A name that exists is literal, whatever brackets or commas it holds.
-    matches = [pattern] if storage.exists(pattern) else _glob(pattern)
+    files = _objects(pattern, suffixes) if is_s3 else _files(pattern, suffixes, required)
     parts = [part.strip() for part in pattern.split(",") if part.strip()]
-    if not matches and "," in pattern and parts:
-        return [path for part in parts for path in _expand(part, suffixes, required)]
-    paths = []
-    for match in matches:
-        paths += _preferred(list(_walk(match)), suffixes) if storage.is_folder(match) else [match]
-    if required and not paths:
+    if files is None and "," in pattern and parts:
+        return [file for part in parts for file in _expand(part, suffixes, required)]
+    if required and not files:
         folder, name = os.path.split(pattern)
-        nearest = "" if matches else suggestion(name, storage.listdir(folder or "."))
+        is_lost = files is None and not is_s3
+        nearest = suggestion(name, storage.listdir(folder or ".")) if is_lost else ""
         raise DataError(
             f"No data file matches {pattern!r}. Give a file, a folder or a glob that every "
             f"task can read.{nearest}"
         )
-    return paths
+    return files or []
+
+
+def _files(pattern: str, suffixes: Sequence[str], required: bool) -> list[File] | None:
+    """None if nothing matches, not even a folder."""
+    storage.check_scheme(pattern)
+    # A name that exists is literal, whatever brackets or commas it holds.
+    matches = [pattern] if storage.exists(pattern) else _glob(pattern)
+    files = []
+    for match in matches:
+        for path in (
+            _preferred(list(_walk(match)), suffixes) if storage.is_folder(match) else [match]
+        ):
+            with contextlib.suppress(*[FileNotFoundError] * (not required)):
+                files.append(_stat(path))
+    return files if matches else None
+
+
+def _objects(pattern: str, suffixes: Sequence[str]) -> list[File] | None:
+    found = [each for each in s3.matches(pattern) if not re.search(r"(^|/)[._]", each.below)]
+    wanted = set(_preferred([each.path for each in found if each.below], suffixes))
+    return [_remote(*each[:3]) for each in found if each.path in wanted or not each.below] or None
 
 
 def _glob(pattern: str) -> list[str]:
@@ -204,40 +258,19 @@ def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
     return [path for path in paths if has_suffix(path, suffixes)] or paths
 
 
+def _remote(path: str, size: int, modified: int) -> File:
+    return File(path, size, (path, size, modified))
+
+
 def _stat(path: str) -> File:
+    if path.startswith(s3.SCHEME):
+        return _remote(*s3.status(path)[:3])
     if not storage.is_local(path):
         with file_layer() as gfile:
             remote = gfile.stat(path)
-        return File(path, remote.length, (path, remote.length, remote.mtime_nsec))
+        return _remote(path, remote.length, remote.mtime_nsec)
     status = os.stat(path)
     if not os.path.isfile(path):
         raise DataError(f"{path} is a pipe or a device. Save the data to a file and give that.")
     identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return File(path, status.st_size, identity)
-
-
-class _RemoteStream(io.RawIOBase):
-    """A remote file with the interface that gzip and pyarrow expect."""
-
-    def __init__(self, file: File) -> None:
-        self._path, self._size = file.path, file.size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        if self._position >= self._size:
-            return 0
-        size = min(len(buffer), self._size - self._position)
-        data = storage.read_bytes(self._path, self._position, size)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)

@@ -5,21 +5,28 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from trainer.base import checks
-from trainer.schema import Schema
+from trainer.schema import Feature, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Locality, Source, SourceLike
-from trainer.sources.cache.rows import RowCache
+from trainer.sources.cache import entries, room
+from trainer.sources.cache.index import Index
+from trainer.sources.cache.indexing import LEAST_PIECES, Count, make_index
+from trainer.sources.cache.rows import RowCache, open_row_cache
+from trainer.sources.cache.shards import Decode, ShardedRows
 from trainer.sources.files import File, Paths
 from trainer.sources.identity import KnownFile, identify
 
 
 class FileSource(Source):
-    """Its `_bind` sets `_cache`."""
+    """Its `_bind` sets `_cache` and `_is_weighted`."""
 
     _suffixes: tuple[str, ...] = ()
     _is_split = False  # whether it has only some of its files' rows
     _files_a_unit = 1  # how many consecutive files hold the same rows
-    _cache: RowCache | None = None
+    _cache: RowCache | ShardedRows | None = None
+    _is_weighted = False
+    # How it is cut into shards: as a run has recorded, if it is large, or not at all.
+    _index: Index | bool = False
     _chosen: list[File] | None = None
 
     def __init__(self, files: Paths, parts: str | None) -> None:
@@ -36,14 +43,14 @@ class FileSource(Source):
         """The files that its paths name just now."""
         return data_files.find(self._patterns, self._suffixes, required=required)
 
-    def _units(self, files: list[File]) -> list[list[File]]:
+    def _units(self, files: Sequence[File]) -> list[list[File]]:
         size = self._files_a_unit
-        return [files[start : start + size] for start in range(0, len(files), size)]
+        return [list(files[start : start + size]) for start in range(0, len(files), size)]
 
-    def _over(self, files: list[File]) -> Self:
+    def _over(self, files: list[File], index: Index | bool) -> Self:
         """The same source, reading just these files, in this order."""
         other = copy.copy(self)
-        other._chosen, other._cache = files, None
+        other._chosen, other._index, other._cache = files, index, None
         return other
 
     def _check_continues(self, schema: Schema) -> None:
@@ -56,16 +63,34 @@ class FileSource(Source):
         raise NotImplementedError
 
     def _locality(self) -> Locality | None:
-        return self._opened().locality()
+        return rows.locality() if isinstance(rows := self._opened(), RowCache) else None
 
-    def _longest(self) -> Mapping[str, int]:
-        return self._opened().longest
-
-    def _opened(self) -> RowCache:
+    def _opened(self) -> RowCache | ShardedRows:
         if self._cache is None:
             self._bind(self._describe())
         assert self._cache is not None
         return self._cache
+
+    def _can_cut(self, file: File) -> bool:
+        """Whether its decoder can begin in the middle."""
+        return False
+
+    def _open_rows(
+        self,
+        files: list[File],
+        identity: object,
+        columns: Mapping[str, Feature],
+        decode: Decode,
+        count: Count | None = None,
+    ) -> RowCache | ShardedRows:
+        """`identity` is as for a RowCache. `count` may know the pieces without decoding them."""
+        room.clean(entries.location())
+        index, units, name = self._index, self._units(files), entries.named(identity)
+        if index is True and (len(units) >= LEAST_PIECES or any(map(self._can_cut, files))):
+            index = make_index(name, units, columns, decode, count) or False
+        if isinstance(index, Index):
+            return ShardedRows(name, index, units, columns, decode)
+        return open_row_cache(name, columns, lambda notes: (m.chunk for m in decode(files, notes)))
 
 
 def files_of(source: SourceLike, *, required: bool = True) -> list[File] | None:
@@ -73,9 +98,11 @@ def files_of(source: SourceLike, *, required: bool = True) -> list[File] | None:
     return source._find(required=required) if isinstance(source, FileSource) else None
 
 
-def over(source: SourceLike, files: list[File] | None) -> SourceLike:
-    """A file source afresh, held to any such files of its own."""
-    return source._over(files or source._find()) if isinstance(source, FileSource) else source
+def over(source: SourceLike, files: list[File] | None, index: Index | bool = True) -> SourceLike:
+    """A file source afresh, held to any such files of its own. See its `_index`."""
+    if not isinstance(source, FileSource):
+        return source
+    return source._over(files or source._find(), index)
 
 
 def check_continues(source: SourceLike, schema: Schema) -> None:

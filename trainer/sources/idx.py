@@ -4,16 +4,17 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from trainer.base import checks, storage
+from trainer.base import checks
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Feature
 from trainer.sources import files as data_files
 from trainer.sources.cache.rows import Chunk
+from trainer.sources.cache.shards import Marked
 from trainer.sources.cached import CachedSource
 from trainer.sources.files import File
 
@@ -70,7 +71,6 @@ class IdxSource(CachedSource):
 
     def _in_folder(self, folder: str, kind: str, required: bool) -> list[File]:
         """With `parts`, every such file below the folder."""
-        storage.check_scheme(folder)
         marks = [f"{prefix}-{kind}" for prefix in _PREFIXES[self._split]]
         found = [
             file
@@ -95,10 +95,10 @@ class IdxSource(CachedSource):
         return columns
 
     def _decode(
-        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
-    ) -> Iterator[Chunk]:
+        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Marked]:
         for unit in self._units(files):
-            yield from self._decode_unit(unit, columns)
+            yield from (Marked(chunk, unit[0].path) for chunk in self._decode_unit(unit, columns))
 
     def _decode_unit(self, files: list[File], columns: Mapping[str, Feature]) -> Iterator[Chunk]:
         found = self._infer(files)

@@ -7,7 +7,7 @@ from typing import Any
 from trainer.errors import ConfigError
 from trainer.schema import Feature
 from trainer.sources.archives import open_archive
-from trainer.sources.cache.rows import Chunk
+from trainer.sources.cache.shards import Marked
 from trainer.sources.cached import CachedSource
 from trainer.sources.files import File, NoRows, Paths
 
@@ -55,8 +55,9 @@ class NpzSource(CachedSource):
             return {**{name: archive.feature(array) for name, array in arrays.items()}, **targets}
 
     def _decode(
-        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
-    ) -> Iterator[Chunk]:
+        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Marked]:
         for file in files:
             with contextlib.suppress(NoRows), open_archive(file) as archive:
-                yield from archive.chunks(columns, self._arrays or {})
+                for chunk in archive.chunks(columns, self._arrays or {}):
+                    yield Marked(chunk, file.path)

@@ -10,20 +10,17 @@ from typing import Any
 import numpy as np
 
 from trainer.base import checks
-from trainer.base.hashing import scramble
 from trainer.errors import ConfigError
 from trainer.features.encoding import MISSING_KEY
 from trainer.schema import Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
-from trainer.sources.cache.rows import open_row_cache
 from trainer.sources.files import Paths
 from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
 _TYPES = ("number", "raw", "category", "list", "vector", "date", "id", "ignore")
 _WORDS = ("category", "list")
-_HELD_OUT = 5
 
 
 class TableSource(FileSource):
@@ -104,9 +101,13 @@ class TableSource(FileSource):
 
     def _describe(self) -> Schema:
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
-        from trainer.sources.tables import inference
+        from trainer.sources.tables import inference, scanning
 
-        return inference.describe(self._files(), inference.Choices(**self._choices), self._is_used)
+        choices = inference.Choices(**self._choices)
+        return inference.describe(self._files(), choices, scanning.Split(self._split))
+
+    def _can_cut(self, file: data_files.File) -> bool:
+        return not data_files.is_packed(file)
 
     def _check_continues(self, schema: Schema) -> None:
         from trainer.sources.tables import inference
@@ -123,7 +124,7 @@ class TableSource(FileSource):
     def _bind(self, schema: Schema) -> None:
         import pyarrow
 
-        from trainer.sources.tables import decoding, inference
+        from trainer.sources.tables import decoding, formats, inference, scanning
 
         if schema.table is None:
             raise ConfigError(
@@ -137,10 +138,17 @@ class TableSource(FileSource):
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
         self._keyed = [column.name for column in table.inputs if column.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
-        self._cache = cached = open_row_cache(
+        decoder = decoding.Decoder(schema, weight is not None, scanning.Split(self._split))
+        may_count = (
+            self._index is True and self._choices["keys"] and all(map(formats.is_parquet, files))
+        )
+        self._is_weighted = bool(table.weight)
+        self._cache = cached = self._open_rows(
+            files,
             ["TableSource", 2, identities, self._split, weight, schema.to_json()],
             decoding.stored_columns(schema),
-            lambda notes: decoding.decode(files, schema, weight is not None, self._is_used, notes),
+            decoder.decode,
+            decoder.count if may_count else None,
         )
         pyarrow.default_memory_pool().release_unused()
         if not len(cached):
@@ -152,13 +160,6 @@ class TableSource(FileSource):
             _log.info("%s: %s.", path, omissions)
         if count := cached.notes["unlabelled"]:
             _log.warning("Skipped %s rows of %s that have no label.", f"{count:,}", files[0].path)
-
-    def _is_used(self, first: int, count: int) -> np.ndarray:
-        """One row of each five in a row is held out, so a sorted file is split evenly."""
-        if self._split is None:
-            return np.ones(count, bool)
-        group, place = np.divmod(np.arange(first, first + count, dtype=np.uint64), _HELD_OUT)
-        return np.asarray((scramble(group, 1) % _HELD_OUT == place) == (self._split == "eval"))
 
 
 def _is_column(key: object) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.schema import Feature
 from trainer.sources.cache.rows import Chunk, Ragged
+from trainer.sources.cache.shards import Marked
 from trainer.sources.cached import CachedSource
 from trainer.sources.files import File, NoRows, Paths, no_rows
 from trainer.sources.records import examples, framing, inspection
@@ -57,9 +59,11 @@ class TFRecordSource(CachedSource):
         return {name: feature or found[name] for name, feature in wanted.items()}
 
     def _decode(
-        self, files: list[File], columns: Mapping[str, Feature], notes: dict[str, Any]
-    ) -> Iterator[Chunk]:
-        damage = self._damage()
+        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+    ) -> Iterator[Marked]:
+        # The whole has been judged, before it was cut into pieces.
+        is_piece = files[0].span.position is not None
+        damage = framing.Damage(sys.maxsize, "") if is_piece else self._damage()
         # A key that no record has is taken for a mistake, and not for missing values.
         unseen = {name for name, column in columns.items() if not column.is_optional}
         absent: collections.Counter[str] = collections.Counter()
@@ -72,14 +76,18 @@ class TFRecordSource(CachedSource):
                         unseen.discard(name)
                 elif len(values.values):
                     unseen.discard(name)
-                elif examples.step_shape(columns[name]):
+                elif examples.step_shape(columns[name]) and not is_piece:
                     _require(block, [name], columns)
             absent.update({name: int(rows.sum()) for name, rows in parsed.absent.items()})
             unlabelled = [rows for n, rows in parsed.absent.items() if n in self._labels.values()]
-            yield _without(chunk, np.any(unlabelled, 0)) if unlabelled else chunk
-        if block is not None:
+            chunk = _without(chunk, np.any(unlabelled, 0)) if unlabelled else chunk
+            yield Marked(chunk, block.path, block.start)
+        if block is not None and not is_piece:
             _require(block, sorted(unseen), columns)
         notes.update(skipped=damage.places, absent=absent)
+
+    def _can_cut(self, file: File) -> bool:
+        return framing.is_plain(file)
 
     def _first_block(self, files: list[File]) -> framing.RecordBlock:
         for block in _blocks(files, self._damage()):

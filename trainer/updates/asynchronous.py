@@ -13,6 +13,7 @@ from trainer.coordination.cancellable import Interrupted
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Stamp
 from trainer.pipeline.feeder import Replica
+from trainer.pipeline.order import Order
 from trainer.pipeline.plan import Position
 from trainer.run.job import Job
 from trainer.updates.base import Advance, Watch
@@ -83,8 +84,10 @@ class Asynchronous(Served):
         self.step = max(self.step, position.step)
         return position
 
-    def _ticket_supply(self, session: Session) -> Callable[[int], Sequence[int]]:
-        self._tickets = Tickets(session, self.ledger, self.plan, len(self.job.topology.workers))
+    def _ticket_supply(self, session: Session, order: Order) -> Callable[[int], Sequence[int]]:
+        workers = self.job.topology.workers
+        rank = workers.index(self.job.topology.task)
+        self._tickets = Tickets(session, self.ledger, self.plan, order, rank, len(workers))
         return self._tickets.take
 
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:

@@ -13,6 +13,7 @@ from trainer.checkpoints.deltas import Chain
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Batch, Stamp
 from trainer.pipeline.feeder import Feeder, Replica
+from trainer.pipeline.order import Order
 from trainer.pipeline.plan import Plan, Position
 from trainer.run.job import Job
 from trainer.updates.gradients import Contribution, compute
@@ -108,7 +109,7 @@ class Updates:
         """Turns to the generation's plan. Every batch of any earlier one has been trained."""
         plan, rows = generation.plan, self.job.data.open(generation.part)
         self.plan, self.step = plan, plan.origin.step
-        self.feeder.assign(plan, rows, self._ticket_supply(session))
+        self.feeder.assign(plan, rows, self._ticket_supply(session, rows.order))
 
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         """Takes up to `steps` steps, for which the queue holds batches. It may be asked for 0.
@@ -162,7 +163,7 @@ class Updates:
         """The rows trained by `step`, if batches were taken in their order."""
         return self.plan.position_at(step).examples
 
-    def _ticket_supply(self, session: Session) -> Callable[[int], Sequence[int]]:
+    def _ticket_supply(self, session: Session, order: Order) -> Callable[[int], Sequence[int]]:
         tickets = iter(self.plan.tickets)
         return lambda count: list(itertools.islice(tickets, count))
 

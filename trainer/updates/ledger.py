@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base.graphs import Node, Session, exclusively, locked, scratch_variable
+from trainer.pipeline.lanes import MOST_GROUPS
 
 v1 = tf.compat.v1
 # Slot `t % RING` holds the last ticket applied in it. A ticket waits for the one RING before it.
@@ -63,7 +64,7 @@ class _Shard:
         self.step = variable("step", [])
         self.begun = variable("begun", [])
         self.ring = variable("ring", [RING])
-        self.reserved = variable("reserved", [])
+        self.reserved = variable("reserved", [MOST_GROUPS])  # the next ticket of each
         self.is_open = variable("is_open", [], tf.bool)
         self.open_until = variable("open_until", [], tf.float64)  # by this ps's own clock
         self.claimant = variable("claimant", [])
@@ -92,7 +93,7 @@ class Ledger:
     def __init__(self, devices: Sequence[str], generation_id: int) -> None:
         self._devices = devices
         self._id = generation_id
-        self._number, self._stop = v1.placeholder(tf.int64, []), v1.placeholder(tf.int64, [])
+        self._number, self._request = v1.placeholder(tf.int64, []), v1.placeholder(tf.int64, [4])
         self._shards, self._states, self._steps, self._exists = [], [], [], []
         self._secs = v1.placeholder(tf.float64, [])
         self._claim, self._disown, self._open = [], [], []
@@ -111,7 +112,7 @@ class Ledger:
                         step=self._number,
                         begun=self._number,
                         ring=tf.range(RING, dtype=tf.int64) - RING,
-                        reserved=0,
+                        reserved=tf.zeros([MOST_GROUPS], tf.int64),
                         is_open=True,
                         open_until=tf.timestamp() + self._secs,
                     )
@@ -122,16 +123,19 @@ class Ledger:
             self._open_gate = first.write(is_open=True)
             self._allow = first.write(open_until=tf.timestamp() + self._secs)
             self._is_open = first.admits() & tf.equal(first.generation, generation_id)
-            with _arrived(self._number, self._stop):
+            with _arrived(self._request):
                 self._reserve = locked(first.mutex, self._take_tickets)
 
     def _take_tickets(self) -> list[tf.Tensor]:
         first = self._shards[0]
+        group, count, start, stop = tf.unstack(self._request)
         # A worker of an older generation must not use up this one's tickets.
-        count = self._number * tf.cast(tf.equal(first.generation, self._id), tf.int64)
-        count = tf.maximum(tf.minimum(count, self._stop - first.reserved), 0)
-        with tf.control_dependencies([first.reserved.assign_add(count, read_value=False)]):
-            return [first.reserved - count, count]
+        is_current = tf.cast(tf.equal(first.generation, self._id), tf.int64)
+        before = tf.maximum(first.reserved, start * is_current)
+        count = tf.maximum(tf.minimum(count * is_current, stop - before[group]), 0)
+        after = before + tf.one_hot(group, MOST_GROUPS, count, tf.constant(0, tf.int64))
+        with tf.control_dependencies([first.reserved.assign(after, read_value=False)]):
+            return [tf.identity(after), count]
 
     def commit(
         self,
@@ -195,10 +199,13 @@ class Ledger:
     def is_open(self, session: Session) -> bool:
         return bool(session.run(self._is_open))
 
-    def reserve(self, session: Session, count: int, stop: int) -> range:
-        """Up to `count` tickets below `stop` that nobody else has been given."""
-        first, given = session.run(self._reserve, {self._number: count, self._stop: stop})
-        return range(first, first + given)
+    def reserve(
+        self, session: Session, group: int, count: int, tickets: range
+    ) -> tuple[range, np.ndarray]:
+        """Up to `count` of the tickets that nobody has been given for a group, and each's next."""
+        request = [group, count, tickets.start, tickets.stop]
+        following, given = session.run(self._reserve, {self._request: request})
+        return range(following[group] - given, following[group]), following
 
     def pause(self, session: Session) -> None:
         """Closes the gate, and waits briefly for batches that have reached only some ps tasks."""

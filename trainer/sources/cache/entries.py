@@ -1,11 +1,11 @@
-"""The local folder of decoded data: locks, atomic entries and clean-up."""
+"""The local folder of decoded data: its place, and entries that appear whole."""
 
 import contextlib
 import fcntl
+import hashlib
+import json
 import logging
 import os
-import re
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,13 +18,9 @@ from trainer.errors import ConfigError, PeerLost
 LOCATION_VARIABLE = "TRAINER_CACHE_DIR"
 MANIFEST = "manifest.json"
 PREFIX = "spool-"
+NOTES = "notes"
 
-_NOTES = "notes"
-_KEEP_SECS = 7 * 24 * 3600
-_KEEP_BYTES = 20 << 30
-_KEEP_ENTRIES = 200
 _STALL_SECS = 600.0
-_ENTRY = re.compile(rf"({PREFIX}[0-9a-f]{{32}})(\.partial|\.lock)?")
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +48,15 @@ def writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
+def named(identity: object) -> str:
+    """The name of the entry or the note for a JSON value."""
+    text = json.dumps(identity, sort_keys=True)
+    return PREFIX + hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
 def note(name: str) -> str:
     """The path of a small file, which is kept for as long as an idle entry."""
-    return str(location() / _NOTES / name)
+    return str(location() / NOTES / name)
 
 
 def partial(entry: Path) -> Path:
@@ -68,10 +70,10 @@ def locked(entry: Path) -> Iterator[None]:
     written, deadline, announced = 0, time.monotonic() + _STALL_SECS, False
     while True:
         with writing(entry.parent):
-            lock = _try_lock(entry)
+            lock = try_lock(entry)
         if lock:
             break
-        if (size := _size(partial(entry))) != written:
+        if (size := size_of(partial(entry))) != written:
             written, deadline = size, time.monotonic() + _STALL_SECS
         if written > 64 << 20 and not announced:
             _log.info("Waiting for another task on this host to decode the data.")
@@ -96,31 +98,7 @@ def mark_in_use(entry: Path) -> int:
     return descriptor
 
 
-def clean(folder: Path) -> None:
-    """Removes abandoned builds, and idle entries that are old or past the cache's budget."""
-    for path in (folder / _NOTES).glob("*"):
-        if time.time() - _last_use(path) > _KEEP_SECS:
-            path.unlink(missing_ok=True)
-    names = {match[1] for name in os.listdir(folder) if (match := _ENTRY.fullmatch(name))}
-    budget = min(_KEEP_BYTES, shutil.disk_usage(folder).free // 2)
-    newest_first = sorted((folder / name for name in names), key=_last_use, reverse=True)
-    for rank, entry in enumerate(newest_first):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            if not (lock := _try_lock(entry)):
-                continue
-            stack.callback(lock.release)
-            shutil.rmtree(partial(entry), ignore_errors=True)
-            if _in_use(entry):
-                continue
-            size, idle = _size(entry), time.time() - _last_use(entry)
-            if size <= budget and idle < _KEEP_SECS and rank < _KEEP_ENTRIES:
-                budget -= size
-            else:
-                shutil.rmtree(entry, ignore_errors=True)
-                entry.with_suffix(".lock").unlink()
-
-
-def _try_lock(entry: Path) -> filelock.BaseFileLock | None:
+def try_lock(entry: Path) -> filelock.BaseFileLock | None:
     lock = filelock.FileLock(entry.with_suffix(".lock"), blocking=False, fallback_to_soft=False)
     try:
         lock.acquire()
@@ -129,7 +107,7 @@ def _try_lock(entry: Path) -> filelock.BaseFileLock | None:
     return lock
 
 
-def _in_use(entry: Path) -> bool:
+def is_in_use(entry: Path) -> bool:
     try:
         with open(entry / MANIFEST, "rb+") as manifest:
             fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -140,14 +118,7 @@ def _in_use(entry: Path) -> bool:
     return False
 
 
-def _last_use(entry: Path) -> float:
-    try:
-        return entry.stat().st_mtime
-    except FileNotFoundError:
-        return 0.0
-
-
-def _size(folder: Path) -> int:
+def size_of(folder: Path) -> int:
     try:
         return sum(path.stat().st_size for path in folder.iterdir())
     except FileNotFoundError:

@@ -5,8 +5,8 @@ span in that record, which points into a file of that column's items or bytes.
 """
 
 import contextlib
-import hashlib
 import json
+import math
 import os
 import shutil
 import weakref
@@ -19,7 +19,7 @@ import numpy as np
 from trainer.base import storage
 from trainer.schema import LENGTH_SUFFIX, Feature
 from trainer.sources.base import Locality
-from trainer.sources.cache import entries
+from trainer.sources.cache import entries, room
 from trainer.sources.cache.pages import PagedFile
 
 _FORMAT = 2
@@ -30,6 +30,7 @@ _WINDOW_BLOCKS = 384
 _CACHED_WINDOWS = 2.25
 # Spans this long are worth a system call each.
 _LONG_SPAN_BYTES = 16 << 10
+_SPAN = np.dtype((np.int64, (2,)))
 
 
 class Ragged(NamedTuple):
@@ -56,29 +57,53 @@ def open_row_cache(
     identity: object,
     columns: Mapping[str, Feature],
     decode: Callable[[dict[str, Any]], Iterable[Chunk]],
+    share: float = 1.0,
 ) -> "RowCache":
     """This host's cache for `identity`, built from `decode`'s chunks unless it already exists.
 
     `identity` is a JSON value that holds everything the rows depend on. `decode` receives a dict
     in which it may leave JSON values, to be found again in `RowCache.notes`. The length of a
-    sequence needs no column of its own.
+    sequence needs no column of its own. It takes that `share` of a reader's memory.
     """
-    lengths = {name + LENGTH_SUFFIX for name, column in columns.items() if column.is_sequence}
-    columns = {name: column for name, column in columns.items() if name not in lengths}
+    columns = _stored(columns)
     key = [_FORMAT, identity, [(name, c.dtype, c.shape) for name, c in columns.items()]]
-    digest = hashlib.blake2b(json.dumps(key, sort_keys=True).encode(), digest_size=16)
-    entry = entries.location() / f"{entries.PREFIX}{digest.hexdigest()}"
+    entry = entries.location() / entries.named(key)
     with entries.locked(entry):
         if not _is_whole(entry):
-            entries.clean(entry.parent)
             _build(entry, columns, decode)
-        return RowCache(entry, columns)
+        return RowCache(entry, columns, share)
+
+
+def measure(
+    columns: Mapping[str, Feature], chunk: Chunk, longest: dict[str, int]
+) -> tuple[int, int]:
+    """A chunk's rows, and the bytes that they take. It raises `longest` for each sequence."""
+    columns = _stored(columns)
+    first = chunk[next(iter(columns))]
+    rows = len(first.lengths if isinstance(first, Ragged) else first)
+    size = 0
+    for name, column in columns.items():
+        values = chunk[name]
+        if isinstance(values, Ragged):
+            longest[name] = int(values.lengths.max(initial=longest.get(name, 0)))
+            size, values = size + rows * _SPAN.itemsize, values.values
+        size += (
+            values.size * (_SPAN if column.dtype == "string" else np.dtype(column.dtype)).itemsize
+        )
+        if column.dtype == "string":
+            size += sum(map(len, values.ravel().tolist()))
+    return rows, size
+
+
+def blocks_of(row_bytes: float, share: float = 1.0) -> Locality:
+    """The order in which a RowCache reads each of its bytes once."""
+    return Locality(max(int(_BLOCK_BYTES / row_bytes), 1), max(int(_WINDOW_BLOCKS * share), 1))
 
 
 class RowCache:
     """Decoded rows. One thread at a time may read."""
 
-    def __init__(self, entry: Path, columns: Mapping[str, Feature]) -> None:
+    def __init__(self, entry: Path, columns: Mapping[str, Feature], share: float) -> None:
         weakref.finalize(self, os.close, entries.mark_in_use(entry))
         manifest = json.loads((entry / entries.MANIFEST).read_bytes())
         self.notes: dict[str, Any] = manifest["notes"]
@@ -87,9 +112,9 @@ class RowCache:
         self._columns = columns
         sizes: dict[str, int] = manifest["sizes"]
         total, rows = sum(sizes.values()), max(self._rows, 1)
-        self._in_memory = total <= _IN_MEMORY_BYTES
+        self._in_memory = total <= _IN_MEMORY_BYTES * share
         self._block_rows = max(1, _BLOCK_BYTES * rows // max(total, 1))
-        self._files = {}
+        self._files, window = {}, math.ceil(_WINDOW_BLOCKS * share)
         for name, item in _item_types(columns).items():
             if name == "rows":
                 page_items, pages_a_block = self._block_rows, 1.0
@@ -98,12 +123,12 @@ class RowCache:
                 block_items = sizes[name] / item.itemsize * self._block_rows / rows
                 page_items = max(1, int(block_items / 4), 512 // item.itemsize)
                 pages_a_block = block_items / page_items + 1
-            cached = int(pages_a_block * _WINDOW_BLOCKS * _CACHED_WINDOWS)
+            cached = int(pages_a_block * window * _CACHED_WINDOWS)
             if self._in_memory:
                 cached = sizes[name]
             elif self._block_rows == 1:
-                cached = max(1, _BLOCK_BYTES * _WINDOW_BLOCKS // (page_items * item.itemsize))
-                cached = min(cached, _WINDOW_BLOCKS)
+                cached = max(1, _BLOCK_BYTES * window // (page_items * item.itemsize))
+                cached = min(cached, window)
             self._files[name] = PagedFile(entry / name, item, page_items, cached)
 
     def __len__(self) -> int:
@@ -154,6 +179,11 @@ class RowCache:
         return strings.reshape(spans.shape[:-1])
 
 
+def _stored(columns: Mapping[str, Feature]) -> dict[str, Feature]:
+    lengths = {name + LENGTH_SUFFIX for name, column in columns.items() if column.is_sequence}
+    return {name: column for name, column in columns.items() if name not in lengths}
+
+
 def _positions(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Every position inside the spans, one span after another."""
     return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
@@ -171,8 +201,7 @@ def _item_types(columns: Mapping[str, Feature]) -> dict[str, np.dtype]:
     """The files of an entry, and the type of each one's items."""
     fields, types = [], {}
     for number, column in enumerate(columns.values()):
-        span = np.dtype((np.int64, (2,)))
-        fields.append((str(number), span if column.is_sequence else _element(column)))
+        fields.append((str(number), _SPAN if column.is_sequence else _element(column)))
         if column.is_sequence:
             types[f"{number}.items"] = _element(column)
         if column.dtype == "string":
@@ -194,7 +223,7 @@ def _build(
     folder = entries.partial(entry)
     files: dict[str, BinaryIO] = {}
     notes: dict[str, Any] = {}
-    types, rows = _item_types(columns), 0
+    types, rows, size = _item_types(columns), 0, 0
     longest: dict[str, int] = {}
     try:
         with entries.writing(entry.parent):
@@ -204,11 +233,11 @@ def _build(
             for name in types:
                 files[name] = open(folder / name, "wb")  # noqa: SIM115
         for chunk in decode(notes):
+            count, more = measure(columns, chunk, longest)
+            rows, size = rows + count, size + more
             with entries.writing(entry.parent):
-                rows += _append(files, types["rows"], columns, chunk)
-            for name, given in chunk.items():
-                if isinstance(given, Ragged):
-                    longest[name] = int(given.lengths.max(initial=longest.get(name, 0)))
+                room.reserve(entry, size)
+                _append(files, np.empty(count, types["rows"]), columns, chunk)
         with entries.writing(entry.parent):
             for file in files.values():
                 file.flush()
@@ -225,10 +254,8 @@ def _build(
 
 
 def _append(
-    files: Mapping[str, BinaryIO], record: np.dtype, columns: Mapping[str, Feature], chunk: Chunk
-) -> int:
-    first = chunk[next(iter(columns))]
-    records = np.empty(len(first.lengths if isinstance(first, Ragged) else first), record)
+    files: Mapping[str, BinaryIO], records: np.ndarray, columns: Mapping[str, Feature], chunk: Chunk
+) -> None:
     for number, (name, column) in enumerate(columns.items()):
         given = chunk[name]
         values = given.values if isinstance(given, Ragged) else given
@@ -245,7 +272,6 @@ def _append(
             values = _write_spans(files[f"{number}.items"], items, given.lengths, item.itemsize)
         records[str(number)] = values
     files["rows"].write(records.view(np.uint8).data)
-    return len(records)
 
 
 def _write_spans(file: BinaryIO, data: Any, lengths: np.ndarray, item_bytes: int) -> np.ndarray:

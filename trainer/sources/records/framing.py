@@ -30,12 +30,16 @@ _POSSIBLE_HEADER = re.compile(rb".{4}\0{4}(?!\0{4}).{4}", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class RecordBlock:
-    """Records of one file. `progress` is the share of the file read so far."""
+    """Records of one file. `progress` is the share of the file read so far.
+
+    Reading can begin again at `start`, and come to them.
+    """
 
     path: str
     records: list[bytes]
     offsets: list[int]
     progress: float
+    start: int = 0
 
     def place(self, index: int) -> str:
         return f"{self.path}, the record at byte offset {self.offsets[index]},"
@@ -64,15 +68,23 @@ def is_tfrecord(file: File) -> bool:
             return False
 
 
+def is_plain(file: File) -> bool:
+    return _is_header(file.head(_HEADER_BYTES))
+
+
 def blocks(file: File, damage: Damage) -> Iterator[RecordBlock]:
     """The file's sound records, a few megabytes at a time. Offsets count uncompressed bytes."""
     with file.open() as raw:
-        scanner = _Scanner(file.path, _unpacked(raw), damage)
+        stream = _unpacked(raw) if not file.span.start else raw
+        can_cut, start = stream is raw, 0
+        scanner = _Scanner(file.path, file.span.of(raw) if can_cut else stream, damage)
         try:
-            while scanner.fill():
+            while scanner.fill(min(file.span.piece_bytes or _READ_BYTES, _READ_BYTES)):
                 records, offsets = scanner.take()
                 if records:
-                    yield RecordBlock(file.path, records, offsets, raw.tell() / file.size)
+                    if can_cut and offsets[0] - start >= (file.span.piece_bytes or 0) * 0.9:
+                        start = offsets[0]
+                    yield RecordBlock(file.path, records, offsets, raw.tell() / file.size, start)
         except BAD_PACKING as error:
             raise DataError(
                 f"The compression of {file.path} is corrupt after byte offset {scanner.offset}: "
@@ -94,8 +106,8 @@ class _Scanner:
         self._lengths: dict[bytes, int] = {}
         self.offset = 0
 
-    def fill(self) -> bool:
-        more = self._stream.read(max(_READ_BYTES, self._wanted - len(self._buffer)))
+    def fill(self, size: int) -> bool:
+        more = self._stream.read(max(size, self._wanted - len(self._buffer)))
         self._buffer += more
         if not more and self._buffer:
             if self.offset == 0 and not _is_header(self._buffer[:_HEADER_BYTES]):

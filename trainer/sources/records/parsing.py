@@ -2,8 +2,8 @@
 
 import collections
 import concurrent.futures
-import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -34,19 +34,21 @@ def parse_blocks(
 ) -> Iterator[Parsed]:
     """Each block with its features, in order. A record may lack those that are not `required`."""
     threads = min(8, os.cpu_count() or 1)
-    parser = _Parser(features, required)
+    parser = _parser(tuple(features.items()), tuple(required))
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
-    # Not `with session`, which would make its graph the default while this generator waits.
-    with (
-        contextlib.closing(parser.session),
-        concurrent.futures.ThreadPoolExecutor(threads, "parse") as pool,
-    ):
+    with concurrent.futures.ThreadPoolExecutor(threads, "parse") as pool:
         for block in blocks:
             pending.append(pool.submit(parser.parse, block))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+@functools.lru_cache(maxsize=4)
+def _parser(features: tuple[tuple[str, Feature], ...], required: tuple[str, ...]) -> "_Parser":
+    """Making one takes longer than a small shard does to parse."""
+    return _Parser(dict(features), required)
 
 
 class _Parser:

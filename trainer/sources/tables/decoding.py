@@ -1,7 +1,8 @@
 """Turns a table's files into the features that a schema describes."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,11 +12,13 @@ import pyarrow as pa
 from trainer.features import encoding
 from trainer.features.columns import ids_name
 from trainer.schema import Column, Feature, Schema
+from trainer.sources.cache.indexing import Counted
 from trainer.sources.cache.rows import Chunk, Ragged
+from trainer.sources.cache.shards import Marked
 from trainer.sources.files import File
 from trainer.sources.tables import cells, labels, values
-from trainer.sources.tables.inference import Selector, blocks
 from trainer.sources.tables.reading import CellBlock, omissions
+from trainer.sources.tables.scanning import ParquetPiece, Scanned, Scanner, Split
 
 # No feature's name starts with a space, since a column's name is trimmed.
 WEIGHT = " weight"
@@ -33,56 +36,84 @@ def stored_columns(schema: Schema) -> dict[str, Feature]:
     return {**schema.features, **labels, **weight}
 
 
-def decode(
-    files: Sequence[File],
-    schema: Schema,
-    needs_weight: bool,
-    is_used: Selector,
-    notes: dict[str, Any],
-) -> Iterator[Chunk]:
-    """The rows in file order. Blocks are encoded in other threads while the next is parsed.
+class Decoder:
+    """Unless it `needs_weight`, a file may lack the weight's column, and its rows then weigh 1."""
 
-    Unless it `needs_weight`, a file may lack the weight's column, and its rows then weigh 1.
-    """
-    table = schema.table
-    assert table
-    encoder = _Encoder(schema)
-    pending: collections.deque[Future[tuple[Chunk, int]]] = collections.deque()
-    remarks: dict[str, list[str]] = {}
-    notes.update(unlabelled=0)
-
-    def finished() -> Chunk:
-        chunk, unlabelled = pending.popleft().result()
-        notes["unlabelled"] += unlabelled
-        return chunk
-
-    with ThreadPoolExecutor(_DECODERS, "decoder") as pool:
-        position = 0
-        needed = [*table.inputs, *table.labels, *filter(None, [table.weight] * needs_weight)]
-        for block, places in blocks(files, table, needed):
-            pending.append(
-                pool.submit(encoder.encode, block, places, is_used(position, len(block)))
-            )
-            position += len(block)
-            remarks[block.file.path] = block.file.notes
-            if len(pending) > _DECODERS:
-                yield finished()
-        while pending:
-            yield finished()
-    notes["files"] = {path: said for path, each in remarks.items() if (said := omissions(each))}
-
-
-class _Encoder:
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, needs_weight: bool, split: Split) -> None:
         assert schema.table
-        self._table, self._schema = schema.table, schema
-        words = [column for column in self._table.inputs if ids_name(column)]
-        self._vocabularies = {column.name: encoding.Vocabulary(column) for column in words}
+        self._table = table = schema.table
+        self._schema, self._split = schema, split
+        self._targets = [*table.labels, *filter(None, [table.weight])]
+        needed = [*table.inputs, *table.labels, *filter(None, [table.weight] * needs_weight)]
+        self._scanner = Scanner(table, needed)
 
-    def encode(
-        self, block: CellBlock, places: dict[str, int], used: np.ndarray
-    ) -> tuple[Chunk, int]:
-        """The `used` rows that have every label, and how many had not."""
+    def decode(self, files: Sequence[File], notes: dict[str, Any]) -> Iterator[Marked]:
+        """The rows in file order. Blocks are encoded in other threads while the next is parsed."""
+        pending: collections.deque[Future[tuple[Marked, int]]] = collections.deque()
+        remarks: dict[str, list[str]] = {}
+        notes.setdefault("unlabelled", 0)
+
+        def finished() -> Marked:
+            marked, unlabelled = pending.popleft().result()
+            notes["unlabelled"] += unlabelled
+            return marked
+
+        with ThreadPoolExecutor(_DECODERS, "decoder") as pool:
+            for scanned in self._scanner.blocks(files):
+                pending.append(pool.submit(self._encode, scanned))
+                remarks[scanned.block.file.path] = scanned.block.file.notes
+                if len(pending) > _DECODERS:
+                    yield finished()
+            while pending:
+                yield finished()
+        notes["files"] = {path: said for path, each in remarks.items() if (said := omissions(each))}
+
+    def count(self, files: Sequence[File], notes: dict[str, Any]) -> Iterator[Marked | Counted]:
+        """For Parquet. It decodes a piece for each set of types, and only the others' labels."""
+        tried = []
+        for piece in self._scanner.parquet_pieces(files):
+            if (kind := (piece.places, piece.opened.types)) in tried:
+                rows = self._labelled(piece)
+                notes["unlabelled"] += self._split.count(piece.position, piece.rows) - rows
+                yield Counted(rows, piece.file.path, piece.file.span.start, piece.position)
+            else:
+                tried.append(kind)
+                yield from self.decode([piece.file], notes)
+
+    def _labelled(self, piece: ParquetPiece) -> int:
+        places, position, rows = piece.places, piece.position, 0
+        wanted = [places[column.name] for column in self._targets if column.name in places]
+        blocks, is_every_row = piece.opened.values_of(piece.file.span, wanted)
+        for block in blocks:
+            used = self._split.used(position, len(block)) | (not is_every_row)
+            rows += int(self._encode_targets(block, places, used)[1].sum())
+            position += len(block)
+        if is_every_row:
+            return rows
+        if rows == position - piece.position:
+            return self._split.count(piece.position, piece.rows)
+        # A whole number stands for a missing label.
+        scanned = self._scanner.blocks([piece.file])
+        return sum(len(next(iter(self._encode(each)[0].chunk.values()))) for each in scanned)
+
+    @functools.cached_property
+    def _vocabularies(self) -> dict[str, encoding.Vocabulary]:
+        words = [column for column in self._table.inputs if ids_name(column)]
+        return {column.name: encoding.Vocabulary(column) for column in words}
+
+    def _encode(self, scanned: Scanned) -> tuple[Marked, int]:
+        """The rows of this split that have every label, and how many had not."""
+        block, places, position = scanned
+        used = self._split.used(position, len(block))
+        targets, kept = self._encode_targets(block, places, used)
+        chunk: dict[str, Any] = {stored: found[kept] for stored, found in targets.items()}
+        for column in self._table.inputs:
+            chunk.update(self._features(block, places[column.name], column, kept))
+        return Marked(chunk, block.file.path, block.start, position), int(used.sum() - kept.sum())
+
+    def _encode_targets(
+        self, block: CellBlock, places: Mapping[str, int], used: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
         table = self._table
         targets, kept = {}, used
         columns = {column.name: column for column in table.labels}
@@ -93,10 +124,7 @@ class _Encoder:
             kept = kept & np.isfinite(targets[stored])
         if weight := table.weight:
             targets[WEIGHT] = labels.weights(block, places.get(weight.name), weight, table, kept)
-        chunk: dict[str, Any] = {stored: found[kept] for stored, found in targets.items()}
-        for column in table.inputs:
-            chunk.update(self._features(block, places[column.name], column, kept))
-        return chunk, int(used.sum() - kept.sum())
+        return targets, kept
 
     def _features(self, block: CellBlock, place: int, column: Column, kept: np.ndarray) -> Chunk:
         table, name = self._table, column.name

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import unicodedata
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from trainer.base.text import open_text
+from trainer.base.text import is_verbatim, open_text
 from trainer.errors import DataError
 from trainer.features.encoding import PADDING
-from trainer.sources.files import File, NoRows, unpacked
+from trainer.sources.files import WHOLE, File, NoRows, Span, is_packed, unpacked
 from trainer.sources.tables import cells, layout
 from trainer.sources.tables.layout import MAX_ROW_BYTES
 from trainer.sources.tables.reading import BLOCK_CELLS, LEAST_BLOCK_ROWS, TableFile
@@ -81,11 +82,13 @@ class DelimitedTable(TableFile):
         return "."
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[io.TextIOWrapper, Callable[[], int]]]:
+    def _open(self, span: Span = WHOLE) -> Iterator[tuple[io.TextIOWrapper, Callable[[], int]]]:
         """The file's text, and a function that says how far the file has been read."""
         with self._file.open() as stream:
             encoding = self._options.get("encoding")
-            yield open_text(unpacked(stream), encoding, self._doubt), stream.tell
+            # What begins in the middle is not compressed, whatever it looks like.
+            plain = span.of(stream) if span.start else unpacked(span.of(stream))
+            yield open_text(plain, encoding, self._doubt), stream.tell
 
     def _doubt(self, word: str) -> None:
         if (folder := os.path.dirname(self.path)) not in _doubted:
@@ -112,13 +115,20 @@ class DelimitedTable(TableFile):
             start = start[: max(start.rfind("\n"), start.rfind("\r")) + 1]
         return start, is_whole
 
-    def _columns(self) -> Iterator[list[pa.Array]]:
-        with self._open() as (text, tell):
-            for _ in range(self._layout.lines):
-                text.readline()
-            for columns in (self._loose if self._layout.is_loose else self._strict)(text):
+    def _columns(self, span: Span) -> Iterator[tuple[int, list[pa.Array]]]:
+        """A `start` is a byte of the file, so it stays put unless the text is just those bytes."""
+        can_cut, start = bool(span.piece_bytes and not is_packed(self._file)), 0
+        offset = len(BOM_UTF8) if can_cut and self._file.head().startswith(BOM_UTF8) else 0
+        with self._open(span) as (text, tell):
+            for _ in range(0 if span.start else self._layout.lines):
+                offset += len(text.readline().encode())
+            blocks = self._loose(text) if self._layout.is_loose else self._strict(text, span)
+            for size, columns in blocks:
                 self.bytes_read = tell()
-                yield self._without_filler(columns[: len(self.names)])
+                if can_cut and offset - start >= (span.piece_bytes or 0):
+                    start = offset if is_verbatim(text) else start
+                offset += size
+                yield start, self._without_filler(columns[: len(self.names)])
         if self._remarks:
             self.notes.append(f"skipped {self._remarks:,} lines that start with # and fit no row")
 
@@ -127,7 +137,8 @@ class DelimitedTable(TableFile):
         self._remarks += line.startswith("#")
         return line.startswith("#") or layout.is_blank(line)
 
-    def _strict(self, text: io.TextIOWrapper) -> Iterator[list[pa.Array]]:
+    def _strict(self, text: io.TextIOWrapper, span: Span) -> Iterator[tuple[int, list[pa.Array]]]:
+        """Each block's bytes and columns."""
         names = [str(index) for index in range(self._layout.width)]
         misfits = []
 
@@ -148,7 +159,7 @@ class DelimitedTable(TableFile):
             ),
         }
         line = self._layout.lines
-        for block in self._whole_rows(text):
+        for block in self._whole_rows(text, span.piece_bytes):
             table = pyarrow.csv.read_csv(pa.py_buffer(block), **settings)
             for row in misfits:
                 offset = max(block.find(row.text.encode()), 0)
@@ -156,20 +167,21 @@ class DelimitedTable(TableFile):
                     line + block.count(b"\n", 0, offset) + 1, row.actual_columns, row.text
                 )
             line += block.count(b"\n")
-            yield [column.combine_chunks() for column in table.columns]
+            yield len(block), [column.combine_chunks() for column in table.columns]
 
-    def _whole_rows(self, text: io.TextIOWrapper) -> Iterator[bytes]:
+    def _whole_rows(self, text: io.TextIOWrapper, most: int | None) -> Iterator[bytes]:
         """A few megabytes at a time. Arrow's own streaming reads far ahead."""
         separator = re.escape(self._layout.separator.encode())
         # A quote opens a cell only at the cell's start. Group 1 is empty if it is never closed.
         quoted = re.compile(rb'(?<![^%s\r\n])"(?:[^"]++|"")*+("?)' % separator)
         size = max(MAX_ROW_BYTES // 2, LEAST_BLOCK_ROWS * _TYPICAL_CELL_BYTES * len(self.names))
+        size = min(size, most or size)
         while block := (text.read(size) + self._line(text)).encode():
             start = 0
             while b'"' in block and (start := _open_quote(quoted, block, start)) >= 0:
                 if len(block) - start > MAX_ROW_BYTES:
                     raise self._too_long()
-                if not (more := text.read(1 << 16) + self._line(text)):
+                if not (more := text.read(min(size, 1 << 16)) + self._line(text)):
                     shown = block[start : start + 60].decode(errors="ignore")
                     raise DataError(
                         f"{self.path} has a quote that is never closed, at {shown!r}. Close it, "
@@ -184,9 +196,16 @@ class DelimitedTable(TableFile):
             raise self._too_long()
         return line
 
-    def _loose(self, text: io.TextIOWrapper) -> Iterator[list[pa.Array]]:
+    def _loose(self, text: io.TextIOWrapper) -> Iterator[tuple[int, list[pa.Array]]]:
         width, separator = self._layout.width, self._layout.separator
-        reader = layout.rows_of(iter(lambda: self._line(text), ""), separator)
+        sizes: list[int] = []
+
+        def lines() -> Iterator[str]:
+            while line := self._line(text):
+                sizes.append(len(line.encode()))
+                yield line
+
+        reader = layout.rows_of(lines(), separator)
 
         def rows() -> Iterator[list[str]]:
             for row in reader:
@@ -197,7 +216,8 @@ class DelimitedTable(TableFile):
 
         remaining, count = rows(), max(BLOCK_CELLS // (4 * width), LEAST_BLOCK_ROWS // 4)
         while block := list(itertools.islice(remaining, count)):
-            yield [pa.array(column) for column in zip(*block, strict=True)]
+            yield sum(sizes), [pa.array(column) for column in zip(*block, strict=True)]
+            sizes.clear()
 
     def _misfit(self, line: int, count: int, text: str) -> DataError:
         return DataError(

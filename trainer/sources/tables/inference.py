@@ -2,26 +2,30 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from trainer.base.hashing import spread
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.features.columns import positioned
 from trainer.schema import Column, Feature, Label, Schema, Table
 from trainer.sources.files import File
 from trainer.sources.tables import cells, guessing, labels, values
-from trainer.sources.tables.formats import open_tables
+from trainer.sources.tables.formats import is_parquet, open_tables
 from trainer.sources.tables.layout import plain_name
 from trainer.sources.tables.reading import CellBlock
 from trainer.sources.tables.report import report
+from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split
 from trainer.sources.tables.survey import Numbers, Words
 
 _log = logging.getLogger(__name__)
 # With fewer rows than this, a different value in each says little.
 _ROWS_TO_TELL_A_KEY = 50
+_SAMPLE_ROWS, _SAMPLE_PLACES = 1 << 19, 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,22 +44,7 @@ class Choices:
     options: Mapping[str, Any]
 
 
-# Which of `count` rows, from a position in all the files, are for training.
-Selector = Callable[[int, int], np.ndarray]
-
-
-def blocks(
-    files: Sequence[File], table: Table, needed: Sequence[Column]
-) -> Iterator[tuple[CellBlock, dict[str, int]]]:
-    """Each block of each file, and the places of the table's columns in it."""
-    names = [column.name for column in table.columns] if table.has_header else None
-    for opened in open_tables(files, table.options, names):
-        places = values.locate(opened, table, needed)
-        for block in opened.blocks():
-            yield block, places
-
-
-def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Schema:
+def describe(files: Sequence[File], choices: Choices, split: Split) -> Schema:
     keys = choices.label if isinstance(choices.label, list) else [choices.label]
     wanted = (*keys, choices.weight, *choices.types, *(choices.features or ()))
     named = [name for name in wanted if isinstance(name, str)]
@@ -93,12 +82,13 @@ def describe(files: Sequence[File], choices: Choices, is_used: Selector) -> Sche
     words: set[str] = set()
     while True:
         scan = _Scan(outline, choices, {**dict.fromkeys(words, "category"), **given})
-        scan.run(files, is_used)
+        scan.run(files, split)
         # Numbers at the top of a column, and mostly words further down.
         if not (misjudged := scan.misjudged() - given.keys()):
             break
         words |= misjudged
     schema = scan.schema(reasons, given)
+    first.notes += scan.notes
     _log.info("%s", report(schema, first, len(files), reasons, scan.unlabelled))
     return schema
 
@@ -144,13 +134,23 @@ class _Scan:
         }
         self._surveys: dict[str, Numbers | Words] = {}
         self._unusable: set[str] = set()
-        self._rows = self.unlabelled = 0
+        self.notes: list[str] = []
+        self._rows = self.unlabelled = self._scanned = 0
 
-    def run(self, files: Sequence[File], is_used: Selector) -> None:
-        outline, position = self._outline, 0
-        for block, places in blocks(files, outline, [*outline.inputs, *outline.labels]):
-            used = is_used(position, len(block))
-            position += len(block)
+    def run(self, files: Sequence[File], split: Split) -> None:
+        outline = self._outline
+        scanner = Scanner(outline, [*outline.inputs, *outline.labels])
+        # Keys need no vocabulary, and Parquet has types. An id needs its greatest value.
+        may_sample = self._choices.keys and "id" not in self._types.values()
+        pieces = (
+            list(scanner.parquet_pieces(files))
+            if may_sample and all(map(is_parquet, files))
+            else []
+        )
+        total, sample = sum(piece.rows for piece in pieces), _sample(pieces)
+        for block, places, position in scanner.blocks(sample or files):
+            used = split.used(position, len(block))
+            self._scanned += len(block)
             labelled = np.ones(len(block), bool)
             for name, label in self._labels.items():
                 if not labels.is_usable(block.columns[places[name]]):
@@ -162,11 +162,22 @@ class _Scan:
             for name in (column.name for column in outline.inputs):
                 if survey := self._surveys.get(name) or self._begin(block, places[name], name):
                     self._add(survey, block, places[name], used)
+        if sample:
+            self._rows = self._rows * total // self._scanned
+            self.notes.append(f"columns judged by a sample of {self._scanned:,} rows")
+            self._find_classes(pieces)
         if not self._rows:
             raise DataError(
                 f"No training row of {files[0].path} has a value in the label column, "
                 f"{_listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
             )
+
+    def _find_classes(self, pieces: Sequence[ParquetPiece]) -> None:
+        """A rare one may be in no sample."""
+        for piece, (name, label) in itertools.product(pieces, self._labels.items()):
+            if label.may_have_classes:
+                for block in piece.opened.values_of(piece.file.span, [piece.places[name]])[0]:
+                    label.add(block, piece.places[name], np.zeros(len(block), bool))
 
     def _add(self, survey: Numbers | Words, block: CellBlock, place: int, used: np.ndarray) -> None:
         try:
@@ -242,6 +253,18 @@ class _Scan:
             may_name = column.type == "number" and name not in self._types
             self._surveys[name] = Numbers(column, self._outline, words if may_name else None)
         return self._surveys.get(name)
+
+
+def _sample(pieces: Sequence[ParquetPiece]) -> list[File]:
+    """The first rows of pieces from all over. Nothing, for a table that is small enough to read."""
+    if sum(piece.rows for piece in pieces) <= _SAMPLE_ROWS:
+        return []
+    chosen = sorted(spread(len(pieces))[:_SAMPLE_PLACES])
+    files, rows = [], _SAMPLE_ROWS // len(chosen)
+    for piece in (pieces[number] for number in chosen):
+        span = piece.file.span._replace(stop=piece.file.span.start + min(piece.rows, rows))
+        files.append(dataclasses.replace(piece.file, span=span))
+    return files
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -49,6 +49,13 @@ class LabelSurvey:
         self._counts: collections.Counter[Spelling] | None = collections.Counter()
         self._files: dict[Spelling, set[str]] = collections.defaultdict(set)
 
+    @property
+    def may_have_classes(self) -> bool:
+        counts, is_free = self._counts, not (self._task or self._numbers.strays)
+        if counts is None or self._task == "regression":
+            return False
+        return not (is_free and len({each.plain for each in counts}) > _MOST_NUMBERED_CLASSES)
+
     def add(self, block: CellBlock, place: int, used: np.ndarray) -> np.ndarray:
         """Which rows have a label. Rows that are not `used` still count towards the classes."""
         self._numbers.add(block, place, used)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from trainer.errors import DataError
-from trainer.sources.files import BAD_PACKING, File, named_folders
+from trainer.sources.files import BAD_PACKING, WHOLE, File, Span, named_folders
 from trainer.sources.tables.layout import MAX_ROW_BYTES
 
 BLOCK_CELLS = 1 << 19
@@ -20,11 +20,15 @@ LEAST_BLOCK_ROWS = 2048
 
 @dataclasses.dataclass(frozen=True)
 class CellBlock:
-    """Some rows of a file. `first_row` counts the file's rows of data from 1."""
+    """Some rows of a file. `first_row` counts the file's rows of data from 1.
+
+    Reading can begin again at `start`, and come to them.
+    """
 
     file: "TableFile"
     columns: Sequence[pa.Array]
     first_row: int
+    start: int = 0
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -54,13 +58,12 @@ class TableFile:
         self._file = file
         self._options = options
 
-    def blocks(self) -> Iterator[CellBlock]:
-        row = 1
+    def blocks(self, span: Span = WHOLE) -> Iterator[CellBlock]:
+        row = self._rows_before(span) + 1
         with self._errors():
-            for columns in self._columns():
+            for start, columns in self._columns(span):
                 if len(columns[0]):
-                    constants = [pa.repeat(v, len(columns[0])) for v in self.constants.values()]
-                    yield CellBlock(self, [*columns, *constants], row)
+                    yield self._block(columns, row, start)
                     row += len(columns[0])
 
     def folders(self) -> dict[str, str]:
@@ -79,8 +82,17 @@ class TableFile:
     def decimal(self, column: int) -> str:
         return str(self._options.get("decimal", "."))
 
-    def _columns(self) -> Iterator[list[pa.Array]]:
+    def _columns(self, span: Span) -> Iterator[tuple[int, list[pa.Array]]]:
+        """Each block's `start` and columns."""
         raise NotImplementedError
+
+    def _rows_before(self, span: Span) -> int:
+        """For messages. Text is cut only once all of it has been found sound."""
+        return 0
+
+    def _block(self, columns: Sequence[pa.Array], row: int, start: int) -> CellBlock:
+        constants = [pa.repeat(value, len(columns[0])) for value in self.constants.values()]
+        return CellBlock(self, [*columns, *constants], row, start)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -1,0 +1,137 @@
+"""Rows that are decoded a shard at a time, when they are read or shortly before."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from trainer.errors import DataError
+from trainer.schema import Feature
+from trainer.sources.cache.index import Index
+from trainer.sources.cache.rows import Chunk, Ragged, RowCache, open_row_cache
+from trainer.sources.files import File, Span
+
+
+class Marked(NamedTuple):
+    """Decoding can begin again at `start` in the file. See Piece."""
+
+    chunk: Chunk
+    path: str
+    start: int = 0
+    position: int = 0
+
+
+Decode: TypeAlias = Callable[[Sequence[File], dict[str, Any]], Iterable[Marked]]
+
+
+class ShardedRows:
+    """It reads like a RowCache. `name` stands for all that the rows depend on."""
+
+    def __init__(
+        self,
+        name: str,
+        index: Index,
+        units: Sequence[Sequence[File]],
+        columns: Mapping[str, Feature],
+        decode: Decode,
+    ) -> None:
+        self.index = index
+        self.notes: Mapping[str, Any] = index.notes
+        self.longest = index.longest
+        self._name, self._units, self._columns, self._decode = name, units, columns, decode
+        self._open: dict[int, RowCache] = {}
+        self._lanes = self._groups = 1
+        self._queue: collections.deque[int] = collections.deque()
+        self._asked: set[int] = set()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return int(self.index.edges[-1])
+
+    def expect(self, lanes: int, groups: int) -> None:
+        """Reads will come from `lanes` places at a time, in one of so many groups of the rows."""
+        self._lanes, self._groups = lanes, groups
+
+    def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        edges, indices = self.index.edges, np.asarray(indices, np.int64)
+        order = np.argsort(indices)
+        ordered = indices[order]
+        cuts = np.searchsorted(ordered, edges)
+        if cuts[-1] - cuts[0] < len(indices):
+            raise IndexError(f"there are only {len(self)} rows")
+        needed = np.flatnonzero(np.diff(cuts)).tolist()
+        parts = []
+        if len({*self._open, *needed}) > self._lanes:
+            self._open = {shard: self._open[shard] for shard in needed if shard in self._open}
+        for shard in needed:
+            if shard not in self._open:
+                # One that is open cannot be removed to make room.
+                if len(self._open) >= 2 * self._lanes:
+                    del self._open[min(self._open)]
+                self._open[shard] = self._opened(shard)
+                self._asked.discard(shard)
+            parts.append(
+                self._open[shard].read(ordered[cuts[shard] : cuts[shard + 1]] - edges[shard])
+            )
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return {name: _joined([part[name] for part in parts])[back] for name in parts[0]}
+
+    def prepare(self, shards: Iterable[int]) -> None:
+        """Decodes these in the background, if there is room."""
+        with self._lock:
+            is_idle = not self._queue
+            fresh = [
+                s for s in dict.fromkeys(shards) if s not in self._asked and s not in self._open
+            ]
+            self._queue += fresh
+            self._asked.update(fresh)
+            if is_idle and fresh:
+                threading.Thread(target=self._work_ahead, name="decoder").start()
+
+    def _work_ahead(self) -> None:
+        while threading.main_thread().is_alive():
+            # Whatever is wrong, the read that needs the shard will say.
+            with contextlib.suppress(Exception):
+                if self._queue[0] in self._asked:
+                    self._opened(self._queue[0])
+            with self._lock:
+                self._queue.popleft()
+                if not self._queue:
+                    return
+
+    def _opened(self, shard: int) -> RowCache:
+        index, numbers = self.index, sorted(self.index.shards[shard])
+        pieces, rows = [index.pieces[n] for n in numbers], int(np.diff(index.edges[shard:])[0])
+        files = [
+            dataclasses.replace(file, span=Span(piece.start, index.stop(number), piece.position))
+            for number, piece in zip(numbers, pieces, strict=True)
+            for file in self._units[piece.unit]
+        ]
+
+        def decode(notes: dict[str, Any]) -> Iterator[Chunk]:
+            return (marked.chunk for marked in self._decode(files, notes))
+
+        share = min(1 / self._lanes + rows * self._groups / len(self), 1)
+        opened = open_row_cache([self._name, pieces], self._columns, decode, share)
+        if len(opened) != rows:
+            raise DataError(
+                f"{files[0].path} or a file beside it gives other rows than when the run took it. "
+                "Restore the files and the source's settings, or use another --train_dir."
+            )
+        return opened
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Each shard pads sequences to its own longest."""
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    steps = np.concatenate(
+        [array.reshape(len(array) * array.shape[1], *array.shape[2:]) for array in arrays]
+    )
+    lengths = np.repeat([array.shape[1] for array in arrays], [len(array) for array in arrays])
+    return Ragged(steps, lengths).padded(b"" if steps.dtype == object else 0)
