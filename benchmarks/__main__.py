@@ -83,7 +83,8 @@ def measure(options: argparse.Namespace) -> None:
         runner.tune(workloads, order, home, options.rounds)
         return
     workloads = [one_side(workload, options.side, options.gin) for workload in workloads]
-    order = dataclasses.replace(order, to_accuracy=not options.skip_accuracy)
+    if options.skip_accuracy:
+        workloads = [dataclasses.replace(workload, to_accuracy=()) for workload in workloads]
     runner.run(workloads, order, home, options.rounds, Results(options.results))
 
 

@@ -21,13 +21,14 @@ ZIPF_EXPONENT = 1.05
 def generate() -> data.Arrays:
     """Zipf-distributed ids, scattered over each table, and labels that depend on them."""
     random = np.random.default_rng(0)
+    rows = data.CLICK_ROWS + data.HELD_OUT_CLICKS
     odds = np.arange(1, data.TABLE_ROWS + 1) ** -ZIPF_EXPONENT
-    columns, logits = [], np.zeros(data.CLICK_ROWS)
+    columns, logits = [], np.zeros(rows)
     for _ in data.COLUMNS:
         by_rank = random.permutation(data.TABLE_ROWS)
-        columns.append(random.choice(by_rank, data.CLICK_ROWS, p=odds / odds.sum()))
+        columns.append(random.choice(by_rank, rows, p=odds / odds.sum()))
         logits += random.normal(0, 0.4, data.TABLE_ROWS)[columns[-1]]
-    labels = logits > random.logistic(size=data.CLICK_ROWS)
+    labels = logits > random.logistic(size=rows)
     return np.stack(columns, axis=1).astype(np.int32), labels.astype(np.int32)
 
 
@@ -45,8 +46,10 @@ def write_records(path: Path, names: list[str], rows: np.ndarray) -> None:
 
 def write(folder: Path) -> None:
     ids, labels = generate()
-    names = [*data.COLUMNS, "label"]
+    names, count = [*data.COLUMNS, "label"], data.CLICK_ROWS
     folder.mkdir(parents=True, exist_ok=True)
+    np.savez(folder / "test.npz", ids=ids[count:], labels=labels[count:])
+    ids, labels = ids[:count], labels[:count]
     for index, rows in enumerate(np.split(np.column_stack([ids, labels]), FILES_A_FORMAT)):
         table = pa.table(dict(zip(names, rows.T, strict=True)))
         pyarrow.csv.write_csv(table, folder / f"part-{index}.csv")
@@ -54,7 +57,7 @@ def write(folder: Path) -> None:
         write_records(folder / f"part-{index}.tfrecord", names, rows)
     # Last, because its presence says that the folder is complete.
     np.savez(folder / "partial.npz", ids=ids, labels=labels)
-    (folder / "partial.npz").rename(folder / "clicks.npz")
+    (folder / "partial.npz").rename(folder / "train.npz")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ TABLE_WIDTH = 16
 CLICK_HIDDEN = (256, 128)
 CLICK_BATCH = 512
 CLICK_ROWS = 512_000
+HELD_OUT_CLICKS = 25_600
 ADAGRAD_RATE = 0.05
+# Small, as PyTorch's is, or the tables would hardly learn.
+ADAGRAD_FIRST_SUM = 1e-4
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
@@ -31,9 +34,9 @@ def fashion(folder: str, part: str) -> Arrays:
     return images, read("labels-idx1", 8).astype(np.int64)
 
 
-def clicks(folder: str) -> Arrays:
-    """The rows that `click_files` wrote: int32 ids, a column a table, and 0/1 labels."""
-    with np.load(Path(folder, "clicks.npz")) as arrays:
+def clicks(folder: str, part: str = "train") -> Arrays:
+    """The "train" or "test" rows of `click_files`: int32 ids, a column a table, and labels."""
+    with np.load(Path(folder, f"{part}.npz")) as arrays:
         return arrays["ids"], arrays["labels"]
 
 
@@ -44,3 +47,9 @@ def mlp_accuracy(weights: list[np.ndarray], test: Arrays) -> float:
     for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
         values = np.maximum(values @ kernel + bias, 0)
     return float(np.mean((values @ weights[-2] + weights[-1]).argmax(axis=1) == labels))
+
+
+def auc(scores: np.ndarray, labels: np.ndarray) -> float:
+    ranks, clicked = scores.argsort().argsort(), int(labels.sum())
+    wins = ranks[labels > 0].sum() - clicked * (clicked - 1) / 2
+    return float(wins / clicked / (len(labels) - clicked))

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from benchmarks.processes import CHECKOUT, BenchmarkError
 
-REQUIREMENTS = {"torch": ("torch==2.13.0", "numpy"), "estimator": ("tensorflow-cpu==2.15.1",)}
+# For each environment, the arguments of each `pip install`. TorchRec asks for FBGEMM's GPU build.
+REQUIREMENTS = {
+    "torch": [
+        "torch==2.13.0 numpy tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath",
+        "--no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0",
+    ],
+    "estimator": ["tensorflow-cpu==2.15.1"],
+}
 
 
 def default_home() -> Path:
@@ -17,10 +24,11 @@ def default_home() -> Path:
 
 def set_up(home: Path) -> None:
     """Makes whatever is missing under `home`. Estimator's TensorFlow needs Python 3.11."""
-    for name, requirements in REQUIREMENTS.items():
-        print(f"Installing {' '.join(requirements)} in {home / name}", flush=True)
+    for name, installs in REQUIREMENTS.items():
         _call(sys.executable, "-m", "venv", str(home / name))
-        _call(python(home, name), "-m", "pip", "install", "--quiet", *requirements)
+        for arguments in installs:
+            print(f"Installing {arguments} in {home / name}", flush=True)
+            _call(python(home, name), "-m", "pip", "install", "--quiet", *arguments.split())
     clicks_dir(home)
 
 
@@ -37,7 +45,7 @@ def python(home: Path, environment: str | None) -> str:
 def clicks_dir(home: Path) -> Path:
     """The folder of the embedding workload's files, which are written on first use."""
     folder = home / "clicks"
-    if not (folder / "clicks.npz").exists():
+    if not (folder / "train.npz").exists():
         print(f"Writing the embedding workload's rows to {folder}", flush=True)
         _call(sys.executable, "-m", "benchmarks.click_files", str(folder))
     return folder

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 import trainer
 from benchmarks import data
-from benchmarks.order import TARGET_ACCURACY
 
 get_variable = tf.compat.v1.get_variable
 
@@ -29,17 +28,25 @@ def dense_logits(values: tf.Tensor, widths: tuple[int, ...]) -> tf.Tensor:
 class ClickModel(trainer.Model):
     """A table and a lookup for each of 26 columns, under a small MLP."""
 
+    def __init__(self, rows: int = data.TABLE_ROWS) -> None:
+        self._rows = rows
+
     def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
         initializer = tf.compat.v1.random_normal_initializer(stddev=0.05)
         vectors = []
         for name in data.COLUMNS:
-            table = get_variable(name, [data.TABLE_ROWS, data.TABLE_WIDTH], initializer=initializer)
+            table = get_variable(name, [self._rows, data.TABLE_WIDTH], initializer=initializer)
             vectors.append(tf.nn.embedding_lookup(table, features[name]))
         return {"logits": dense_logits(tf.concat(vectors, axis=1), (*data.CLICK_HIDDEN, 1))[:, 0]}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor) -> tf.Tensor:
         labels = tf.cast(labels, tf.float32)
         return tf.nn.sigmoid_cross_entropy_with_logits(labels, outputs["logits"])
+
+    def metrics(
+        self, outputs: dict[str, tf.Tensor], labels: tf.Tensor
+    ) -> dict[str, trainer.Metric]:
+        return {"auc": trainer.Metric.auc(labels, outputs["logits"])}
 
 
 @gin.configurable
@@ -96,17 +103,20 @@ class WaitingModel(trainer.Model):
 
 
 @gin.configurable
-class StopAtAccuracy(trainer.Hook):
+class StopAtScore(trainer.Hook):
+    def __init__(self, metric: str, score: float) -> None:
+        self._metric, self._score = metric, score
+
     def after_evaluation(self, report: trainer.Report) -> None:
-        if report.metrics["accuracy"] >= TARGET_ACCURACY:
+        if report.metrics[self._metric] >= self._score:
             report.request_stop()
 
 
 @gin.configurable
 def click_source(folder: str, kind: str, decode_report: str) -> trainer.Source:
-    """The embedding workload's rows, from "memory", "csv", "parquet" or "tfrecord"."""
-    if kind == "memory":
-        ids, labels = data.clicks(folder)
+    """The embedding workload's rows, from "memory", "csv", "parquet" or "tfrecord", or "test"."""
+    if kind in ("memory", "test"):
+        ids, labels = data.clicks(folder, "test" if kind == "test" else "train")
         return trainer.ArraySource(dict(zip(data.COLUMNS, ids.T, strict=True)), labels)
     files = f"{folder}/*.{kind}"
     report = Path(decode_report)

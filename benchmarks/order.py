@@ -3,12 +3,22 @@
 import dataclasses
 import json
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-TARGET_ACCURACY = 0.85
-EXAMPLES_BETWEEN_EVALUATIONS = 6_400
-MOST_EXAMPLES_TO_ACCURACY = 384_000
 WARM_UP_SECONDS = 1.0
+
+
+class Target(NamedTuple):
+    """A held-out score to reach. It is looked at `every` so many examples, up to the `most`."""
+
+    metric: str
+    score: float
+    every: int
+    most: int
+
+
+ACCURACY = Target("accuracy", 0.85, 6_400, 384_000)
+AUC = Target("auc", 0.74, 25_600, 1_024_000)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +30,7 @@ class Order:
     clicks_dir: str = ""
     folder: str = ""
     seed: int = 0
-    to_accuracy: bool = False
+    target: Target | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_argument(self) -> str:
@@ -28,4 +38,5 @@ class Order:
 
     @classmethod
     def from_command_line(cls) -> "Order":
-        return cls(**json.loads(sys.argv[1]))
+        given = json.loads(sys.argv[1])
+        return cls(**given | {"target": given["target"] and Target(*given["target"])})

@@ -57,19 +57,21 @@ def failure(what: str, log: Path) -> BenchmarkError:
     return BenchmarkError("\n".join([f"{what}. Its output ends:", *tail]))
 
 
-def run(command: Sequence[str], folder: Path, env: Mapping[str, str]) -> dict[str, float]:
+def run(
+    command: Sequence[str], folder: Path, env: Mapping[str, str], secs: float = DEADLINE_SECONDS
+) -> dict[str, float]:
     """Returns the peak resident megabytes of the largest worker, and of the largest ps.
 
     A cluster lists its tasks in `folder`/tasks.json. Otherwise the process is the one worker.
     """
     log = folder.with_suffix(".log")
-    deadline = time.monotonic() + DEADLINE_SECONDS
+    deadline = time.monotonic() + secs
     peaks: dict[int, float] = {}
     jobs: dict[int, str] = {}
     with started(isolated(command), log, env) as process:
         while process.poll() is None:
             if time.monotonic() > deadline:
-                raise failure(f"The run took over {DEADLINE_SECONDS} s", log)
+                raise failure(f"The run took over {secs} s", log)
             jobs.update(listed_tasks(folder))
             for pid in jobs or [process.pid]:
                 peaks[pid] = max(peaks.get(pid, 0), _peak_megabytes(pid))

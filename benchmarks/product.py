@@ -6,13 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import data, processes
-from benchmarks.order import (
-    EXAMPLES_BETWEEN_EVALUATIONS,
-    MOST_EXAMPLES_TO_ACCURACY,
-    TARGET_ACCURACY,
-    WARM_UP_SECONDS,
-    Order,
-)
+from benchmarks.order import WARM_UP_SECONDS, Order, Target
 from benchmarks.peers.tasks import WORKERS
 
 
@@ -38,6 +32,7 @@ def click_config(kind: str, order: Order) -> list[str]:
         f"click_source.decode_report = {order.folder + '-decode.json'!r}",
         "Trainer.optimizer = @Adagrad()",
         f"Adagrad.learning_rate = {data.ADAGRAD_RATE}",
+        f"Adagrad.initial_accumulator = {data.ADAGRAD_FIRST_SUM}",
     ]
 
 
@@ -64,7 +59,7 @@ class Product:
     @property
     def batch_size(self) -> int:
         replicas = WORKERS if self.mode in ("sync", "allreduce") else 1
-        return data.IMAGE_BATCH * replicas if self.job in ("mlp", "cnn") else data.CLICK_BATCH
+        return replicas * (data.IMAGE_BATCH if self.job in ("mlp", "cnn") else data.CLICK_BATCH)
 
     def measure(self, order: Order, home: Path) -> dict[str, float]:
         train_dir = Path(order.folder)
@@ -74,19 +69,23 @@ class Product:
         figures["examples_per_second"] = result["examples_per_second"]
         if (decoding := Path(order.folder + "-decode.json")).exists():
             figures |= json.loads(decoding.read_text())
-        if order.to_accuracy:
-            figures |= self._to_accuracy(order, Path(order.folder + "-accuracy"))
+        if order.target:
+            figures |= self._to_accuracy(order, order.target, Path(order.folder + "-accuracy"))
         return figures
 
-    def _to_accuracy(self, order: Order, train_dir: Path) -> dict[str, float]:
+    def _to_accuracy(self, order: Order, target: Target, train_dir: Path) -> dict[str, float]:
         """A run of its own, because evaluating so often would disturb the timed one."""
         bindings = [
-            f"Trainer.eval_steps = {EXAMPLES_BETWEEN_EVALUATIONS // self.batch_size}",
-            "Trainer.hooks = [@StopAtAccuracy()]",
+            f"Trainer.eval_steps = {target.every // self.batch_size}",
+            "Trainer.hooks = [@StopAtScore()]",
+            f"StopAtScore.metric = {target.metric!r}",
+            f"StopAtScore.score = {target.score}",
+            *["Trainer.eval_data = @test/click_source()", "test/click_source.kind = 'test'"]
+            * (self.job == "memory"),
         ]
-        self._train(order, train_dir, MOST_EXAMPLES_TO_ACCURACY, bindings)
+        self._train(order, train_dir, target.most, bindings)
         records = [json.loads(p.read_text()) for p in train_dir.glob("state/evaluations/*.json")]
-        steps = [r["step"] for r in records if r["metrics"]["accuracy"] >= TARGET_ACCURACY]
+        steps = [r["step"] for r in records if r["metrics"][target.metric] >= target.score]
         return {"examples_to_accuracy": min(steps) * self.batch_size} if steps else {}
 
     def _train(

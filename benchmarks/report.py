@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from benchmarks import scaling
-from benchmarks.order import TARGET_ACCURACY
 from benchmarks.results import Results, Spread
 from benchmarks.workloads import WORKLOADS
 
@@ -15,12 +14,11 @@ Rows = Iterator[Sequence[str]]
 
 
 def markdown(results: Results) -> str:
-    accuracy = f"Seconds to {TARGET_ACCURACY:.0%}"
     tables = [
         _table("Speed", "Workload|Over|Ratio", _ratios(results)),
         _table(
             "Every contender",
-            f"Workload|Contender|Thousand examples a second|{accuracy}|Thousand examples to it",
+            "Workload|Contender|Thousand examples a second|Seconds to the score|Thousand examples",
             _contenders(results),
         ),
         _table("Decoding files, once", "Source|Seconds before the first step", _decoding(results)),

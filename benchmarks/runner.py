@@ -36,8 +36,9 @@ def run(
             # Reversed in turn, so that a machine that drifts favours nobody.
             for contender in workload.contenders[:: -1 if number % 2 else 1]:
                 label = f"{workload.name}, round {number + 1}, {contender.name}"
-                to_accuracy = order.to_accuracy and contender.name in workload.to_accuracy
-                this = dataclasses.replace(order, seed=number, to_accuracy=to_accuracy)
+                target = workload.target if contender.name in workload.to_accuracy else None
+                secs = order.seconds * workload.windows
+                this = dataclasses.replace(order, seed=number, target=target, seconds=secs)
                 try:
                     figures = measure(contender, this, home)
                 except BenchmarkError as error:

@@ -18,7 +18,8 @@ from benchmarks.results import Figures, Results
 from benchmarks.runner import show
 from tests.support import netns
 
-MODES = ("async", "sync", "allreduce")
+# Each one's steps in flight.
+MODES = {"async": 1, "async+": 2, "sync": 1, "allreduce": 1}
 LINKS = {"loopback": None, "1 Gbit/s": 1e9}
 SIZES = (1, 2, 4, 8)
 WAIT_SECONDS = 0.1
@@ -43,9 +44,11 @@ def case_name(link: str, workers: int) -> str:
 
 def waiting_steps(order: Order, mode: str, link: str, workers: int, folder: Path) -> Figures:
     """Figures for a step of one worker, over a window that opens once all have joined."""
+    in_flight, mode = MODES[mode], mode.rstrip("+")
     lines = [
         *product.image_config("mlp", order.fashion_dir),
         *ONE_THREAD,
+        f"Trainer.steps_in_flight = {in_flight}",
         "Trainer.model = @WaitingModel()",
         f"WaitingModel.seconds = {WAIT_SECONDS}",
         f"WaitingModel.folder = {str(folder)!r}",

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from benchmarks.order import ACCURACY, AUC, Target
 from benchmarks.peer import Peer
 from benchmarks.product import Product
 
@@ -19,7 +20,10 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`memory` names our contender and the TensorFlow peer whose memory it is compared with."""
+    """`memory` names our contender and the TensorFlow peer whose memory it is compared with.
+
+    Those `to_accuracy` also train to the `target`. The timed window is so many `windows` long.
+    """
 
     name: str
     title: str
@@ -27,6 +31,8 @@ class Workload:
     comparisons: tuple[Comparison, ...]
     memory: tuple[str, str]
     to_accuracy: tuple[str, ...] = ()
+    target: Target = ACCURACY
+    windows: int = 1
 
 
 def _against(name: str) -> Comparison:
@@ -42,7 +48,51 @@ _PS, _MIRRORED, _SYNC = (
 )
 _SHARING = {"intra": 1, "inter": 0, "xla": False}
 
+_REC, _NARROW = "TorchRec", "trainer, bfloat16"
+_MODES = {f"trainer, {mode}": mode for mode in ("async", "sync", "allreduce")}
+# At the default, it holds two deltas.
+_CLICK_WINDOWS = 7
+
 WORKLOADS = (
+    Workload(
+        "clicks",
+        "Clicks, one process",
+        (
+            Product(OURS, "memory", 120_000),
+            Product(_NARROW, "memory", 160_000, None, ("Trainer.compute_dtype = 'bfloat16'",)),
+            Peer(
+                _REC,
+                "torch_rec",
+                {"threads": 2, "compile": False},
+                ({"threads": 1}, {"compile": True}, {"OMP_WAIT_POLICY": "ACTIVE"}),
+                "torch",
+            ),
+        ),
+        (_against(_REC), Comparison("bfloat16 over float32", (OURS,), _NARROW)),
+        (OURS, _REC),
+        (OURS, _NARROW, _REC),
+        AUC,
+        _CLICK_WINDOWS,
+    ),
+    Workload(
+        "clicks2",
+        "Clicks, 2 workers",
+        (
+            *(Product(name, "memory", 80_000, mode) for name, mode in _MODES.items()),
+            Peer(
+                _REC,
+                "torch_rec",
+                {"threads": 1, "compile": False, "sharding": "table_wise"},
+                ({"sharding": "row_wise"}, {"threads": 2}),
+                "torch",
+            ),
+        ),
+        tuple(Comparison(f"{mode} over {_REC}", (_REC,), name) for name, mode in _MODES.items()),
+        ("trainer, async", _REC),
+        (*_MODES, _REC),
+        AUC,
+        _CLICK_WINDOWS,
+    ),
     Workload(
         "mlp",
         "MLP, one process",

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import report, scaling
-from benchmarks.order import Order
+from benchmarks.order import ACCURACY, Order
 from benchmarks.peers.meter import Meter
 from benchmarks.results import Results, Spread
 
@@ -41,7 +41,7 @@ def test_time_to_accuracy_needs_every_round_to_reach_it(tmp_path):
 
 
 def test_a_peers_window_leaves_out_evaluation_and_warm_up(tmp_path):
-    order = Order(fashion_dir="", folder=str(tmp_path), seconds=2, to_accuracy=True)
+    order = Order(fashion_dir="", folder=str(tmp_path), seconds=2, target=ACCURACY)
     scores = iter([0.5, 0.9])
     timeline = {0: 3200, 10: 6400, 20: 12800, 30: 13000, 31: 14000, 32: 19000, 33: 24000}
     meter = Meter(order, lambda: next(scores), iter(timeline).__next__)

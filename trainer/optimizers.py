@@ -76,10 +76,12 @@ class Optimizer:
         rows: Tensor | None,
         step: Tensor,
         first_step: int | None,
+        known: Sequence[Tensor] = (),
     ) -> tf.Operation:
         """Updates `state`, the weights and then their slots: whole, or only the unique `rows`.
 
         `first_step` is None unless the slots began on weights that had been trained already.
+        The state's values in those rows may be `known`.
         """
         with on_host():
             rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - (first_step or 0)
@@ -91,7 +93,7 @@ class Optimizer:
                 return self._kernel([variable.handle for variable in state], gradient, rate, age)
         # Gathering, computing and writing back beats the sparse kernels, which go row by row.
         with tf.control_dependencies([gradient, rate, age]):
-            weights, *slots = (
+            weights, *slots = known or (
                 v.read_value() if rows is None else v.sparse_read(rows) for v in state
             )
         names = [slot.name for slot in self.slots_for(is_embedding=rows is not None)]

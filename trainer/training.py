@@ -64,6 +64,8 @@ class Trainer:
         towers: int | None = None,
         accumulation_steps: int = 1,
         transfer_dtype: str | None = None,
+        compute_dtype: str | None = None,
+        steps_in_flight: int = 1,
         hooks: Sequence[Hook | tf.compat.v1.train.SessionRunHook] | None = None,
         checkpoint_steps: int | None = None,
         checkpoint_secs: float | Literal["auto"] | None = "auto",
@@ -98,6 +100,14 @@ class Trainer:
             warm_start = WarmStart(warm_start)
         if transfer_dtype is not None:
             checks.choice("Trainer.transfer_dtype", transfer_dtype, ("bfloat16", "float16"))
+        if compute_dtype is not None:
+            checks.choice("Trainer.compute_dtype", compute_dtype, ("float32", "bfloat16"))
+        steps_in_flight = checks.whole("Trainer.steps_in_flight", steps_in_flight)
+        if steps_in_flight > 1 and topology.is_distributed and self._mode.is_exact:
+            raise ConfigError(
+                f"Trainer.steps_in_flight is {steps_in_flight}, and in {self._mode.name!r} each "
+                "step needs the one before. Leave it at 1, or use 'async'."
+            )
         max_steps = checks.optional_whole("Trainer.max_steps", max_steps, 0)
         epochs = checks.optional_whole("Trainer.epochs", epochs)
         patience = checks.optional_whole("Trainer.patience", patience)
@@ -154,6 +164,8 @@ class Trainer:
             warm_start=checks.of_class("Trainer.warm_start", warm_start, WarmStart, "WarmStart"),
             freeze=checks.patterns("Trainer.freeze", () if freeze is None else freeze),
             transfer_dtype=tf.as_dtype(transfer_dtype) if transfer_dtype else None,
+            compute_dtype=tf.bfloat16 if compute_dtype == "bfloat16" else None,
+            steps_in_flight=steps_in_flight,
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
             keep_exports=checks.optional_whole("Trainer.keep_exports", keep_exports),
@@ -163,8 +175,9 @@ class Trainer:
             peer_timeout_secs=checks.number("Trainer.peer_timeout_secs", peer_timeout_secs, 1),
         )
         self._check_evaluation_has_data()
-        # The master saves what the ps tasks hold, even while one of its own ops takes long.
-        side_by_side = 2 if topology.is_master and topology.ps else 1
+        # A long op must hold up neither a checkpoint nor, if it is the checkpoint's, a step.
+        saves = topology.ps and (topology.is_master or self.task.type == "ps")
+        side_by_side = 2 if saves or steps_in_flight > 1 else 1
         devices = self._settings.devices
         self.config = devices.config_for(self.task.type, topology.local_tasks(), side_by_side)
         if self.task in topology.workers:

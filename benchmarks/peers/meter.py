@@ -5,13 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.order import (
-    EXAMPLES_BETWEEN_EVALUATIONS,
-    MOST_EXAMPLES_TO_ACCURACY,
-    TARGET_ACCURACY,
-    WARM_UP_SECONDS,
-    Order,
-)
+from benchmarks.order import WARM_UP_SECONDS, Order
 
 
 class Meter:
@@ -24,7 +18,7 @@ class Meter:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._order = order
-        self._accuracy = accuracy if order.to_accuracy else None
+        self._accuracy = accuracy if order.target else None
         self._clock = clock
         self._evaluations = 0
         self._warm_at: float | None = None
@@ -48,11 +42,13 @@ class Meter:
         return False
 
     def _evaluate_if_due(self, accuracy: Callable[[], float], examples: int) -> None:
-        if examples // EXAMPLES_BETWEEN_EVALUATIONS == self._evaluations:
+        target = self._order.target
+        assert target
+        if examples // target.every == self._evaluations:
             return
-        self._evaluations = examples // EXAMPLES_BETWEEN_EVALUATIONS
-        if accuracy() >= TARGET_ACCURACY:
+        self._evaluations = examples // target.every
+        if accuracy() >= target.score:
             self._figures["examples_to_accuracy"] = examples
             self._accuracy = None
-        elif examples >= MOST_EXAMPLES_TO_ACCURACY:
+        elif examples >= target.most:
             self._accuracy = None

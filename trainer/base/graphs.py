@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -40,6 +41,11 @@ def scratch_variable(
             collections=[],
             use_resource=True,
         )
+
+
+def new_mutex() -> tf.Tensor:
+    """One that no other graph shares."""
+    return tf.raw_ops.MutexV2(shared_name=uuid.uuid4().hex)
 
 
 def locked(mutex: tf.Tensor, action: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:

@@ -2,8 +2,12 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
+import re
+import threading
+from pathlib import Path
 
 from trainer.base.cpus import available_cpus
 
@@ -12,6 +16,7 @@ _M_ARENA_MAX = -8
 # Otherwise oneDNN brings an allocator that keeps what is freed, and pays for untouched space.
 _SYSTEM_ALLOCATOR = "TF_ONEDNN_USE_SYSTEM_ALLOCATOR"
 _MODEST_BYTES = 256 << 20
+_HUGE_BYTES, _MADV_COLLAPSE = 64 << 20, 25
 
 
 def limit_arenas() -> None:
@@ -37,3 +42,21 @@ def release() -> None:
     gc.collect()
     if _GLIBC:
         _GLIBC.malloc_trim(0)
+
+
+def use_huge_pages() -> None:
+    """For the large tables that this process holds, whose rows are otherwise slow to reach.
+
+    TensorFlow does not say where a tensor is, so this takes every private region of that size.
+    """
+    if _GLIBC:
+        threading.Thread(target=_advise_huge, args=[_GLIBC], name="pages", daemon=True).start()
+
+
+def _advise_huge(glibc: ctypes.CDLL) -> None:
+    regions = re.findall(
+        r"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", Path("/proc/self/maps").read_text(), re.M
+    )
+    for start, stop in ((int(start, 16), int(stop, 16)) for start, stop in regions):
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE) if stop - start > _HUGE_BYTES else ():
+            glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)

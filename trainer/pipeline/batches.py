@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import Session, on_host
+from trainer.base.graphs import Session, new_mutex, on_host
 from trainer.pipeline.batch_queue import BatchQueue, Element
 from trainer.pipeline.plan import share
 from trainer.pipeline.staging import Staging
@@ -125,14 +125,22 @@ class BatchInput:
         feed[self._edges] = np.cumsum([0] + [max(stamp.own_rows, 1) for stamp in stamps])
         session.run(self._enqueue, feed)
 
-    def take(self) -> tuple[Stamp, list[Batch]]:
-        """Dequeues a batch, as a part for each tower."""
-        whole = Batch.of(self.queue.dequeue(), self._schema)
+    def take(self, *, overlaps: bool = False) -> tuple[Stamp, list[Batch]]:
+        """Dequeues a batch, as a part for each tower. It `overlaps` if several calls run it."""
+        lock = [tf.raw_ops.MutexLock(mutex=new_mutex())] if overlaps else []
+        with tf.control_dependencies(lock):
+            whole = Batch.of(self.queue.dequeue(), self._schema)
         parts = [whole.part(tower, self._towers) for tower in range(self._towers)]
         # What the queue holds has been staged, so taking it never waits.
         with tf.control_dependencies([whole.stamp.ticket]):
             staged = [self._staging.take(tower) for tower in range(self._towers)]
-        return whole.stamp, [
+        stamp = whole.stamp
+        if lock:
+            with tf.control_dependencies([stamp.ticket, *(v for s in staged for v in s.values())]):
+                unlocked = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock[0])
+            with tf.control_dependencies([unlocked]):
+                stamp = dataclasses.replace(stamp, ticket=tf.identity(stamp.ticket))
+        return stamp, [
             Batch(part.columns | columns, part.stamp, self._schema)
             for part, columns in zip(parts, staged, strict=True)
         ]

@@ -24,6 +24,7 @@ def serve(presence: TaskPresence) -> None:
             presence.pause()
             if (beat := presence.peers.beat(*master)) and opened != (opened := beat.opened):
                 memory.release()
+                memory.use_huge_pages()
     except ConfigError:
         # Nothing is wrong with the weights, so the master will want to save them.
         while presence.master_needs_me():

@@ -28,6 +28,7 @@ class Layout:
         self.inventory = Inventory(settings.model, schema, settings.seed, settings.freeze)
         self.assignment = Assignment(self.inventory.specs, settings.optimizers)
         self._wire_dtype = settings.transfer_dtype if topology.is_distributed else None
+        self._has_ps = bool(topology.ps)
         tables = [spec for spec in self.inventory.specs if spec.is_embedding]
         is_wanted = settings.cadence.asks_for_deltas or any(spec.keying for spec in tables)
         is_wanted |= sum(spec.bytes for spec in tables) > SMALL_EMBEDDING_BYTES
@@ -57,6 +58,6 @@ class Layout:
         return sum(checkpoint.tensors[name].bytes for name in names) > SMALL_EMBEDDING_BYTES
 
     def store(self, devices: Sequence[str], slots_began: Mapping[str, int]) -> Store:
-        home = Home(f"store_{self.name}", devices, self._wire_dtype)
+        home = Home(f"store_{self.name}", devices, self._wire_dtype, self._has_ps)
         optimizations = self.assignment.optimizations(slots_began)
         return Store(self.inventory.specs, home, optimizations, tracks=self.kinship is not None)

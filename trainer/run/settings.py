@@ -52,6 +52,8 @@ class Settings:
     warm_start: WarmStart | None
     freeze: Sequence[re.Pattern[str]]
     transfer_dtype: tf.DType | None
+    compute_dtype: tf.DType | None
+    steps_in_flight: int
     synthetic_input: bool
     export: bool
     keep_exports: int | None

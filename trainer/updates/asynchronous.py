@@ -55,14 +55,14 @@ class Asynchronous(Served):
         if self._refused:
             self._refused = not self.ledger.is_open(session)
             time.sleep(_GATE_POLL_SECS * self._refused)
-        if not steps or self._refused:
+        if not self._can_take(steps):
             self.step = self.ledger.step(session)
             return Advance(self.step)
         taken, advance = self._take(session, steps, watch)
         for result in taken:
             self._refused = result.pushed.admitted < 0
             self._tickets.settle(int(result.ticket), retry=self._refused)
-            self.step = int(min(result.pushed.reached))
+            self.step = max(self.step, int(min(result.pushed.reached)))
         return dataclasses.replace(advance, step=self.step)
 
     @contextlib.contextmanager
@@ -83,6 +83,9 @@ class Asynchronous(Served):
             self.ledger.resume(session)
         self.step = max(self.step, position.step)
         return position
+
+    def _can_take(self, steps: int) -> bool:
+        return bool(steps) and not self._refused
 
     def _ticket_supply(self, session: Session, order: Order) -> Callable[[int], Sequence[int]]:
         workers = self.job.topology.workers

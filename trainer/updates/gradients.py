@@ -101,7 +101,7 @@ def _clip(optimizer: Optimizer, parts: Sequence[Changes], on: Placement) -> None
 def _differentiate(
     job: Job, pull: Pull, batch: Batch, leads: bool, summarize: bool
 ) -> Contribution:
-    stamp, model = batch.stamp, job.settings.model
+    stamp, model, dtype = batch.stamp, job.settings.model, job.settings.compute_dtype
     context = Context(
         training=True,
         step=stamp.step,
@@ -109,7 +109,7 @@ def _differentiate(
         run_seed=job.settings.seed,
         position=stamp.position,
     )
-    built, bindings = build_on(pull, model, batch, context, summarize=summarize)
+    built, bindings = build_on(pull, model, batch, context, summarize=summarize, dtype=dtype)
     with on_host():
         fraction = tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32)
     share = Share(fraction, leads)

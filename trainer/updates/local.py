@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from trainer.base import memory
 from trainer.base.graphs import Session
 from trainer.coordination.generation import Generation
 from trainer.pipeline.feeder import Replica
@@ -13,34 +14,43 @@ from trainer.updates.gradients import Contribution, clip
 
 
 class _Totals(NamedTuple):
-    """Sums over the steps of one call."""
+    """Sums over the steps of one call. Only `pushed` waits for the last of them to be applied."""
 
     steps: tf.Tensor
     loss: tf.Tensor
     waited_secs: tf.Tensor
+    pushed: tf.Tensor
 
 
 class Local(Updates):
-    """Steps run in a loop. Nothing can be fetched from one, so a watched step is built apart."""
+    """Steps run in a loop. Nothing can be fetched from one, so a watched step is built apart.
+
+    What needs only its batch, such as finding its distinct ids, overlaps the step before.
+    """
 
     def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
         super().__init__(job, generation, [job.towers[0]], replica)
         self._wanted = tf.compat.v1.placeholder(tf.int32, [], f"{STEP_GATE}_count")
-        steps, zero = self._agree(self._wanted), _Totals(0, 0.0, tf.constant(0, tf.float64))
+        steps, zero = self._agree(self._wanted), _Totals(0, 0.0, tf.constant(0, tf.float64), 0)
         # A lookup table cannot be initialised inside a loop, and hooks watch every step.
         loops = not (job.inventory.has_lookup_tables or job.settings.session_hooks)
         self._single = self._loop = None
         if not loops or (job.inventory.has_summaries and job.topology.is_master):
             with self._gated(steps):
-                first = zero._replace(steps=tf.constant(0))
+                first = zero._replace(steps=tf.constant(0), pushed=tf.constant(0))
             self._single = self._step(first, watched=True)
         if loops:
             (self._loop,) = tf.while_loop(
                 lambda totals: (totals.steps < steps) & tf.math.is_finite(totals.loss),
                 lambda totals: [self._step(totals, watched=False)],
                 [zero],
-                parallel_iterations=1,
+                parallel_iterations=2,
             )
+
+    def restore(self, session: Session) -> None:
+        super().restore(session)
+        if self.job.layout.kinship is not None:
+            memory.use_huge_pages()
 
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if not steps:
@@ -66,15 +76,14 @@ class Local(Updates):
         with tf.control_dependencies([totals.steps]):
             stamp, parts = self.feeder.input.take()
         # Outside a loop, a hook may read the weights between steps.
-        with (
-            tf.device(self.job.towers[0]),
-            tf.control_dependencies([] if watched else [totals.steps]),
-        ):
-            pull = self.store.pull()
+        with tf.device(self.job.towers[0]):
+            pull = self.store.pull([] if watched else [totals.pushed])
         update, secs = self._combine(self._compute(pull, stamp, parts, watched=watched))
         with tf.control_dependencies(self._push(update, stamp.step)):
-            loss = tf.ensure_shape(totals.loss + update.loss, [])
-            return _Totals(totals.steps + 1, loss, totals.waited_secs + secs)
+            pushed = totals.pushed + 1
+        loss = tf.ensure_shape(totals.loss + update.loss, [])
+        with tf.control_dependencies([loss]):
+            return _Totals(totals.steps + 1, loss, totals.waited_secs + secs, pushed)
 
     def _push(self, update: Contribution, step: tf.Tensor) -> list[tf.Operation]:
         with tf.device(self.job.towers[0]):

@@ -17,6 +17,7 @@ from trainer.updates.allreduce import AllReduce
 from trainer.updates.asynchronous import Asynchronous
 from trainer.updates.base import Updates
 from trainer.updates.local import Local
+from trainer.updates.overlapping import Overlapping
 from trainer.updates.synchronous import SyncFollower, SyncLeader
 from trainer.updates.takeover import Salvage
 from trainer.variables.specs import Kind, VariableSpec
@@ -111,7 +112,8 @@ class _Async(Mode):
     is_exact = Asynchronous.is_exact
 
     def build(self, job: Job, generation: Generation) -> Updates:
-        return Asynchronous(job, generation, Replica())
+        kind = Overlapping if job.settings.steps_in_flight > 1 else Asynchronous
+        return kind(job, generation, Replica())
 
     def needs(self) -> list[TaskSpec]:
         return self._topology.ps

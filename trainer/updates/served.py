@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, Session, clock_after
+from trainer.base.graphs import Node, Session, clock_after, new_mutex
 from trainer.checkpoints.deltas import Chain
 from trainer.cluster.topology import cpu_of
 from trainer.coordination.generation import Generation
@@ -56,7 +56,8 @@ class Served(Updates):
         self._several = [*self._single]
         is_small = len(graph.get_operations()) - before <= _SMALL_STEP_OPS
         # Each copy of the step would have lookup tables of its own, and hooks watch every step.
-        if is_small and not (job.inventory.has_lookup_tables or job.settings.session_hooks):
+        comes_alone = job.inventory.has_lookup_tables or job.settings.session_hooks
+        if is_small and not comes_alone and job.settings.steps_in_flight == 1:
             while len(self._several) < _STEPS_A_CALL:
                 self._several.append(self._step(self._several[-1]))
 
@@ -88,13 +89,20 @@ class Served(Updates):
         raise NotImplementedError
 
     def _step(self, previous: StepResult | None) -> StepResult:
+        overlaps = self.job.settings.steps_in_flight > 1
         with self._gated(*([previous.compute_secs] if previous else [])):
-            stamp, parts = self.feeder.input.take()
+            stamp, parts = self.feeder.input.take(overlaps=overlaps)
         after = self._ready(previous.pushed.reached if previous else [])
         with tf.device(self.job.towers[0]):
             pull = self.store.pull(after, timed=True)
+        # Steps that overlap take turns to compute, or they would also wait at the same time.
+        turn = pull.lock(new_mutex()) if overlaps else None
         own = self._compute(pull, stamp, parts, watched=not previous)
-        compute_secs = clock_after(own.tensors()) - tf.reduce_max(pull.arrivals)
+        ended = clock_after(own.tensors())
+        with tf.control_dependencies([ended]):
+            unlocked = [] if turn is None else [tf.raw_ops.ConsumeMutexLock(mutex_lock=turn)]
+        with tf.control_dependencies(unlocked):
+            compute_secs = ended - tf.reduce_max(pull.arrivals)
         return StepResult(stamp.ticket, self._push(own, stamp, after), compute_secs)
 
     def _commit(self, loss: tf.Tensor, ticket: tf.Tensor, parts: Sequence[Changes]) -> Pushed:
@@ -118,6 +126,11 @@ class Served(Updates):
         fetches = self._several if steps >= len(self._several) and not watch else self._single
         started = time.perf_counter()
         taken, fetched = self._call(session, fetches, watch)
+        return taken, self._advance_by(taken, started, fetched)
+
+    def _advance_by(
+        self, taken: Sequence[StepResult], started: float, fetched: Sequence[object]
+    ) -> Advance:
         waited = time.perf_counter() - started - sum(step.compute_secs for step in taken)
         loss = sum(float(step.pushed.loss) for step in taken) / len(taken)
-        return taken, Advance(self.step, len(taken), loss, max(waited, 0.0), fetched)
+        return Advance(self.step, len(taken), loss, max(waited, 0.0), fetched)

@@ -51,6 +51,8 @@ class EmbeddingGroup(Group):
         self._offsets = dict(zip(members, offsets, strict=True))
         self._key_dtype = tf.int32 if self._shard_rows * shards < 2**31 else tf.int64
         self._router = Router(shards, lambda k: (k // self._shard_rows, k % self._shard_rows))
+        # An update of the rows that were looked up need not wait to read them and their slots.
+        self._known: dict[object, list[tf.Tensor]] = {}
         self.row_shape = members[0].shape[1:]
         super().__init__(members, home, optimization, (self._shard_rows, *self.row_shape))
 
@@ -82,7 +84,11 @@ class EmbeddingGroup(Group):
         parts = []
         for shard, rows in enumerate(self._router.keys(keys)):
             with self.home.on(shard, pull.after):
-                parts.append(self.narrowed(self._live[shard][0].sparse_read(rows)))
+                state = self._live[shard][: 1 if self.home.is_shared else None]
+                values = [variable.sparse_read(rows) for variable in state]
+                parts.append(self.narrowed(values[0]))
+            if not self.home.is_shared:
+                self._known[rows.ref()] = values
         return self.widened(pull.arrived(self._router.collect(parts, keys)))
 
     def split(self, change: RowChange) -> list[RowChange]:  # type: ignore[override]
@@ -90,7 +96,8 @@ class EmbeddingGroup(Group):
         return list(map(RowChange, self._router.deal(values, keys), self._router.keys(keys)))
 
     def apply(self, shard: int, change: RowChange, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
-        return self._optimize(shard, change.values, change.keys, step)
+        known = self._known.get(change.keys.ref(), ())
+        return self._optimize(shard, change.values, change.keys, step, known)
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         """One slice after another, so that memory holds the shard and a single slice."""

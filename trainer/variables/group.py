@@ -31,6 +31,8 @@ class Home:
     devices: Sequence[str]
     # The type in which trained float32 values cross the network.
     wire_dtype: tf.DType | None = None
+    # Whether another step's update may come between a step's reading and its own.
+    is_shared: bool = False
 
     @contextlib.contextmanager
     def on(self, shard: int, after: Sequence[Node] = ()) -> Iterator[None]:
@@ -54,6 +56,17 @@ class Pull:
         self.arrivals: list[tf.Tensor] = []
         self._timed = timed
         self.values = {group: group.read(self) for group in groups}
+
+    def lock(self, mutex: tf.Tensor) -> tf.Tensor:
+        """Takes a mutex once the `values` are here, and lets nothing use them before."""
+        values = {group: value for group, value in self.values.items() if value is not None}
+        with on_host(), tf.control_dependencies(list(values.values())):
+            lock = tf.raw_ops.MutexLock(mutex=mutex)
+        self.arrivals.append(clock_after([lock]))
+        for group, value in values.items():
+            with group.beside_model(), tf.control_dependencies(self.arrivals[-1:]):
+                self.values[group] = tf.identity(value)
+        return lock
 
     def arrived(self, value: tf.Tensor) -> tf.Tensor:
         if not self._timed:
@@ -286,12 +299,17 @@ class Group(abc.ABC):
         raise NotImplementedError
 
     def _optimize(
-        self, shard: int, gradient: tf.Tensor, rows: tf.Tensor | None, step: tf.Tensor
+        self,
+        shard: int,
+        gradient: tf.Tensor,
+        rows: tf.Tensor | None,
+        step: tf.Tensor,
+        known: Sequence[tf.Tensor] = (),
     ) -> tf.Operation:
         assert self.optimization
         optimizer, first_step = self.optimization
         with self.home.on(shard):
-            return optimizer.apply(self._live[shard], gradient, rows, step, first_step)
+            return optimizer.apply(self._live[shard], gradient, rows, step, first_step, known)
 
     def _shape(self, part: Slot) -> tuple[int | None, ...]:
         return self._shard_shape[:1] if part.per_row else self._shard_shape

@@ -16,6 +16,7 @@ from trainer.variables.embeddings import EmbeddingGroup
 from trainer.variables.group import Binding, Census, Group, Home, Pull
 from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.keyed.group import KeyedGroup
+from trainer.variables.precision import narrow_products
 from trainer.variables.repeatable import make_repeatable
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
@@ -97,9 +98,15 @@ class Store:
 
 
 def build_on(
-    pull: Pull, model: ModelLike, batch: Batch, context: Context, *, summarize: bool
+    pull: Pull,
+    model: ModelLike,
+    batch: Batch,
+    context: Context,
+    *,
+    summarize: bool,
+    dtype: tf.DType | None = None,
 ) -> tuple[BuiltModel, Mapping[Group, Binding]]:
-    """Builds a model on the values that a step has pulled."""
+    """Builds a model on the values that a step has pulled. Its products are in any `dtype`."""
     bindings = {group: group.bind(pull) for group in pull.values}
     owners = {m.name: (m, binding) for group, binding in bindings.items() for m in group.members}
 
@@ -121,6 +128,8 @@ def build_on(
         )
     for binding in bindings.values():
         binding.finish()
+    if dtype:
+        narrow_products([op for op in built.ops if op in needed], dtype)
     return built, bindings
 
 

@@ -49,16 +49,18 @@ class TrackedEmbeddings(EmbeddingGroup):
                 self._trackers.append(_Tracker(f"{home.name}/tracker/{shard}", state))
 
     def apply(self, shard: int, change: RowChange, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
-        tracker = self._trackers[shard]
+        tracker, optimize = self._trackers[shard], super().apply
 
         def update() -> list[Node]:
-            rows = tf.cast(change.keys, tf.int32)
-            noted = [tracker.undo.keep(rows), scatter(tracker.stamps, rows, _stamp(step + 1))]
-            with tf.control_dependencies(noted):
-                return [self._optimize(shard, change.values, change.keys, step)]
+            with tf.control_dependencies([tracker.undo.keep(rows)]):
+                return [optimize(shard, change, step)]
 
-        with self.home.on(shard), tf.control_dependencies([*change.tensors(), step]):
-            return exclusively(tracker.mutex, update)
+        with self.home.on(shard):
+            rows = tf.cast(change.keys, tf.int32)
+            # The kernel is several times slower when given one value for all.
+            stamped = scatter(tracker.stamps, rows, tf.fill(tf.shape(rows), _stamp(step + 1)))
+            with tf.control_dependencies([change.values, stamped]):
+                return exclusively(tracker.mutex, update)
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         ready = list(after)

@@ -1,0 +1,47 @@
+"""Asynchronous training in which a worker sends and fetches while it computes another step."""
+
+import collections
+import time
+
+from trainer.base.graphs import Session
+from trainer.coordination.cancellable import CancellableThread
+from trainer.coordination.generation import Generation
+from trainer.pipeline.feeder import Replica
+from trainer.run.job import Job
+from trainer.updates.asynchronous import Asynchronous
+from trainer.updates.base import Advance, Watch
+from trainer.updates.served import StepResult
+
+
+class Overlapping(Asynchronous):
+    """Each step is a call of its own, and some are still under way when `advance` returns."""
+
+    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
+        super().__init__(job, generation, replica)
+        self._flying: collections.deque[CancellableThread[list[StepResult]]] = collections.deque()
+
+    def _can_take(self, steps: int) -> bool:
+        return bool(self._flying) or super()._can_take(steps)
+
+    def _take(
+        self, session: Session, steps: int, watch: Watch | None
+    ) -> tuple[list[StepResult], Advance]:
+        started, flying = time.perf_counter(), self._flying
+        # Batches count as ready until their steps have been reported.
+        startable = 0 if self._refused else self.feeder.ready
+        if watch and startable > len(flying):
+            earlier = [step for _ in range(len(flying)) for step in self._land()]
+            taken, fetched = self._call(session, self._single, watch)
+            return earlier + taken, self._advance_by(earlier + taken, started, fetched)
+        while len(flying) < min(startable, self.job.settings.steps_in_flight):
+            flying.append(
+                CancellableThread("step", lambda _: self._call(session, self._single, None)[0])
+            )
+        taken = self._land()
+        return taken, self._advance_by(taken, started, ())
+
+    def _land(self) -> list[StepResult]:
+        """Closing the session, as any fault does, ends the wait."""
+        step = self._flying.popleft()
+        step.done.wait()
+        return step.result()
