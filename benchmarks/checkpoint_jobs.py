@@ -17,10 +17,10 @@ _STRIDE = 7_368_787  # a prime, which scatters the common ids
 
 @gin.configurable
 class ZipfClicks(trainer.Source):
-    """First each of a table's ids in turn, and then ids whose chance falls with their rank."""
+    """Ids whose chance falls with their rank. To `fill` keyed tables, each comes in turn first."""
 
-    def __init__(self, ids: int) -> None:
-        self._ids = ids
+    def __init__(self, ids: int, fill: bool) -> None:
+        self._ids, self._filling = ids, ids * fill
 
     def __len__(self) -> int:
         return 10**10
@@ -29,7 +29,7 @@ class ZipfClicks(trainer.Source):
         features = {}
         for number, name in enumerate(data.COLUMNS):
             uniform = (scramble(indices.astype(np.uint64), number) >> np.uint64(40)) / 2**24
-            ranks = np.where(indices < self._ids, indices, np.exp(uniform * np.log(self._ids)))
+            ranks = np.where(indices < self._filling, indices, np.exp(uniform * np.log(self._ids)))
             features[name] = (ranks.astype(np.int64) * _STRIDE % self._ids).astype(np.int32)
         return features, features[data.COLUMNS[0]] % 2
 

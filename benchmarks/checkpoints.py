@@ -39,6 +39,7 @@ def train(
             f"{model}.rows = {ids}",
             "Trainer.train_data = @ZipfClicks()",
             f"ZipfClicks.ids = {ids}",
+            f"ZipfClicks.fill = {keyed}",
             "Trainer.hooks = [@Diary()]",
             f"Diary.train_dir = {str(run)!r}",
             "Trainer.optimizer = @Adagrad()",

@@ -21,7 +21,7 @@ SHAPES = [
     Shape("async", 2, 1),
     Shape("sync", 3, 2),
     Shape("allreduce", 3),
-    Shape("async", 3, 2, evaluator=True, weighted=True),
+    Shape("async", 3, 2, evaluator=True, weighted=True, in_flight=2),
     Shape(None),
     Shape("sync", 2, 1, evaluator=True, weighted=True),
     Shape("allreduce", 2, evaluator=True),

@@ -50,7 +50,7 @@ class ArrivalsTrial(Trial):
         gated = keyed_job.counts(self._shell.train_dir, "gated")
         assert gated and all(count <= found[key] for key, count in gated.items())
         repeats = int(sum(found.values()) - sum(expected.values()))
-        assert repeats <= len(self.faults) * self._shape.workers * BATCH * 3
+        assert repeats <= len(self.faults) * self._shape.most_repeated * 3
         return repeats
 
     def _allow(self, step):

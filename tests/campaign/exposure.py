@@ -10,7 +10,7 @@ _IDLE_SECS = 0.5
 
 
 class Watcher:
-    """Notes when each checkpoint appears, and for how long each was being written."""
+    """Notes when each checkpoint or delta appears, and for how long each was being written."""
 
     def __init__(self, train_dir):
         self._train_dir = train_dir
@@ -52,4 +52,4 @@ class Watcher:
                 if name.startswith(".saving-"):
                     self._drafts[name] = (self._drafts.get(name, [now])[0], now)
                 elif name.endswith(".index"):
-                    self._appeared.setdefault(int(name[len("model.ckpt-") : -len(".index")]), now)
+                    self._appeared.setdefault(int(name.removesuffix(".index").split("-")[1]), now)

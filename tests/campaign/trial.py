@@ -15,7 +15,7 @@ from tests.support import harness, jobs
 
 ROWS, BATCH, EPOCHS = 1024, 16, 8
 STEPS = ROWS // BATCH * EPOCHS
-PEER_TIMEOUT_SECS = 3
+PEER_TIMEOUT_SECS, DELTA_SECS = 3, 0.5
 HANG_SECS = 90
 STEP_SECS, LONG_SECS = 0.02, 2.5
 # What else a job meets: faults oftener than checkpoints, long steps and evaluations, storage that
@@ -31,6 +31,7 @@ class Shape:
     ps: int = 0
     evaluator: bool = False
     weighted: bool = False  # with two labels and two optimizers too
+    in_flight: int = 1
 
     @property
     def tasks(self):
@@ -44,7 +45,12 @@ class Shape:
 
     @property
     def _kind(self):
-        return "-weighted" * self.weighted
+        return "-weighted" * self.weighted + "-overlapping" * (self.in_flight > 1)
+
+    @property
+    def most_repeated(self):
+        """Rows, for each fault."""
+        return self.workers * self.in_flight * BATCH
 
     @property
     def source(self):
@@ -77,6 +83,8 @@ class Trial:
             Diary__path=self._diary,
             Diary__limit=self._limit,
             checkpoint_secs=self._checkpoint_secs,
+            delta_secs=None if hardship == "none" and loop == "supervisor" else DELTA_SECS,
+            steps_in_flight=shape.in_flight,
             export=True,
         )
         slowed = [f"--gin.train/Rows.secs={secs}"] * (hardship != "arrivals")
@@ -106,7 +114,8 @@ class Trial:
         """With no faults, no periodic checkpoints and no pauses."""
         with harness.Shell(folder) as shell:
             roles = [f"--workers={shape.workers}", f"--ps={shape.ps}"]
-            shell.run("launch", *roles, *cls.job_flags(shell, shape, "monitored", hardship))
+            flags = cls.job_flags(shell, shape, "monitored", hardship)
+            shell.start("launch", *roles, *flags, "--gin.Trainer.delta_secs=None").wait(secs=600)
             return jobs.weights(shell.train_dir)
 
     def run(self, count, kinds=None):
@@ -159,7 +168,7 @@ class Trial:
             counts /= jobs.row_weights(np.arange(ROWS))
         assert counts.min() >= EPOCHS, f"{(counts < EPOCHS).sum()} rows were lost"
         repeats = int((counts - EPOCHS).sum())
-        assert repeats <= len(self.faults) * self._shape.workers * BATCH
+        assert repeats <= len(self.faults) * self._shape.most_repeated
         return repeats
 
     def _await(self, moment, step):

@@ -23,7 +23,7 @@ from trainer.variables.undo import UndoLog
 v1 = tf.compat.v1
 # A piece is in memory while it is written. A huge shard has larger ones, since each is a file, and
 # TensorFlow compares every two slices of a tensor.
-_PIECE_BYTES, _MOST_PIECES = 32 << 20, 64
+_PIECE_BYTES, _MOST_PIECES = 16 << 20, 64
 # For each table: the places of its rows in a slice, and their ids.
 Held: TypeAlias = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
