@@ -165,7 +165,7 @@ class Trainer:
             freeze=checks.patterns("Trainer.freeze", () if freeze is None else freeze),
             transfer_dtype=tf.as_dtype(transfer_dtype) if transfer_dtype else None,
             compute_dtype=tf.bfloat16 if compute_dtype == "bfloat16" else None,
-            steps_in_flight=steps_in_flight,
+            steps_in_flight=steps_in_flight if topology.ps else 1,
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
             keep_exports=checks.optional_whole("Trainer.keep_exports", keep_exports),
@@ -177,7 +177,7 @@ class Trainer:
         self._check_evaluation_has_data()
         # A long op must hold up neither a checkpoint nor, if it is the checkpoint's, a step.
         saves = topology.ps and (topology.is_master or self.task.type == "ps")
-        side_by_side = 2 if saves or steps_in_flight > 1 else 1
+        side_by_side = 2 if saves or self._settings.steps_in_flight > 1 else 1
         devices = self._settings.devices
         self.config = devices.config_for(self.task.type, topology.local_tasks(), side_by_side)
         if self.task in topology.workers:

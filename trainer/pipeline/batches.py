@@ -94,13 +94,22 @@ class BatchInput:
     """A queue of batches, and the op that cuts one large read into many of them.
 
     With `towers` other than the host, each tower's part is sent to it as the batch is enqueued.
+    It `overlaps` if several calls may take from it at once.
     """
 
-    def __init__(self, source: BoundSource, capacity: int, towers: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        source: BoundSource,
+        capacity: int,
+        towers: Sequence[str] = (),
+        *,
+        overlaps: bool = False,
+    ) -> None:
+        self._overlaps = overlaps
         self._schema = source.schema
         self._packs = _packs(source.schema)
         specs = _specs(source.schema, source.is_weighted)
-        self.queue = BatchQueue(specs, capacity, single_consumer=True)
+        self.queue = BatchQueue(specs, capacity, single_consumer=not overlaps)
         (width,) = specs.pop(_STAMP).shape
         self._staging = Staging(towers, specs)
         self._towers = len(towers)
@@ -125,9 +134,9 @@ class BatchInput:
         feed[self._edges] = np.cumsum([0] + [max(stamp.own_rows, 1) for stamp in stamps])
         session.run(self._enqueue, feed)
 
-    def take(self, *, overlaps: bool = False) -> tuple[Stamp, list[Batch]]:
-        """Dequeues a batch, as a part for each tower. It `overlaps` if several calls run it."""
-        lock = [tf.raw_ops.MutexLock(mutex=new_mutex())] if overlaps else []
+    def take(self) -> tuple[Stamp, list[Batch]]:
+        """Dequeues a batch, as a part for each tower."""
+        lock = [tf.raw_ops.MutexLock(mutex=new_mutex())] if self._overlaps else []
         with tf.control_dependencies(lock):
             whole = Batch.of(self.queue.dequeue(), self._schema)
         parts = [whole.part(tower, self._towers) for tower in range(self._towers)]

@@ -64,6 +64,7 @@ class Feeder:
         replica: Replica,
         most_batches: int,
         synthetic: bool = False,
+        overlaps: bool = False,
     ) -> None:
         self._name = source.name
         self._replica = replica
@@ -74,7 +75,7 @@ class Feeder:
         self.capacity = max(4, min(most_batches, _QUEUE_BYTES // batch_bytes))
         # A run takes at most half, and a read adds at most half, so neither waits for the other.
         self.burst = self.capacity // 2
-        self.input = BatchInput(source, self.capacity, towers)
+        self.input = BatchInput(source, self.capacity, towers, overlaps=overlaps)
         self.ready = 0
         self._close = self.input.queue.close(cancel_pending_enqueues=True)
         self._changed = threading.Condition()

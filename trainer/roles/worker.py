@@ -160,7 +160,12 @@ class Worker:
                 ]
                 # The session stays to the end, since peers may still be receiving from it.
                 while True:
-                    train(updates, driver, observers, lambda: updates.plan.last_step)
+                    try:
+                        train(updates, driver, observers, lambda: updates.plan.last_step)
+                    except DataError as error:
+                        if self._is_saved(generation):
+                            raise Interrupted("The others have trained this part.") from error
+                        raise
                     if generation.is_last_plan:
                         hooks.end()
                     generation = self._next_plan(generation, work)

@@ -1,6 +1,7 @@
 """Checked access to any source, a user's own included."""
 
 import math
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -60,6 +61,7 @@ class BoundSource:
         self.name = type(source).__name__
         self.schema = schema
         self._source = source
+        self._lock = threading.Lock()
         if isinstance(source, Source):
             source._bind(schema)
         self.rows = _count(source)
@@ -76,7 +78,9 @@ class BoundSource:
 
     def read(self, indices: np.ndarray) -> Examples:
         """Arrays of exactly the schema's types and shapes, with sequences padded."""
-        return self._conformed(_read(self._source, indices), indices)
+        # A part may be scored while it is read for training.
+        with self._lock:
+            return self._conformed(_read(self._source, indices), indices)
 
     @property
     def row_bytes(self) -> int:

@@ -74,6 +74,7 @@ class Updates:
             replica=replica,
             most_batches=self.queue_batches,
             synthetic=settings.synthetic_input,
+            overlaps=settings.steps_in_flight > 1,
         )
         self.snapshot = (
             Snapshot(self.store, job.layout.notes, self._permit) if topology.is_master else None

@@ -27,13 +27,14 @@ class Overlapping(Asynchronous):
         self, session: Session, steps: int, watch: Watch | None
     ) -> tuple[list[StepResult], Advance]:
         started, flying = time.perf_counter(), self._flying
-        # Batches count as ready until their steps have been reported.
-        startable = 0 if self._refused else self.feeder.ready
-        if watch and startable > len(flying):
+        if watch and steps and not self._refused:
             earlier = [step for _ in range(len(flying)) for step in self._land()]
             taken, fetched = self._call(session, self._single, watch)
             return earlier + taken, self._advance_by(earlier + taken, started, fetched)
-        while len(flying) < min(startable, self.job.settings.steps_in_flight):
+        room = 0 if self._refused else self.job.settings.steps_in_flight - len(flying)
+        for _ in range(min(room, self.feeder.ready)):
+            # Observers may look at any batch that counts as ready.
+            self.feeder.consumed(1)
             flying.append(
                 CancellableThread("step", lambda _: self._call(session, self._single, None)[0])
             )
@@ -44,4 +45,6 @@ class Overlapping(Asynchronous):
         """Closing the session, as any fault does, ends the wait."""
         step = self._flying.popleft()
         step.done.wait()
+        # The loop counts it as it does any step's.
+        self.feeder.consumed(-1)
         return step.result()

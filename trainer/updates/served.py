@@ -91,7 +91,7 @@ class Served(Updates):
     def _step(self, previous: StepResult | None) -> StepResult:
         overlaps = self.job.settings.steps_in_flight > 1
         with self._gated(*([previous.compute_secs] if previous else [])):
-            stamp, parts = self.feeder.input.take(overlaps=overlaps)
+            stamp, parts = self.feeder.input.take()
         after = self._ready(previous.pushed.reached if previous else [])
         with tf.device(self.job.towers[0]):
             pull = self.store.pull(after, timed=True)

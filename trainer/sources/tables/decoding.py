@@ -72,13 +72,19 @@ class Decoder:
         """For Parquet. It decodes a piece for each set of types, and only the others' labels."""
         tried = []
         for piece in self._scanner.parquet_pieces(files):
-            if (kind := (piece.places, piece.opened.types)) in tried:
+            if (kind := (piece.places, piece.opened.types)) in tried and self._is_typed(piece):
                 rows = self._labelled(piece)
                 notes["unlabelled"] += self._split.count(piece.position, piece.rows) - rows
                 yield Counted(rows, piece.file.path, piece.file.span.start, piece.position)
             else:
                 tried.append(kind)
                 yield from self.decode([piece.file], notes)
+
+    def _is_typed(self, piece: ParquetPiece) -> bool:
+        """Whether no cell can be refused. Once some of a part is trained, it cannot be mended."""
+        types = [*piece.opened.types, *(pa.null() for _ in piece.opened.constants)]
+        kinds = (types[piece.places[c.name]] for c in self._table.inputs if not c.is_key)
+        return all(pa.types.is_primitive(kind) or pa.types.is_decimal(kind) for kind in kinds)
 
     def _labelled(self, piece: ParquetPiece) -> int:
         places, position, rows = piece.places, piece.position, 0
