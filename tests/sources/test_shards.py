@@ -116,6 +116,25 @@ def test_keyed_parquet_is_not_decoded_before_it_is_read(tmp_path, monkeypatch):
     assert 0 < sum(read) <= 160 + 20
 
 
+@pytest.mark.parametrize("late", ["x", "y"])
+def test_a_column_that_the_sample_finds_empty_is_read_whole(tmp_path, late):
+    columns = {"x": NUMBERS / 7, "never": pa.nulls(ROWS, "float"), "y": NUMBERS % 2}
+    columns[late] = pa.array(columns[late], mask=NUMBERS % 100 < 50)
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=100)
+    schema = describe(trainer.TableSource(tmp_path, keys=True))
+    assert [column.name for column in schema.table.inputs] == ["x"]
+
+
+def test_equal_files_are_held_out_of_after_a_move(tmp_path):
+    (tmp_path / "a").mkdir()
+    for name in "12":
+        tables.save(tmp_path / "a", text(), f"{name}.csv")
+    tables.job(tmp_path / "run", tmp_path / "a", epochs=1).run()
+    (tmp_path / "a").rename(tmp_path / "b")
+    result = tables.job(tmp_path / "run", tmp_path / "b", epochs=2).run()
+    assert (result.examples, result.metrics["examples"]) == (2 * 2400, 600)
+
+
 def test_records_are_cut_around_damage(tmp_path):
     rows = (
         {"row": n, "ids": list(range(n % 4)), "w": 2.0, "label": "ny"[n % 2]} for n in range(ROWS)

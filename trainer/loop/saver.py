@@ -39,7 +39,7 @@ class Backlog:
 class Saver(Observer):
     """Keeps unsaved training within a bound, and the writing of one checkpoint.
 
-    Training never waits for a delta: one that falls due during another write comes after it.
+    A delta that falls due during another write comes after it, and training goes on.
     """
 
     def __init__(

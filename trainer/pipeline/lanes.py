@@ -4,6 +4,10 @@ The rows are cut into lanes of equal length, and positions are dealt to the lane
 goes through its shards one by one, shuffling each. Workers that share a batch take whole lanes, so
 the batch is the same however many they are. Those that train whole batches each have a group of
 lanes, and the groups take turns of one batch.
+
+Sorted data must stay mixed, in a batch and in each worker's part of it. So a lane of several shards
+is one stretch of the files, and a worker's lanes lie far apart. Shorter lanes would then share most
+of their shards with other workers', so they lie side by side, and it is the shards that are spread.
 """
 
 import functools
@@ -38,12 +42,18 @@ class Lanes(NamedTuple):
         """For so many `readers` of whole batches, of which `neighbours` share this host's cache."""
         groups = max(min(readers, len(index.shards) // _LEAST_SHARDS_A_GROUP, MOST_GROUPS), 1)
         count = _LEAST_LANES if index.is_sampled else max(_LANES // groups, _LEAST_LANES)
+        if not (index.is_sampled or cls(count, groups, 1).are_long_in(index)):
+            # Most lanes then have one shard, and all of them are mixed all the time.
+            count *= 4
         # Each lane has a shard that it reads, and one that is being decoded.
         need = 2 * np.diff(index.edges).max() * index.row_bytes * min(neighbours, groups)
         limit = room.limit() or np.inf
         while count > 1 and min(count * need, index.edges[-1] * index.row_bytes * 1.1) > limit:
             count //= 2
         return cls(count, groups, batch_size if groups > 1 else 1)
+
+    def are_long_in(self, index: Index) -> bool:
+        return bool(index.edges[-1] >= 2 * np.diff(index.edges).max() * self.width * self.groups)
 
     @property
     def is_cramped(self) -> bool:
@@ -68,10 +78,15 @@ class LaneOrder(Order):
         sizes = rounds * lanes.turn + np.clip(
             rest - np.arange(lanes.groups) * lanes.turn, 0, lanes.turn
         )
-        lengths = (sizes[:, None] - np.arange(lanes.width) + lanes.width - 1) // lanes.width
-        self._starts = np.cumsum([0, *lengths.ravel()])
-        self._route = functools.lru_cache(4 * _LANES)(self._compute_route)
-        self._shuffle = functools.lru_cache(2 * _LANES)(self._compute_shuffle)
+        # So that even a small batch has rows for every worker.
+        self._dealt = _apart(lanes.width)
+        lengths = (sizes[:, None] - np.argsort(self._dealt) + lanes.width - 1) // lanes.width
+        self._lengths = lengths = lengths.ravel()
+        places = np.arange(len(lengths)) if index.is_spread else _apart(len(lengths))
+        self._starts = np.cumsum([0, *lengths[np.argsort(places)]])[places]
+        self._begins_small = index.is_sampled
+        self._route = functools.lru_cache(4 * lanes.width)(self._compute_route)
+        self._shuffle = functools.lru_cache(3 * lanes.width)(self._compute_shuffle)
 
     def rows_of(self, positions: np.ndarray) -> np.ndarray:
         rows = np.empty_like(positions)
@@ -94,7 +109,7 @@ class LaneOrder(Order):
         if workers == 1:
             return 0, positions
         laps, lanes = np.divmod(self._in_group(positions % self._rows)[1], count)
-        ranks = (lanes * workers + laps % workers) // count
+        ranks = (self._dealt[lanes] * workers + laps % workers) // count
         return int((ranks < rank).sum()), positions[ranks == rank]
 
     def shards_after(self, positions: np.ndarray, stop: int) -> list[int]:
@@ -118,8 +133,8 @@ class LaneOrder(Order):
         epochs, places = np.divmod(positions, self._rows)
         groups, places = self._in_group(places)
         places, lanes = np.divmod(places, self._lanes.width)
-        total = len(self._starts) - 1
-        keys = epochs * total + groups * self._lanes.width + lanes
+        total = len(self._starts)
+        keys = epochs * total + groups * self._lanes.width + self._dealt[lanes]
         order = np.argsort(keys, kind="stable")
         turns = np.flatnonzero(np.diff(keys[order])) + 1
         for start, stop in itertools.pairwise([0, *turns.tolist(), len(order)]):
@@ -127,12 +142,12 @@ class LaneOrder(Order):
             yield *divmod(int(keys[chosen[0]]), total), chosen, places[chosen]
 
     def _compute_route(self, epoch: int, lane: int) -> _Route:
-        first, stop = self._starts[lane : lane + 2]
+        first, stop = self._starts[lane], self._starts[lane] + self._lengths[lane]
         edges = self._edges
         shards = np.arange(np.searchsorted(edges, first, "right") - 1, np.searchsorted(edges, stop))
         key = stable_seed(self._seed, f"epoch {epoch} lane {lane}")
         shards = shards[np.argsort(scramble(shards.astype(np.uint64), key))]
-        if not epoch:
+        if self._begins_small and not epoch:
             # Training begins once each lane has one shard decoded.
             shards = np.roll(shards, -int(np.diff(edges)[shards].argmin()))
         rows = np.maximum(edges[shards], first)
@@ -143,3 +158,8 @@ class LaneOrder(Order):
         size = int(np.diff(self._route(epoch, lane).places)[visit])
         seed = stable_seed(self._seed, f"epoch {epoch} lane {lane} visit {visit}")
         return RowOrder(size, seed, self._blocks if self._blocks.block_rows > 1 else None)
+
+
+def _apart(count: int) -> np.ndarray:
+    """range(count), with neighbours far apart: in the order of their bits reversed."""
+    return np.argsort(np.argsort([f"{number:016b}"[::-1] for number in range(count)]))

@@ -67,7 +67,7 @@ def _save(
             left.ledger.claim(session)
             presence.ownership.check()
             position = left.position(session)
-            if position and position.step > presence.run_dir.saved_step():
+            if position and position.step > max(catalog.steps(), default=0):
                 session.run(left.snapshot.take)
                 # One more is kept, which an evaluator may be reading.
                 keep = settings.keep_checkpoints + 1

@@ -52,6 +52,7 @@ class RunData:
         if source.shards:
             index = source.shards.index
             lanes = Lanes.choose(index, settings.readers, self._neighbours, settings.batch_size)
+            index = dataclasses.replace(index, is_spread=not lanes.are_long_in(index))
             part = dataclasses.replace(part, index=index.to_json(), lanes=list(lanes))
             if lanes.is_cramped:
                 _log.warning(
@@ -96,10 +97,10 @@ class RunData:
     def _ordered(self, part: Part, source: BoundSource) -> PartRows:
         seed = self._record.seed
         seed = stable_seed(seed, f"part {part.number}") if part.number else seed
-        if not (source.shards and part.lanes):
+        if not (source.shards and part.index and part.lanes):
             return PartRows(source, RowOrder(source.rows, seed, source.locality))
         lanes = Lanes(*part.lanes)
-        source.shards.expect(lanes.width, lanes.groups)
+        source.shards.arrange(Index(**part.index), lanes.width, lanes.groups)
         return PartRows(source, LaneOrder(source.shards.index, lanes, seed))
 
     def _files(self, source: SourceLike, part: Part) -> list[File] | None:

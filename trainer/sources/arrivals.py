@@ -3,7 +3,6 @@
 import collections
 import hashlib
 import itertools
-import logging
 import os
 import re
 import time
@@ -14,9 +13,8 @@ from trainer.base import mounts, storage
 from trainer.sources import files as data_files
 from trainer.sources.files import File, absolute, has_suffix, natural
 from trainer.sources.from_files import FileSource
-from trainer.sources.identity import SAMPLED, KnownFile, changed, identify
+from trainer.sources.identity import KnownFile, changed, identify
 
-_log = logging.getLogger(__name__)
 # What writers and copiers call a file until it is complete. The last is the AWS CLI's way.
 _TEMPORARY = re.compile(
     r"(^|/)_te?mp[^/]*/|~$|\.(te?mp|partial|(file)?part|(cr)?download|inprogress|swp|lock|crc)$"
@@ -133,12 +131,6 @@ class Arrivals:
         self._handled.update(file.stamp for file in files)
         for file in files:
             if (earlier := self._known.get(file.digest)) and earlier.stamp not in self._present:
-                if file.digest.startswith(SAMPLED) and file.path == earlier.path:
-                    _log.warning(
-                        "%s has been written again. Its footer and samples of it are unchanged, so "
-                        "it is taken for the same file. New rows need a file with a new name.",
-                        file.path,
-                    )
                 self.moved[file.digest] = file
                 self._note([file])
 

@@ -6,7 +6,6 @@ import hashlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO
 
 from trainer.base import storage
 from trainer.errors import DataError
@@ -14,8 +13,6 @@ from trainer.sources.cache import entries
 from trainer.sources.files import File, absolute
 
 _READERS = 4
-SAMPLED = "sampled-"
-_MOST_HASHED_BYTES, _SAMPLES, _SAMPLE_BYTES = 8 << 20, 16, 8 << 10
 REMEDY = (
     "Restore it, or use another --train_dir or --start_new_model. Trainer.warm_start can carry "
     "the weights into a new run."
@@ -26,7 +23,7 @@ REMEDY = (
 class KnownFile:
     """`digest` is the SHA-256 of what the file at `path` held while it had this `stamp`.
 
-    It may be of SAMPLED parts. Any folders that give its rows a column follow it, after slashes.
+    Any folders that give its rows a column follow that, each after a slash.
     """
 
     path: str
@@ -69,7 +66,7 @@ def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
         if lost.path in paths or len(moved) == 1:
             raise changed(lost.path if lost.path in paths else moved[0])
         raise Gone(f"{lost.path} has left the training data, which still needs it. {REMEDY}")
-    return [places[file.digest] for file in known]
+    return [stamps.get(file.stamp) or places[file.digest] for file in known]
 
 
 def changed(path: str) -> Gone:
@@ -84,23 +81,7 @@ def _digest(file: File) -> str:
     note = entries.note(file.stamp)
     if not (digest := storage.read_json(note, patient=False)):
         with file.open() as stream:
-            digest = _sampled(stream, file.size)
-            digest = digest or hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
         with contextlib.suppress(OSError):
             storage.write_json(note, digest, durable=False)
     return str(digest)
-
-
-def _sampled(stream: BinaryIO, size: int) -> str | None:
-    """For a large Parquet file, whose footer has the size and range of each piece of a column."""
-    stream.seek(max(size - 8, 0))
-    end = stream.read(8)
-    stream.seek(0)
-    if size <= _MOST_HASHED_BYTES or not end.endswith(b"PAR1"):
-        return None
-    digest, footer = hashlib.sha256(b"%d" % size), min(int.from_bytes(end[:4], "little") + 8, size)
-    samples = [(size * index // _SAMPLES, _SAMPLE_BYTES) for index in range(_SAMPLES)]
-    for start, count in (*samples, (size - footer, footer)):
-        stream.seek(start)
-        digest.update(stream.read(count))
-    return SAMPLED + digest.hexdigest()

@@ -26,8 +26,9 @@ class Piece(NamedTuple):
 class Index:
     """It is stored with a run, and fixes how the rows are numbered: shard after shard.
 
-    A shard is pieces from all over the data, which are decoded and cached together. `longest` and
-    `notes` are as a RowCache's. One that `is_sampled` was made without decoding every row.
+    A shard is neighbouring pieces, which are decoded and cached together. Shards are in the files'
+    order, or if it `is_spread` in one of which any stretch is from all over. `longest` and `notes`
+    are as a RowCache's. One that `is_sampled` was made without decoding every row.
     """
 
     listed: str  # each piece's numbers
@@ -36,6 +37,7 @@ class Index:
     longest: Mapping[str, int]
     notes: Mapping[str, object]
     is_sampled: bool
+    is_spread: bool = False
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
@@ -47,14 +49,14 @@ class Index:
         """The numbers of each one's pieces."""
         shards: list[list[int]] = []
         left = 0
-        for number in spread(len(self.pieces)).tolist():
-            if rows := self.pieces[number].rows:
+        for number, (*_, rows) in enumerate(self.pieces):
+            if rows:
                 if rows > left:
                     shards.append([])
                     left = self.shard_rows
                 shards[-1].append(number)
                 left -= rows
-        return shards
+        return [shards[n] for n in spread(len(shards))] if self.is_spread else shards
 
     @functools.cached_property
     def edges(self) -> np.ndarray:

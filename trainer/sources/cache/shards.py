@@ -52,9 +52,9 @@ class ShardedRows:
     def __len__(self) -> int:
         return int(self.index.edges[-1])
 
-    def expect(self, lanes: int, groups: int) -> None:
-        """Reads will come from `lanes` places at a time, in one of so many groups of the rows."""
-        self._lanes, self._groups = lanes, groups
+    def arrange(self, index: Index, lanes: int, groups: int) -> None:
+        """Before any read. They will come from `lanes` places at a time, in one of the groups."""
+        self.index, self._lanes, self._groups = index, lanes, groups
 
     def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         edges, indices = self.index.edges, np.asarray(indices, np.int64)
@@ -105,7 +105,7 @@ class ShardedRows:
                     return
 
     def _opened(self, shard: int) -> RowCache:
-        index, numbers = self.index, sorted(self.index.shards[shard])
+        index, numbers = self.index, self.index.shards[shard]
         pieces, rows = [index.pieces[n] for n in numbers], int(np.diff(index.edges[shard:])[0])
         files = [
             dataclasses.replace(file, span=Span(piece.start, index.stop(number), piece.position))

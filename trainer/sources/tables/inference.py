@@ -19,7 +19,7 @@ from trainer.sources.tables.formats import is_parquet, open_tables
 from trainer.sources.tables.layout import plain_name
 from trainer.sources.tables.reading import CellBlock
 from trainer.sources.tables.report import report
-from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split
+from trainer.sources.tables.scanning import ParquetPiece, Scanned, Scanner, Split
 from trainer.sources.tables.survey import Numbers, Words
 
 _log = logging.getLogger(__name__)
@@ -129,6 +129,10 @@ def weighted_by(key: str | int, table: Table) -> Table:
 class _Scan:
     def __init__(self, outline: Table, choices: Choices, types: Mapping[str, str]) -> None:
         self._outline, self._choices, self._types = outline, choices, types
+        self._forget()
+
+    def _forget(self) -> None:
+        outline, choices = self._outline, self._choices
         self._labels = {
             c.name: labels.LabelSurvey(c, outline, choices.task) for c in outline.labels
         }
@@ -140,15 +144,37 @@ class _Scan:
     def run(self, files: Sequence[File], split: Split) -> None:
         outline = self._outline
         scanner = Scanner(outline, [*outline.inputs, *outline.labels])
-        # Keys need no vocabulary, and Parquet has types. An id needs its greatest value.
-        may_sample = self._choices.keys and "id" not in self._types.values()
-        pieces = (
-            list(scanner.parquet_pieces(files))
-            if may_sample and all(map(is_parquet, files))
-            else []
-        )
-        total, sample = sum(piece.rows for piece in pieces), _sample(pieces)
-        for block, places, position in scanner.blocks(sample or files):
+        pieces = list(scanner.parquet_pieces(files)) if self._may_sample(files) else []
+        if sample := _sample(pieces):
+            self._survey(scanner.blocks(sample), split)
+            empty = [c.name for c in outline.inputs if not self._has_seen(c.name)]
+            tables = {id(piece.opened): piece for piece in pieces}.values()
+            if self._rows and not any(
+                t.opened.has_values(t.places[n]) for t in tables for n in empty
+            ):
+                self._rows = self._rows * sum(piece.rows for piece in pieces) // self._scanned
+                self.notes.append(f"columns judged by a sample of {self._scanned:,} rows")
+                self._find_classes(pieces)
+                return
+            self._forget()
+        self._survey(scanner.blocks(files), split)
+        if not self._rows:
+            raise DataError(
+                f"No training row of {files[0].path} has a value in the label column, "
+                f"{_listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
+            )
+
+    def _may_sample(self, files: Sequence[File]) -> bool:
+        """Keys need no vocabulary, and Parquet has types. An id needs its greatest value."""
+        is_keyed = self._choices.keys and "id" not in self._types.values()
+        return is_keyed and all(map(is_parquet, files))
+
+    def _has_seen(self, name: str) -> bool:
+        return name in self._unusable or bool(name in self._surveys and self._surveys[name].count)
+
+    def _survey(self, blocks: Iterable[Scanned], split: Split) -> None:
+        outline = self._outline
+        for block, places, position in blocks:
             used = split.used(position, len(block))
             self._scanned += len(block)
             labelled = np.ones(len(block), bool)
@@ -162,15 +188,6 @@ class _Scan:
             for name in (column.name for column in outline.inputs):
                 if survey := self._surveys.get(name) or self._begin(block, places[name], name):
                     self._add(survey, block, places[name], used)
-        if sample:
-            self._rows = self._rows * total // self._scanned
-            self.notes.append(f"columns judged by a sample of {self._scanned:,} rows")
-            self._find_classes(pieces)
-        if not self._rows:
-            raise DataError(
-                f"No training row of {files[0].path} has a value in the label column, "
-                f"{_listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
-            )
 
     def _find_classes(self, pieces: Sequence[ParquetPiece]) -> None:
         """A rare one may be in no sample."""
@@ -256,8 +273,8 @@ class _Scan:
 
 
 def _sample(pieces: Sequence[ParquetPiece]) -> list[File]:
-    """The first rows of pieces from all over. Nothing, for a table that is small enough to read."""
-    if sum(piece.rows for piece in pieces) <= _SAMPLE_ROWS:
+    """The first rows of pieces from all over. Nothing, if they are small or too few to tell by."""
+    if len(pieces) < _SAMPLE_PLACES or sum(piece.rows for piece in pieces) <= _SAMPLE_ROWS:
         return []
     chosen = sorted(spread(len(pieces))[:_SAMPLE_PLACES])
     files, rows = [], _SAMPLE_ROWS // len(chosen)

@@ -49,6 +49,17 @@ class ParquetTable(TableFile):
             size += sum(group.column(n).total_compressed_size for n in range(group.num_columns))
         return [Span(*pair) for pair in itertools.pairwise(sorted({*starts, self.rows}))]
 
+    def has_values(self, place: int) -> bool:
+        """As far as the footer says."""
+        leaves = [c.path.split(".")[0] for c in self._metadata.schema]
+        if place >= len(self.names) or self._schema.names[place] not in leaves:
+            return True
+        column = leaves.index(self._schema.names[place])
+        found = ((group.column(column).statistics, group.num_rows) for group in self._groups)
+        return not pa.types.is_null(self._schema.types[place]) and not all(
+            s and s.has_null_count and s.null_count >= rows for s, rows in found
+        )
+
     def values_of(self, span: Span, places: Collection[int]) -> tuple[Iterable[CellBlock], bool]:
         """Blocks that have only these columns, and whether they have the span's very rows.
 
