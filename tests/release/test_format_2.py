@@ -18,7 +18,7 @@ def test_keyed_tables_in_the_middle_of_a_part_train_on_as_they_did(shell):
     found = jobs.weights(shell.train_dir)
     with np.load(shell.folder / "continued.npz") as expected:
         assert len(expected["vectors/candidates"]) and len(expected["vectors"])
-        for name in expected:
+        for name in set(expected) - jobs.UNCOMPARED:
             np.testing.assert_allclose(found[name], expected[name], 0, 1e-4, err_msg=name)
             assert found[name].dtype.kind == "f" or (found[name] == expected[name]).all()
     ids = np.concatenate([keyed_job.drifting(160, first=first) for first in (0, 160, 320)])

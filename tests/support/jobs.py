@@ -12,6 +12,8 @@ import tensorflow as tf
 import trainer
 
 v1 = tf.compat.v1
+# These say only whether a run could write deltas.
+UNCOMPARED = {"trainer/kinship", "trainer/tensors"}
 CONFIG = Path(__file__).with_name("witness.gin")
 
 
@@ -214,10 +216,9 @@ def train(folder, **settings):
 
 
 def weights(train_dir, step=None):
-    """Whether the run could write deltas is no part of them."""
     path = f"{train_dir}/model.ckpt-{step}" if step else tf.train.latest_checkpoint(str(train_dir))
     reader = tf.train.load_checkpoint(path)
-    names = reader.get_variable_to_shape_map().keys() - {"trainer/kinship", "trainer/tensors"}
+    names = reader.get_variable_to_shape_map().keys() - UNCOMPARED
     return {name: reader.get_tensor(name) for name in names}
 
 

@@ -141,8 +141,8 @@ class Writer:
     ) -> Iterator[Entry]:
         (name, rows, ids), total = own, vectors.shape[0]
         saver.save(writing, Slice(vectors, range(start, start + len(rows))), rows)
-        # A frozen table's keys do not age.
-        steps = ids[:, 1] if self._group.optimizer else np.broadcast_to(writing.step, len(ids))
+        # Keys begin to age only once they can be forgotten.
+        steps = ids[:, 1] if self._idle else np.broadcast_to(writing.step, len(ids))
         yield from _cut(keyed.column(name, keyed.KEYS, total), start, ids[:, 0])
         yield from _cut(keyed.column(name, keyed.LAST_STEPS, total), start, steps)
 
