@@ -18,6 +18,7 @@ from trainer.sources.files import File, Span
 _LEAST_FILE_BYTES = 32 << 20
 _PIECES, _LEAST_PIECE_BYTES = 2048, 512 << 10
 _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 512, 1 << 20, 64 << 20
+_USUAL_COLUMNS = 64
 # Fewer can be neither shared out nor taken in turn.
 LEAST_PIECES = 8
 
@@ -45,12 +46,14 @@ def make_index(
     """None for data that is small, or will not be cut. Each host remembers its answer."""
     limit, total = room.limit() or math.inf, sum(file.size for unit in units for file in unit)
     numbers = {unit[0].path: number for number, unit in enumerate(units)}
+    # Each column costs the same to decode however short a piece is.
+    width = max(len(columns) / _USUAL_COLUMNS, 1)
     # One file may stand for two that were equal, and have been moved.
-    if total <= min(_LEAST_FILE_BYTES, limit / 16) or len(numbers) < len(units):
+    if total <= min(_LEAST_FILE_BYTES * width, limit / 16) or len(numbers) < len(units):
         return None
     note = entries.note(entries.named([name, repr(columns), room.limit(), bool(count)]))
     if not (saved := storage.read_json(note, patient=False)):
-        size = max(total / _PIECES, min(_LEAST_PIECE_BYTES, limit / 128))
+        size = max(total / _PIECES, min(_LEAST_PIECE_BYTES * width, limit / 128))
         span = Span(piece_bytes=int(size))
         files = [dataclasses.replace(file, span=span) for unit in units for file in unit]
         saved = _survey(files, numbers, columns, count or decode, limit).to_json()
