@@ -1,7 +1,6 @@
 """A run that resumes from deltas ends as one that was never broken."""
 
 import math
-import threading
 
 import numpy as np
 import pytest
@@ -25,18 +24,14 @@ JOBS = {
 }
 
 
-class Crash(trainer.Hook):
-    """Lets each write finish, and raises at `step`."""
-
+class Crash(jobs.AwaitWrite):
     every_steps = 5
 
     def __init__(self, step):
         self._step = step
 
     def after_step(self, report):
-        for thread in threading.enumerate():
-            if thread.name == "checkpoint":
-                thread.join(120)
+        super().after_step(report)
         if report.step >= self._step:
             raise RuntimeError("crash")
 
@@ -133,16 +128,15 @@ def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
     settings = {"max_steps": STEPS, "mode": "sync"}
     shell.run(*flags(**settings), f"--train_dir={shell.folder}/unbroken")
     for ps, step in ((2, 15), (3, 30)):
-        gate = {"hooks": "[@At()]", "At__step": step, "At__path": shell.gate()}
+        gate = {"hooks": "[@AwaitWrite(), @At()]", "At__step": step, "At__path": shell.gate()}
         tasks = shell.cluster(1, ps).values()
         own = flags(**settings, **gate, At__action="wait", delta_secs=1e-6)
         started = [shell.start(*task, *own) for task in tasks]
-        shell.wait_for_step(step)
-        harness.wait_until(lambda: not list(shell.train_dir.glob(".saving-*")))
+        last = shell.train_dir / f"model.delta-{step - 1}.index"
+        harness.wait_until(last.exists, explain=shell.logs)
         for command in started:
             command.kill()
-        assert list(shell.train_dir.glob("model.delta-*.index"))
-    assert "Resuming step" in shell.run(*flags(**settings)).stderr
+    assert "Resuming step 29 " in shell.run(*flags(**settings)).stderr
     expected = jobs.weights(shell.folder / "unbroken")
     jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-6)
 

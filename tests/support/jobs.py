@@ -186,6 +186,16 @@ class At(trainer.Hook):
 
 
 @gin.configurable
+class AwaitWrite(trainer.Hook):
+    """Lets each checkpoint or delta be written before the next falls due."""
+
+    def after_step(self, report):
+        for thread in threading.enumerate():
+            if thread.name == "checkpoint":
+                thread.join(120)
+
+
+@gin.configurable
 class Stuck(v1.train.SessionRunHook):
     """Keeps a worker from its first step, for which everything is ready."""
 
