@@ -64,7 +64,12 @@ WORKLOADS = (
                 _REC,
                 "torch_rec",
                 {"threads": 2, "compile": False},
-                ({"threads": 1}, {"compile": True}, {"OMP_WAIT_POLICY": "ACTIVE"}),
+                (
+                    {"threads": 1},
+                    {"compile": True},
+                    {"OMP_WAIT_POLICY": "ACTIVE"},
+                    {"THP_MEM_ALLOC_ENABLE": 1},
+                ),
                 "torch",
             ),
         ),

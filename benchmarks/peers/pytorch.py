@@ -1,7 +1,7 @@
 """PyTorch with fused Adam: in one process, or as DistributedDataParallel on gloo."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -80,15 +80,18 @@ def train(order: Order, rank: int = 0, replicas: int = 1) -> None:
             return
 
 
-def replica(order: Order, cluster: Cluster, job: str, index: int) -> None:
-    address = f"tcp://{cluster[job][0]}"
-    torch.distributed.init_process_group("gloo", address, rank=index, world_size=WORKERS)
-    train(order, index, WORKERS)
+def run_replicas(order: Order, train: Callable[[Order, int, int], None]) -> None:
+    def replica(order: Order, cluster: Cluster, job: str, index: int) -> None:
+        address = f"tcp://{cluster[job][0]}"
+        torch.distributed.init_process_group("gloo", address, rank=index, world_size=WORKERS)
+        train(order, index, WORKERS)
+
+    run_cluster(replica, order, worker=WORKERS)
 
 
 def main(order: Order) -> None:
     if order.settings.get("distributed"):
-        run_cluster(replica, order, worker=WORKERS)
+        run_replicas(order, train)
     else:
         train(order)
 

@@ -17,7 +17,8 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from benchmarks import data
 from benchmarks.order import Order
 from benchmarks.peers.meter import Meter
-from benchmarks.peers.tasks import WORKERS, Cluster, run_cluster
+from benchmarks.peers.pytorch import run_replicas
+from benchmarks.peers.tasks import WORKERS
 
 CPU = torch.device("cpu")
 LENGTHS = torch.ones(len(data.COLUMNS) * data.CLICK_BATCH, dtype=torch.int64)
@@ -132,15 +133,9 @@ def train(order: Order, rank: int = 0, replicas: int = 1) -> None:
             return
 
 
-def replica(order: Order, cluster: Cluster, job: str, index: int) -> None:
-    address = f"tcp://{cluster[job][0]}"
-    torch.distributed.init_process_group("gloo", address, rank=index, world_size=WORKERS)
-    train(order, index, WORKERS)
-
-
 def main(order: Order) -> None:
     if "sharding" in order.settings:
-        run_cluster(replica, order, worker=WORKERS)
+        run_replicas(order, train)
     else:
         train(order)
 
