@@ -25,6 +25,13 @@ def test_keyed_tables_in_the_middle_of_a_part_train_on_as_they_did(shell):
     assert keyed_job.counts(shell.train_dir, "seen") == keyed_job.expected_counts(ids)[0]
 
 
+def test_a_killed_run_on_shards_resumes_from_its_deltas_with_the_rows_that_are_left(shell):
+    unpack(shell, "format_2/shards")
+    assert "Resuming step 9 " in shell.run("--gin_file=job.gin").stderr
+    assert set(jobs.times_seen(shell.train_dir)) == {1}
+    assert keyed_job.counts(shell.train_dir, "keyed") == dict.fromkeys(range(256), 1)
+
+
 def test_text_keeps_its_keys(shell):
     unpack(shell, "format_2/retrieval")
     stored = shell.result()

@@ -66,6 +66,15 @@ class Learner(Counter):
         return tf.square(outputs["value"] - tf.cast(labels, tf.float32)) - outputs["total"]
 
 
+@gin.configurable
+class TwoTallies(jobs.Tally):
+    """Counts each row in a fixed table and in a keyed one."""
+
+    def forward(self, features, context):
+        keyed = context.embedding("keyed", features["row"], 1, stddev=0)[:, 0]
+        return {"seen": super().forward(features, context)["seen"] + keyed}
+
+
 def write_part(path, rows, first):
     """It appears whole."""
     ids = drifting(rows, first=first)
