@@ -8,7 +8,7 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.deltas import Chain
 from trainer.pipeline.plan import Position
 from trainer.run.layout import Layout
-from trainer.variables.group import Writing
+from trainer.variables.saving import Writing
 from trainer.variables.transfer import Snapshot
 
 

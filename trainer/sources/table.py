@@ -101,19 +101,19 @@ class TableSource(FileSource):
 
     def _describe(self) -> Schema:
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
-        from trainer.sources.tables import inference, scanning
+        from trainer.sources.tables import choices, inference, scanning
 
-        choices = inference.Choices(**self._choices)
-        return inference.describe(self._files(), choices, scanning.Split(self._split))
+        chosen = choices.Choices(**self._choices)
+        return inference.describe(self._files(), chosen, scanning.Split(self._split))
 
     def _can_cut(self, file: data_files.File) -> bool:
         return not data_files.is_packed(file)
 
     def _check_continues(self, schema: Schema) -> None:
-        from trainer.sources.tables import inference
+        from trainer.sources.tables import choices
 
         if self._names_label and schema.table:
-            inference.check_labels(self._choices["label"], schema.table)
+            choices.check_labels(self._choices["label"], schema.table)
         words = [c for c in schema.table.inputs if c.type in _WORDS] if schema.table else []
         if self._choices["keys"] and not all(column.is_key for column in words):
             raise ConfigError(
@@ -124,7 +124,7 @@ class TableSource(FileSource):
     def _bind(self, schema: Schema) -> None:
         import pyarrow
 
-        from trainer.sources.tables import decoding, formats, inference, scanning
+        from trainer.sources.tables import choices, decoding, formats, scanning
 
         if schema.table is None:
             raise ConfigError(
@@ -133,7 +133,7 @@ class TableSource(FileSource):
             )
         table = dataclasses.replace(schema.table, options=self._choices["options"])
         weight = self._choices["weight"]
-        table = table if weight is None else inference.weighted_by(weight, table)
+        table = table if weight is None else choices.weighted_by(weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
         self._keyed = [column.name for column in table.inputs if column.is_key]

@@ -11,16 +11,8 @@ from trainer.base.graphs import Node
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import ALIGNMENT, Entry
 from trainer.variables.changes import Change
-from trainer.variables.group import (
-    Binding,
-    Group,
-    Home,
-    Pull,
-    Saved,
-    Share,
-    in_checkpoint,
-    round_up,
-)
+from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
+from trainer.variables.saving import Saved, in_checkpoint
 from trainer.variables.specs import Optimization, VariableSpec
 
 

@@ -18,18 +18,10 @@ from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
 from trainer.checkpoints.deltas import Chain
 from trainer.variables.changes import Change, RowChange, combine
-from trainer.variables.group import (
-    Binding,
-    Group,
-    Home,
-    Pull,
-    Saved,
-    Share,
-    in_checkpoint,
-    round_up,
-)
+from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
 from trainer.variables.routing import JoinedIds, Router
 from trainer.variables.row_files import RowLoader, SliceReader, changes_in
+from trainer.variables.saving import Saved, in_checkpoint
 from trainer.variables.specs import Optimization, VariableSpec
 from trainer.variables.uses import uses_of
 

@@ -16,8 +16,9 @@ from trainer.base.graphs import Session
 from trainer.checkpoints import bundle, deltas
 from trainer.checkpoints.bundle import Entry, Slice, TensorInfo
 from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.variables.group import Group, Writing, in_checkpoint, not_finite
+from trainer.variables.group import Group
 from trainer.variables.rows import scatter
+from trainer.variables.saving import Writing, in_checkpoint, not_finite
 from trainer.variables.undo import UndoLog
 
 v1 = tf.compat.v1

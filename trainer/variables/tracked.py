@@ -11,9 +11,10 @@ from trainer.base.graphs import Node, exclusively, scratch_variable
 from trainer.checkpoints.bundle import Entry
 from trainer.variables.changes import RowChange
 from trainer.variables.embeddings import EmbeddingGroup
-from trainer.variables.group import SAMPLED, Copy, Home, Saved, Writing
+from trainer.variables.group import Home
 from trainer.variables.row_files import Changed, RowSaver, without_rows
 from trainer.variables.rows import chosen, scatter
+from trainer.variables.saving import SAMPLED, Copy, Saved, Writing
 from trainer.variables.specs import Optimization, VariableSpec
 from trainer.variables.undo import UndoLog
 

@@ -12,7 +12,7 @@ from trainer.checkpoints import bundle
 from trainer.checkpoints.checkpoint import SLOTS_BEGAN, Damaged, bookkeeping
 from trainer.checkpoints.deltas import Chain
 from trainer.pipeline.plan import Position
-from trainer.variables.group import Copy, Origin, Permit, Saved, Writing, not_finite
+from trainer.variables.saving import Copy, Origin, Permit, Saved, Writing, not_finite
 from trainer.variables.store import Store
 
 v1 = tf.compat.v1

@@ -5,18 +5,16 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from trainer.base.hashing import spread
-from trainer.errors import ConfigError, DataError, suggestion
-from trainer.features.columns import positioned
+from trainer.errors import ConfigError, DataError
 from trainer.schema import Column, Feature, Label, Schema, Table
 from trainer.sources.files import File
 from trainer.sources.tables import cells, guessing, labels, values
+from trainer.sources.tables.choices import Choices, find_column, listed
 from trainer.sources.tables.formats import is_parquet, open_tables
-from trainer.sources.tables.layout import plain_name
 from trainer.sources.tables.reading import CellBlock
 from trainer.sources.tables.report import report
 from trainer.sources.tables.scanning import ParquetPiece, Scanned, Scanner, Split
@@ -28,22 +26,6 @@ _ROWS_TO_TELL_A_KEY = 50
 _SAMPLE_ROWS, _SAMPLE_PLACES = 1 << 19, 16
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Choices:
-    """What the user has decided. `options` are for reading files."""
-
-    label: str | int | list[str | int]
-    weight: str | int | None
-    task: str | None
-    types: Mapping[str | int, str]
-    features: Sequence[str | int] | None
-    keys: bool
-    missing: Sequence[str]
-    max_vocabulary: int
-    hash_buckets: int | None
-    options: Mapping[str, Any]
-
-
 def describe(files: Sequence[File], choices: Choices, split: Split) -> Schema:
     keys = choices.label if isinstance(choices.label, list) else [choices.label]
     wanted = (*keys, choices.weight, *choices.types, *(choices.features or ()))
@@ -53,7 +35,7 @@ def describe(files: Sequence[File], choices: Choices, split: Split) -> Schema:
     folders = list({name: 0 for file in files for name, _ in file.folders if name not in own})
     names = [*folders, *own] if first.counts_folders else [*own, *folders]
     uncounted = 0 if first.counts_folders else len(folders)
-    find = functools.partial(_find, names=names, uncounted=uncounted)
+    find = functools.partial(find_column, names=names, uncounted=uncounted)
     targets = {find("TableSource.label", key): "label" for key in keys}
     if choices.weight is not None:
         weight = find("TableSource.weight", choices.weight)
@@ -93,39 +75,6 @@ def describe(files: Sequence[File], choices: Choices, split: Split) -> Schema:
     return schema
 
 
-def check_labels(label: str | int | list[str | int], table: Table) -> None:
-    names, labels = [column.name for column in table.columns], [c.name for c in table.labels]
-    keys = label if isinstance(label, list) else [label]
-    if {_find("TableSource.label", key, names, table.folders) for key in keys} != set(labels):
-        raise ConfigError(
-            f"TableSource.label is {label!r}, but the run began with {_listed(labels) or 'none'}. "
-            "Restore it, or use another --train_dir or --start_new_model."
-        )
-
-
-def weighted_by(key: str | int, table: Table) -> Table:
-    """The run's table as one source reads it, whose weights may be in a column of its own."""
-    names = [column.name for column in table.columns]
-    is_new = table.has_header and plain_name(str(key)) not in map(plain_name, names)
-    name = (
-        key
-        if isinstance(key, str) and is_new
-        else _find("TableSource.weight", key, names, table.folders)
-    )
-    if name in (column.name for column in (*table.inputs, *table.labels)):
-        raise ConfigError(
-            f"The run trains on the column {name!r}, so it cannot be TableSource.weight. Set that "
-            "for the training data of a new run."
-        )
-    columns = {
-        c.name: c for c in table.ignoring([table.weight.name] if table.weight else []).columns
-    }
-    columns[name] = Column(name=name, type="weight")
-    from_folders = names[len(positioned(table)) :]
-    ordered = sorted(columns.values(), key=lambda column: column.name in from_folders)
-    return dataclasses.replace(table, columns=tuple(ordered))
-
-
 class _Scan:
     def __init__(self, outline: Table, choices: Choices, types: Mapping[str, str]) -> None:
         self._outline, self._choices, self._types = outline, choices, types
@@ -161,7 +110,7 @@ class _Scan:
         if not self._rows:
             raise DataError(
                 f"No training row of {files[0].path} has a value in the label column, "
-                f"{_listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
+                f"{listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
             )
 
     def _may_sample(self, files: Sequence[File]) -> bool:
@@ -221,7 +170,7 @@ class _Scan:
         features = [item for column in table.inputs for item in column.features().items()]
         if not features:
             raise DataError(
-                f"The table has no column to train on besides {_listed(measured)}. Check "
+                f"The table has no column to train on besides {listed(measured)}. Check "
                 "TableSource.separator, and name the columns to use in TableSource.types."
             )
         if len(dict(features)) < len(features):
@@ -284,32 +233,7 @@ def _sample(pieces: Sequence[ParquetPiece]) -> list[File]:
     return files
 
 
-def _listed(names: Iterable[str]) -> str:
-    return " and ".join(map(repr, names))
-
-
 def _is_key(survey: Numbers | Words) -> bool:
     if not isinstance(survey, Words) or survey.column.type != "category":
         return False
     return survey.count >= _ROWS_TO_TELL_A_KEY and survey.distinct > 0.9 * survey.count
-
-
-def _find(setting: str, key: str | int, names: list[str], uncounted: int) -> str:
-    if str(key) in names and isinstance(key, str):
-        return key
-    if isinstance(key, int) or key.lstrip("-").isdecimal():
-        count = len(names) - uncounted
-        if -count <= int(key) < count:
-            return names[:count][int(key)]
-        if str(key) not in names:
-            raise ConfigError(
-                f"{setting} has the position {key}, but the table has {count} columns. Count "
-                "from 0, or from -1 for the last."
-            )
-    for name in names:
-        if plain_name(name) == plain_name(str(key)):
-            return name
-    raise ConfigError(
-        f"{setting} names {key!r}, but the table's columns are {', '.join(names[:50])}. Give one "
-        "of them, or a position from 0." + suggestion(str(key), names)
-    )

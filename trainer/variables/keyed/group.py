@@ -10,7 +10,7 @@ import tensorflow as tf
 from trainer.base.graphs import Node, on_host
 from trainer.features.encoding import MISSING_KEY
 from trainer.variables.changes import Change, RowChange, combine
-from trainer.variables.group import Binding, Census, Copy, Group, Home, Pull, Saved, Share
+from trainer.variables.group import Binding, Census, Group, Home, Pull, Share
 from trainer.variables.keyed import mixing
 from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.keyed.loading import Loader
@@ -19,6 +19,7 @@ from trainer.variables.keyed.saving import Writer
 from trainer.variables.keyed.shard import KeyedShard
 from trainer.variables.routing import JoinedIds, Router
 from trainer.variables.rows import chosen
+from trainer.variables.saving import Copy, Saved
 from trainer.variables.specs import Keying, Optimization, VariableSpec
 
 

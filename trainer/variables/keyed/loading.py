@@ -11,12 +11,13 @@ from trainer.checkpoints.bundle import Slice
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.checkpoints.deltas import OLDEST, Chain
 from trainer.errors import ConfigError
-from trainer.variables.group import Group, Saved
+from trainer.variables.group import Group
 from trainer.variables.keyed import mixing
 from trainer.variables.keyed.register import TABLES
 from trainer.variables.keyed.shard import KeyedShard
 from trainer.variables.row_files import Held, RowLoader, SliceReader, changes_in
 from trainer.variables.rows import MOST_ROWS
+from trainer.variables.saving import Saved
 
 v1 = tf.compat.v1
 # Beyond an even share of the rows, since keys fall to the shards by chance.

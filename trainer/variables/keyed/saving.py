@@ -9,12 +9,13 @@ from trainer.base.graphs import Session, scratch_variable
 from trainer.checkpoints import bundle, keyed
 from trainer.checkpoints.bundle import Entry, Slice, TensorInfo
 from trainer.checkpoints.deltas import OLDEST
-from trainer.variables.group import Copy, Group, Writing
+from trainer.variables.group import Group
 from trainer.variables.keyed import mixing
 from trainer.variables.keyed.register import FIRST, TABLES, Register
 from trainer.variables.keyed.shard import KeyedShard
 from trainer.variables.row_files import Changed, RowSaver, without_rows
 from trainer.variables.rows import chosen, destroy
+from trainer.variables.saving import Copy, Writing
 from trainer.variables.specs import Keying, VariableSpec
 
 v1 = tf.compat.v1
