@@ -80,22 +80,30 @@ def test_another_runs_weights_on_the_ps_are_never_adopted(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {1}
 
 
-def test_a_lost_ps_rolls_weights_and_position_back_together(shell):
+@pytest.mark.parametrize(
+    ("spoil", "redone"),
+    [(bytes, 5), (lambda data: bytes(len(data)), 25), (lambda data: data[:-1], 25)],
+    ids=["whole", "overwritten", "cut short"],
+)
+def test_a_lost_ps_rolls_weights_and_position_back_together(shell, spoil, redone):
     gate = shell.gate()
     hold = jobs.flags(hooks="[@At()]", At__step=45, At__action="wait", At__path=gate)
     job = shell.start(
-        "launch", *hold, "--gin.Trainer.epochs=4", "--gin.Trainer.checkpoint_steps=30"
+        "launch", *hold, "--gin.Trainer.epochs=4", "--gin.Trainer.checkpoint_steps=20"
     )
     shell.wait_for_step(45)
-    harness.wait_until((shell.train_dir / "model.ckpt-30.index").exists)
+    harness.wait_until(lambda: "ckpt-40" in (shell.train_dir / "checkpoint").read_text())
+    (rows,) = shell.train_dir.glob("model.ckpt-40.data-00000-*")
+    rows.write_bytes(spoil(rows.read_bytes()))
     os.kill(ps := shell.pids()["ps-0"], signal.SIGKILL)
     harness.wait_until(lambda: not harness.is_alive(ps))
     gate.unlink()
     job.wait()
     assert set(jobs.times_seen(shell.train_dir)) == {4}
     result = shell.result()
-    assert (result["restarts"], result["steps_redone"]) == (1, 15)
+    assert (result["restarts"], result["steps_redone"]) == (1, redone)
     assert 0 < result["goodput"] < 1
+    assert ("was not restored" in shell.logs()) == (redone > 5)
 
 
 def test_the_rows_of_a_worker_that_never_returns_go_to_the_others(shell):

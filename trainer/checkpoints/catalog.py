@@ -38,6 +38,7 @@ class Catalog:
         self.folder = folder
         self.config = config
         self._verified: dict[_Stem, Checkpoint] = {}
+        self._written: set[int] = set()  # digests
         self._damaged: dict[_Stem, Damaged] = {}
         self._warned: set[str] = set()
 
@@ -64,7 +65,7 @@ class Catalog:
         return self._chain(self._best_at(step), verify=False)
 
     def require_newest(self, *, deltas: bool = True) -> Chain:
-        """The newest chain that reads whole."""
+        """The newest chain that reads whole. What was published here is taken on trust."""
         stems = {stem for stem, _ in self._files() if deltas or stem.is_ordinary}
         for stem in sorted(stems, reverse=True):
             try:
@@ -83,6 +84,11 @@ class Catalog:
             f"{' '.join(sorted(self._causes())) or 'All are gone.'} "
             "Restore the files from a backup, or start over with --start_new_model."
         )
+
+    def doubt(self) -> bool:
+        """Has every value read again. Returns whether any had been taken on trust."""
+        trusted, self._written, self._verified = self._written, set(), {}
+        return bool(trusted)
 
     def choose(self, which: str | int) -> Checkpoint:
         """The checkpoint that a user names: "latest", "best" or a step."""
@@ -121,15 +127,15 @@ class Catalog:
 
     def publish(
         self, draft: bundle.Draft, step: int, keep: int, spare: Collection[int] = ()
-    ) -> None:
+    ) -> Checkpoint:
         """Makes a draft the newest checkpoint, then prunes all but `keep` and those to `spare`."""
-        self._merge(draft, _Stem(step))
+        published = self._merge(draft, _Stem(step))
         steps = [found for found in self.steps() if found or not step]
         self.prune([found for found in steps if found in (*steps[-keep:], *spare, step)])
+        return published
 
     def publish_delta(self, draft: bundle.Draft, step: int) -> Checkpoint:
-        self._merge(draft, stem := _Stem(step, is_ordinary=False))
-        return self._open(stem, verify=False)
+        return self._merge(draft, _Stem(step, is_ordinary=False))
 
     def prune(self, kept: Sequence[int]) -> None:
         """The last but one keeps its deltas, in case the last is damaged."""
@@ -146,16 +152,21 @@ class Catalog:
         lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
         storage.write_text(os.path.join(self.folder, "checkpoint"), "\n".join(lines) + "\n")
 
-    def _merge(self, draft: bundle.Draft, stem: _Stem) -> None:
+    def _merge(self, draft: bundle.Draft, stem: _Stem) -> Checkpoint:
         self._verified = {}
         draft.merge(str(stem), self.config)
+        merged = self._open(stem, verify=False)
+        self._written.add(merged.digest)
+        return merged
 
     def _open(self, stem: _Stem, verify: bool) -> Checkpoint:
         if stem in self._verified:
             return self._verified[stem]
-        prefix = os.path.join(self.folder, str(stem))
-        opened = checkpoint.read(prefix, stem.step, self._names(stem), self.config, verify=verify)
+        place = os.path.join(self.folder, str(stem)), stem.step, self._names(stem), self.config
+        opened = checkpoint.read(*place, verify=False)
         if verify:
+            if opened.digest not in self._written:
+                checkpoint.read(*place, verify=True)
             self._verified[stem] = opened
         return opened
 

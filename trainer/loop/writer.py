@@ -53,5 +53,4 @@ class CheckpointWriter:
             self.check()
             if parent:
                 return parent.followed_by(catalog.publish_delta(draft, step))
-            catalog.publish(draft, step, self._keep, self._in_use())
-        return Chain(catalog.open(step, verify=False))
+            return Chain(catalog.publish(draft, step, self._keep, self._in_use()))

@@ -6,9 +6,12 @@ import logging
 import math
 from collections.abc import Mapping
 
+import tensorflow as tf
+
 from trainer.base import storage
 from trainer.base.graphs import Session
-from trainer.coordination.cancellable import CancellableThread, apart
+from trainer.checkpoints.checkpoint import Damaged
+from trainer.coordination.cancellable import CancellableThread, Interrupted, apart
 from trainer.coordination.generation import Generation
 from trainer.coordination.heartbeat import TaskState, read_beats
 from trainer.errors import DataError
@@ -112,8 +115,7 @@ class Leader:
             # A part that is saved whole may have been deleted.
             plan = plan if position.step == draft.checkpoint_step else self._course.plan(position)
         else:
-            self._work.check()
-            updates.restore(session)
+            self._restore()
         self._turn_to(plan)
         self._publish()
         generation = self._generation
@@ -143,6 +145,16 @@ class Leader:
             if office.evaluations.plateau
             else f"step {plan.last_step:,}" + " and the next part" * (not generation.is_last_plan),
         )
+
+    def _restore(self) -> None:
+        """Restoring checks each checksum, so this master's own files were not read first."""
+        self._work.check()
+        try:
+            self._updates.restore(self._session)
+        except (Damaged, tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+            if self._office.catalog.doubt():
+                raise Interrupted(f"{self._chain.tip.prefix} was not restored.") from error
+            raise
 
     def _turn_to(self, plan: Plan) -> None:
         course, progress = self._course, self._office.accounts.progress
