@@ -1,5 +1,6 @@
 """How a task gets memory, and gives it back: it builds a graph and a session after each fault."""
 
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -7,6 +8,7 @@ import os
 import platform
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.base.cpus import available_cpus
@@ -35,6 +37,17 @@ def reservable() -> int:
     if os.environ.get(_SYSTEM_ALLOCATOR, "").lower() not in ("1", "true"):
         return _MODEST_BYTES
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@contextlib.contextmanager
+def lasting() -> Iterator[None]:
+    """For imports in a process of our own. Python would search their objects again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def release() -> None:

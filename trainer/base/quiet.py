@@ -9,6 +9,8 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 
+from trainer.base import memory
+
 # Whoever sets TensorFlow's own variable wants its messages.
 _LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
 _GRPC_EXPERIMENTS = "-event_engine_client,-event_engine_listener,-event_engine_callback_cq"
@@ -27,7 +29,7 @@ def import_tensorflow() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Some notices are written to the descriptor before any log level is read.
     held = _held_stderr() if os.environ[_LEVEL_VARIABLE] != "0" else contextlib.nullcontext()
-    with held, _keras_deferred(), warnings.catch_warnings(action="ignore"):
+    with held, memory.lasting(), _keras_deferred(), warnings.catch_warnings(action="ignore"):
         import tensorflow  # noqa: F401
 
 
