@@ -18,6 +18,8 @@ import numpy as np
 
 from benchmarks import data, processes, product
 from benchmarks.runner import show
+from trainer.run.directory import RunDir
+from trainer.run.progress import Progress
 
 IDS = 300_000
 SHARE_MEGABYTES = len(data.COLUMNS) * IDS * data.TABLE_WIDTH * 4 * 2 / 1e6
@@ -83,6 +85,7 @@ def writes(keyed: bool, bindings: list[str], base: float) -> dict[str, float]:
 def kill_in_turn(run: Path) -> None:
     """Each task once in every three minutes, in a random order and at a random moment."""
     choose, began = random.Random(0), time.monotonic()
+    before = Progress.read(RunDir(str(run))) or Progress()
     victims = [victim for _ in range(KILLS) for victim in choose.sample(range(3), 3)]
     for minute, victim in enumerate(victims[:KILLS]):
         time.sleep(
@@ -90,15 +93,14 @@ def kill_in_turn(run: Path) -> None:
         )
         os.kill(list(processes.listed_tasks(run))[victim], signal.SIGKILL)
     time.sleep(max(began + KILLS * KILL_SECS - time.monotonic(), 0))
+    after = Progress.read(RunDir(str(run))) or Progress()
+    goodput = (after.kept_secs - before.kept_secs) / (time.monotonic() - began)
+    show("in the minutes of the kills", {"goodput_percent": 100 * goodput})
 
 
 def main() -> None:
     keyed = "keyed" in sys.argv
-    parts = [part for part in sys.argv[1:] if part != "keyed"] or [
-        "checkpoints",
-        "deltas",
-        "goodput",
-    ]
+    parts = set(sys.argv[1:]) - {"keyed"} or {"checkpoints", "deltas", "goodput"}
     base = train(keyed, [], lambda _: None, 100)[1]["ps_megabytes"]
     if "checkpoints" in parts:
         bindings = ["Trainer.delta_secs = None", "Trainer.checkpoint_secs = 25"]
@@ -108,7 +110,7 @@ def main() -> None:
     if "goodput" in parts:
         figures = train(keyed, [], kill_in_turn)[1]
         figures["ps_over_its_share"] = (figures["ps_megabytes"] - base) / SHARE_MEGABYTES
-        show("goodput", figures)
+        show("with the job's start and export", figures)
 
 
 if __name__ == "__main__":

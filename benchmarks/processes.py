@@ -60,7 +60,7 @@ def failure(what: str, log: Path) -> BenchmarkError:
 def run(
     command: Sequence[str], folder: Path, env: Mapping[str, str], secs: float = DEADLINE_SECONDS
 ) -> dict[str, float]:
-    """Returns the peak resident megabytes of the largest worker, and of the largest ps.
+    """Returns the peak resident megabytes of the largest task of each job.
 
     A cluster lists its tasks in `folder`/tasks.json. Otherwise the process is the one worker.
     """
@@ -80,7 +80,7 @@ def run(
         raise failure(f"The run exited with {process.returncode}", log)
     figures: dict[str, float] = {}
     for pid, job in (jobs or {process.pid: "worker"}).items():
-        name = "ps_megabytes" if job == "ps" else "worker_megabytes"
+        name = f"{'worker' if job == 'chief' else job}_megabytes"
         figures[name] = max(figures.get(name, 0), peaks[pid])
     return figures
 

@@ -68,7 +68,7 @@ def table_of(rows: int, folder: Path) -> dict[str, float]:
         "Trainer.batch_size = 512",
         "Trainer.max_steps = 1200",
     ]
-    return measure(folder, ["launch", "--workers=2", "--ps=2"], lines)
+    return measure(folder, ["launch", "--workers=2", "--ps=2", "--evaluator"], lines)
 
 
 def main() -> None:
