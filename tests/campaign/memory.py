@@ -30,14 +30,28 @@ def growth(shell, mode, victim, restarts):
         harness.wait_until(lambda pid=pid: shell.beat(victim)["pid"] != pid, explain=shell.logs)
         earlier = shell.beat("worker-1")["trained"]
         harness.wait_until(lambda e=earlier: _all_train(shell, e), explain=shell.logs)
-        saved = run.saved_step()
-        harness.wait_until(lambda step=saved: run.saved_step() > step, explain=shell.logs)
-        for task, process in others.items():
-            sizes[task].append(process.memory_info().rss / 1e6)
+        for task, size in _floors(shell, run, others).items():
+            sizes[task].append(size)
     return {
         task: [statistics.median(part) for part in (each[_WARM_UP:][:_WINDOW], each[-_WINDOW:])]
         for task, each in sizes.items()
     }
+
+
+def _floors(shell, run, processes):
+    """Each task's least size over a whole checkpoint's cycle.
+
+    Tensors in transit swing one reading of a ps by 80 MB. What leaks raises the floor too.
+    """
+    readings, saved = [], set()
+
+    def cycled():
+        readings.append({task: each.memory_info().rss / 1e6 for task, each in processes.items()})
+        saved.add(run.saved_step())
+        return len(saved) > 2
+
+    harness.wait_until(cycled, explain=shell.logs)
+    return {task: min(reading[task] for reading in readings) for task in processes}
 
 
 def _all_train(shell, earlier):
