@@ -8,8 +8,10 @@ import pytest
 import tensorflow as tf
 
 from tests.support import jobs
-from trainer.base import storage
+from trainer.base import file_systems, storage
+from trainer.checkpoints import bundle
 from trainer.coordination.ownership import Ownership
+from trainer.errors import Replaced
 from trainer.run.directory import RunDir
 from trainer.updates.ledger import DEPOSED, Ledger
 
@@ -56,6 +58,32 @@ def test_a_process_that_froze_after_its_check_still_changes_nothing(tmp_path, mo
         with contextlib.suppress(FileNotFoundError):
             change(str(path))
     assert path.read_text() == "the successor's"
+
+
+@pytest.mark.parametrize("is_folder_made", [False, True])
+def test_a_checkpoint_begun_before_a_takeover_leaves_no_file(tmp_path, monkeypatch, is_folder_made):
+    run_dir, config = RunDir(str(tmp_path)), tf.compat.v1.ConfigProto()
+    makedirs = file_systems.Mounted.makedirs
+
+    def make_late(files, path):
+        monkeypatch.setattr(file_systems.Mounted, "makedirs", makedirs)
+        take_over()
+        makedirs(files, path)
+
+    def take_over():
+        (tmp_path / "state" / "run.json").write_text("{}")
+        for folder in [*tmp_path.rglob("*.scratch"), *tmp_path.glob(".saving-*")]:
+            shutil.rmtree(folder)
+
+    monkeypatch.setattr(storage, "STALE_SECS", 0)
+    with Ownership(run_dir, "master").taken(), pytest.raises(Replaced):
+        if not is_folder_made:
+            monkeypatch.setattr(file_systems.Mounted, "makedirs", make_late)
+        with bundle.draft(str(tmp_path)) as draft:
+            if is_folder_made:
+                take_over()
+            draft.write([bundle.number("late", 1)], config)
+    assert [path.name for path in contents(tmp_path)] == ["run.json"]
 
 
 def test_only_the_latest_master_can_change_a_ps():

@@ -117,8 +117,10 @@ def listdir(path: str) -> list[str]:
 
 
 def makedirs(path: str) -> None:
+    """A folder passes through no other, so the fence is asked after it is made as well."""
     fence.passage(path)
     retried(path, lambda: file_systems.of(path).makedirs(path))
+    fence.passage(path)
 
 
 def read_bytes(path: str, start: int = 0, size: int = -1) -> bytes:

@@ -143,8 +143,10 @@ class Draft:
     """A hidden folder in `parent` for the parts of one checkpoint."""
 
     def __init__(self, parent: str) -> None:
-        self._parent = parent
-        self._name = DRAFT_PREFIX + uuid.uuid4().hex[:8]
+        self.parent = parent
+        # TensorFlow makes a file's folder, and no more. So two deep, a draft that a successor has
+        # cleared away cannot come back.
+        self._name = os.path.join(DRAFT_PREFIX + uuid.uuid4().hex[:8], "parts")
         self.folder = os.path.join(parent, self._name)
         # Listing the folder would not do: what a ps has written may not show here yet.
         self._parts: list[str] = []
@@ -174,7 +176,7 @@ class Draft:
         """Joins the parts in `parent`. The index, which makes a checkpoint real, appears last."""
         for part, suffix in itertools.product(self._parts, (".index", ".data-00000-of-00001")):
             storage.sync(os.path.join(self.folder, part + suffix))
-        merged = os.path.join(links.plain(self._parent), self._name, stem)
+        merged = os.path.join(links.plain(self.parent), self._name, stem)
         with _side_session(config) as session:
             merge = tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=self._prefixes(),
@@ -182,26 +184,26 @@ class Draft:
                 delete_old_dirs=False,
             )
             try:
-                on_files(self._parent, lambda: session.run(merge))
+                on_files(self.parent, lambda: session.run(merge))
             except FileNotFoundError:
                 # It renames the parts, so one that was cut short cannot be repeated.
                 raise StorageOutage(
-                    f"{self._parent} failed while a checkpoint was completed. Restart this task."
+                    f"{self.parent} failed while a checkpoint was completed. Restart this task."
                 ) from None
         storage.sync(os.path.join(self.folder, f"{stem}.index"))
         for name in storage.listdir(self.folder):
             if name.startswith(stem):
-                storage.rename(os.path.join(self.folder, name), os.path.join(self._parent, name))
+                storage.rename(os.path.join(self.folder, name), os.path.join(self.parent, name))
 
     def _prefixes(self) -> list[str]:
-        return [os.path.join(links.plain(self._parent), self._name, part) for part in self._parts]
+        return [os.path.join(links.plain(self.parent), self._name, part) for part in self._parts]
 
     def _write_part(self, held: Sequence[Entry], config: ConfigProto) -> None:
         with _side_session(config) as session:
             feed = {v1.placeholder(part.tensor.dtype): value for part, value in held}
             parts = [part for part, _ in held]
             saving = save(self.new_part(parts), list(zip(parts, feed, strict=True)))
-            on_files(self._parent, lambda: session.run(saving, feed))
+            on_files(self.parent, lambda: session.run(saving, feed))
 
 
 @contextlib.contextmanager
@@ -217,7 +219,7 @@ def draft(parent: str) -> Iterator[Draft]:
         ) from None
     finally:
         with contextlib.suppress(OSError):
-            storage.remove(made.folder)
+            storage.remove(os.path.dirname(made.folder))
 
 
 def addresses(parts: Sequence[Slice]) -> dict[str, list[str]]:

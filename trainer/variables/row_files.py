@@ -3,7 +3,6 @@
 The rows and the names are fed, so one small graph serves any table and any delta.
 """
 
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -89,7 +88,7 @@ class RowSaver:
         addresses = list(bundle.addresses(parts).values())
         feed = {self._rows: rows, self._prefix: draft.new_part(parts), self._addresses: addresses}
         _, is_finite = bundle.on_files(
-            os.path.dirname(draft.folder),
+            draft.parent,
             lambda: writing.session.run([self._done, self._is_finite], feed),
         )
         if not is_finite:

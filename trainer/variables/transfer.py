@@ -105,7 +105,7 @@ class Snapshot:
         feed = {prefix: draft.new_part(parts) for prefix, parts in self._parts.items()}
         values = [value for _, value in (*self._notes, *bookkeeping(position, draft.names))]
         feed |= dict(zip(self._own, values, strict=True))
-        bundle.on_files(os.path.dirname(draft.folder), lambda: session.run(self._save, feed))
+        bundle.on_files(draft.parent, lambda: session.run(self._save, feed))
 
 
 def _beginnings(store: Store) -> Iterator[bundle.Entry]:
