@@ -51,8 +51,13 @@ def lasting() -> Iterator[None]:
 
 
 def release() -> None:
-    """A graph is full of cycles, and glibc keeps what has been freed."""
+    """A graph is full of cycles."""
     gc.collect()
+    trim()
+
+
+def trim() -> None:
+    """glibc keeps what has been freed, such as a snapshot's copies."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 

@@ -57,6 +57,7 @@ class Beat:
     reservable: int = 0  # bytes of address space, for each table that grows
     awaits: str = ""  # what holds up the data of an idle master
     record: str = ""  # the digest of the run's record, once the master has checked or written it
+    saved: int = 0  # the step of the last checkpoint or delta that this master wrote
     unsaved: bool = False  # the master would save what the ps tasks hold before it left
     generation: int = 0  # the one it is training in
     trained: int = 0  # the one in which it reached `step`

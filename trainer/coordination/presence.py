@@ -62,6 +62,7 @@ class TaskPresence:
         self.invocation = invocation
         self.signal = 0
         self._signalled = 0.0
+        self._trimmed_at = 0
         self.is_hurried = False  # by a second SIGINT
         self._name = "master" if topology.is_master else str(topology.task)
         self.ownership = Ownership(run_dir, self._name)
@@ -103,6 +104,10 @@ class TaskPresence:
         self.verdicts.check_failure()
         self.peers.refresh()
         self.peers.check_shared()
+        saved = (self._master_beat() or self.heartbeat.beat).saved
+        if saved != self._trimmed_at:
+            self._trimmed_at = saved
+            memory.trim()
 
     def pause(self) -> None:
         time.sleep(self._tick_secs)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from trainer.base.graphs import Session
 from trainer.checkpoints.deltas import Chain
 from trainer.coordination.cancellable import CancellableThread
+from trainer.coordination.heartbeat import Heartbeat
 from trainer.loop.steps import Every, Observer, Tick
 from trainer.loop.writer import CheckpointWriter
 from trainer.pipeline.plan import Position
@@ -49,12 +50,14 @@ class Saver(Observer):
         writer: CheckpointWriter,
         events: Events,
         backlog: Backlog,
+        heartbeat: Heartbeat,
     ) -> None:
         settings = updates.job.settings
         self._updates = updates
         self._session = session
         self._files = writer
         self._events = events
+        self._heartbeat = heartbeat
         self._every = Every(updates.step, settings.checkpoint_steps, None)
         self._adopt(backlog.chain)
         self._interval = backlog.interval if min(self._periods) < math.inf else math.inf
@@ -173,6 +176,7 @@ class Saver(Observer):
             self._adopt(self._files.write(session, snapshot, position, parent, self._rest))
             self._events.histograms(position.step, samples)
         self._safe = cut
+        self._heartbeat.announce(saved=position.step)
 
     def _rest(self, worked_secs: float) -> None:
         """A write takes half a core at most, unless it is holding anything up."""

@@ -176,7 +176,8 @@ class Leader:
         settings, session, events = self._job.settings, self._session, self._events
         keep, in_use = settings.keep_checkpoints, office.evaluations.in_use
         writer = CheckpointWriter(office.catalog, keep, self._work.check, in_use)
-        self._saver = saver = Saver(updates, session, writer, events, self._backlog)
+        saver = Saver(updates, session, writer, events, self._backlog, presence.heartbeat)
+        self._saver = saver
         meter = Meter(office.accounts, updates, self._everyone_trains)
 
         def end() -> int:
