@@ -1,5 +1,6 @@
 """A run that resumes from deltas ends as one that was never broken."""
 
+import functools
 import math
 
 import numpy as np
@@ -43,9 +44,15 @@ def crash(folder, step=CRASH, **settings):
     return sorted(int(path.stem.split("-")[1]) for path in folder.glob("model.delta-*.index"))
 
 
-def unbroken(folder, steps=STEPS, **settings):
-    jobs.train(folder / "unbroken", max_steps=steps, delta_secs=None, **settings)
-    return jobs.weights(folder / "unbroken")
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    @functools.cache
+    def weights(job, steps=STEPS):
+        folder = tmp_path_factory.mktemp("unbroken")
+        jobs.train(folder, max_steps=steps, delta_secs=None, **JOBS[job]())
+        return jobs.weights(folder)
+
+    return weights
 
 
 @pytest.fixture(autouse=True)
@@ -56,16 +63,16 @@ def small_pieces(monkeypatch):
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("checkpoint_steps", [None, 12])
-def test_a_chain_is_restored_exactly(tmp_path, messages, job, checkpoint_steps):
+def test_a_chain_is_restored_exactly(tmp_path, messages, unbroken, job, checkpoint_steps):
     deltas = crash(tmp_path / "run", checkpoint_steps=checkpoint_steps, **JOBS[job]())
     assert deltas[-1] >= CRASH - 5
     jobs.train(tmp_path / "run", max_steps=STEPS, **JOBS[job]())
     assert f"Resuming step {deltas[-1]} " in messages.text
-    jobs.assert_same_weights(jobs.weights(tmp_path / "run"), unbroken(tmp_path, **JOBS[job]()))
+    jobs.assert_same_weights(jobs.weights(tmp_path / "run"), unbroken(job))
 
 
 @pytest.mark.parametrize("harm", ["a flipped byte", "a lost index", "all files lost"])
-def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, harm):
+def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, unbroken, harm):
     *_, good, bad, orphan = crash(run := tmp_path / "run", **JOBS["keyed"]())
     files = sorted(run.glob(f"model.delta-{bad}.*"))
     if harm == "a flipped byte":
@@ -77,7 +84,7 @@ def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, harm):
     jobs.train(run, max_steps=STEPS, **JOBS["keyed"]())
     assert f"Using the checkpoint of step {good}." in messages.text
     assert (run / f"damaged/model.delta-{orphan}.index").exists()
-    jobs.assert_same_weights(jobs.weights(run), unbroken(tmp_path, **JOBS["keyed"]()))
+    jobs.assert_same_weights(jobs.weights(run), unbroken("keyed"))
 
 
 def test_a_delta_does_not_follow_another_runs_parent(tmp_path, messages):
@@ -101,11 +108,11 @@ def test_a_delta_has_only_the_rows_that_changed(tmp_path):
 
 
 @pytest.mark.parametrize("job", ["adam", "keyed"])
-def test_a_job_whose_goal_a_delta_has_reached_ends_with_a_checkpoint(tmp_path, job):
+def test_a_job_whose_goal_a_delta_has_reached_ends_with_a_checkpoint(tmp_path, unbroken, job):
     last = crash(run := tmp_path / "run", **JOBS[job]())[-1]
     assert jobs.train(run, max_steps=last, export=True, **JOBS[job]()).step == last
     assert list(run.glob("export/*/saved_model.pb"))
-    jobs.assert_same_weights(jobs.weights(run), unbroken(tmp_path, last, **JOBS[job]()))
+    jobs.assert_same_weights(jobs.weights(run), unbroken(job, last))
 
 
 def test_keys_that_a_chain_has_forgotten_stay_so_under_other_rules(tmp_path):
@@ -141,7 +148,9 @@ def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
     jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-6)
 
 
-def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(tmp_path, monkeypatch):
+def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(
+    tmp_path, unbroken, monkeypatch
+):
     steps, save = [0], row_files.RowSaver._save
 
     class Note(trainer.Hook):
@@ -152,7 +161,7 @@ def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(tmp_path,
         harness.wait_until(lambda: steps[-1] >= min(writing.step + 18, 39))
         save(saver, writing, *arguments)
 
-    expected = unbroken(tmp_path, 20, **JOBS["adam"]())
+    expected = unbroken("adam", 20)
     monkeypatch.setattr(row_files.RowSaver, "_save", late)
     settings = {"checkpoint_steps": 20, "delta_secs": 1000, "hooks": [Note()]}
     jobs.train(tmp_path / "run", max_steps=39, **settings, **JOBS["adam"]())
