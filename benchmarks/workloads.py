@@ -39,7 +39,7 @@ def _against(name: str) -> Comparison:
     return Comparison(name, (name,))
 
 
-_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+_ONEDNN, _HUGE = "TF_ENABLE_ONEDNN_OPTS", "THP_MEM_ALLOC_ENABLE"
 _KERAS, _TORCH = "Keras, tuned", "PyTorch"
 _PS, _MIRRORED, _SYNC = (
     "ParameterServerStrategy",
@@ -63,13 +63,8 @@ WORKLOADS = (
             Peer(
                 _REC,
                 "torch_rec",
-                {"threads": 2, "compile": False},
-                (
-                    {"threads": 1},
-                    {"compile": True},
-                    {"OMP_WAIT_POLICY": "ACTIVE"},
-                    {"THP_MEM_ALLOC_ENABLE": 1},
-                ),
+                {"threads": 2, "compile": False, _HUGE: 1},
+                ({"threads": 1}, {"compile": True}, {"OMP_WAIT_POLICY": "ACTIVE"}, {_HUGE: 0}),
                 "torch",
             ),
         ),
@@ -87,8 +82,8 @@ WORKLOADS = (
             Peer(
                 _REC,
                 "torch_rec",
-                {"threads": 1, "compile": False, "sharding": "table_wise"},
-                ({"sharding": "row_wise"}, {"threads": 2}),
+                {"threads": 1, "compile": False, "sharding": "table_wise", _HUGE: 1},
+                ({"sharding": "column_wise"}, {"threads": 2}, {_HUGE: 0}),
                 "torch",
             ),
         ),
