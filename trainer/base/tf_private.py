@@ -52,6 +52,11 @@ def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
                 set_input(op, index, new)
 
 
+def has_own_gradient(op: tf.Operation) -> bool:
+    """Whether it was made under `gradient_override_map`."""
+    return "_gradient_op_type" in op.node_def.attr
+
+
 def creation_order(op: tf.Operation) -> int:
     return int(op._id)
 

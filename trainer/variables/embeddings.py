@@ -19,7 +19,8 @@ from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
 from trainer.checkpoints.deltas import Chain
 from trainer.variables.changes import Change, RowChange, combine
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
-from trainer.variables.routing import JoinedIds, Router
+from trainer.variables.lookups import JoinedIds
+from trainer.variables.routing import Router
 from trainer.variables.row_files import RowLoader, SliceReader, changes_in
 from trainer.variables.saving import Saved, in_checkpoint
 from trainer.variables.specs import Optimization, VariableSpec
@@ -186,7 +187,7 @@ class _Lookups(Binding):
             keys, places = tf.unique(group.keys([self._members[op] for op in lookups], ids))
         with group.beside_model():
             rows = tf.identity(group.gather(keys, self._pull))
-            ids.answer(lookups, tf.ensure_shape(tf.gather(rows, places), [None, *group.row_shape]))
+            ids.answer(lookups, tf.ensure_shape(rows, [None, *group.row_shape]), places)
         self._fetched.append(RowChange(rows, keys))
 
     def finish(self) -> None:

@@ -17,7 +17,8 @@ from trainer.variables.keyed.loading import Loader
 from trainer.variables.keyed.register import FIRST, TABLES
 from trainer.variables.keyed.saving import Writer
 from trainer.variables.keyed.shard import KeyedShard
-from trainer.variables.routing import JoinedIds, Router
+from trainer.variables.lookups import JoinedIds
+from trainer.variables.routing import Router
 from trainer.variables.rows import chosen
 from trainer.variables.saving import Copy, Saved
 from trainer.variables.specs import Keying, Optimization, VariableSpec
@@ -157,7 +158,7 @@ class _Lookups(Binding):
             keys = tf.stack(columns, 1)
         vectors, is_trained = group.look_up(keys, self._pull, training=self._is_training)
         rows = tf.identity(vectors)
-        ids.answer(lookups, tf.gather(rows, places))
+        ids.answer(lookups, tf.ensure_shape(rows, [None, group.width]), places)
         self._fetched.append((KeyChange(rows, keys), is_trained))
 
     def sources(self) -> list[tf.Tensor]:
