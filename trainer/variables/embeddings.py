@@ -93,11 +93,13 @@ class EmbeddingGroup(Group):
         return self._optimize(shard, change.values, change.keys, step, known)
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
-        """One slice after another, so that memory holds the shard and a single slice."""
+        """The weights and each slot side by side, and of each only one slice at a time."""
         last = list(after)
-        for shard, index in itertools.product(self.shards, range(len(self.parts))):
+        for shard in self.shards:
             with self.home.on(shard, last):
-                last[shard] = self._fill(saved, shard, index)
+                last[shard] = tf.group(
+                    [self._fill(saved, shard, i) for i in range(len(self.parts))]
+                )
         if saved.has_deltas:
             loaders = []
             for shard in self.shards:
