@@ -39,7 +39,11 @@ def markdown(results: Results) -> str:
             _slow_links(results),
         ),
     ]
-    method = f"Medians, with the range in brackets. Machine: {results.read()['machine']}."
+    machines = results.read()["machines"]
+    method = "Medians, with the range in brackets." + "".join(
+        f"\nOn {machine}: {', '.join(name for name in machines if machines[name] == machine)}."
+        for machine in dict.fromkeys(machines.values())
+    )
     return "\n\n".join([method, *filter(None, tables)])
 
 

@@ -54,7 +54,7 @@ class Results:
 
     def record(self, workload: str, contender: str, rounds: Sequence[Figures]) -> None:
         content = self.read()
-        content["machine"] = machine()
+        content.setdefault("machines", {})[workload] = machine()
         content["workloads"].setdefault(workload, {})[contender] = summarize(rounds)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_suffix(".partial")
