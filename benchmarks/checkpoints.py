@@ -26,6 +26,8 @@ SHARE_MEGABYTES = len(data.COLUMNS) * IDS * data.TABLE_WIDTH * 4 * 2 / 1e6
 # By then every id has a row.
 FULL_STEP = IDS // data.CLICK_BATCH + 200
 WINDOW_SECS, KILL_SECS, KILLS = 65, 60, 10
+# Keyed tables start empty, and have deltas once their first checkpoint has found them large.
+GROWING_SECS = 90
 
 
 def train(
@@ -67,8 +69,9 @@ def train(
 
 def writes(keyed: bool, bindings: list[str], base: float) -> dict[str, float]:
     """Speeds are over that between the writes of the same run."""
-    diary, figures = train(keyed, bindings, lambda _: time.sleep(WINDOW_SECS))
-    steps, times, flags = diary[:, diary[0] > FULL_STEP]
+    lead = keyed * GROWING_SECS
+    diary, figures = train(keyed, bindings, lambda _: time.sleep(lead + WINDOW_SECS))
+    steps, times, flags = diary[:, (diary[0] > FULL_STEP) & (diary[1] > diary[1, 0] + lead)]
     steps, secs, is_writing = np.diff(steps), np.diff(times), flags[1:] + flags[:-1] > 0
     between = steps[~is_writing].sum() / secs[~is_writing].sum()
     return {
