@@ -26,6 +26,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
+@pytest.mark.slow
 def test_a_short_campaign(shell, shape, site, loop, hardship, kinds):
     if site is Hosts and (reason := netns.available()):
         pytest.skip(reason)
