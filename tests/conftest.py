@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -9,6 +10,20 @@ from trainer.base.quiet import import_tensorflow
 import_tensorflow()
 # For the fork server and other child interpreters.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(harness.ROOT), os.environ.get("PYTHONPATH", "")])
+
+pytest_plugins = ["pytester", "tests.support.skips"]
+
+
+def pytest_runtest_setup():
+    """Every job collects garbage several times. This spares it searching what was there before."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fixtures_cache(tmp_path_factory):
+    """Keeps the jobs that tests share out of the user's own cache."""
+    os.environ["TRAINER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import tensorflow as tf
 import trainer
 from tests.support import harness, keyed_job, tables
 
-RETAIL = harness.ROOT.parent / "shared" / "data" / "retail"
+RETAIL = harness.SHARED_DATA / "retail"
 
 
 def signatures(train_dir):
@@ -79,7 +79,7 @@ def test_two_towers_recall_is_that_of_its_exported_vectors(shell):
     assert len(list(csv.DictReader(io.StringIO(predicted)))) == 700
 
 
-@pytest.mark.skipif(not RETAIL.exists(), reason="needs UCI Online Retail in daily files")
+@pytest.mark.skipif(not RETAIL.exists(), reason="needs ../shared/data/retail")
 def test_retrieval_replays_real_days_on_a_cluster(shell):
     macros = {"TRAIN_DATA": RETAIL / "2010-12-0*", "QUERY": "CustomerID", "ITEM": "StockCode"}
     macros |= {"TableSource.parts": "file", "Trainer.evaluate_parts": True}

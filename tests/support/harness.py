@@ -16,7 +16,8 @@ from tests.support import netns
 from trainer.launchers.children import reserve_port
 
 ROOT = Path(__file__).resolve().parents[2]
-ADULT = Path(os.environ.get("ADULT_DIR", ROOT.parent / "shared" / "data" / "adult"))
+SHARED_DATA = ROOT.parent / "shared" / "data"
+ADULT = Path(os.environ.get("ADULT_DIR", SHARED_DATA / "adult"))
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.preload"])
 
@@ -92,7 +93,8 @@ class Command:
         self._process.join(30)
 
     def wait(self, expected=0, secs=120):
-        wait_until(lambda: self.code is not None, secs, lambda: self.stderr)
+        self._process.join(secs)
+        assert self.code is not None, f"Still running after {secs} s.\n{self.stderr}"
         assert self.code == expected, f"Exit {self.code}, not {expected}:\n{self.stderr}"
         return self
 
