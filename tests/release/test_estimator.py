@@ -12,7 +12,8 @@ from tests.support import harness, jobs
 EXAMPLE = harness.ROOT / "examples" / "estimator"
 
 
-@pytest.mark.skipif(not harness.ADULT.is_dir(), reason="needs UCI Adult's files in $ADULT_DIR")
+@pytest.mark.skipif(not harness.ADULT.is_dir(), reason="needs ../shared/data/adult, or $ADULT_DIR")
+@pytest.mark.slow
 def test_an_estimator_moves_over_predicts_alike_and_trains_on(shell, monkeypatch):
     with tarfile.open(Path(__file__).with_name("estimator_2_15.tar.gz")) as archive:
         archive.extractall(shell.folder, filter="data")

@@ -12,6 +12,7 @@ import pytest
 
 from tests.release.archives import unpack
 from tests.support import harness, jobs
+from tests.support.marks import slow
 from trainer.pipeline.order import RowOrder
 from trainer.sources.base import Locality
 
@@ -38,6 +39,7 @@ def test_a_run_stopped_inside_an_epoch(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {2}
 
 
+@pytest.mark.slow
 def test_a_table_run_and_its_export(shell):
     unpack(shell, "format_1/table")
     expected = pytest.approx(
@@ -62,6 +64,7 @@ def test_a_table_run_learns_its_files(shell):
     assert "table.csv has changed" in shell.refused("--gin_file=run/config.gin")
 
 
+@pytest.mark.slow
 def test_a_table_run_goes_on_with_a_file_that_came_before_the_upgrade(shell):
     unpack(shell, "format_1/table")
     stored, data = shell.result(), shell.folder / "data"
@@ -77,12 +80,13 @@ def test_a_table_run_goes_on_with_a_file_that_came_before_the_upgrade(shell):
     assert shell.result()["examples"] == stored["examples"] // old["rows"] * (old["rows"] + 40)
 
 
+@pytest.mark.slow
 def test_a_keras_run(shell):
     unpack(shell, "format_1/keras")
     assert_continues(shell, "--gin.Trainer.max_steps=50")
 
 
-@pytest.mark.parametrize("command", [[], ["launch", "--workers=2", "--ps=3"]])
+@pytest.mark.parametrize("command", [[], slow(["launch", "--workers=2", "--ps=3"])])
 def test_an_async_run_with_gaps(shell, command):
     unpack(shell, "format_1/gaps")
     assert set(jobs.times_seen(shell.train_dir)) == {3, 4, 5, 6, 7}

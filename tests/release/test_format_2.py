@@ -9,6 +9,7 @@ from tests.release.archives import unpack
 from tests.support import jobs, keyed_job
 
 
+@pytest.mark.slow
 def test_keyed_tables_in_the_middle_of_a_part_train_on_as_they_did(shell):
     """Two ps wrote it, and its first part's file is gone."""
     unpack(shell, "format_2/keyed")
@@ -32,6 +33,7 @@ def test_a_killed_run_on_shards_resumes_from_its_deltas_with_the_rows_that_are_l
     assert keyed_job.counts(shell.train_dir, "keyed") == dict.fromkeys(range(256), 1)
 
 
+@pytest.mark.slow
 def test_text_keeps_its_keys(shell):
     unpack(shell, "format_2/retrieval")
     stored = shell.result()

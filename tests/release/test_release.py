@@ -13,6 +13,7 @@ import trainer
 from tests.support import harness
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_from_an_empty_folder(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=harness.ROOT, check=True, timeout=120)
@@ -31,6 +32,7 @@ def test_the_wheel_trains_from_an_empty_folder(tmp_path):
     assert (tmp_path / "site/trainer/py.typed").exists()
 
 
+@pytest.mark.slow
 def test_the_manuals_model_trains_from_python_and_from_gin(shell):
     page = (harness.ROOT / "docs" / "training.md").read_text()
     for language, name in (("python", "mine.py"), ("gin", "mine.gin")):

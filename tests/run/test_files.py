@@ -8,6 +8,7 @@ import pytest
 
 import trainer
 from tests.support import jobs, records, tables
+from tests.support.marks import slow_but
 from trainer.sources import files, identity
 
 
@@ -36,7 +37,7 @@ def train(folder, source, steps):
     return set(jobs.times_seen(folder / "run")[100:164])
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=slow_but(["csv"], KINDS))
 def half_trained(request, tmp_path):
     (write, source), data = KINDS[request.param], tmp_path / "data"
     data.mkdir()
@@ -46,7 +47,7 @@ def half_trained(request, tmp_path):
     return data, write, source
 
 
-def test_a_rewritten_file_is_refused_by_name_until_it_is_put_back(tmp_path, half_trained):
+def test_a_file_that_is_rewritten_or_gone_is_named_until_it_is_put_back(tmp_path, half_trained):
     data, write, source = half_trained
     before, stat = (data / "b").read_bytes(), (data / "b").stat()
     write(data / "b", range(163, 131, -1))
@@ -55,6 +56,10 @@ def test_a_rewritten_file_is_refused_by_name_until_it_is_put_back(tmp_path, half
     with pytest.raises(trainer.DataError, match=f"{data}/b has changed"):
         train(tmp_path, source(data), 4)
     (data / "b").write_bytes(before)
+    aside = (data / "a").rename(tmp_path / "aside")
+    with pytest.raises(trainer.DataError, match=f"{data}/a has left"):
+        train(tmp_path, source(data), 4)
+    aside.rename(data / "a")
     assert train(tmp_path, source(data), 4) == {1}
 
 
@@ -64,13 +69,6 @@ def test_moving_renaming_and_copying_change_nothing(tmp_path, half_trained):
     (moved / "a").rename(moved / "z")
     shutil.copy(moved / "b", moved / "b again")
     assert train(tmp_path, source(moved), 4) == {1}
-
-
-def test_a_file_that_is_gone_is_named(tmp_path, half_trained):
-    data, _, source = half_trained
-    (data / "a").unlink()
-    with pytest.raises(trainer.DataError, match=f"{data}/a has left"):
-        train(tmp_path, source(data), 4)
 
 
 def test_unchanged_files_are_not_read_again_even_on_another_host(
@@ -89,6 +87,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
         write_csv(tmp_path / "a.csv", range(10))
 
 
+@pytest.mark.slow
 def test_renaming_files_does_not_change_which_rows_are_held_out(tmp_path):
     for name, rows in (("a", range(103)), ("b", range(103, 300))):
         tables.write(tmp_path / f"data/{name}.csv", x=np.sin(rows), y=np.array(rows) % 2)
@@ -98,6 +97,7 @@ def test_renaming_files_does_not_change_which_rows_are_held_out(tmp_path):
     assert after["loss"] == pytest.approx(before["loss"])
 
 
+@pytest.mark.slow
 def test_equal_files_in_different_partitions_are_different_data(tmp_path):
     for town in "ab":
         tables.write(tmp_path / f"data/town={town}/0.csv", x=np.arange(20) / 3, y=[0, 1] * 10)
@@ -114,6 +114,7 @@ def test_another_label_is_not_silently_overruled(tmp_path):
 
 @pytest.mark.parametrize("victim", ["worker-1", "worker-0"])
 @pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.slow
 def test_the_master_saves_before_a_task_that_finds_changed_data_ends_the_job(shell, mode, victim):
     write_csv(path := shell.folder / "a.csv", range(100, 164))
     flags = jobs.flags(mode=mode, epochs=10**6, model="@Tally()", train_data="@TableSource()")

@@ -14,6 +14,7 @@ import tensorflow as tf
 import trainer
 from tests.run.test_files import KINDS, write_csv
 from tests.support import events, harness, jobs, keyed_job, tables
+from tests.support.marks import slow_but
 from trainer.run.directory import RunDir
 from trainer.run.parts import Part
 from trainer.sources import identity
@@ -43,7 +44,7 @@ def table_source(path, **settings):
     return trainer.TableSource(path, types={"row": "id"}, **settings)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but(["csv"], KINDS))
 def test_the_same_command_trains_only_new_files_and_old_ones_may_go(tmp_path, kind, messages):
     write, source = KINDS[kind]
     data = days(tmp_path / "data", write, a=(48, 80))
@@ -118,7 +119,7 @@ def test_history_is_not_read_again_and_a_copy_is_not_new(tmp_path, monkeypatch):
     assert set(hashed) == {"c"}
 
 
-@pytest.mark.parametrize("is_mended", [True, False])
+@pytest.mark.parametrize("is_mended", slow_but([True], [True, False]))
 def test_an_unusable_file_is_refused_by_name_with_nothing_lost(tmp_path, is_mended):
     data = days(tmp_path / "data", write_csv, a=(32, 48), c=(0, 16))
     (data / "b").write_text("line,x,y\n1,2,1\n")
@@ -129,7 +130,7 @@ def test_an_unusable_file_is_refused_by_name_with_nothing_lost(tmp_path, is_mend
     assert train(tmp_path, table_source(data, parts="file"))[1] == runs(1, is_mended, 1)
 
 
-@pytest.mark.parametrize("is_mended", [True, False])
+@pytest.mark.parametrize("is_mended", slow_but([False], [True, False]))
 def test_a_file_that_fails_only_in_training_may_be_mended_or_removed(tmp_path, is_mended):
     class Scaled(jobs.Tally):
         def forward(self, features, context):
@@ -154,7 +155,7 @@ def test_a_file_that_fails_only_in_training_may_be_mended_or_removed(tmp_path, i
     assert jobs.times_seen(tmp_path / "run").tolist() == runs(1, is_mended)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but(["npz"], KINDS))
 def test_a_file_with_no_rows_takes_no_other_with_it(tmp_path, kind):
     write, source = KINDS[kind]
     train(tmp_path, source(data := days(tmp_path / "data", write, a=(16, 32))))
@@ -177,6 +178,7 @@ def test_a_trained_file_that_has_grown_is_not_trained_twice(tmp_path):
         train(tmp_path, table_source(data, parts="file"))
 
 
+@pytest.mark.slow
 def test_a_table_that_stopped_by_itself_goes_on_with_untidy_new_files(tmp_path, messages):
     def columns(rows, towns):
         x = np.sin(np.arange(rows) * len(towns))
@@ -244,6 +246,7 @@ def assert_trained_once(shell, parts):
     assert keyed_job.counts(shell.train_dir, "seen") == expected
 
 
+@pytest.mark.slow
 def test_tasks_started_before_the_master_stay_for_new_files(shell):
     tasks, flags, parts = shell.cluster(2, 1), cluster_flags(shell, mode="sync"), []
     for day in range(2):
@@ -258,6 +261,7 @@ def test_tasks_started_before_the_master_stay_for_new_files(shell):
 
 
 @pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
+@pytest.mark.slow
 def test_a_job_follows_a_folder_in_one_generation(shell, mode):
     flags = cluster_flags(shell, mode=mode, follow_secs=0.2, evaluate_parts=True, export=True)
     roles = ["--workers=2", f"--ps={2 * (mode != 'allreduce')}"]
@@ -297,6 +301,7 @@ def test_a_job_follows_a_folder_in_one_generation(shell, mode):
     assert least <= -shell.result()["parts"][3]["metrics"]["loss"] <= 2 * least
 
 
+@pytest.mark.slow
 def test_a_following_job_waits_out_a_slow_writer_and_ends_at_max_steps(shell):
     data = days(shell.folder / "data", write_csv, a=(16, 48))
     flags = jobs.flags(model="@Tally()", train_data="@TableSource()", follow_secs=0.1, max_steps=3)

@@ -70,6 +70,7 @@ def test_a_bad_file_leaves_the_earlier_output(trained):
     assert output.read_text() == "earlier"
 
 
+@pytest.mark.slow
 def test_json_lines_are_answered_as_they_come(trained, predictions):
     command = [sys.executable, "-m", "trainer", "predict", f"--train_dir={trained.train_dir}"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -97,6 +98,7 @@ def test_both_signatures_take_raw_features(trained, predictions):
         assert float(outputs["probabilities"][0, 1]) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_model_of_arrays_reads_npz_csv_records_and_json(shell):
     shell.run("--gin.Trainer.epochs=3")
     _, features, labels = records.read_all(trainer.DigitsSource(split="eval"))
@@ -111,7 +113,8 @@ def test_a_model_of_arrays_reads_npz_csv_records_and_json(shell):
         assert np.mean(found == labels) == pytest.approx(shell.result()["metrics"]["accuracy"])
 
 
-@pytest.mark.skipif(not harness.ADULT.is_dir(), reason="needs UCI Adult's files in $ADULT_DIR")
+@pytest.mark.skipif(not harness.ADULT.is_dir(), reason="needs ../shared/data/adult, or $ADULT_DIR")
+@pytest.mark.slow
 def test_adult_unedited_on_a_cluster(shell):
     data = [
         f"--gin.TRAIN_DATA={harness.ADULT / 'adult.data'}",
@@ -127,6 +130,7 @@ def test_adult_unedited_on_a_cluster(shell):
     assert (len(hits), np.mean(hits)) == (16_281, pytest.approx(metrics["accuracy"]))
 
 
+@pytest.mark.slow
 def test_a_named_signature_takes_only_what_it_needs(shell):
     class Towers(trainer.WideAndDeep):
         signatures = MappingProxyType({"town": ["town_id"]})

@@ -101,6 +101,7 @@ def test_an_entry_is_reused_until_it_is_damaged(folder):
     assert len(numbers("same", 99)) == 99
 
 
+@pytest.mark.slow
 def test_a_stalled_builder_is_reported_and_a_killed_one_replaced(folder, monkeypatch):
     script = """
 import signal, numpy

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import trainer
 from tests.support import jobs
+from tests.support.marks import slow_but
 from tests.support.records import example, write_records
 from tests.support.tables import save, text
 
@@ -73,7 +74,7 @@ def one_step(folder, source, **settings):
     return jobs.weights(folder / "run")["slopes"], result.metrics
 
 
-@pytest.mark.parametrize("make", [table, records, npz, arrays, dataset])
+@pytest.mark.parametrize("make", slow_but([table], [table, records, npz, arrays, dataset]))
 def test_two_labels_and_weights_against_numpy(tmp_path, make):
     source = make(tmp_path, label=list(LABELS), weight="w")
     slopes, metrics = one_step(tmp_path, source, export=True, accumulation_steps=3)
@@ -93,7 +94,7 @@ def test_two_labels_and_weights_against_numpy(tmp_path, make):
     assert list(served.signatures["serving_default"].structured_input_signature[1]) == ["x"]
 
 
-@pytest.mark.parametrize("make", [table, records, npz, arrays, dataset])
+@pytest.mark.parametrize("make", slow_but([arrays], [table, records, npz, arrays, dataset]))
 def test_no_label(tmp_path, make):
     slopes, _ = one_step(tmp_path, make(tmp_path, label=[]))
     np.testing.assert_allclose(slopes, [1 - 0.2 * np.mean(X**2), 1], 1e-5)
@@ -117,7 +118,7 @@ def test_evaluation_rows_need_no_weights_and_may_have_their_own(tmp_path):
 
 @pytest.mark.parametrize("make", [table, records, npz])
 def test_a_feature_cannot_become_the_weight(tmp_path, make):
-    one_step(tmp_path, make(tmp_path, label=list(LABELS)))
+    one_step(tmp_path, make(tmp_path, label=list(LABELS)), max_steps=0, eval_data=None)
     with pytest.raises(trainer.ConfigError, match=r"'w'.* cannot"):
         one_step(tmp_path, make(tmp_path, label=list(LABELS), weight="w"), epochs=2)
 

@@ -55,6 +55,7 @@ def test_whole_numbers_are_still_a_quantity_too(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["long.csv", "many.csv", "zeros.csv"])
+@pytest.mark.slow
 def test_a_repeated_value_learns_its_own_weight(tmp_path, name):
     random = np.random.default_rng(0)
     picks = random.integers(len(NAMES[name]), size=4000)
@@ -142,6 +143,7 @@ def test_no_row_or_class_changes_unasked(tmp_path, messages):
     assert "skipped 1 " in messages.text
 
 
+@pytest.mark.slow
 def test_one_long_list_takes_memory_for_itself_alone(tmp_path):
     cells = ["a|b", "b|c", "c|a|b", "a", "b|a", "c|b"] * 1000
     cells[700] = "|".join("abcd" * 25_000)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs
+from tests.support.marks import slow_but
 from tests.support.records import example, read_all, write_records
 
 RECORDS = [example({"x": [i / 2, 1.0], "name": f"n{i}", "label": i % 3}) for i in range(20)]
@@ -81,7 +82,7 @@ def test_idx_plain_gzipped_and_cut_short(tmp_path):
         read_all(trainer.IdxSource(tmp_path))
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("batched", slow_but([True], [False, True]))
 def test_a_dataset_trains_each_row_once_across_a_resume(tmp_path, batched):
     def rows():
         dataset = tf.data.Dataset.from_tensor_slices(jobs.Rows().read(np.arange(256)))

@@ -105,6 +105,7 @@ def test_every_format_reads_as_it_does_from_a_disk(put, tmp_path):
         np.testing.assert_equal(found, expected)
 
 
+@pytest.mark.slow
 def test_a_run_continues_with_new_objects_and_predicts_from_one(server, put, shell):
     shell.environment |= server[1]
     job = ["--gin_file=tabular.gin", "--gin.TRAIN_DATA=s3://bucket/days", "--gin.Trainer.epochs=1"]

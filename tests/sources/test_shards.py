@@ -125,6 +125,7 @@ def test_a_column_that_the_sample_finds_empty_is_read_whole(tmp_path, late):
     assert [column.name for column in schema.table.inputs] == ["x"]
 
 
+@pytest.mark.slow
 def test_equal_files_are_held_out_of_after_a_move(tmp_path):
     (tmp_path / "a").mkdir()
     for name in "12":
@@ -194,6 +195,7 @@ def test_a_run_keeps_the_order_that_it_began_with(tmp_path, monkeypatch, thresho
     assert set(jobs.times_seen(tmp_path / "run")) == {1}
 
 
+@pytest.mark.slow
 def test_a_file_sorted_by_class_trains_as_well_as_when_it_is_decoded_whole(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     y = np.arange(6000) // 600
@@ -206,6 +208,7 @@ def test_a_file_sorted_by_class_trains_as_well_as_when_it_is_decoded_whole(tmp_p
 
 
 @pytest.mark.parametrize(("mode", "ps"), [("async", 1), ("sync", 1), ("allreduce", 0)])
+@pytest.mark.slow
 def test_four_hosts_each_decode_their_own_rows(shell, mode, ps):
     write_arrays(shell.folder / "data", 256)
     flags = jobs.flags(model="@Tally()", train_data="@NpzSource()", epochs=2, mode=mode)

@@ -195,6 +195,7 @@ def test_serving_encodes_as_training_does(tmp_path):
         np.testing.assert_array_equal(values, features[name], name)
 
 
+@pytest.mark.slow
 def test_a_large_file_sorted_by_class_trains_properly(tmp_path, monkeypatch):
     for name, value in {"_IN_MEMORY_BYTES": 1, "_BLOCK_BYTES": 512, "_WINDOW_BLOCKS": 24}.items():
         monkeypatch.setattr(row_cache, name, value)
@@ -210,6 +211,7 @@ def test_a_large_file_sorted_by_class_trains_properly(tmp_path, monkeypatch):
     assert train._locality() and result.metrics["accuracy"] > 0.97
 
 
+@pytest.mark.slow
 def test_regression_learns_crosses_and_lists(tmp_path):
     random = np.random.default_rng(0)
     blue = [np.mean(np.array(tags.split("|")) == "blue") for tags in TAGS]
