@@ -25,7 +25,8 @@ __all__ = ["BUCKET_SUFFIX", "LENGTH_SUFFIX", "Column", "Feature", "Label", "Sche
 class Schema:
     """The features and label of a source. `classes` names the classes of an integer label.
 
-    When labels come as a dict, `labels` describes each, and `label` is None.
+    When labels come as a dict, `labels` describes each, and `label` is None. `revision` is as a
+    Column's, for the text that a model gives to `context.embedding`.
     """
 
     features: Mapping[str, Feature]
@@ -33,6 +34,7 @@ class Schema:
     classes: tuple[str, ...] | None = None
     table: Table | None = None
     labels: Mapping[str, Label] | None = None
+    revision: int = 1
 
     @classmethod
     def of(
@@ -112,6 +114,7 @@ class Schema:
             classes=classes and tuple(classes),
             table=table,
             labels={name: _label(saved) for name, saved in value.get("labels", {}).items()} or None,
+            revision=value.get("revision", 1),
         )
 
 

@@ -86,7 +86,7 @@ def test_every_format_gives_training_and_the_export_the_same_features(tmp_path, 
     jobs.train(tmp_path / "run", model=Echo(), train_data=source, max_steps=0, export=True)
     predictor = Predictor(RunDir(str(tmp_path / "run")), trainer.Devices(), None)
     for path in paths:
-        streaming.predict_files(predictor, files.find([str(path)]), f"{tmp_path}/out.jsonl", None)
+        streaming.predict_files(predictor, files.find([str(path)]), f"{tmp_path}/out.jsonl", [])
         rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
         for name, values in expected.items():
             found = np.array([row[name] for row in rows], values.dtype)

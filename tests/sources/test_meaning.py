@@ -122,7 +122,7 @@ def test_a_boolean_label_and_vectors(tmp_path):
 
 @pytest.mark.parametrize(
     ("cells", "kind"),
-    [([{"a": 1}] * 4, "category"), ([[1.5, 2]] * 4, "date"), ([[1.5], [1, 2]] * 2, "vector")],
+    [([[1, 2]] * 4, "id"), ([[1.5, 2]] * 4, "date"), ([[1.5], [1, 2]] * 2, "vector")],
 )
 def test_a_type_that_cannot_be_honoured_is_an_error(tmp_path, cells, kind):
     path = write(tmp_path / "a.parquet", v=pa.array(cells), x=np.arange(4), y=labels(4))
@@ -140,7 +140,7 @@ def test_double_colons_are_read_and_libsvm_is_refused_by_name(tmp_path):
 def test_no_row_or_class_changes_unasked(tmp_path, messages):
     schema, _, found = read(save(tmp_path, "w,y\n" + "#a,1.1\nb,1.10\n" * 9 + "#c\n"))
     assert schema.classes == ("1.1", "1.10") and found.tolist() == [0, 1] * 9
-    assert "skipped 1 " in messages.text
+    assert "1 skipped as a # remark" in messages.text
 
 
 @pytest.mark.slow
@@ -196,8 +196,9 @@ def test_a_lone_row_with_no_header_and_a_folder_of_later_files_count(tmp_path):
 
 
 def test_lists_of_floats_that_turn_uneven_late_are_ignored(tmp_path):
-    for name, cell in (("a", [0.5, 1]), ("b", [0.5])):
-        write(tmp_path / f"data/{name}.parquet", v=[cell] * 4, x=np.arange(4) / 3, y=labels(4))
+    for name, size in (("a", 2), ("b", 1)):
+        cells = np.random.default_rng(size).random((4, size)).tolist()
+        write(tmp_path / f"data/{name}.parquet", v=cells, x=np.arange(4) / 3, y=labels(4))
     assert list(read(tmp_path / "data")[0].raw_features()) == ["x"]
 
 

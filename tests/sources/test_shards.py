@@ -113,7 +113,8 @@ def test_keyed_parquet_is_not_decoded_before_it_is_read(tmp_path, monkeypatch):
     )
     source = over(trainer.TableSource(tmp_path, keys=True), None)
     assert BoundSource(source, describe(source)).rows == ROWS
-    assert 0 < sum(read) <= 160 + 20
+    # The sample is read once for the types, and once to measure.
+    assert 0 < sum(read) <= 2 * 160 + 20 < ROWS
 
 
 @pytest.mark.parametrize("late", ["x", "y"])

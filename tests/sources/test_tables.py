@@ -131,7 +131,7 @@ def test_blocks_may_end_inside_quotes(tmp_path, monkeypatch):
     path = save(tmp_path, text(rows, ["note", "size", "y"]))
     whole = contents(path)
     assert whole[0].table.columns[0].vocabulary[0] == 'line\n0 "x"'
-    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(delimited.DelimitedTable, "_block_size", lambda *_: 50)
     assert contents(save(tmp_path, path.read_bytes(), "again.csv")) == whole
 
 
@@ -141,7 +141,7 @@ def test_repeated_names_keys_and_overrides_are_printed(tmp_path, messages):
     schema, _ = contents(path, types={"a_2": "category"})
     found = [(column.name, column.type) for column in schema.table.columns]
     assert found == [("ref", "ignore"), ("a", "number"), ("a_2", "category"), ("y", "label")]
-    for words in ("regression", "a value of its own", "skipped 1 rows with no label"):
+    for words in ("regression", "a value of its own", "1 skipped with no label"):
         assert words in messages.text
     assert contents(path, label=1)[0].classes == ("0", "1", "2", "3")
 

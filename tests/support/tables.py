@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 import trainer
+from tests.support import records
 
 HEADER = ["age", "town", "price", "tags", "day", "bought"]
 TOWNS = ["Zürich", "New York", "", "Köln"]
@@ -57,3 +58,27 @@ def job(folder, path, source=None, **settings):
         "export": False,
     }
     return trainer.Trainer(None, trainer.TaskSpec("worker", 0), folder, **defaults | settings)
+
+
+def values(path, schema=None, **settings):
+    """The schema, and each column's values as the model's features say that they were.
+
+    Vocabularies must hold every value. A list with weights is a dict.
+    """
+    schema, features, labels = records.read_all(trainer.TableSource(path, **settings), schema)
+    found = {}
+    for column in schema.table.inputs:
+        own, words = features[column.name], ["", *column.vocabulary, None]
+        if column.type == "category":
+            found[column.name] = [words[min(index, len(words) - 1)] for index in own]
+        elif column.type == "list":
+            rows = [[words[index] for index in row[row > 0]] for row in own]
+            if column.has_weights:
+                weights = (features[f"{column.name}/weight"] * column.scale).astype(float).round(4)
+                rows = [dict(zip(*each, strict=False)) for each in zip(rows, weights, strict=True)]
+            found[column.name] = rows
+        else:
+            found[column.name] = (own.astype(float) * column.scale + column.mean).tolist()
+    if schema.classes:
+        found[schema.label_name] = [schema.classes[index] for index in labels]
+    return schema, found

@@ -90,6 +90,12 @@ def sizes(name: str, value: Iterable[int]) -> list[int]:
     return [whole(f"An entry of {name}", size) for size in listed(name, value)]
 
 
+def names(name: str, value: str | Iterable[str]) -> list[str]:
+    """One name, path or glob, or a list of them."""
+    given = [value] if isinstance(value, str | os.PathLike) else listed(name, value)
+    return [path(f"An entry of {name}", each) for each in given]
+
+
 def patterns(name: str, value: str | Iterable[str]) -> list[re.Pattern[str]]:
     """One regular expression, or a list of them."""
     try:

@@ -43,7 +43,9 @@ def _essence(schema: Schema) -> Schema:
     """Without how the files were written."""
     if not schema.table:
         return schema
-    columns = tuple(dataclasses.replace(column, format="") for column in schema.table.columns)
+    columns = tuple(
+        dataclasses.replace(column, format="", missing=None) for column in schema.table.columns
+    )
     revision = schema.table.revision
     table = Table(columns=columns, rows=0, has_header=True, missing=(), revision=revision)
     return dataclasses.replace(schema, table=table)

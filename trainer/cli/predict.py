@@ -1,5 +1,7 @@
 """Predicts from the export: one output row for each input row, in order."""
 
+import dataclasses
+import os
 import signal
 import sys
 
@@ -7,8 +9,10 @@ from absl import flags as absl_flags
 
 from trainer.base.quiet import quiet_tensorflow
 from trainer.cli import assembly, flags
-from trainer.errors import DataError
+from trainer.config import ConfigText
+from trainer.errors import ConfigError, DataError
 from trainer.run.directory import RunDir
+from trainer.schema import Schema
 from trainer.sources import files as data_files
 
 SHARED = (flags.TRAIN_DIR, *flags.GIN)
@@ -18,7 +22,9 @@ INPUT = absl_flags.DEFINE_string(
 OUTPUT = absl_flags.DEFINE_string(
     "output", None, "A CSV file, or JSON lines if it ends in .jsonl. Default: standard output."
 )
-KEY = absl_flags.DEFINE_string("key", None, "A column of the input to copy into the output.")
+KEYS = absl_flags.DEFINE_multi_string(
+    "key", [], "A column of the input to copy into the output. Repeatable."
+)
 SIGNATURE = absl_flags.DEFINE_string("signature", None, "One of the model's own signatures.")
 
 
@@ -32,16 +38,45 @@ def run() -> None:
         if INPUT.value is None
         else data_files.find(data_files.patterns("--input", INPUT.value))
     )
+    data_files.refuse_logged_tables(files or ())
     devices = assembly.devices_of(run_dir)
     from trainer.serving.predict import streaming
     from trainer.serving.predict.predictor import Predictor
 
     with quiet_tensorflow():
         predictor = Predictor(run_dir, devices, SIGNATURE.value)
+        predictor.schema = _as_told(predictor.schema, run_dir)
         if files:
-            streaming.predict_files(predictor, files, OUTPUT.value, KEY.value)
-        elif failures := streaming.answer_lines(predictor, OUTPUT.value, KEY.value):
+            streaming.predict_files(predictor, files, OUTPUT.value, KEYS.value)
+        elif failures := streaming.answer_lines(predictor, OUTPUT.value, KEYS.value):
             raise DataError(f"{failures:,} lines could not be used. The answer to each says why.")
+
+
+def _as_told(schema: Schema, run_dir: RunDir) -> Schema:
+    """An export's schema, with the run's settings for how files are written, and the command's."""
+    from trainer.sources.table import checked_marks, checked_options
+    from trainer.sources.tables import choices
+
+    given: dict[str, object] = {}
+    text = ConfigText([*flags.GIN_FILES.value, os.devnull], flags.bindings())
+    for binding in text.bindings:
+        selector = binding.selector.removeprefix("trainer.")
+        is_for_reading = binding.parameter in (*choices.Options.__annotations__, "missing")
+        if selector == "TableSource" and is_for_reading and schema.table:
+            given[binding.parameter] = text.followed(binding.value)
+        elif selector != "Devices" and binding.parameter and binding.place == "the command line":
+            raise ConfigError(
+                f"{binding.name} has no effect on predict, which runs the export as it is. It "
+                "takes only Devices, and TableSource's settings for how files are written."
+            )
+    run_table = run_dir.require_record().schema.table
+    if not (schema.table and run_table):
+        return schema
+    table = schema.table
+    if "missing" in given:
+        table = choices.with_further_marks(table, checked_marks(given.pop("missing")))  # type: ignore[arg-type]
+    options = {**run_table.options, **checked_options(**given)}  # type: ignore[arg-type]
+    return dataclasses.replace(schema, table=dataclasses.replace(table, options=options))
 
 
 def _interrupt(number: int, frame: object) -> None:

@@ -1,13 +1,14 @@
 """Counts a table's values that its training vocabulary lacks."""
 
 import collections
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from trainer.doubts.sample import sample
 from trainer.features import encoding
-from trainer.features.columns import ids_name
+from trainer.features.columns import Column, ids_name
 from trainer.schema import Schema
 from trainer.sources.bound import BoundSource
 from trainer.sources.cache.rows import Chunk, Ragged
@@ -37,10 +38,15 @@ class Unseen:
     def add_raw(self, inputs: Chunk) -> None:
         """From an export's inputs, of which it looks at the first."""
         for column in (c for c in self._columns if self._present[c.name] < _ENOUGH_VALUES):
-            given, vocabulary = inputs[column.name], encoding.Vocabulary(column)
-            values = (given.values if isinstance(given, Ragged) else given)[:_ENOUGH_VALUES]
+            values = raw_values(inputs[column.name], column)[:_ENOUGH_VALUES]
             words = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
-            self.add({str(ids_name(column)): vocabulary.ids(vocabulary.keys_of(words))})
+            self.add(
+                {
+                    str(ids_name(column)): encoding.Vocabulary(column).ids(
+                        encoding.keys_of(words, column)
+                    )
+                }
+            )
 
     def shares(self, above: float) -> str:
         shares = {name: self._unseen[name] / count for name, count in (+self._present).items()}
@@ -52,6 +58,14 @@ class Unseen:
                 f"Many values in {what} were unseen or rare in training, and get no weights of "
                 f"their own: {many}. Check that both write them alike."
             )
+
+
+def raw_values(given: np.ndarray | Ragged, column: Column) -> np.ndarray:
+    """The values in an export's input, end to end and without any weights."""
+    values = given.values if isinstance(given, Ragged) else given
+    if column.has_weights:
+        return np.array([re.sub(encoding.WEIGHTED, r"\1", entry) for entry in values], object)
+    return values
 
 
 def new_values(source: BoundSource, part: str) -> Iterator[str]:

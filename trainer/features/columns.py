@@ -8,6 +8,9 @@ from typing import Any
 LENGTH_SUFFIX = "_length"
 BUCKET_SUFFIX = "/bucket"
 VALUE_SUFFIX = "/value"
+WEIGHT_SUFFIX = "/weight"
+# Of the rules by which a new column is read. See Column.
+REVISION = 2
 KEY_NAME = re.compile(r"(?i:(^|[\W_])(id|key|zip|code))$|[a-z]I[dD]$")
 
 
@@ -56,18 +59,11 @@ class Column:
     these are 0 for a missing value. An "id" is kept when it is below `limit`, and otherwise becomes
     `limit`. A "raw" number stays as it is, or is 0 when missing. A "vector" is `size` numbers, all
     scaled alike. A "label", the rows' "weight" and a column to "ignore" give no feature.
-
-    A number that `is_whole` may be a name. Unless each value has a bucket to itself, it also has a
-    vocabulary, and gives an id as a category does. It `is_text` if float32 would merge its values.
-    `rare` is the share of the training data's values that are not in the vocabulary.
-
-    A category or a list that `is_key` has no vocabulary. The first part had `size` values of it.
-
-    `format` is how cells are written: a date's pattern or a list's separator.
     """
 
     name: str
     type: str
+    # How cells are written: a date's pattern, a list's separator, or a number's decimal mark.
     format: str = ""
     mean: float = 0.0
     scale: float = 1.0
@@ -76,41 +72,75 @@ class Column:
     hash_buckets: int = 0
     limit: int = 0
     size: int = 0
+    # A whole number may be a name. So it also gives a key or, unless each value has a bucket to
+    # itself, an id as a category does.
     is_whole: bool = False
+    # An export takes these numbers as text, because float32 would merge some of them.
     is_text: bool = False
+    # It gives keys, and has no vocabulary. The first part had `size` different values.
     is_key: bool = False
+    # The share of the training data's values that are not in the vocabulary.
     rare: float = 0.0
+    # A list's values are like "a:0.3". The weights become a feature, divided by `scale`.
+    has_weights: bool = False
+    # A list is written like [a, b], so that [a] is a list too.
+    is_bracketed: bool = False
+    # A list stands for a sparse vector, and its values are the indices.
+    is_sparse: bool = False
+    # The values of a keyed column that has few, by which to notice another spelling of one.
+    spellings: tuple[str, ...] = ()
+    # Usual marks for a missing value that this column has as values, as NA is among countries.
+    not_missing: tuple[str, ...] = ()
+    # Its marks for a missing value, where they are not the table's.
+    missing: tuple[str, ...] | None = None
+    # Some training files lack it, so any file may.
+    is_optional: bool = False
+    # The type that TableSource.types gave it, if any.
+    set_as: str = ""
+    # Why it is ignored.
+    reason: str = ""
+    # At 1, brackets belong to a list's values, and long texts have short fingerprints. A stored
+    # column keeps its revision, or its trained values would become unseen ones.
+    revision: int = 1
 
     def features(self) -> dict[str, Feature]:
-        ids = 1 + len(self.vocabulary) + self.hash_buckets
+        if self.is_key:
+            word = Feature(dtype="int64", is_key=True)
+        else:
+            word = Feature(dtype="int32", cardinality=1 + len(self.vocabulary) + self.hash_buckets)
         if self.type in ("number", "date"):
             bucket = Feature(dtype="int32", cardinality=len(self.boundaries) + 2)
             found = {self.name: Feature(dtype="float32"), self.name + BUCKET_SUFFIX: bucket}
-            value = Feature(dtype="int32", cardinality=ids)
-            return {**found, name: value} if (name := ids_name(self)) else found
+            name = words_name(self)
+            return {**found, name: word} if name else found
         if self.type in ("raw", "vector"):
             return {self.name: raw_feature(self)}
-        word = Feature(dtype="int32", cardinality=ids)
-        word = Feature(dtype="int64", is_key=True) if self.is_key else word
         if self.type == "category":
             return {self.name: word}
         if self.type == "list":
-            return {
-                self.name: dataclasses.replace(word, shape=(None,)),
-                self.name + LENGTH_SUFFIX: Feature(dtype="int32"),
-            }
+            found = _sequence(self.name, word)
+            if self.has_weights:
+                found |= _sequence(self.name + WEIGHT_SUFFIX, Feature(dtype="float32"))
+            return found
         if self.type == "id":
             return {self.name: Feature(dtype="int32", cardinality=self.limit + 1)}
         return {}
+
+
+def _sequence(name: str, step: Feature) -> dict[str, Feature]:
+    steps = dataclasses.replace(step, shape=(None,))
+    return {name: steps, name + LENGTH_SUFFIX: Feature(dtype="int32")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Table:
     """The training table: its columns in file order, its rows, and its marks for a missing value.
 
-    `options` holds the settings for reading files that the user gave, such as `encoding`. The last
-    `folders` columns come from folders' names, and have no position. `revision` is that of the
-    rules that described the table, so that a built-in model keeps its shape for an earlier run.
+    `options` holds the settings for reading files that the user gave, such as `encoding`, and
+    `dialect` what the first files showed of their `separator` and `quoting`. The last `folders`
+    columns have no position: they come from folders' names, from an index, or from other files than
+    the first. `revision` is that of the rules that described the table, so that a built-in model
+    keeps its shape for an earlier run. `limits` are the settings that sized its vocabularies.
     """
 
     columns: tuple[Column, ...]
@@ -120,6 +150,12 @@ class Table:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     folders: int = 0
     revision: int = 1
+    dialect: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    limits: Mapping[str, int | None] | None = None
+
+    def marks(self, column: Column) -> tuple[str, ...]:
+        """The cells that stand for a missing value in a column, besides an empty one."""
+        return self.missing if column.missing is None else column.missing
 
     @property
     def inputs(self) -> list[Column]:
@@ -156,11 +192,16 @@ def is_named(label: Label) -> bool:
     return any(name != str(index) for index, name in enumerate(label.classes or ()))
 
 
+def words_name(column: Column) -> str | None:
+    """The feature that says which value a cell has, as an id or as a key, if there is one."""
+    if column.type in ("category", "list"):
+        return column.name
+    return column.name + VALUE_SUFFIX if column.hash_buckets or column.is_key else None
+
+
 def ids_name(column: Column) -> str | None:
     """The feature that its vocabulary gives, if it has one."""
-    if column.type in ("category", "list"):
-        return None if column.is_key else column.name
-    return column.name + VALUE_SUFFIX if column.hash_buckets else None
+    return None if column.is_key else words_name(column)
 
 
 def raw_feature(column: Column) -> Feature:

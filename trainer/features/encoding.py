@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trainer.features.columns import BUCKET_SUFFIX, Column
+from trainer.features.columns import BUCKET_SUFFIX, REVISION, Column
 
 # Trimmed from both ends of a cell.
 PADDING = " \t\r\n\0\u00a0\u200b\u3000\ufeff"
@@ -28,29 +28,66 @@ PRINTED_FLOAT = r"^-?[1-9](\.[0-9]+)?[eE]\+1[0-7]$"
 MISSING_KEY = -(2**63)
 NUMBER_KEY_OFFSET = 2**31 + 1
 PRIME = 2**31 - 1
+_BASES = (742938285, 1343714438)
+_PERIOD = 1024
+# The weight of a byte is a base's power, by each 10 bits of its place: [bits, base, those bits].
 POWERS = np.array(
-    [[pow(base, i + 1, PRIME) for i in range(1024)] for base in (742938285, 1343714438)]
+    [
+        [[pow(base, digit * step + first, PRIME) for digit in range(_PERIOD)] for base in _BASES]
+        for step, first in ((1, 1), (_PERIOD, 0), (_PERIOD**2, 0))
+    ]
 )
 
+# A value of a list and its weight.
+WEIGHTED = r"(?s)^(.*):\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)$"
+# A list as Python, JSON, NumPy, R, Spark or a database prints it.
+_PRINTED_LISTS = (
+    r"""[\[{]\s*(?:[ub]?['"].*|np\..*|.*,.*|[-+.0-9eE\s]*)[\]}]""",
+    r"""\((?:\s*['"0-9-].*,.*)?\)""",
+    r"(?:c|set|array|List|Map|Vector|WrappedArray|ArrayBuffer|ArraySeq)\(.*\)",
+)
+ANY_BRACKETS = r"[\[{].*[\]}]"
 
-def fingerprints(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+
+def printed_list(*, is_bracketed: bool) -> str:
+    """The pattern of a cell that is a whole list. "[deleted]" is one only among its like."""
+    forms = (*_PRINTED_LISTS, ANY_BRACKETS) if is_bracketed else _PRINTED_LISTS
+    return f"(?s)^(?:{'|'.join(forms)})$"
+
+
+def powers_at(revision: int) -> np.ndarray:
+    """At the first revision, the weights repeat every 1,024 bytes."""
+    return POWERS if revision > 1 else POWERS[:1]
+
+
+def fingerprints(data: np.ndarray, lengths: np.ndarray, revision: int = REVISION) -> np.ndarray:
     """Two polynomial hashes, as one 62-bit key, of each string whose bytes are in `data`."""
     ends = np.cumsum(lengths, dtype=np.int64)
     starts = ends - lengths
-    places = (np.arange(len(data)) - np.repeat(starts, lengths)) & (POWERS.shape[1] - 1)
+    places = np.arange(len(data)) - np.repeat(starts, lengths)
+    digits, by_place = np.arange(lengths.max(initial=0)), np.ones((len(_BASES), 1), np.int64)
+    for powers in powers_at(revision):
+        by_place, digits = by_place * powers[:, digits % _PERIOD] % PRIME, digits // _PERIOD
     codes = data.astype(np.int64) + 1
     keys = np.zeros(len(lengths), np.int64)
     sums = np.zeros(len(data) + 1, np.int64)
-    for weights in POWERS:
+    for weights in by_place:
         np.cumsum(codes * weights.take(places), out=sums[1:])
         keys = keys * PRIME + (sums[ends] - sums[starts]) % PRIME
     return keys
 
 
-def fingerprints_of(values: Iterable[str]) -> np.ndarray:
+def fingerprints_of(values: Iterable[str], revision: int) -> np.ndarray:
     encoded = [value.encode() for value in values]
     lengths = np.fromiter(map(len, encoded), np.int64)
-    return fingerprints(np.frombuffer(b"".join(encoded), np.uint8), lengths)
+    return fingerprints(np.frombuffer(b"".join(encoded), np.uint8), lengths, revision)
+
+
+def keys_of(words: Iterable[str], column: Column) -> np.ndarray:
+    """The fingerprint of each of a column's values, and 0 for ""."""
+    if column.type == "number" and not column.is_text:
+        return number_keys(np.array([float(word or "nan") for word in words], np.float32))
+    return fingerprints_of(words, column.revision)
 
 
 def number_keys(values: np.ndarray) -> np.ndarray:
@@ -74,19 +111,13 @@ class Vocabulary:
     """Maps keys to ids. Searching sorted keys spares an export any table to initialise."""
 
     def __init__(self, column: Column) -> None:
-        self._of_numbers = column.type == "number" and not column.is_text
         ids = {word: index for index, word in enumerate(["", *column.vocabulary])}
         self.size = 1 + len(column.vocabulary)
         ids |= {word: ids[stored] for word, stored in stored_spellings(column).items()}
-        keys = self.keys_of(ids)
+        keys = keys_of(ids, column)
         order = np.argsort(keys)
         self.keys, self.key_ids = keys[order], np.array([*ids.values()], np.int32)[order]
         self.buckets = column.hash_buckets
-
-    def keys_of(self, words: Iterable[str]) -> np.ndarray:
-        if self._of_numbers:
-            return number_keys(np.array([float(word or "nan") for word in words], np.float32))
-        return fingerprints_of(words)
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         places = np.searchsorted(self.keys, keys, side="right") - 1
@@ -105,6 +136,12 @@ def encode_numbers(column: Column, values: np.ndarray) -> dict[str, np.ndarray]:
         return features
     buckets = np.searchsorted(np.array(column.boundaries, np.float32), values, side="right") + 1
     return {**features, column.name + BUCKET_SUFFIX: np.where(present, buckets, 0).astype(np.int32)}
+
+
+def encode_weights(column: Column, weights: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = weights.astype(np.float32)
+    return np.where(np.isfinite(narrow), narrow * np.float32(1 / column.scale), np.float32(0))
 
 
 def encode_ids(column: Column, values: np.ndarray) -> np.ndarray:

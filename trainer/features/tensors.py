@@ -11,20 +11,23 @@ from trainer.features.columns import (
     BUCKET_SUFFIX,
     LENGTH_SUFFIX,
     VALUE_SUFFIX,
+    WEIGHT_SUFFIX,
     Column,
     Table,
-    ids_name,
+    words_name,
 )
 from trainer.features.encoding import (
     MISSING_KEY,
     NUMBER_KEY_OFFSET,
     PADDING,
-    POWERS,
     PRIME,
     PRINTED_FLOAT,
     RESPELLINGS,
+    WEIGHTED,
     Vocabulary,
     missing_numbers,
+    powers_at,
+    printed_list,
 )
 
 
@@ -33,22 +36,19 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
     alike = collections.defaultdict(list)
     for column in table.inputs:
         own = column.name if column.type in ("list", "vector") else None
-        alike[column.type, column.is_text, column.is_key, bool(ids_name(column)), own].append(
-            column
-        )
+        kind = column.type, column.is_text, column.is_key, bool(words_name(column)), column.revision
+        alike[*kind, table.marks(column), own].append(column)
     features: dict[str, tf.Tensor] = {}
     for columns in alike.values():
         values = tf.stack([raw[column.name] for column in columns])
-        if values.dtype == tf.string:
-            values = _clean_tensor(values, table.missing)
-        for suffix, stacked in _encoded(columns, values, table.missing).items():
+        for suffix, stacked in _encoded(columns, values, table.marks(columns[0])).items():
             names = (column.name + suffix for column in columns)
             features.update(zip(names, tf.unstack(stacked, len(columns)), strict=True))
     return features
 
 
-def text_keys(words: tf.Tensor) -> tf.Tensor:
-    return _fingerprint_tensor(words) + MISSING_KEY
+def text_keys(words: tf.Tensor, revision: int) -> tf.Tensor:
+    return _fingerprint_tensor(words, revision) + MISSING_KEY
 
 
 def _encoded(
@@ -56,24 +56,61 @@ def _encoded(
 ) -> dict[str, tf.Tensor]:
     """By their names' suffix. Here and below, a tensor's first axis is the columns."""
     kind = columns[0].type
+    if kind == "list":
+        found = _list_tensors(columns[0], values[0], missing)
+        return {suffix: tensor[None] for suffix, tensor in found.items()}
+    if values.dtype == tf.string:
+        values = _clean_tensor(values, missing)
     if kind == "id":
         limits = np.array([[column.limit] for column in columns])
         known = (values >= 0) & (values < limits) & ~_is_marked(values, missing)
         return {"": tf.cast(tf.where(known, values, tf.cast(limits, values.dtype)), tf.int32)}
     if kind == "category":
-        return {"": _word_ids(columns, values)}
-    if kind == "list":
-        present = tf.not_equal(values[0], "")
-        ids = _word_ids(columns, tf.boolean_mask(values[0], present)[None])
-        lengths = tf.reduce_sum(tf.cast(present, tf.int32), axis=1)
-        filler = tf.constant(MISSING_KEY * columns[0].is_key, ids.dtype)
-        padded = tf.RaggedTensor.from_row_lengths(ids[0], lengths).to_tensor(filler)
-        return {"": padded[None], LENGTH_SUFFIX: lengths[None]}
+        return {"": _ids(columns, _fingerprint_tensor(values, columns[0].revision))}
     return _number_tensors(columns, values, missing)
 
 
-def _word_ids(columns: Sequence[Column], words: tf.Tensor) -> tf.Tensor:
-    return text_keys(words) if columns[0].is_key else _ids(columns, _fingerprint_tensor(words))
+def _list_tensors(column: Column, given: tf.Tensor, missing: Sequence[str]) -> dict[str, tf.Tensor]:
+    entries = _entries(column, _clean_tensor(given, missing))
+    words, weights = _clean_tensor(entries.values, missing), None
+    if column.has_weights:
+        is_weighted = tf.strings.regex_full_match(words, WEIGHTED)
+        written = tf.where(is_weighted, tf.strings.regex_replace(words, WEIGHTED, r"\2"), "1")
+        written = tf.strings.regex_replace(written, r"^\+", "")
+        weights = tf.cast(tf.strings.to_number(written, tf.float64), tf.float32)
+        weights = tf.where(tf.math.is_finite(weights), weights * (1 / column.scale), 0.0)
+        words = _clean_tensor(tf.strings.regex_replace(words, WEIGHTED, r"\1"), missing)
+    present = tf.not_equal(words, "")
+    rows = tf.boolean_mask(entries.value_rowids(), present)
+    kept = tf.RaggedTensor.from_value_rowids(
+        tf.boolean_mask(words, present), rows, entries.nrows(), validate=False
+    )
+    ids = _ids([column], _fingerprint_tensor(kept.values[None], column.revision))[0]
+    filler = tf.constant(MISSING_KEY if column.is_key else 0, ids.dtype)
+    lengths = tf.cast(kept.row_lengths(), tf.int32)
+    found = {"": kept.with_values(ids).to_tensor(filler), LENGTH_SUFFIX: lengths}
+    if weights is not None:
+        found[WEIGHT_SUFFIX] = kept.with_values(tf.boolean_mask(weights, present)).to_tensor()
+        found[WEIGHT_SUFFIX + LENGTH_SUFFIX] = lengths
+    return found
+
+
+def _entries(column: Column, given: tf.Tensor) -> tf.RaggedTensor:
+    """Each row's entries, split as a cell's text is. A printed list is refused."""
+    if column.revision == 1:
+        # Its values came whole out of real lists if they hold the separator, which keys hide.
+        is_hidden = column.is_key and column.format == "|"
+        if is_hidden or any(column.format in word for word in column.vocabulary):
+            return tf.RaggedTensor.from_tensor(given)
+    else:
+        is_alone = tf.math.count_nonzero(tf.not_equal(given, ""), 1, keepdims=True) < 2
+        pattern = printed_list(is_bracketed=column.is_bracketed)
+        is_printed = tf.reduce_any(tf.strings.regex_full_match(given, pattern) & is_alone)
+        message = f"A value of {column.name!r} is a whole list as text. Give its values one by one."
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=~is_printed, data=[message])]):
+            given = tf.identity(given)
+    joined = tf.strings.reduce_join(given, 1, separator=column.format)
+    return tf.strings.split(joined, column.format)
 
 
 def _number_tensors(
@@ -97,9 +134,9 @@ def _number_tensors(
             row[: 1 + len(column.boundaries)] = (-np.inf, *column.boundaries)
         buckets = tf.searchsorted(boundaries.astype(np.float32), values, side="right")
         features[BUCKET_SUFFIX] = tf.where(present, buckets, 0)
-    if ids_name(first):
-        keys = _fingerprint_tensor(given) if first.is_text else _number_keys(values)
-        features[VALUE_SUFFIX] = tf.where(present, _ids(columns, keys), 0)
+    if words_name(first):
+        keys = _fingerprint_tensor(given, first.revision) if first.is_text else _number_keys(values)
+        features[VALUE_SUFFIX] = _ids(columns, tf.where(present, keys, tf.zeros_like(keys)))
     return features
 
 
@@ -125,21 +162,28 @@ def _clean_tensor(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
     return tf.where(is_whole, tf.strings.as_string(tf.cast(numbers, tf.int64)), values)
 
 
-def _fingerprint_tensor(words: tf.Tensor) -> tf.Tensor:
+def _fingerprint_tensor(words: tf.Tensor, revision: int) -> tf.Tensor:
     values = tf.reshape(words, [-1])
     lengths = tf.strings.length(values)
     data = tf.io.decode_raw(tf.strings.reduce_join(values), tf.uint8)
     rows = tf.repeat(tf.range(tf.size(values)), lengths)
     places = tf.range(tf.size(data)) - tf.gather(tf.cumsum(lengths, exclusive=True), rows)
-    weights = tf.gather(POWERS.T, places % POWERS.shape[1])
-    terms = (tf.cast(data, tf.int64) + 1)[:, None] * weights
+    digits = tf.range(tf.maximum(tf.reduce_max(lengths), 0))
+    by_place = tf.constant(1, tf.int64)
+    for powers in powers_at(revision):
+        period = powers.shape[1]
+        by_place, digits = by_place * tf.gather(powers.T, digits % period) % PRIME, digits // period
+    terms = (tf.cast(data, tf.int64) + 1)[:, None] * tf.gather(by_place, places)
     hashes = tf.math.unsorted_segment_sum(terms, rows, tf.size(values)) % PRIME
     keys = tf.reshape(hashes[:, 0] * PRIME + hashes[:, 1], tf.shape(words))
     return tf.ensure_shape(keys, words.shape)
 
 
 def _ids(columns: Sequence[Column], keys: tf.Tensor) -> tf.Tensor:
-    """Finds a key among those of all the columns, and then that place among its own column's."""
+    """What the model gets for values with these fingerprints: keys, or their vocabulary's ids."""
+    if columns[0].is_key:
+        return keys + MISSING_KEY
+    # A key is found among those of all the columns, and then that place among its own column's.
     vocabularies = [Vocabulary(column) for column in columns]
     known = np.unique(np.concatenate([each.keys for each in vocabularies]))
     offsets = np.arange(len(columns))[:, None] * len(known)

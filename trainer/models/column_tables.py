@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer.base import checks
 from trainer.base.hashing import stable_seed
+from trainer.features.columns import WEIGHT_SUFFIX, words_name
 from trainer.features.encoding import MISSING_KEY
 from trainer.model import Context
 from trainer.models import layers
@@ -37,7 +38,8 @@ def key_rules(model: str, min_count: int, max_idle_steps: int | None) -> KeyRule
 class Ids:
     """An id a row, a matrix of them, or lists with their `lengths`. Each is below `count`.
 
-    Ids that `are_keys` can be anything, and `count` is how many the first part had.
+    Ids that `are_keys` can be anything, and `count` is how many the first part had. The values of
+    lists may have `weights`.
     """
 
     slug: str
@@ -45,14 +47,17 @@ class Ids:
     count: int
     lengths: tf.Tensor | None = None
     are_keys: bool = False
+    weights: tf.Tensor | None = None
 
 
 def inputs_of(schema: Schema) -> dict[str, str]:
     """Each input, and a name for its variables that TensorFlow accepts."""
     lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
+    columns = schema.table.inputs if schema.table else ()
+    others = lengths | {column.name + WEIGHT_SUFFIX for column in columns if column.has_weights}
     slugs: dict[str, str] = {}
     taken = set()
-    for index, name in enumerate(name for name in schema.features if name not in lengths):
+    for index, name in enumerate(name for name in schema.features if name not in others):
         slug = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
         slugs[name] = f"{slug}.{index}" if slug in taken else slug
         taken.add(slug)
@@ -64,12 +69,17 @@ class ColumnTables:
         self, features: Mapping[str, tf.Tensor], context: Context, keying: KeyRules
     ) -> None:
         schema, table = context.schema, context.schema.table
-        sizes = (
-            {column.name: column.size for column in table.inputs if column.is_key} if table else {}
-        )
+        columns = table.inputs if table else ()
+        sizes = {words_name(column): column.size for column in columns if column.is_key}
+        weights = {c.name: features[c.name + WEIGHT_SUFFIX] for c in columns if c.has_weights}
         self.ids = {
             name: Ids(
-                slug, features[name], count, features.get(name + LENGTH_SUFFIX), name in sizes
+                slug,
+                features[name],
+                count,
+                features.get(name + LENGTH_SUFFIX),
+                name in sizes,
+                weights.get(name),
             )
             for name, slug in inputs_of(schema).items()
             if (count := sizes.get(name) or schema.features[name].cardinality)
@@ -78,7 +88,7 @@ class ColumnTables:
         self._shares = bool(table and table.revision > 1 and len(table.inputs) > _MOST_SEPARATE)
 
     def look_up(self, scope: str, ids: Sequence[Ids], width: int, deviation: float) -> tf.Tensor:
-        """[rows, len(ids), width]. A list counts as the mean of its values."""
+        """[rows, len(ids), width]. A list counts as the mean of its weighted values."""
         shared = [each for each in ids if self._shares and each.values.shape.rank == 1]
         single, keys = ([e for e in shared if e.are_keys == kind] for kind in (False, True))
         others = [each for each in ids if not (self._shares and each.values.shape.rank == 1)]
@@ -125,4 +135,6 @@ def _pooled(vectors_of: Callable[[Ids, tf.Tensor], tf.Tensor], ids: Ids) -> tf.T
         return tf.reduce_mean(vectors_of(ids, ids.values), 1)
     places = tf.where(tf.sequence_mask(ids.lengths, tf.shape(ids.values)[1]))
     vectors = vectors_of(ids, tf.gather_nd(ids.values, places))
+    if ids.weights is not None:
+        vectors *= tf.gather_nd(ids.weights, places)[:, None]
     return tf.math.unsorted_segment_mean(vectors, places[:, 0], tf.size(ids.lengths))

@@ -17,7 +17,7 @@ from trainer.sources.bound import BoundSource
 from trainer.sources.cache import room
 from trainer.sources.cache.index import Index
 from trainer.sources.files import File
-from trainer.sources.from_files import FileSource, check_continues, files_of, is_held_out, over
+from trainer.sources.from_files import FileSource, continued, files_of, is_held_out, over
 from trainer.sources.identity import REMEDY, KnownFile, locate
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class RunData:
         self._found: list[File] = []
         self._latest: tuple[object, PartRows] | None = None
         self._evaluation: tuple[object, BoundSource] | None = None
-        check_continues(settings.train_data, record.schema)
+        continued(record.schema, settings.train_data, settings.eval_data)
 
     def new_part(
         self,

@@ -1,7 +1,6 @@
 """Streams the arrays of an .npz file a few rows at a time, and never unpickles."""
 
 import contextlib
-import logging
 import math
 import tokenize
 import zipfile
@@ -17,8 +16,6 @@ from trainer.schema import LENGTH_SUFFIX, Feature
 from trainer.sources.cache.rows import Ragged
 from trainer.sources.cached import converted
 from trainer.sources.files import File, no_rows
-
-_log = logging.getLogger(__name__)
 
 MAX_ROW_BYTES = 256 << 20
 _CHUNK_BYTES = 8 << 20
@@ -71,9 +68,11 @@ class Archive:
                 with zipped.open(member) as stream:
                     self._headers[member.removesuffix(".npy")] = _read_header(stream)
 
+    def single_values(self) -> list[str]:
+        return [name for name, header in self._headers.items() if not header.shape]
+
     def names_with_rows(self) -> list[str]:
-        if single := [name for name, header in self._headers.items() if not header.shape]:
-            _log.info("Skipping %s in %s: one value, and not one a row.", single, self._path)
+        single = self.single_values()
         lengths = {name + LENGTH_SUFFIX for name in self._headers if self._is_sequence(name)}
         return [name for name in self._headers if name not in lengths and name not in single]
 

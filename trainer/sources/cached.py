@@ -1,6 +1,8 @@
 """What TFRecord, .npz and IDX sources share: files decoded once into a RowCache."""
 
 import dataclasses
+import functools
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
@@ -12,9 +14,10 @@ from trainer.features.columns import is_named
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
-from trainer.sources.cache.rows import Ragged, RowCache
+from trainer.sources.cache.rows import Chunk, Ragged, RowCache
 from trainer.sources.cache.shards import Marked, ShardedRows
 from trainer.sources.files import File, Paths
+from trainer.sources.findings import USED, Findings, label_name, row_hashes, weight_name
 from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
@@ -34,9 +37,14 @@ class CachedSource(FileSource):
     """A subclass says which columns its files have, and decodes them."""
 
     def __init__(
-        self, files: Paths, parts: str | None, label: str | Sequence[str] | None, weight: str | None
+        self,
+        files: Paths,
+        parts: str | None,
+        exclude: Sequence[str],
+        label: str | Sequence[str] | None,
+        weight: str | None,
     ) -> None:
-        super().__init__(files, parts)
+        super().__init__(files, parts, exclude)
         self._name = type(self).__name__
         listed = label if isinstance(label, list | tuple) else [label] * (label is not None)
         if not all(isinstance(name, str) for name in listed):
@@ -60,9 +68,35 @@ class CachedSource(FileSource):
         raise NotImplementedError
 
     def _decode(
-        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+        self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
     ) -> Iterator[Marked]:
+        """The rows. It adds to `findings` the records and the columns that it leaves out."""
         raise NotImplementedError
+
+    def _chosen_features(self) -> Mapping[str, Feature | None] | None:
+        """Those that its user has named, with any type that was given."""
+        return None
+
+    @property
+    def _names_its_features(self) -> bool:
+        return self._chosen_features() is not None
+
+    def _differences(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
+        began = [name for name in schema.all_labels if name is not None]
+        if is_training and self._labels.keys() != schema.all_labels.keys():
+            labels = f"the labels {began}" if began else f"{len(schema.all_labels)} unnamed label"
+            yield f"{self._name}.label is {list(self._labels.values())}, but the run has {labels}"
+        chosen = self._chosen_features()
+        if chosen is None:
+            return
+        lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
+        for name in sorted((chosen.keys() | schema.features.keys()) - lengths - {*self._targets}):
+            own, run = chosen.get(name), schema.features.get(name)
+            if run is None or name not in chosen:
+                verb, how = ("includes", "without") if run is None else ("leaves out", "with")
+                yield f"{self._name}.features {verb} {name!r}, but the run began {how} it"
+            elif own and dataclasses.replace(own, is_optional=run.is_optional) != run:
+                yield f"{self._name}.features has {name!r} as {own}, but the run began with {run}"
 
     def _settings(self) -> object:
         """Whatever else decides the decoded rows, as JSON."""
@@ -85,7 +119,7 @@ class CachedSource(FileSource):
             features[name + LENGTH_SUFFIX] = Feature(dtype="int32")
         notes = self._open(files, columns).notes
         seen = notes["labels"]
-        for name in features.keys() & notes.get("absent", {}).keys():
+        for name in features.keys() & Findings.of(notes).absent.keys():
             features[name] = dataclasses.replace(features[name], is_optional=True)
         labels = {
             k: self._label(name, columns[name], seen[name]) for k, name in self._labels.items()
@@ -130,9 +164,9 @@ class CachedSource(FileSource):
         self._is_weighted = bool(self._weight)
         for name, label in labels.items():
             self._check_label(name, label, self._cache.notes["labels"][name])
-        if skipped := self._cache.notes.get("skipped"):
-            _log.warning("Skipped %d corrupt records: %s.", len(skipped), "; ".join(skipped[:10]))
-        for name, count in self._cache.notes.get("absent", {}).items():
+        findings = Findings.of(self._cache.notes)
+        findings.tell(files[:: self._files_a_unit])
+        for name, count in findings.absent.items():
             outcome = "are skipped" if name in labels else "get 0 or empty text for it"
             _log.warning("%s records lack %r, and %s.", f"{count:,}", name, outcome)
 
@@ -161,16 +195,47 @@ class CachedSource(FileSource):
 
         def decode(files: Sequence[File], notes: dict[str, Any]) -> Iterator[Marked]:
             seen = notes["labels"] = {name: Seen(names=[], range=[]) for name in labels}
-            for marked in self._decode(files, stored, notes):
+            findings, rows = Findings(), dict.fromkeys((file.path for file in files), 0)
+            by_path = {file.path: file for file in files}
+            for marked in self._decode(files, stored, findings):
                 for name in labels:
                     _survey(name, marked.chunk[name], seen[name])
+                # A piece was audited with its whole file, before that was cut.
+                if files[0].span.position is None:
+                    file = by_path[marked.path]
+                    rows[file.path] += self._audit(marked.chunk, file, rows[file.path], findings)
                 yield marked
+            findings.keep(notes)
 
-        identity = [self._name, 2, [f.identity for f in files], labels, self._settings()]
+        identity = [self._name, 3, [f.identity for f in files], labels, self._settings()]
         cached = self._open_rows(files, identity, stored, decode)
         if not len(cached):
             raise data_files.no_rows(files[0].path)
         return cached
+
+    def _audit(self, chunk: Chunk, file: File, before: int, findings: Findings) -> int:
+        """Notes some rows of a file that has had `before` others, and returns their number."""
+
+        def place(row: int) -> str:
+            return f"{file.path}, row {before + row + 1:,}"
+
+        hashes = functools.reduce(np.add, itertools.starmap(row_hashes, chunk.items()))
+        findings.add_rows(file, hashes)
+        findings.count({USED: len(hashes)})
+        for name, values in chunk.items():
+            if isinstance(values, Ragged) or values.dtype == object:
+                continue
+            if name == self._weight and not (is_usable := values >= 0).all():
+                row = int(is_usable.reshape(len(values), -1).all(1).argmin())
+                raise DataError(
+                    f"{place(row)}, has the weight {values[row]}. Give one of 0 or more."
+                )
+            if name in self._targets:
+                what = weight_name(name) if name == self._weight else label_name(name)
+                findings.measure(what, values, place)
+            elif values.dtype.kind == "f":
+                findings.measure(repr(name), values, place)
+        return len(hashes)
 
 
 def _survey(name: str, labels: np.ndarray | Ragged, seen: Seen) -> None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import functools
 import glob
 import gzip
 import hashlib
 import io
 import itertools
+import logging
 import lzma
 import os
 import re
@@ -27,7 +29,16 @@ from trainer.sources.remote import open_remote
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+_log = logging.getLogger(__name__)
+
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+# What marks a folder as a table whose log says which of its files, and which rows, are live.
+_LOGS = {
+    "_delta_log": "a Delta Lake",
+    ".hoodie": "a Hudi",
+    "metadata/*.metadata.json": "an Iceberg",
+    "snapshot/snapshot-*": "a Paimon",
+}
 BAD_PACKING = (
     *(EOFError, gzip.BadGzipFile, isal_zlib.error, lzma.LZMAError, zlib.error),
     xopen.zstd.ZstdError,
@@ -59,6 +70,7 @@ class File:
     """A data file. `identity` changes whenever the file does.
 
     `name` is its path below the one that the user gave, and `folders` has each NAME=VALUE in that.
+    `dialect` has what an earlier reading of all of it has settled of how it is written.
     """
 
     path: str
@@ -67,6 +79,16 @@ class File:
     folders: tuple[tuple[str, str], ...] = ()
     name: str = ""
     span: Span = WHOLE
+    dialect: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def target(self) -> str:
+        """Its absolute path, once every link has been followed."""
+        return str(self.identity[0])
+
+    @property
+    def is_link(self) -> bool:
+        return storage.is_local(self.path) and os.path.islink(self.path)
 
     @property
     def modified(self) -> int:
@@ -125,13 +147,18 @@ def patterns(name: str, value: Paths) -> tuple[str, ...]:
 
 
 def find(
-    paths: Sequence[str], suffixes: Sequence[str] = (), *, required: bool = True
+    paths: Sequence[str],
+    suffixes: Sequence[str] = (),
+    *,
+    required: bool = True,
+    exclude: Sequence[str] = (),
 ) -> list[File]:
     """The files that `paths` name, each once, sorted by name within a folder or a glob.
 
     A folder gives every file below it except names that start with "." or "_". When some of
     those end in one of `suffixes`, compressed or not, it gives only these. Empty files are
-    left out. Unless they are `required`, files may come and go, and there may be none.
+    left out, and so are those that a glob in `exclude` matches. Unless they are `required`, files
+    may come and go, and there may be none.
     """
     found: dict[tuple[str | int, ...], File] = {}
     for pattern in paths:
@@ -144,16 +171,65 @@ def find(
             ) from None
         if required and not any(file.size for file in files):
             raise no_rows(files[0].path)
-        found |= {f.identity: f for f in files if f.size and f.identity not in found}
+        for file in files:
+            earlier = found.get(file.identity)
+            if file.size and (earlier is None or (earlier.is_link and not file.is_link)):
+                found.pop(file.identity, None)
+                found[file.identity] = file
     roots = [_parts(os.path.expanduser(pattern)) for pattern in paths]
     levels = zip(*roots, *(_parts(file.path)[:-1] for file in found.values()), strict=False)
     top = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return [
+    # A link to a file that is left out must not bring it back.
+    kept = [
         dataclasses.replace(
             f, folders=named_folders(f.path, top), name="/".join(_parts(f.path)[top:])
         )
         for f in found.values()
+        if not (exclude and (is_matched(f.path, exclude) or is_matched(f.target, exclude)))
     ]
+    if required and not kept:
+        raise DataError(f"The setting exclude, {list(exclude)}, leaves no data file. Narrow it.")
+    return kept
+
+
+def is_matched(path: str, globs: Sequence[str]) -> bool:
+    """Whether a glob, or a name as it is, matches the end of a path or of a folder above it."""
+    whole = absolute(path) + "/"
+    for given in globs:
+        start = absolute(given) if given.startswith(("./", "../")) else given.rstrip("/")
+        forms = (start, glob.escape(start))
+        if any(fnmatch.fnmatchcase(f"/{whole}", f"*/{form}/*") for form in forms):
+            return True
+    return False
+
+
+def refuse_logged_tables(files: Sequence[File]) -> None:
+    """Read as loose files, such a table would give rows that have been deleted or replaced."""
+    binary = (f.path for f in files if f.path.lower().endswith((".parquet", ".orc", ".avro")))
+    seen: set[str] = set()
+    for folder in {os.path.dirname(absolute(path)) for path in binary}:
+        while folder not in seen and folder.strip("/") and not folder.endswith(":"):
+            seen.add(folder)
+            for log, kind in _LOGS.items():
+                if _has_any(folder, log):
+                    raise DataError(
+                        f"{folder} is {kind} table, whose files also hold rows that have been "
+                        "deleted or replaced. Write its live rows to Parquet files of their own."
+                    )
+            folder = os.path.dirname(folder)
+
+
+def _has_any(folder: str, pattern: str) -> bool:
+    inner, names = os.path.split(pattern)
+    if folder.startswith(s3.SCHEME):
+        # The keys above a table's own may be forbidden.
+        with contextlib.suppress(OSError):
+            return bool(s3.matches(f"{folder}/{pattern}"))
+        return False
+    if not inner:
+        return storage.is_folder(os.path.join(folder, names))
+    inner = os.path.join(folder, inner)
+    return storage.is_folder(inner) and bool(fnmatch.filter(storage.listdir(inner), names))
 
 
 def exists(path: str) -> bool:
@@ -255,7 +331,17 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
-    return [path for path in paths if has_suffix(path, suffixes)] or paths
+    wanted = [path for path in paths if has_suffix(path, suffixes)] or paths
+    if len(wanted) < len(paths):
+        _name_left_out(tuple(path for path in paths if not has_suffix(path, suffixes)))
+    return wanted
+
+
+@functools.lru_cache(16)
+def _name_left_out(paths: tuple[str, ...]) -> None:
+    """Once, though a job that follows a folder looks again and again."""
+    more = f" and {len(paths) - 5:,} more" if paths[5:] else ""
+    _log.info("Not taken for data, by their suffix: %s%s.", ", ".join(paths[:5]), more)
 
 
 def _remote(path: str, size: int, modified: int) -> File:

@@ -1,10 +1,12 @@
 """What every source that reads files has in common."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from trainer.base import checks
+from trainer.errors import ConfigError
 from trainer.schema import Feature, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Locality, Source, SourceLike
@@ -14,6 +16,7 @@ from trainer.sources.cache.indexing import LEAST_PIECES, Count, make_index
 from trainer.sources.cache.rows import RowCache, open_row_cache
 from trainer.sources.cache.shards import Decode, ShardedRows
 from trainer.sources.files import File, Paths
+from trainer.sources.findings import Findings
 from trainer.sources.identity import KnownFile, identify
 
 
@@ -21,7 +24,10 @@ class FileSource(Source):
     """Its `_bind` sets `_cache` and `_is_weighted`."""
 
     _suffixes: tuple[str, ...] = ()
-    _is_split = False  # whether it has only some of its files' rows
+    # "train" or "eval" if it has only some of its files' rows, and the other source has the rest.
+    _split: str | None = None
+    # Paths of evaluation data that it has been told of, whose files are never trained on.
+    _eval_patterns: tuple[str, ...] = ()
     _files_a_unit = 1  # how many consecutive files hold the same rows
     _cache: RowCache | ShardedRows | None = None
     _is_weighted = False
@@ -29,32 +35,46 @@ class FileSource(Source):
     _index: Index | bool = False
     _chosen: list[File] | None = None
 
-    def __init__(self, files: Paths, parts: str | None) -> None:
+    def __init__(self, files: Paths, parts: str | None, exclude: Sequence[str]) -> None:
         name = type(self).__name__
         self._patterns = data_files.patterns(f"{name}.files", files)
         if parts is not None:
             checks.choice(f"{name}.parts", parts, ("file", "folder"))
         self._parts = parts
+        self._exclude = checks.names(f"{name}.exclude", exclude)
 
     def __len__(self) -> int:
         return len(self._opened())
 
     def _find(self, *, required: bool = True) -> list[File]:
         """The files that its paths name just now."""
-        return data_files.find(self._patterns, self._suffixes, required=required)
+        return data_files.find(
+            self._patterns, self._suffixes, required=required, exclude=self._exclude
+        )
 
     def _units(self, files: Sequence[File]) -> list[list[File]]:
         size = self._files_a_unit
         return [list(files[start : start + size]) for start in range(0, len(files), size)]
 
-    def _over(self, files: list[File], index: Index | bool) -> Self:
+    def _over(self, files: list[File], index: Index | bool, holds_out: bool) -> Self:
         """The same source, reading just these files, in this order."""
         other = copy.copy(self)
         other._chosen, other._index, other._cache = files, index, None
+        other._split = self._split if holds_out else None
         return other
 
-    def _check_continues(self, schema: Schema) -> None:
-        """For training data: refuses a setting that the run's schema would silently overrule."""
+    def _differences(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
+        """A sentence for each setting that a run's schema would overrule."""
+        return ()
+
+    def _applied_to(self, schema: Schema) -> Schema:
+        """A run's schema, with the settings in it that may change while the run goes on."""
+        return schema
+
+    @property
+    def _names_its_features(self) -> bool:
+        """Whether its user has chosen the features, so that any other column is no news."""
+        return False
 
     def _files(self) -> list[File]:
         return self._chosen or self._find()
@@ -98,21 +118,51 @@ def files_of(source: SourceLike, *, required: bool = True) -> list[File] | None:
     return source._find(required=required) if isinstance(source, FileSource) else None
 
 
-def over(source: SourceLike, files: list[File] | None, index: Index | bool = True) -> SourceLike:
+def over(
+    source: SourceLike,
+    files: list[File] | None,
+    index: Index | bool = True,
+    *,
+    holds_out: bool = True,
+) -> SourceLike:
     """A file source afresh, held to any such files of its own. See its `_index`."""
     if not isinstance(source, FileSource):
         return source
-    return source._over(files or source._find(), index)
+    return source._over(files or source._find(), index, holds_out)
 
 
-def check_continues(source: SourceLike, schema: Schema) -> None:
-    if isinstance(source, FileSource):
-        source._check_continues(schema)
+def continued(schema: Schema, training: SourceLike, evaluation: SourceLike | None) -> Schema:
+    """The schema with which a run goes on. Each setting takes effect in it, or is refused."""
+    differences = [
+        difference
+        for source in (training, evaluation)
+        if isinstance(source, FileSource)
+        for difference in source._differences(schema, is_training=source is training)
+    ]
+    if differences:
+        raise ConfigError(
+            f"{'. '.join(dict.fromkeys(differences))}. Restore that, or begin a new run in another "
+            "--train_dir. Trainer.warm_start can carry the weights into it."
+        )
+    return training._applied_to(schema) if isinstance(training, FileSource) else schema
+
+
+def findings_of(source: SourceLike) -> Findings:
+    """For a source that has been bound."""
+    if not isinstance(source, FileSource):
+        return Findings()
+    found = Findings.of(source._opened().notes)
+    return dataclasses.replace(found, unused=[]) if source._names_its_features else found
+
+
+def is_split(source: SourceLike | None) -> bool:
+    """Whether it has only some of its files' rows, because others are held out."""
+    return isinstance(source, FileSource) and bool(source._split)
 
 
 def is_held_out(source: SourceLike, training: SourceLike, known: Sequence[KnownFile]) -> bool:
     """Whether its rows are a share of the training files, of which these are some."""
-    if not (known and isinstance(source, FileSource) and source._is_split):
+    if not (known and isinstance(source, FileSource) and source._split):
         return False
     if isinstance(training, FileSource) and training._patterns == source._patterns:
         return True

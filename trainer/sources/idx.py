@@ -17,6 +17,7 @@ from trainer.sources.cache.rows import Chunk
 from trainer.sources.cache.shards import Marked
 from trainer.sources.cached import CachedSource
 from trainer.sources.files import File
+from trainer.sources.findings import Findings
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PREFIXES = {"train": ("train",), "eval": ("t10k", "test")}
@@ -40,13 +41,14 @@ class IdxSource(CachedSource):
         images: str | os.PathLike[str] | None = None,
         labels: str | os.PathLike[str] | None = None,
         parts: str | None = None,
+        exclude: Sequence[str] = (),
     ) -> None:
         if (folder is None) == (images is None):
             raise ConfigError("IdxSource needs a folder, or else images and labels. Give one.")
-        self._split = checks.choice("IdxSource.split", split, list(_PREFIXES))
+        self._prefixes = _PREFIXES[checks.choice("IdxSource.split", split, list(_PREFIXES))]
         self._folder = None if folder is None else checks.path("IdxSource.folder", folder)
         given = [path for path in (self._folder, images, labels) if path is not None]
-        super().__init__(given, parts, "label" if self._folder or labels else None, None)
+        super().__init__(given, parts, exclude, "label" if self._folder or labels else None, None)
         self._files_a_unit = 1 + len(self._labels)
 
     def _find(self, *, required: bool = True) -> list[File]:
@@ -57,7 +59,12 @@ class IdxSource(CachedSource):
         paired = kinds[0] if len(kinds) == 1 else self._paired(*kinds)
         if required and len(paired) < sum(map(len, kinds)):
             raise DataError("IdxSource needs a file of labels for each of images. Name them alike.")
-        return paired
+        return [
+            file
+            for unit in self._units(paired)
+            if not any(data_files.is_matched(each.path, self._exclude) for each in unit)
+            for file in unit
+        ]
 
     def _paired(self, images: list[File], labels: list[File]) -> list[File]:
         """A file whose partner has not come, or has gone, is left out."""
@@ -71,13 +78,16 @@ class IdxSource(CachedSource):
 
     def _in_folder(self, folder: str, kind: str, required: bool) -> list[File]:
         """With `parts`, every such file below the folder."""
-        marks = [f"{prefix}-{kind}" for prefix in _PREFIXES[self._split]]
+        marks = [f"{prefix}-{kind}" for prefix in self._prefixes]
         found = [
             file
             for file in data_files.find([folder], required=False)
             if any(mark in os.path.basename(file.name).lower() for mark in marks)
         ]
-        found = found if self._parts else [file for file in found if "/" not in file.name][:1]
+        if not self._parts:
+            # A file that has been unpacked may still be there packed too.
+            top = (file for file in reversed(found) if "/" not in file.name)
+            found = [*{re.sub(r"\W|gz$", "", file.name): file for file in top}.values()][::-1]
         if required and not found:
             raise DataError(
                 f"{folder} has no file named like {marks[0]}-idx*-ubyte. Give the folder that "
@@ -95,7 +105,7 @@ class IdxSource(CachedSource):
         return columns
 
     def _decode(
-        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+        self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
     ) -> Iterator[Marked]:
         for unit in self._units(files):
             yield from (Marked(chunk, unit[0].path) for chunk in self._decode_unit(unit, columns))

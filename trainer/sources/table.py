@@ -1,11 +1,10 @@
-"""Rows from CSV, TSV and Parquet files."""
+"""Rows from CSV, TSV, JSON lines and Parquet files."""
 
 import codecs
 import dataclasses
-import logging
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -15,22 +14,25 @@ from trainer.features.encoding import MISSING_KEY
 from trainer.schema import Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
-from trainer.sources.files import Paths
+from trainer.sources.files import File, Paths
+from trainer.sources.findings import Findings
 from trainer.sources.from_files import FileSource
+from trainer.sources.tables import choices
+from trainer.sources.tables.choices import Choices, Key, Missing, Options
 
-_log = logging.getLogger(__name__)
 _TYPES = ("number", "raw", "category", "list", "vector", "date", "id", "ignore")
-_WORDS = ("category", "list")
+_QUOTINGS = ("doubled", "backslash", "escaped", "none")
+_MAX_VOCABULARY = 50_000
 
 
 class TableSource(FileSource):
     """A table in one file or many. What is not set is inferred; docs/data.md has the rules.
 
     With `split="train"` or `"eval"`, it is that part of a data set whose evaluation rows are
-    `eval_files` or, with none, a fixed fifth of `files`.
+    `eval_files` or, with none, a fixed fifth of the run's first part.
     """
 
-    _suffixes = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
+    _suffixes = (".csv", ".tsv", ".tab", ".data", ".jsonl", ".ndjson", ".parquet", ".pq")
 
     def __init__(
         self,
@@ -44,26 +46,31 @@ class TableSource(FileSource):
         types: Mapping[str | int, str] | None = None,
         features: Sequence[str | int] | None = None,
         keys: bool = False,
-        missing: Sequence[str] = (),
-        max_vocabulary: int = 50_000,
+        missing: Missing = (),
+        max_vocabulary: int = _MAX_VOCABULARY,
         hash_buckets: int | None = None,
         separator: str | None = None,
+        quoting: str | None = None,
         header: bool | None = None,
         skip_lines: int | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
         date_format: str | None = None,
         parts: str | None = None,
+        exclude: Sequence[str] = (),
     ) -> None:
-        super().__init__(files, parts)
+        super().__init__(files, parts, exclude)
         self._split = split and checks.choice("TableSource.split", split, ("train", "eval"))
         if eval_files is not None:
-            held_out = data_files.patterns("TableSource.eval_files", eval_files)
-            self._patterns, self._split = held_out if split == "eval" else self._patterns, None
-        self._is_split = bool(self._split)
-        self._names_label = label is not None
-        label = list(label) if isinstance(label, list | tuple) else -1 if label is None else label
-        if not all(map(_is_column, label if isinstance(label, list) else [label])):
+            self._eval_patterns = data_files.patterns("TableSource.eval_files", eval_files)
+            if split == "eval":
+                # `exclude` is about the training files.
+                self._patterns, self._exclude = self._eval_patterns, []
+            self._split = None
+        label = list(label) if isinstance(label, list | tuple) else label
+        if label is not None and not all(
+            map(_is_column, label if isinstance(label, list) else [label])
+        ):
             raise ConfigError(
                 f"TableSource.label is {label!r}. Give a name, a position, or a list of them."
             )
@@ -73,24 +80,30 @@ class TableSource(FileSource):
             raise ConfigError(
                 f"TableSource.types is {types!r}. Give a dict like {{'zip': 'category'}}."
             )
-        self._choices: dict[str, Any] = {
-            "label": label,
-            "weight": weight,
-            "task": task
-            and checks.choice("TableSource.task", task, ("classification", "regression")),
-            "types": {
+        if keys is True and (hash_buckets is not None or max_vocabulary != _MAX_VOCABULARY):
+            raise ConfigError(
+                "TableSource.keys is True, so there is no vocabulary for max_vocabulary and "
+                "hash_buckets to size. Remove them. The model's min_count keeps rare keys out."
+            )
+        if task is not None and label == []:
+            raise ConfigError("TableSource.task is set, but TableSource.label is []. Remove it.")
+        self._choices = Choices(
+            label=cast(Key | list[Key] | None, label),
+            weight=weight,
+            task=task and checks.choice("TableSource.task", task, ("classification", "regression")),
+            types={
                 key: checks.choice(f"TableSource.types[{key!r}]", kind, _TYPES)
                 for key, kind in (types or {}).items()
             },
-            "features": None if features is None else _columns("TableSource.features", features),
-            "keys": checks.boolean("TableSource.keys", keys),
-            "missing": [
-                str(mark).strip() for mark in checks.listed("TableSource.missing", missing)
-            ],
-            "max_vocabulary": checks.whole("TableSource.max_vocabulary", max_vocabulary, 0),
-            "hash_buckets": checks.optional_whole("TableSource.hash_buckets", hash_buckets),
-            "options": _options(separator, header, skip_lines, encoding, decimal, date_format),
-        }
+            features=None if features is None else _columns("TableSource.features", features),
+            keys=checks.boolean("TableSource.keys", keys),
+            missing=checked_marks(missing),
+            max_vocabulary=checks.whole("TableSource.max_vocabulary", max_vocabulary, 0),
+            hash_buckets=checks.optional_whole("TableSource.hash_buckets", hash_buckets),
+            options=checked_options(
+                separator, quoting, header, skip_lines, encoding, decimal, date_format
+            ),
+        )
 
     def read(self, indices: np.ndarray) -> Rows:
         columns = self._opened().read(indices)
@@ -99,87 +112,105 @@ class TableSource(FileSource):
         labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
         return as_rows(columns, labels, columns.pop(self._weight_key, None))
 
+    @property
+    def _names_its_features(self) -> bool:
+        return self._choices.features is not None
+
+    def _find(self, *, required: bool = True) -> list[File]:
+        found = super()._find(required=required)
+        data_files.refuse_logged_tables(found)
+        return found
+
     def _describe(self) -> Schema:
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
-        from trainer.sources.tables import choices, inference, scanning
+        from trainer.sources.tables import inference, scanning
 
-        chosen = choices.Choices(**self._choices)
-        return inference.describe(self._files(), chosen, scanning.Split(self._split))
+        return inference.describe(self._files(), self._choices, scanning.Split(self._split))
 
-    def _can_cut(self, file: data_files.File) -> bool:
+    def _can_cut(self, file: File) -> bool:
         return not data_files.is_packed(file)
 
-    def _check_continues(self, schema: Schema) -> None:
-        from trainer.sources.tables import choices
+    def _differences(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
+        if schema.table is None:
+            return ()
+        return choices.differences(self._choices, schema, is_training=is_training)
 
-        if self._names_label and schema.table:
-            choices.check_labels(self._choices["label"], schema.table)
-        words = [c for c in schema.table.inputs if c.type in _WORDS] if schema.table else []
-        if self._choices["keys"] and not all(column.is_key for column in words):
-            raise ConfigError(
-                "TableSource.keys is True, but the run began with vocabularies. Give it another "
-                "--train_dir, with Trainer.warm_start set to this run to keep its vectors."
-            )
+    def _applied_to(self, schema: Schema) -> Schema:
+        if schema.table is None:
+            return schema
+        table = choices.with_missing(schema.table, self._choices.missing)
+        table = dataclasses.replace(table, options=self._choices.options)
+        return dataclasses.replace(schema, table=table)
 
     def _bind(self, schema: Schema) -> None:
         import pyarrow
 
-        from trainer.sources.tables import choices, decoding, formats, scanning
+        from trainer.sources.tables import decoding, formats, scanning
 
         if schema.table is None:
             raise ConfigError(
                 "The run does not train on a table, so TableSource cannot match its features. Use "
                 "one kind of source for training and evaluation."
             )
-        table = dataclasses.replace(schema.table, options=self._choices["options"])
-        weight = self._choices["weight"]
-        table = table if weight is None else choices.weighted_by(weight, table)
+        table, chosen = schema.table, self._choices
+        table = choices.with_missing(table, chosen.missing) if chosen.missing else table
+        table = dataclasses.replace(table, options=chosen.options)
+        table = table if chosen.weight is None else choices.weighted_by(chosen.weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
-        self._keyed = [column.name for column in table.inputs if column.is_key]
+        self._keyed = [name for name, feature in schema.features.items() if feature.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
-        decoder = decoding.Decoder(schema, weight is not None, scanning.Split(self._split))
-        may_count = (
-            self._index is True and self._choices["keys"] and all(map(formats.is_parquet, files))
-        )
+        decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self._split))
+        may_count = self._index is True and chosen.keys and all(map(formats.is_parquet, files))
         self._is_weighted = bool(table.weight)
         self._cache = cached = self._open_rows(
             files,
-            ["TableSource", 2, identities, self._split, weight, schema.to_json()],
+            ["TableSource", 3, identities, self._split, chosen.weight, schema.to_json()],
             decoding.stored_columns(schema),
             decoder.decode,
             decoder.count if may_count else None,
         )
         pyarrow.default_memory_pool().release_unused()
+        # The training source has accounted for held-out rows.
+        if self._split != "eval":
+            Findings.of(cached.notes).tell(files)
         if not len(cached):
+            purpose = " to hold out" if self._split else ""
             raise data_files.NoRows(
-                f"{files[0].path} has too few labelled rows{' to hold out' * bool(self._split)}. "
-                "Give more rows, or separate evaluation data."
+                f"{files[0].path} has too few labelled rows{purpose}. Give more rows, or separate "
+                "evaluation data."
             )
-        for path, omissions in cached.notes["files"].items():
-            _log.info("%s: %s.", path, omissions)
-        if count := cached.notes["unlabelled"]:
-            _log.warning("Skipped %s rows of %s that have no label.", f"{count:,}", files[0].path)
+
+
+def checked_marks(missing: Missing) -> Missing:
+    def marks(setting: str, given: Sequence[str]) -> list[str]:
+        return [str(mark).strip() for mark in checks.listed(setting, given)]
+
+    if not isinstance(missing, Mapping):
+        return marks("TableSource.missing", missing)
+    keys = _columns("The keys of TableSource.missing", list(missing))
+    return {key: marks(f"TableSource.missing[{key!r}]", missing[key]) for key in keys}
 
 
 def _is_column(key: object) -> bool:
     return isinstance(key, str | int) and not isinstance(key, bool)
 
 
-def _columns(setting: str, keys: Sequence[str | int]) -> list[str | int]:
+def _columns(setting: str, keys: Sequence[Key]) -> list[Key]:
     if not all(map(_is_column, listed := checks.listed(setting, keys))):
         raise ConfigError(f"{setting} is {keys!r}. Give a list of names or positions.")
     return listed
 
 
-def _options(
-    separator: str | None,
-    header: bool | None,
-    skip_lines: int | None,
-    encoding: str | None,
-    decimal: str | None,
-    date_format: str | None,
-) -> dict[str, object]:
+def checked_options(
+    separator: str | None = None,
+    quoting: str | None = None,
+    header: bool | None = None,
+    skip_lines: int | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
+) -> Options:
     separator = {"\\t": "\t", "tab": "\t"}.get(str(separator), separator)
     if separator is not None and not (
         isinstance(separator, str) and separator.isascii() and re.fullmatch('[^"\r\n]+', separator)
@@ -195,10 +226,11 @@ def _options(
         raise ConfigError(f"TableSource.date_format is {date_format!r}. Give one like '%d/%m/%Y'.")
     options = {
         "separator": separator,
+        "quoting": quoting and checks.choice("TableSource.quoting", quoting, _QUOTINGS),
         "header": None if header is None else checks.boolean("TableSource.header", header),
         "skip_lines": checks.optional_whole("TableSource.skip_lines", skip_lines, 0),
         "encoding": encoding,
         "decimal": decimal and checks.choice("TableSource.decimal", decimal, (".", ",")),
         "date_format": date_format,
     }
-    return {name: value for name, value in options.items() if value is not None}
+    return cast(Options, {name: value for name, value in options.items() if value is not None})

@@ -17,6 +17,7 @@ from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.cache.shards import Marked
 from trainer.sources.cached import CachedSource
 from trainer.sources.files import File, NoRows, Paths, no_rows
+from trainer.sources.findings import CORRUPT, UNLABELLED, Findings
 from trainer.sources.records import examples, framing, inspection
 from trainer.sources.records.parsing import parse_blocks
 
@@ -39,8 +40,9 @@ class TFRecordSource(CachedSource):
         features: Sequence[str] | Mapping[str, Feature | None] | None = None,
         max_corrupt_records: int = 0,
         parts: str | None = None,
+        exclude: Sequence[str] = (),
     ) -> None:
-        super().__init__(files, parts, label, weight)
+        super().__init__(files, parts, exclude, label, weight)
         self._declared = None if features is None else _declarations(features)
         self._max_corrupt = checks.whole(
             f"{self._name}.max_corrupt_records", max_corrupt_records, minimum=0
@@ -49,17 +51,28 @@ class TFRecordSource(CachedSource):
     def _settings(self) -> object:
         return self._max_corrupt
 
+    def _chosen_features(self) -> dict[str, Feature | None] | None:
+        return self._declared
+
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         wanted = {} if targets_only else dict(self._declared or {})
         wanted |= {name: (self._declared or {}).get(name) for name in self._targets}
-        block = self._first_block(files)
-        found = inspection.infer(block, [name for name in wanted if wanted[name] is None])
-        if self._declared is None and not targets_only:
-            return inspection.infer(block, None)
+        unknown = {name for name, feature in wanted.items() if feature is None}
+        takes_all, found = self._declared is None and not targets_only, dict[str, Feature]()
+        # A key may first appear in any record.
+        for block in _blocks(files, self._damage()):
+            keys = inspection.keys(block)
+            found |= inspection.infer(block, (keys if takes_all else keys & unknown) - found.keys())
+            if not takes_all and unknown <= found.keys():
+                break
+        for name in sorted(unknown - found.keys()):
+            raise inspection.lacking(self._first_block(files), name)
+        if takes_all:
+            return dict(sorted(found.items()))
         return {name: feature or found[name] for name, feature in wanted.items()}
 
     def _decode(
-        self, files: Sequence[File], columns: Mapping[str, Feature], notes: dict[str, Any]
+        self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
     ) -> Iterator[Marked]:
         # The whole has been judged, before it was cut into pieces.
         is_piece = files[0].span.position is not None
@@ -80,11 +93,19 @@ class TFRecordSource(CachedSource):
                     _require(block, [name], columns)
             absent.update({name: int(rows.sum()) for name, rows in parsed.absent.items()})
             unlabelled = [rows for n, rows in parsed.absent.items() if n in self._labels.values()]
-            chunk = _without(chunk, np.any(unlabelled, 0)) if unlabelled else chunk
+            if unlabelled:
+                chunk = _without(chunk, np.any(unlabelled, 0))
+                findings.count({UNLABELLED: int(np.any(unlabelled, 0).sum())})
+            if not (is_piece or self._names_its_features):
+                findings.add_unused(sorted(inspection.keys(block) - columns.keys()))
             yield Marked(chunk, block.path, block.start)
         if block is not None and not is_piece:
             _require(block, sorted(unseen), columns)
-        notes.update(skipped=damage.places, absent=absent)
+        findings.absent = absent
+        findings.count({CORRUPT: len(damage.places)})
+        if places := damage.places:
+            doubt = f"Skipped {len(places)} corrupt records: {'; '.join(places[:10])}."
+            findings.doubts["corrupt"] = doubt
 
     def _can_cut(self, file: File) -> bool:
         return framing.is_plain(file)

@@ -1,16 +1,19 @@
 """YouTube-8M's video-level and frame-level records."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from trainer.base import checks
 from trainer.errors import DataError
-from trainer.schema import LENGTH_SUFFIX, Feature, Label
+from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Rows
 from trainer.sources.cached import Seen
 from trainer.sources.files import File, Paths
 from trainer.sources.records import inspection
 from trainer.sources.tfrecord import TFRecordSource
 
+_CLASSES = 3862
 _LABEL = "labels"
 _LABEL_IDS = Feature(dtype="int32", shape=(None,))
 _VIDEO = {
@@ -30,11 +33,18 @@ class YouTube8MSource(TFRecordSource):
         self,
         files: Paths,
         *,
-        classes: int = 3862,
+        classes: int = _CLASSES,
         max_corrupt_records: int = 0,
         parts: str | None = None,
+        exclude: Sequence[str] = (),
     ) -> None:
-        super().__init__(files, label=_LABEL, max_corrupt_records=max_corrupt_records, parts=parts)
+        super().__init__(
+            files,
+            label=_LABEL,
+            max_corrupt_records=max_corrupt_records,
+            parts=parts,
+            exclude=exclude,
+        )
         self._classes = checks.whole("YouTube8MSource.classes", classes)
 
     def read(self, indices: np.ndarray) -> Rows:
@@ -44,6 +54,15 @@ class YouTube8MSource(TFRecordSource):
         labels = np.zeros((len(ids), self._classes), np.uint8)
         labels[rows, ids[rows, places]] = 1
         return features, labels
+
+    @property
+    def _names_its_features(self) -> bool:
+        return True
+
+    def _differences(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
+        began = schema.label.shape[0] if schema.label and schema.label.shape else self._classes
+        if began != self._classes and (is_training or self._classes != _CLASSES):
+            yield f"YouTube8MSource.classes is {self._classes}, but the run began with {began}"
 
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         first = inspection.entries(self._first_block(files), 0)

@@ -13,12 +13,18 @@ from trainer.checkpoints import meaning
 from trainer.checkpoints.matching import Match
 from trainer.errors import ConfigError
 from trainer.features import encoding
-from trainer.features.columns import Column, Label, ids_name, is_named
+from trainer.features.columns import Column, Label, ids_name, is_named, words_name
 from trainer.schema import Schema
 from trainer.variables.inventory import Inventory
 from trainer.variables.keyed.mixing import mix
 
 _log = logging.getLogger(__name__)
+
+# What a column says of the new run's files and settings, and not of what the weights mean.
+_READING = (
+    *("format", "is_bracketed", "is_sparse", "has_weights", "revision"),
+    *("not_missing", "missing", "is_optional", "set_as"),
+)
 
 
 def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
@@ -31,6 +37,11 @@ def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
                 match.reader.prefix,
             )
         return schema
+    # Texts keep their keys.
+    return dataclasses.replace(_inherited(schema, old, inventory, match), revision=old.revision)
+
+
+def _inherited(schema: Schema, old: Schema, inventory: Inventory, match: Match) -> Schema:
     labels = {
         name: _label(label, old.all_labels.get(name), is_text=bool(schema.table) or is_named(label))
         for name, label in schema.all_labels.items()
@@ -77,9 +88,8 @@ class _Heir:
                 "variables that depend on it to WarmStart.exclude."
             )
         if new.is_key or old.is_key:
-            self._give_keys(new, old)
-            return new
-        old = dataclasses.replace(old, format=new.format)
+            return self._keyed(new, old)
+        old = dataclasses.replace(old, **{field: getattr(new, field) for field in _READING})
         ids = new.name if new.type == "id" else ids_name(new)
         if ids is None or not (ids_name(old) or old.limit):
             return old
@@ -96,16 +106,21 @@ class _Heir:
             )
         return old
 
-    def _give_keys(self, new: Column, old: Column) -> None:
+    def _keyed(self, new: Column, old: Column) -> Column:
         """Each word of a vocabulary keeps its vector as a key. Hash buckets are nobody's."""
-        if new.is_key and not old.is_key:
+        kept = ["mean", "scale", "boundaries"]
+        if old.is_key and old.type != "list":
+            kept += ["revision", "is_text"]
+        new = dataclasses.replace(new, **{field: getattr(old, field) for field in kept})
+        if new.is_key and not old.is_key and words_name(old):
             words = {word: index for index, word in enumerate(old.vocabulary, 1)}
             words |= {word: words[as_] for word, as_ in encoding.stored_spellings(old).items()}
-            keys = encoding.fingerprints_of(words) + encoding.MISSING_KEY
+            keys = encoding.keys_of(words, new) + encoding.MISSING_KEY
             order = np.argsort(mix(keys))
-            for name in self._tables.get(new.name, ()):
+            for name in self._tables.get(str(words_name(new)), ()):
                 self._match.keys[name] = keys[order]
                 self._match.rows[name] = np.array([*words.values()], np.int64)[order]
+        return new
 
     def _check_own_tables(self, new: Column, old: Column | None) -> None:
         if new.is_key and (old is None or old.is_key):
@@ -128,7 +143,7 @@ class _Heir:
 def _grown_words(new: Column, old: Column) -> tuple[Column, np.ndarray]:
     """A column with the values of both, and the id that each of its ids had in `old`."""
     earlier = encoding.Vocabulary(old)
-    ids = earlier.ids(earlier.keys_of(new.vocabulary))
+    ids = earlier.ids(encoding.keys_of(new.vocabulary, old))
     added = [word for word, row in zip(new.vocabulary, ids, strict=True) if row >= earlier.size]
     # With a multiple of the old count, each bucket is a part of one old bucket.
     parts = -(-new.hash_buckets // old.hash_buckets)

@@ -1,7 +1,6 @@
 """Reads files of any supported kind as blocks of an export's inputs."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,71 +9,84 @@ import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Column, Schema, Table
-from trainer.serving.predict import objects
+from trainer.serving.predict import json_lines, objects
 from trainer.serving.predict.predictor import Predictor
+from trainer.serving.predict.request import Request
 from trainer.sources import idx
 from trainer.sources.archives import open_archive
 from trainer.sources.cache.rows import Chunk, Ragged
-from trainer.sources.files import File
+from trainer.sources.files import WHOLE, File
+from trainer.sources.findings import Findings
 from trainer.sources.records import examples, framing, inspection
 from trainer.sources.tables import cells, values
+from trainer.sources.tables.choices import USUAL_MARKS
 from trainer.sources.tables.formats import open_table
-from trainer.sources.tables.reading import CellBlock, TableFile, omissions
+from trainer.sources.tables.json_lines import JsonTable
+from trainer.sources.tables.reading import CellBlock, Hints, TableFile, Tally
+from trainer.sources.tables.suspicions import total_row
 
 _log = logging.getLogger(__name__)
-_NO_TABLE = Table(columns=(), rows=0, has_header=False, missing=cells.MISSING)
+_NO_TABLE = Table(columns=(), rows=0, has_header=True, missing=USUAL_MARKS)
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """Rows to predict. `progress` is the share of their file that has been read."""
-
-    inputs: Chunk
-    keys: Sequence[object] | None = None
-    progress: float = 0.0
-
-
-def requests(file: File, predictor: Predictor, key: str | None) -> Iterator[Request]:
+def requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
     schema = predictor.schema
     if file.path.lower().endswith(".npz"):
-        return _arrays(file, schema, key)
+        return _arrays(file, schema, keys)
     if framing.is_tfrecord(file):
-        return _records(file, predictor, key)
-    if "ubyte" in file.path.rpartition("/")[2] and len(schema.features) == 1 and not key:
+        return _records(file, predictor, keys)
+    if "ubyte" in file.path.rpartition("/")[2] and len(schema.features) == 1 and not keys:
         return _images(file, schema)
-    return _table(file, schema, key)
+    hints = Hints.of(schema.table) if schema.table else Hints({}, list(schema.raw_features()))
+    opened = open_table(file, hints)
+    if isinstance(opened, JsonTable):
+        return json_lines.file_requests(opened, schema, keys)
+    return _table(opened, schema, keys)
 
 
-def _table(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
-    table = schema.table or _NO_TABLE
-    known = [c.name for c in table.columns if table.has_header] or list(schema.raw_features())
-    opened = open_table(file, table.options, known)
-    names = values.names_of(opened)
+def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
+    table, names = schema.table or _NO_TABLE, values.names_of(opened)
     places = values.locate(opened, table, table.inputs) if schema.table else {}
     found = {**{name: index for index, name in enumerate(names)}, **places}
-    if key is not None and key not in found:
+    for key in (key for key in keys if key not in found):
         if not (key.isdecimal() and int(key) < len(names)):
-            raise _no_key(file, key, names)
+            raise _no_key(opened.source, key, names)
         found[key] = int(key)
-    spans = (
-        {}
-        if schema.table
-        else _spans(opened, schema, [n for n in names if found[n] != found.get(key or "")])
-    )
-    for block in opened.blocks():
-        inputs = {c.name: values.raw(block, places[c.name], c, table) for c in table.inputs}
+    spans = {}
+    if not schema.table:
+        copied = {found[key] for key in keys if key not in schema.features}
+        spans = _spans(opened, schema, [name for name in names if found[name] not in copied])
+    tally, last, rows = Tally(), None, 0
+    for last in opened.blocks(WHOLE, tally, keep_empty=True):
+        inputs = {c.name: values.raw(last, places[c.name], c, table) for c in table.inputs}
         for name, span in spans.items():
             feature = schema.features[name]
             if feature.dtype == "string":
-                columns = [np.array(cells.text(block.columns[found[n]], ())) for n in span]
+                columns = [np.array(cells.text(last.columns[found[n]], ())) for n in span]
             else:
-                columns = [_complete(block, found[n], n) for n in span]
+                columns = [_complete(last, found[n], n) for n in span]
             inputs[name] = np.stack(columns, 1).reshape(-1, *feature.shape)  # type: ignore[arg-type]
-        keys = None if key is None else block.columns[found[key]].to_pylist()
-        keys = keys and [cell.strip() if isinstance(cell, str) else cell for cell in keys]
-        yield Request(inputs, keys, opened.bytes_read / file.size)
-    if said := omissions(opened.notes):
-        _log.warning("%s: %s.", file.path, said)
+        copies = {key: list(map(_trimmed, last.columns[found[key]].to_pylist())) for key in keys}
+        rows += len(last)
+        yield Request(inputs, copies, tally.bytes_read / opened.size)
+    _tell(opened, tally, rows, last)
+
+
+def _trimmed(cell: object) -> object:
+    return cell.strip() if isinstance(cell, str) else cell
+
+
+def _tell(opened: TableFile, tally: Tally, rows: int, last: CellBlock | None) -> None:
+    """Says whatever would upset a join of the input and the output by position."""
+    findings = Findings(spanning=tally.spanning)
+    answered = {"answered": rows - tally.empty_rows, "answered though empty": tally.empty_rows}
+    findings.count({**answered, **tally.skipped})
+    if findings.spanning or findings.outcomes.keys() - {"answered"}:
+        _log.warning("%s", findings.account([opened.source]))
+    for name in opened.absent:
+        _log.warning("%s has no column %r, so its rows have no value there.", opened.path, name)
+    if last and opened.is_text and (doubt := total_row(last)):
+        _log.warning("%s", doubt)
 
 
 def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, list[str]]:
@@ -101,14 +113,13 @@ def _complete(block: CellBlock, place: int, name: str) -> np.ndarray:
     return found
 
 
-def _arrays(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
+def _arrays(file: File, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
     raw = schema.raw_features()
     with open_archive(file) as archive:
         columns = (
             {n: archive.feature(n) for n in raw} if schema.table else examples.without_lengths(raw)
         )
-        if key is not None:
-            columns = {key: archive.feature(key), **columns}
+        columns = {key: archive.feature(key) for key in keys} | columns
         total, done = archive.rows(list(columns)), 0
         for chunk in archive.chunks(columns, {}):
             inputs = {}
@@ -118,11 +129,12 @@ def _arrays(file: File, schema: Schema, key: str | None) -> Iterator[Request]:
                     found = found.padded("" if columns[name].dtype == "string" else 0)
                 inputs[name] = found
             done += len(next(iter(inputs.values())))
-            keys = None if key is None else inputs[key].tolist()
+            copies = {key: inputs[key].tolist() for key in keys}
             if table := schema.table:
-                yield Request(_cells(file, table, lambda n: _listed(inputs[n])), keys, done / total)  # noqa: B023
+                listed = {name: _listed(values) for name, values in inputs.items()}
+                yield Request(_cells(file, table, listed.__getitem__), copies, done / total)
             else:
-                yield Request(inputs, keys, done / total)
+                yield Request(inputs, copies, done / total)
 
 
 def _listed(array: np.ndarray) -> list[object]:
@@ -153,14 +165,11 @@ def _images(file: File, schema: Schema) -> Iterator[Request]:
         yield Request({name: images}, progress=done / total)
 
 
-def _records(file: File, predictor: Predictor, key: str | None) -> Iterator[Request]:
+def _records(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
     for block in framing.blocks(file, framing.Damage(0, "Write the file again.")):
-        keys = (
-            None
-            if key is None
-            else [_record_key(file, block, i, key) for i in range(len(block.records))]
-        )
-        yield Request(_parsed(file, block, predictor), keys, block.progress)
+        rows = range(len(block.records))
+        copies = {key: [_record_key(file, block, row, key) for row in rows] for key in keys}
+        yield Request(_parsed(file, block, predictor), copies, block.progress)
 
 
 def _parsed(file: File, block: framing.RecordBlock, predictor: Predictor) -> Chunk:

@@ -1,23 +1,26 @@
 """Reads JSON objects, one a line, as an export's inputs."""
 
 import codecs
-import json
+import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 
 from trainer.errors import DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
 from trainer.serving.predict import objects
-from trainer.serving.predict.inputs import Request
+from trainer.serving.predict.request import Request
 from trainer.sources.bound import pad
 from trainer.sources.cache.rows import Ragged
 from trainer.sources.records import examples
+from trainer.sources.tables.json_lines import JsonTable
+from trainer.sources.tables.objects import at, parse
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _READ_BYTES = 1 << 20
 _MAX_LINE_BYTES = 64 << 20
+_BAD_VALUES = (ValueError, TypeError, OverflowError, RecursionError)
 
 
 def line_groups(read: Callable[[int], bytes]) -> Iterator[list[tuple[int, bytes]]]:
@@ -40,46 +43,60 @@ def read_standard_input(size: int) -> bytes:
     return os.read(0, size)
 
 
-def request(lines: Sequence[tuple[int, bytes]], schema: Schema, key: str | None) -> Request:
+def request(lines: Sequence[tuple[int, bytes]], schema: Schema, keys: Sequence[str]) -> Request:
     """A bad line raises an error that names it."""
     try:
-        rows = [_row(line) for _, line in lines]
-        inputs: dict[str, np.ndarray | Ragged] = {}
-        if schema.table:
-            for column in schema.table.inputs:
-                found = [_value(row, column.name) for row in rows]
-                inputs[column.name] = objects.raw(found, column, schema.table)
-        else:
-            for name, feature in examples.without_lengths(schema.features).items():
-                inputs.update(_feature(rows, name, feature))
-        return Request(inputs, None if key is None else [_value(row, key) for row in rows])
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        return request_of([parse(line) for _, line in lines], schema, keys)
+    except _BAD_VALUES as error:
         for line in lines if len(lines) > 1 else ():
-            request([line], schema, key)
+            request([line], schema, keys)
         raise DataError(f"Line {lines[0][0]:,} cannot be used: {error}.") from None
 
 
-def _row(line: bytes) -> dict[str, object]:
-    try:
-        row = json.loads(line)
-    except ValueError:
-        row = None
-    except RecursionError:
-        raise ValueError("it is nested too deeply. Give flat values, or lists of them") from None
-    if not isinstance(row, dict):
-        raise ValueError('it is not a JSON object. Write each row on one line, like {"age": 39}')
-    return row
+def file_requests(opened: JsonTable, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
+    """In a file, a row may leave out a key that other rows have, as Spark does for a null."""
+    for rows, progress in opened.objects():
+        try:
+            found = request_of(rows, schema, keys, opened.names)
+        except _BAD_VALUES as error:
+            raise DataError(f"{opened.path} cannot be used: {error}.") from None
+        yield dataclasses.replace(found, progress=progress)
 
 
-def _value(row: dict[str, object], name: str) -> object:
-    if name not in row:
-        hint = suggestion(name, row).rstrip("?")
-        raise ValueError(
-            f"it has no {name!r}. Give every feature, with null for a missing cell.{hint}".rstrip(
-                "."
-            )
-        )
-    return row[name]
+def request_of(
+    rows: Sequence[dict[str, object]],
+    schema: Schema,
+    keys: Sequence[str],
+    optional: Container[str] = (),
+) -> Request:
+    def column(name: str, is_optional: bool = False) -> list[object]:
+        return [_value(row, name, is_optional or name in optional) for row in rows]
+
+    inputs: dict[str, np.ndarray | Ragged] = {}
+    if table := schema.table:
+        for each in table.inputs:
+            inputs[each.name] = objects.raw(column(each.name, each.is_optional), each, table)
+    else:
+        for name, feature in examples.without_lengths(schema.features).items():
+            inputs.update(_feature(rows, name, feature))
+    return Request(inputs, {key: column(key) for key in keys})
+
+
+def _value(row: dict[str, object], name: str, is_optional: bool = False) -> object:
+    """A name like a.b may also be the field b of an object."""
+    if name in row:
+        return row[name]
+    *parents, last = name.split(".")
+    holder = at(row, parents)
+    is_null = bool(parents) and parents[0] in row and holder is None
+    if isinstance(holder, dict) and last in holder:
+        return holder[last]
+    if is_optional or is_null:
+        return None
+    hint = suggestion(name, row).rstrip("?")
+    raise ValueError(
+        f"it has no {name!r}. Give every feature, with null for a missing cell.{hint}".rstrip(".")
+    )
 
 
 def _feature(

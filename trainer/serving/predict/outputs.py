@@ -24,21 +24,20 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)
 
 
 class Writer:
-    """`key` names the column that is carried through, and `schema` the classes."""
+    """Writes rows to a stream. `schema` names the classes."""
 
-    def __init__(self, stream: IO[bytes], as_json: bool, key: str | None, schema: Schema) -> None:
-        self._stream, self._as_json, self._key = stream, as_json, key
+    def __init__(self, stream: IO[bytes], as_json: bool, schema: Schema) -> None:
+        self._stream, self._as_json = stream, as_json
         self._classes = {
             output_name(name, "probabilities"): label.classes
             for name, label in schema.all_labels.items()
         }
         self.rows = 0
 
-    def write(self, outputs: Mapping[str, np.ndarray], keys: Sequence[object] | None) -> None:
+    def write(
+        self, outputs: Mapping[str, np.ndarray], keys: Mapping[str, Sequence[object]]
+    ) -> None:
         columns: dict[str, list[Any]] = {}
-        if keys is not None:
-            name = f"input_{self._key}" if self._key in outputs else str(self._key)
-            columns[name] = [_plain(key) for key in keys]
         for name, values in outputs.items():
             width = math.prod(values.shape[1:])
             classes = self._classes.get(name) or ()
@@ -52,6 +51,11 @@ class Writer:
                 stem = re.sub("(^|/)probabilities$", r"\1probability", name)
                 flat = _listed(values.reshape(len(values), -1).T)
                 columns.update({f"{stem}_{p}": part for p, part in zip(parts, flat, strict=True)})
+        copies = {
+            f"input_{name}" if name in columns else name: [_plain(cell) for cell in cells]
+            for name, cells in keys.items()
+        }
+        columns = copies | columns
         self._stream.write((self._json if self._as_json else self._csv)(columns).encode())
         self._stream.flush()
         self.rows += len(next(iter(columns.values())))

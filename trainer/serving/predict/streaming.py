@@ -1,25 +1,49 @@
 """Carries rows from files or standard input to the output, in order and in bounded memory."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 
+import pyarrow as pa
 import tqdm
 
-from trainer.doubts.unseen import Unseen
+from trainer.doubts.unseen import Unseen, raw_values
 from trainer.errors import ConfigError, DataError
+from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs
 from trainer.serving.predict.predictor import Predictor
+from trainer.serving.predict.request import Request
 from trainer.sources.files import File, NoRows
+from trainer.sources.tables.suspicions import Spellings
 
 _log = logging.getLogger(__name__)
 
 
+class _Misspellings:
+    """Warns, once for each column, of an unseen value that nearly matches a known one."""
+
+    def __init__(self, schema: Schema) -> None:
+        columns = schema.table.inputs if schema.table else ()
+        self._columns = [column for column in columns if column.type in ("category", "list")]
+        self._spellings = Spellings()
+
+    def add(self, request: Request) -> None:
+        for column in [*self._columns]:
+            # A record's bytes need not be text.
+            with contextlib.suppress(pa.ArrowInvalid):
+                words = pa.array(raw_values(request.inputs[column.name], column), pa.string())
+                self._spellings.add(column, words, "The input")
+            if doubt := self._spellings.doubts.get(column.name):
+                _log.warning("%s", doubt)
+                self._columns.remove(column)
+
+
 def predict_files(
-    predictor: Predictor, files: Sequence[File], output: str | None, key: str | None
+    predictor: Predictor, files: Sequence[File], output: str | None, keys: Sequence[str]
 ) -> None:
     if output and os.path.realpath(output) in (os.path.realpath(file.path) for file in files):
         raise ConfigError(f"--output, {output}, is also the input. Give another name.")
@@ -28,14 +52,15 @@ def predict_files(
     hidden = not sys.stderr.isatty() or (output is None and sys.stdout.isatty())
     total, done = sum(file.size for file in files), 0
     bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False)
-    unseen = Unseen(predictor.schema)
+    unseen, spellings = Unseen(predictor.schema), _Misspellings(predictor.schema)
     with outputs.opened(output) as stream, bar:
-        writer = outputs.Writer(stream, as_json, key, predictor.schema)
+        writer = outputs.Writer(stream, as_json, predictor.schema)
         for file in files:
             with contextlib.suppress(NoRows):
-                for request in _requests(file, predictor, key):
+                for request in _requests(file, predictor, keys):
                     writer.write(predictor.predict(request.inputs), request.keys)
                     unseen.add_raw(request.inputs)
+                    spellings.add(request)
                     bar.update(done + int(request.progress * file.size) - bar.n)
             done += file.size
         if not writer.rows:
@@ -45,18 +70,19 @@ def predict_files(
     _log.info("Predicted %s rows%s.", f"{writer.rows:,}", f" into {output}" if output else "")
 
 
-def answer_lines(predictor: Predictor, output: str | None, key: str | None) -> int:
+def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) -> int:
     """A line that cannot be used is answered with its error. Returns how many there were."""
-    failures = 0
+    failures, spellings = 0, _Misspellings(predictor.schema)
     with outputs.opened(output) as stream:
-        writer = outputs.Writer(stream, True, key, predictor.schema)
+        writer = outputs.Writer(stream, True, predictor.schema)
         for group in json_lines.line_groups(json_lines.read_standard_input):
             pending = [group]
             while pending:
                 lines = pending.pop()
                 try:
-                    request = json_lines.request(lines, predictor.schema, key)
+                    request = json_lines.request(lines, predictor.schema, keys)
                     writer.write(predictor.predict(request.inputs), request.keys)
+                    spellings.add(request)
                 except DataError as error:
                     if len(lines) > 1:
                         pending += [lines[len(lines) // 2 :], lines[: len(lines) // 2]]
@@ -67,11 +93,12 @@ def answer_lines(predictor: Predictor, output: str | None, key: str | None) -> i
     return failures
 
 
-def _requests(file: File, predictor: Predictor, key: str | None) -> Iterator[inputs.Request]:
-    if not file.path.lower().endswith(json_lines.SUFFIXES):
-        yield from inputs.requests(file, predictor, key)
+def _requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
+    # A row of arrays may be far longer than a table's.
+    if predictor.schema.table or not file.path.lower().endswith(json_lines.SUFFIXES):
+        yield from inputs.requests(file, predictor, keys)
         return
     with file.open() as stream:
         for lines in json_lines.line_groups(stream.read):
-            request = json_lines.request(lines, predictor.schema, key)
-            yield inputs.Request(request.inputs, request.keys, stream.tell() / file.size)
+            request = json_lines.request(lines, predictor.schema, keys)
+            yield dataclasses.replace(request, progress=stream.tell() / file.size)

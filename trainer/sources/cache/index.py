@@ -28,7 +28,8 @@ class Index:
 
     A shard is neighbouring pieces, which are decoded and cached together. Shards are in the files'
     order, or if it `is_spread` in one of which any stretch is from all over. `longest` and `notes`
-    are as a RowCache's. One that `is_sampled` was made without decoding every row.
+    are as a RowCache's. One that `is_sampled` was made without decoding every row. `dialects` has,
+    by unit, what the reader of a piece could not tell without reading the whole file.
     """
 
     listed: str  # each piece's numbers
@@ -38,6 +39,7 @@ class Index:
     notes: Mapping[str, object]
     is_sampled: bool
     is_spread: bool = False
+    dialects: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:

@@ -85,7 +85,9 @@ def _survey(
         pieces[key] = piece._replace(rows=piece.rows + rows)
     total, row_bytes = sum(piece.rows for piece in pieces.values()), max(size, 1) / max(decoded, 1)
     shard_bytes = max(total * row_bytes / _SHARDS, _LEAST_SHARD_BYTES)
+    dialects = notes.pop("dialects", {})
     return Index(
+        dialects={str(units[path]): dialect for path, dialect in dialects.items()},
         listed=" ".join(str(number) for piece in pieces.values() for number in piece),
         row_bytes=row_bytes,
         shard_rows=math.ceil(min(shard_bytes, _MOST_SHARD_BYTES, limit / 64) / row_bytes),

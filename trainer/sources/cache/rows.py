@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from trainer.base import storage
@@ -22,9 +23,10 @@ from trainer.sources.base import Locality
 from trainer.sources.cache import entries, room
 from trainer.sources.cache.pages import PagedFile
 
-_FORMAT = 2
+_FORMAT = 3
 _IN_MEMORY_BYTES = 64 << 20
 _BLOCK_BYTES = 64 << 10
+_CHECKED_BYTES = 1 << 20
 _WINDOW_BLOCKS = 384
 # A read may straddle two windows, so the cache holds both and a little more.
 _CACHED_WINDOWS = 2.25
@@ -210,11 +212,20 @@ def _item_types(columns: Mapping[str, Feature]) -> dict[str, np.dtype]:
 
 
 def _is_whole(entry: Path) -> bool:
+    """A crash or a bad disk can leave a file of the right size with other bytes in it."""
     manifest = storage.read_json(str(entry / entries.MANIFEST), patient=False)
     try:
-        return all((entry / name).stat().st_size == n for name, n in manifest["sizes"].items())
+        return all(_checksum(entry / name) == n for name, n in manifest["checksums"].items())
     except (FileNotFoundError, TypeError, KeyError):
         return False
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(_CHECKED_BYTES):
+            total = google_crc32c.extend(total, block)
+    return total
 
 
 def _build(
@@ -244,6 +255,7 @@ def _build(
                 os.fsync(file.fileno())
             sizes = {name: file.tell() for name, file in files.items()}
             manifest = {"rows": rows, "sizes": sizes, "longest": longest, "notes": notes}
+            manifest["checksums"] = {name: _checksum(folder / name) for name in files}
             storage.write_json(str(folder / entries.MANIFEST), manifest)
             folder.rename(entry)
     finally:

@@ -108,7 +108,11 @@ class ShardedRows:
         index, numbers = self.index, self.index.shards[shard]
         pieces, rows = [index.pieces[n] for n in numbers], int(np.diff(index.edges[shard:])[0])
         files = [
-            dataclasses.replace(file, span=Span(piece.start, index.stop(number), piece.position))
+            dataclasses.replace(
+                file,
+                span=Span(piece.start, index.stop(number), piece.position),
+                dialect=tuple(index.dialects.get(str(piece.unit), {}).items()),
+            )
             for number, piece in zip(numbers, pieces, strict=True)
             for file in self._units[piece.unit]
         ]

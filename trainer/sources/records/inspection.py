@@ -1,8 +1,9 @@
 """Looks inside records one at a time: to infer features, and to explain a failure to parse."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,24 +75,39 @@ def _entry(lists: Sequence[tf.train.Feature], steps: int | None) -> Entry:
     return Entry(dtype, frozenset(len(values(stored)) for stored in lists), steps, frozenset(sizes))
 
 
-def infer(block: RecordBlock, names: Collection[str] | None) -> dict[str, Feature]:
-    """The features `names`, or all there are, as a sample of the block suggests them."""
+def keys(block: RecordBlock) -> set[str]:
+    """Those that any of its records has. Messages that are joined end to end parse as one."""
+    try:
+        merged = tf.train.SequenceExample.FromString(b"".join(block.records))
+    except DecodeError:
+        return {name for index in range(len(block.records)) for name in entries(block, index)}
+    return {*merged.context.feature, *merged.feature_lists.feature_list}
+
+
+def infer(block: RecordBlock, names: Collection[str]) -> dict[str, Feature]:
+    """Those of these features that have values in the block, as a sample of it suggests them."""
     seen: dict[str, list[Entry]] = {}
     # At random, because a fixed stride could miss a key that comes in a pattern.
-    sample = np.random.default_rng(0).permutation(len(block.records))[:_SAMPLE_RECORDS]
-    for index in sorted(sample.tolist()):
-        for name, entry in entries(block, index).items():
-            if entry.dtype:
-                seen.setdefault(name, []).append(entry)
-    for name in names or ():
-        if name not in seen:
-            raise DataError(
-                f"{block.place(0)} lacks {name!r}, as do the records after it. Found "
-                f"{_listed(entries(block, 0))}. Name keys that the records have."
-                + suggestion(name, seen)
-            )
-    chosen = sorted(seen) if names is None else names
-    return {name: _feature(block.path, name, seen[name]) for name in chosen}
+    shuffled = np.random.default_rng(0).permutation(len(block.records)).tolist()
+
+    def add(indices: Iterable[int], wanted: Collection[str]) -> None:
+        for index in sorted(itertools.islice(indices, _SAMPLE_RECORDS)) if wanted else ():
+            for name, entry in entries(block, index).items():
+                if entry.dtype and name in wanted:
+                    seen.setdefault(name, []).append(entry)
+
+    add(shuffled, names)
+    for rare in set(names) - seen.keys():
+        add((index for index in shuffled if rare.encode() in block.records[index]), [rare])
+    return {name: _feature(block.path, name, found) for name, found in seen.items()}
+
+
+def lacking(first: RecordBlock, name: str) -> DataError:
+    found = entries(first, 0)
+    return DataError(
+        f"{first.place(0)} lacks {name!r}, as do the records after it. Found {_listed(found)}. "
+        "Name keys that the records have." + suggestion(name, found)
+    )
 
 
 def _feature(path: str, name: str, seen: list[Entry]) -> Feature:

@@ -1,1 +1,1 @@
-"""Reading CSV, TSV and Parquet as people save them, and working out what their columns are."""
+"""Reading tables as people and programs save them, and working out what their columns are."""

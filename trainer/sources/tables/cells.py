@@ -1,17 +1,15 @@
-"""Turns a column of cells, as they were written, into text, numbers, dates or lists."""
+"""Turns a column of cells, as they were written, into text, numbers or dates."""
 
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.features.encoding import PADDING, PRINTED_FLOAT, RESPELLINGS, missing_numbers
+from trainer.sources.tables.choices import USUAL_MARKS
 
-MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
-HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Among words these may be values. Among numbers they can only mean that there is none.
 _NO_NUMBER = ("", "-", "--", "\u2013", "\u2014", ".", "None", "none", "na", "NaT", "#DIV/0!")
 _DECORATION = "[$\u20ac\u00a3\u00a5%]"
@@ -22,7 +20,10 @@ _CLOCK = (
     r" ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|(?P<zh>[-+][0-9]{2}):?(?P<zm>[0-9]{2})?)?)?$"
 )
 _RESPELLED = "|".join([PRINTED_FLOAT, *(pattern for pattern, _ in RESPELLINGS)])
-_ENOUGH_PROOFS = 20
+_SIGN = rf"(?:[-+(\x{{2212}} ]|{_DECORATION})*"
+_UNIT = rf"(?:[) ]|{_DECORATION})*"
+_AMBIGUOUS = rf"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}{_UNIT}$"
+_FEW_CELLS = 64
 _ORDERS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%Y", "%d-%b-%y")
 DATE_FORMATS = (
     *(order.replace("-", mark) for order in _ORDERS for mark in "-/"),
@@ -55,24 +56,6 @@ def distinct_text(cells: pa.Array, missing: Sequence[str]) -> tuple[pa.Array, np
     return text(encoded.dictionary, missing), encoded.indices.to_numpy()
 
 
-def lists(cells: pa.Array, separator: str, missing: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-    """The `text` of every value present, end to end, and how many each row has."""
-    if not pa.types.is_list(cells.type):
-        cells = pc.split_pattern(text(cells, missing), separator)
-    values = text(pc.list_flatten(cells), missing)
-    present = pc.not_equal(values, "")
-    rows = pc.list_parent_indices(cells).filter(present).to_numpy()
-    return values.filter(present), np.bincount(rows, minlength=len(cells)).astype(np.int32)
-
-
-def vectors(cells: pa.Array, missing: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-    """Every entry, end to end, and how many each row has. Text is like "[1, 2]" or "1 2"."""
-    if not pa.types.is_list(cells.type):
-        inner = pc.utf8_trim(text(cells, missing), "[]() ")
-        cells = pc.split_pattern_regex(pc.if_else(pc.equal(inner, ""), None, inner), r"[\s,;|]+")
-    return pc.list_flatten(cells), pc.fill_null(pc.list_value_length(cells), 0).to_numpy()
-
-
 def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
     """`text` that holds these values, in one spelling. Plain digits stay, with leading zeros."""
     # Past 2**53 a float does not hold every digit.
@@ -92,7 +75,7 @@ def numbers(cells: pa.Array, decimal: str, missing: Sequence[str]) -> tuple[np.n
     if decimal == ".":
         try:
             # A failed cast is slow, so a few cells go first.
-            _floats(cells[:64])
+            _floats(cells[:_FEW_CELLS])
             values = _floats(cells)
             return _without_marks(values, missing), np.zeros(len(values), bool)
         except pa.ArrowInvalid:
@@ -131,27 +114,46 @@ def dates(cells: pa.Array, pattern: str, missing: Sequence[str]) -> tuple[np.nda
     return secs / 86400, np.isnan(secs) & ~_mask(_is_absent(written, missing))
 
 
-def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The decimal marks that these cells prove. "1.234" and "1,234" prove neither."""
-    return set(itertools.islice(filter(None, map(_proven_mark, cells)), _ENOUGH_PROOFS))
+def has(cells: pa.Array, mark: str) -> bool:
+    return is_text(cells) and bool(pc.any(pc.match_substring(cells, mark)).as_py())
 
 
-def _proven_mark(cell: str) -> str | None:
-    if "." not in cell and "," not in cell:
-        return None
-    digits = re.sub(f"{_DECORATION}|{_GROUPING}|^[-+(\u2212]|\\)$", "", cell)
-    for mark, other in (".,", ",."):
-        a, b = re.escape(mark), re.escape(other)
-        grouped = rf"[1-9]\d{{0,2}}({b}\d{{3}})"
-        if re.fullmatch(rf"{grouped}+{a}\d+|{grouped}{{2,}}", digits) or (
-            re.fullmatch(rf"\d*{a}\d+([eE][-+]?\d+)?", digits) and not is_ambiguous(digits)
-        ):
-            return mark
-    return None
+def proven_mark(cells: pa.Array) -> str:
+    """The decimal mark that a column of numbers shows, if any. "1.234" and "1,234" show neither."""
+    for some in (cells[:_FEW_CELLS], cells):
+        if not len(marked := _with_marks(some)):
+            continue
+        proofs = marked.filter(pc.invert(pc.match_substring_regex(marked, _AMBIGUOUS)))[:1000]
+        counts = {mark: int((~numbers(proofs, mark, ())[1]).sum()) for mark in ".,"}
+        # Cells such as 1,2 are no proof among lists, nor 1.2 among versions.
+        if sum(counts.values()) > 0.9 * len(proofs) and counts["."] != counts[","]:
+            return max(counts, key=counts.__getitem__)
+    return ""
 
 
-def is_ambiguous(cell: str) -> bool:
-    return bool(re.fullmatch(r"\W*[1-9]\d{0,2}[.,]\d{3}\W*", cell))
+def ambiguous_number(cells: pa.Array) -> str:
+    """A cell whose value depends on the decimal mark: one with a comma, if there is any."""
+    marked = _with_marks(cells)
+    found = marked.filter(pc.match_substring_regex(marked, _AMBIGUOUS))
+    found = found.filter(pc.match_substring(found, ",")) if has(found, ",") else found
+    return str(found[0]) if len(found) else ""
+
+
+def _with_marks(cells: pa.Array) -> pa.Array:
+    """The cells that have a point or a comma, and could be numbers."""
+    if not (has(cells, ".") or has(cells, ",")):
+        return pa.array([], pa.string())
+    marked = pc.utf8_trim(cells, PADDING)
+    return marked.filter(pc.match_substring_regex(marked, r"^[^\pL]*[.,][0-9][^A-DF-Za-df-z]*$"))
+
+
+def date_formats(cells: pa.Array, among: Sequence[str], missing: Sequence[str]) -> list[str]:
+    """The formats that fit the most of these cells, if they fit any."""
+    if not is_text(cells):
+        return []
+    days = pc.unique(pc.struct_field(pc.extract_regex(text(cells, missing), _CLOCK), "day"))
+    fits = {each: np.isfinite(dates(days, each, missing)[0]).sum() for each in among}
+    return [each for each, count in fits.items() if count == max(fits.values()) > 0]
 
 
 def looks_like_a_value(cell: str) -> bool:
@@ -160,7 +162,7 @@ def looks_like_a_value(cell: str) -> bool:
 
 
 def looks_missing(cell: str) -> bool:
-    return cell in MISSING or cell in _NO_NUMBER
+    return cell in USUAL_MARKS or cell in _NO_NUMBER
 
 
 def _printed(cells: pa.Array) -> pa.Array:
@@ -181,7 +183,10 @@ def _plain(written: pa.Array, decimal: str) -> pa.Array:
     pattern = rf"^[-+]?[1-9][0-9]{{0,2}}({thousands}[0-9]{{3}})+({re.escape(decimal)}[0-9]*)?$"
     grouped = pc.match_substring_regex(values, pattern)
     values = pc.if_else(grouped, pc.replace_substring_regex(values, thousands, ""), values)
-    return pc.replace_substring(values, decimal, ".")
+    if decimal == ",":
+        # A point that is left would be another decimal mark, so it must not pass for this one.
+        values = pc.replace_substring(pc.replace_substring(values, ".", "?"), ",", ".")
+    return values
 
 
 def _is_absent(written: pa.Array, missing: Sequence[str]) -> pa.Array:

@@ -1,89 +1,220 @@
-"""Guesses a column's type from its name and its first cells."""
+"""Guesses a column's type, and how it is written, from cells that come from all of its rows."""
 
+import collections
+import dataclasses
+import json
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.errors import ConfigError
-from trainer.features.columns import KEY_NAME
-from trainer.schema import Column, Table
-from trainer.sources.tables import cells, values
-from trainer.sources.tables.reading import CellBlock
+from trainer.features.columns import KEY_NAME, Column
+from trainer.features.encoding import WEIGHTED, printed_list
+from trainer.sources.tables import cells, lists
+from trainer.sources.tables.choices import USUAL_MARKS, Options
 
-_SAMPLE_ROWS = 2000
-_LIST_SEPARATORS = "|;,"
-UNUSABLE = "a nested type, or lists of numbers whose lengths differ"
+_SAMPLE_CELLS = 2000
+_NEARLY_ALL = 0.9
+_USUAL_SEPARATORS, _OTHER_SEPARATORS = "|;,", " \n\t^/+&#~"
 # A tenth of the groups in real quantities start with 0, so this many cells would show one.
 _CELLS_TO_TELL_A_LIST = 50
+# A longer sparse vector is cheaper as a list of its indices.
+_LONGEST_SPARSE_VECTOR = 4096
+_LEAST_WEIGHTED_NAMES, _GREATEST_WHOLE_WEIGHT = 10, 1000
+UNEVEN = "lists of numbers whose lengths differ"
 
 
-def guess(
-    block: CellBlock, place: int, name: str, given: str | None, table: Table
-) -> Column | None:
-    """None while there has been no value to judge by. `given` is the user's choice of type."""
-    written = block.columns[place]
-    kind = written.type
-    if pa.types.is_nested(kind) or given == "vector":
-        return _guess_several(written, name, given, table)
-    if given not in (None, "list", "date"):
-        return Column(name=name, type=str(given))
-    words = pc.take(*cells.distinct_text(written, table.missing))
-    words = words.filter(pc.not_equal(words, ""))[:_SAMPLE_ROWS]
-    if not len(words):
-        return None
-    if given == "list":
-        return Column(
-            name=name, type="list", format=_list_separator(words.to_pylist(), True) or "|"
-        )
+class Sample:
+    """Some of a column's cells that have a value, as text. Each row is as likely as any other."""
+
+    def __init__(self, missing: Sequence[str]) -> None:
+        self.words = pa.array([], pa.string())
+        self.types: set[pa.DataType] = set()
+        self.has_bar = False  # whether any cell, sampled or not, has a |
+        self._missing = missing
+        self._ranks = np.empty(0, np.uint64)
+
+    def add(self, written: pa.Array, ranks: np.ndarray, order: np.ndarray) -> None:
+        """Keeps the cells of the lowest `ranks`. `order` has the rows in the order of those."""
+        is_list = pa.types.is_list(written.type)
+        self.has_bar = self.has_bar or cells.has(written.flatten() if is_list else written, "|")
+        for rows in np.split(order, [2 * _SAMPLE_CELLS]):
+            if len(self._ranks) == _SAMPLE_CELLS:
+                rows = rows[ranks[rows] < self._ranks[-1]]
+            if not len(rows):
+                break
+            words = cells.text(_printed(written.take(rows)), self._missing)
+            present = pc.not_equal(words, "").to_numpy(zero_copy_only=False)
+            self.types |= {written.type} if present.any() else set()
+            merged = np.append(self._ranks, ranks[rows][present])
+            kept = np.argsort(merged)[:_SAMPLE_CELLS]
+            self._ranks = merged[kept]
+            self.words = pa.concat_arrays([self.words, words.filter(present)]).take(kept)
+
+
+def guess(column: Column, sample: Sample, missing: Sequence[str], options: Options) -> Column:
+    """The column with its type and format. Any type that it has been `set_as` is kept."""
+    words, given = sample.words, column.set_as
+    if any(map(pa.types.is_list, sample.types)) and given not in ("", "list", "vector"):
+        if given in ("date", "id"):
+            raise ConfigError(
+                f"TableSource.types makes {column.name!r} a {given}, but it holds lists. Store it "
+                "as plain values, or set it to 'list', 'vector' or 'ignore'."
+            )
+        given = "list" if given == "category" else "vector"
     if not given and _is_number_list(words):
-        return Column(name=name, type="list", format=",")
-    if pa.types.is_temporal(kind):
-        return Column(name=name, type="date", format=cells.DATE_FORMATS[0])
-    found, strays = cells.numbers(words, block.file.decimal(place), table.missing)
-    if not given and strays.mean() <= 0.1:
-        is_key = KEY_NAME.search(name) and not (found[np.isfinite(found)] % 1).any()
-        return Column(name=name, type="category" if is_key else "number")
-    sample = words[:200].to_pylist()
-    dated = Column(name=name, type="date")
-    has_digits = all(re.search(r"\d", word) for word in sample[:3])
-    if pattern := table.options.get("date_format"):
-        is_dated = cells.dates(words, pattern, table.missing)[1].mean() <= 0.1
-    else:
-        is_dated = has_digits and bool(values.date_formats(sample, table.missing))
-    if given or is_dated:
-        return Column(
-            name=name, type="date", format=values.date_format(block.file, place, dated, table)
-        )
-    separator = _list_separator(words.to_pylist(), False)
-    return Column(name=name, type="list" if separator else "category", format=separator)
+        return dataclasses.replace(column, type="list", format=",")
+    kind = given or _single_type(column, sample, options)
+    if kind in ("number", "raw", "id", "date"):
+        return dataclasses.replace(column, type=kind, format=_format(words, kind, options))
+    if kind in ("", "vector") and (vector := _as_vector(column, sample, missing)):
+        return vector
+    if kind in ("", "list") and (listed := _as_list(column, sample, is_list=bool(kind))):
+        found = lists.entries(words, listed, missing)
+        found = lists.weighted(found, missing)[0] if listed.has_weights else found
+        return dataclasses.replace(listed, not_missing=marks_that_are_values(found.values))
+    return dataclasses.replace(column, type="category", not_missing=marks_that_are_values(words))
 
 
-def _guess_several(written: pa.Array, name: str, given: str | None, table: Table) -> Column | None:
-    kind = getattr(written.type, "value_type", None)
-    is_flat = not pa.types.is_nested(kind or written.type)
-    if given and not (is_flat and given not in ("date", "id")):
-        raise ConfigError(
-            f"TableSource.types makes {name!r} a {given}, but it holds {written.type}. Store it as "
-            "plain values or one list of them, or set it to 'ignore'."
-        )
-    if not is_flat:
-        return Column(name=name, type="ignore")
-    if given in ("list", "category") or not (given or pa.types.is_floating(kind)):
-        return Column(name=name, type="list", format="|")
-    entries, lengths = cells.vectors(written, table.missing)
-    if not (sizes := np.unique(lengths[lengths > 0])).size:
+def marks_that_are_values(words: pa.Array, *, is_label: bool = False) -> tuple[str, ...]:
+    """The usual marks for a missing value that look just like these values, as NA does among codes.
+
+    A mistake costs a feature little, and would give a label another class.
+    """
+    distinct, found = set(words.to_pylist()), []
+    for mark in USUAL_MARKS:
+        pattern, least = ("[A-Z]+", 2) if mark.isupper() else ("[a-z]+", 10)
+        pattern = r"[^\w\s]" if len(mark) == 1 else pattern
+        alike = [word for word in distinct if re.fullmatch(pattern, word)]
+        equally_long = sum(len(word) == len(mark) for word in alike)
+        share, least = (0.8, least + 1) if is_label or mark.islower() else (0.2, least)
+        is_alike = len(alike) >= max(0.8 * len(distinct), least)
+        if re.fullmatch(pattern, mark) and is_alike and equally_long >= share * len(distinct):
+            found.append(mark)
+    return tuple(found)
+
+
+def _printed(written: pa.Array) -> pa.Array:
+    if not pa.types.is_list(written.type):
+        return written
+    printed = (row and json.dumps(row, default=str) for row in written.to_pylist())
+    return pa.array((text or "" for text in printed), pa.string())
+
+
+def _format(words: pa.Array, kind: str, options: Options) -> str:
+    """The decimal mark or the date format that these cells show, if they leave only one."""
+    if kind != "date":
+        return cells.proven_mark(words)
+    fitting = cells.date_formats(words, cells.DATE_FORMATS, ())
+    return options.get("date_format") or (fitting[0] if len(fitting) == 1 else "")
+
+
+def _single_type(column: Column, sample: Sample, options: Options) -> str:
+    """The type of a column of numbers or dates, and otherwise "". Files may write them apart."""
+    words = sample.words
+    if any(map(pa.types.is_temporal, sample.types)):
+        return "date"
+    found, strays = cells.numbers(words, ".", ())
+    if strays.any() and options.get("decimal") != ".":
+        others, not_commas = cells.numbers(words, ",", ())
+        found, strays = np.where(strays, others, found), strays & not_commas
+    if strays.mean() <= 1 - _NEARLY_ALL:
+        is_key = KEY_NAME.search(column.name) and not (found[np.isfinite(found)] % 1).any()
+        return "category" if is_key else "number"
+    if _share(pc.match_substring_regex(words, "[0-9]")) < _NEARLY_ALL / 2:
+        return ""
+    some = words[: _SAMPLE_CELLS // 10]
+    formats = [options["date_format"]] if "date_format" in options else cells.DATE_FORMATS
+    undated = [cells.dates(some, each, ())[1] for each in formats]
+    return "date" if np.all(undated, 0).mean() <= 1 - _NEARLY_ALL else ""
+
+
+def _share(flags: pa.Array) -> float:
+    return float(pc.mean(flags).as_py() or 0)
+
+
+def _as_vector(column: Column, sample: Sample, missing: Sequence[str]) -> Column | None:
+    """For rows of equally many numbers that are measures, and not ids."""
+    found = lists.vectors(sample.words, missing)
+    # NumPy prints "..." for the middle of a long array. Reading such a row names it.
+    numbers, strays = cells.numbers(found.values, ".", [*missing, "..."])
+    sizes = found.sizes[found.sizes > 0]
+    size = int(collections.Counter(sizes).most_common(1)[0][0]) if len(sizes) else 0
+    vector = dataclasses.replace(column, type="vector", size=size)
+    is_sparse = _share(pc.match_substring_regex(sample.words, lists.SPARSE)) > 0
+    if column.set_as:
+        return vector
+    are_texts = pa.list_(pa.string()) in sample.types
+    if not size or strays.any() or are_texts:
         return None
-    if given or len(sizes) == 1:
-        return Column(name=name, type="vector", size=int(lengths[lengths > 0][0]))
-    is_whole = pc.all(pc.equal(pc.trunc(entries), entries)).as_py()
-    return Column(name=name, type="list" if is_whole else "ignore", format="|")
+    if is_sparse and size > _LONGEST_SPARSE_VECTOR:
+        return dataclasses.replace(
+            column, type="list", format="|", has_weights=True, is_sparse=True
+        )
+    if np.mean(sizes == size) < _NEARLY_ALL:
+        are_measures = np.nansum(numbers % 1) and len(np.unique(numbers)) * 2 > len(numbers)
+        return dataclasses.replace(column, type="ignore", reason=UNEVEN) if are_measures else None
+    if is_sparse or cells.has(found.values, ".") or any(map(_holds_floats, sample.types)):
+        return vector
+    # Counts, flags and pixels are small, and repeat within a row.
+    if (sizes == size).all() and np.nanmax(np.abs(numbers), initial=0) < max(size, 10):
+        repeats = len(numbers) - len(np.unique(found.rows * (2 * max(size, 10)) + numbers))
+        return vector if repeats > 0.3 * len(sizes) else None
+    return None
+
+
+def _holds_floats(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) and pa.types.is_floating(kind.value_type))
+
+
+def _as_list(column: Column, sample: Sample, *, is_list: bool) -> Column | None:
+    words = sample.words
+    is_printed = pc.match_substring_regex(words, printed_list(is_bracketed=False))
+    in_brackets = lists.is_bracketed(words)
+    listed = dataclasses.replace(column, type="list")
+    if _share(is_printed) > 0 and _share(pc.or_(is_printed, in_brackets)) > 0.5:
+        # Its values are joined by nothing that they may hold themselves.
+        separator = lists.HIVE_ITEMS if sample.has_bar else "|"
+        is_bracketed = _share(pc.and_not(in_brackets, is_printed)) > 0
+        listed = dataclasses.replace(listed, format=separator, is_bracketed=is_bracketed)
+        is_map = _share(pc.starts_with(words, "{")) > 0.5
+        return dataclasses.replace(listed, has_weights=_has_weights(words, listed, is_map))
+    if cells.has(words, lists.HIVE_ITEMS) or cells.has(words, lists.HIVE_KEYS):
+        listed = dataclasses.replace(listed, format=lists.HIVE_ITEMS)
+        is_map = cells.has(words, lists.HIVE_KEYS)
+        return dataclasses.replace(listed, has_weights=_has_weights(words, listed, is_map))
+    marks = [mark for mark in _USUAL_SEPARATORS + _OTHER_SEPARATORS if cells.has(words, mark)]
+    for joined in (dataclasses.replace(listed, format=mark) for mark in marks):
+        if _has_weights(words, joined, False):
+            return dataclasses.replace(joined, has_weights=True)
+    separator = _separator(words.to_pylist(), marks)
+    if is_list:
+        separator = separator or next((m for m in marks if m in _USUAL_SEPARATORS + " "), "|")
+    return dataclasses.replace(listed, format=separator) if separator else None
+
+
+def _has_weights(words: pa.Array, column: Column, is_map: bool) -> bool:
+    """Whether entries like a:3 have weights. They may also be times, or ids with a prefix."""
+    found = lists.entries(words, column, ())
+    if _share(pc.match_substring_regex(found.values, WEIGHTED)) < _NEARLY_ALL:
+        return False
+    names, weights = lists.weighted(found, ())
+    # A name that has a weight inside it has been split at the wrong mark.
+    if _share(pc.match_substring_regex(names.values, r":\s*[-+.0-9]+(\W|$)")) > 1 - _NEARLY_ALL:
+        return False
+    if is_map or _share(pc.match_substring_regex(found.values, r":[^:]*\.[^:]*$")) > 0:
+        return True
+    is_padded = _share(pc.match_substring_regex(found.values, r":0[0-9]+$")) > 0
+    are_many = len(pc.unique(names.values)) >= _LEAST_WEIGHTED_NAMES
+    return are_many and not is_padded and np.abs(weights).max() <= _GREATEST_WHOLE_WEIGHT
 
 
 def _is_number_list(words: pa.Array) -> bool:
     """Whether cells like 101,117,104 are lists: one kind of number comes first and later."""
-    if not pc.any(pc.match_substring(words, ",")).as_py():
+    if not cells.has(words, ","):
         return False
     rows = [word.split(",") for word in set(words.to_pylist())]
     if not all(re.fullmatch(r"0|[1-9]\d*", part) for row in rows for part in row):
@@ -95,20 +226,23 @@ def _is_number_list(words: pa.Array) -> bool:
     return is_long and is_alike and len(later) >= _CELLS_TO_TELL_A_LIST
 
 
-def _list_separator(words: list[str], is_list: bool) -> str:
+def _separator(words: list[str], marks: Sequence[str]) -> str:
     """The mark that splits cells into values that repeat more than the cells do."""
-    distinct, whole = set(words), "".join(words)
-    for mark in (*_LIST_SEPARATORS, " "):
-        if not (marks := whole.count(mark)):
-            continue
-        if is_list:
+    distinct = set(words)
+    are_unique = len(distinct) * 2 > len(words) > _CELLS_TO_TELL_A_LIST
+    varying = []
+    for mark in marks:
+        counts = [word.count(mark) for word in words]
+        parts = {part.strip() for word in distinct for part in word.split(mark)}
+        if mark in _USUAL_SEPARATORS and len(parts) < 0.8 * len(distinct):
             return mark
-        if mark == " ":
-            # Names such as "United States" are one value. Sentences are many.
-            fits = marks >= 3 * len(words) and len(distinct) * 2 > len(words) > 50
-        else:
-            parts = {part.strip() for word in distinct for part in word.split(mark)}
-            fits = len(parts) < 0.8 * len(distinct)
-        if fits:
+        # Names such as "United States" are one value. Sentences are many.
+        if mark == " " and are_unique and np.mean(counts) >= 3 and "|" not in varying:
             return mark
-    return ""
+        if len(set(counts)) >= 3 and np.mean(counts) >= 0.5:
+            if len(parts) < 0.5 * len(distinct) and len(distinct) > _CELLS_TO_TELL_A_LIST:
+                return mark
+            if mark in _USUAL_SEPARATORS and are_unique:
+                # Its values are too many to repeat in a sample.
+                varying.append(mark)
+    return varying[0] if varying else ""

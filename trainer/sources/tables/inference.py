@@ -1,172 +1,118 @@
-"""Reads the training table once, and describes it as a Schema."""
+"""Describes the training table as a Schema: one pass to tell the types, and one to measure."""
 
 import dataclasses
-import functools
 import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
-from trainer.base.hashing import spread
+from trainer.base.hashing import scramble, spread
 from trainer.errors import ConfigError, DataError
-from trainer.schema import Column, Feature, Label, Schema, Table
+from trainer.features.columns import Column, Feature, Label, Table
+from trainer.schema import Schema
 from trainer.sources.files import File
-from trainer.sources.tables import cells, guessing, labels, values
-from trainer.sources.tables.choices import Choices, find_column, listed
-from trainer.sources.tables.formats import is_parquet, open_tables
-from trainer.sources.tables.reading import CellBlock
+from trainer.sources.tables import cells, guessing, labels
+from trainer.sources.tables.choices import Choices, listed, with_missing
+from trainer.sources.tables.formats import is_parquet
+from trainer.sources.tables.guessing import Sample
+from trainer.sources.tables.outline import ROW_INDEX, outline
+from trainer.sources.tables.quoting import Quoting
 from trainer.sources.tables.report import report
-from trainer.sources.tables.scanning import ParquetPiece, Scanned, Scanner, Split
+from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split
 from trainer.sources.tables.survey import Numbers, Words
 
 _log = logging.getLogger(__name__)
+
+EMPTY = "it is empty"
 # With fewer rows than this, a different value in each says little.
 _ROWS_TO_TELL_A_KEY = 50
 _SAMPLE_ROWS, _SAMPLE_PLACES = 1 << 19, 16
+# What pandas, R and Spark call an index that has become a column. A real one may be named so too.
+_LIKELY_INDEX = re.compile(r"index|level_0|\.\.\.1|_c0")
 
 
 def describe(files: Sequence[File], choices: Choices, split: Split) -> Schema:
-    keys = choices.label if isinstance(choices.label, list) else [choices.label]
-    wanted = (*keys, choices.weight, *choices.types, *(choices.features or ()))
-    named = [name for name in wanted if isinstance(name, str)]
-    first = next(open_tables(files, choices.options, named))
-    own = values.names_of(first)
-    folders = list({name: 0 for file in files for name, _ in file.folders if name not in own})
-    names = [*folders, *own] if first.counts_folders else [*own, *folders]
-    uncounted = 0 if first.counts_folders else len(folders)
-    find = functools.partial(find_column, names=names, uncounted=uncounted)
-    targets = {find("TableSource.label", key): "label" for key in keys}
-    if choices.weight is not None:
-        weight = find("TableSource.weight", choices.weight)
-        if targets.setdefault(weight, "weight") != "weight":
-            raise ConfigError(
-                f"The column {weight!r} is both the weight and the label, which by default is the "
-                "last column. Set TableSource.label, or LABEL in tabular.gin."
-            )
-    given = {find("TableSource.types", key): kind for key, kind in choices.types.items()}
-    reasons = {name: "as set" for name, kind in given.items() if kind == "ignore"}
-    if choices.features is not None:
-        chosen = {find("TableSource.features", key) for key in choices.features}
-        reasons |= {n: "not in TableSource.features" for n in names if n not in {*chosen, *targets}}
-    if first.has_header and not first.names[0] and own[0] not in (*targets, *given):
-        reasons[own[0]] = "it has no name, like a row index"
-    kinds = {**dict.fromkeys(reasons, "ignore"), **targets}
-    outline = Table(
-        columns=tuple(Column(name=name, type=kinds.get(name, "")) for name in names),
-        rows=0,
-        has_header=first.has_header,
-        missing=(*cells.MISSING, cells.HIVE_NULL, *choices.missing),
-        options=choices.options,
-        folders=uncounted,
-        revision=2,
-    )
-    words: set[str] = set()
-    while True:
-        scan = _Scan(outline, choices, {**dict.fromkeys(words, "category"), **given})
-        scan.run(files, split)
-        # Numbers at the top of a column, and mostly words further down.
-        if not (misjudged := scan.misjudged() - given.keys()):
-            break
-        words |= misjudged
-    schema = scan.schema(reasons, given)
-    first.notes += scan.notes
-    _log.info("%s", report(schema, first, len(files), reasons, scan.unlabelled))
+    table, files, first = outline(files, choices)
+    pieces = _parquet_pieces(table, files, choices)
+    sample = _sample(pieces)
+    survey = _Survey(table, sample, choices) if sample else None
+    if survey and survey.covers(pieces):
+        survey.measure(split)
+    if survey and survey.rows:
+        survey.extend_to(pieces)
+        first.notes.append(f"columns judged by a sample of {survey.scanned:,} rows")
+    else:
+        survey = _Survey(table, files, choices)
+        survey.measure(split)
+    if not survey.rows:
+        raise DataError(
+            f"No training row of {files[0].path} has a value in the label column, "
+            f"{listed(column.name for column in table.labels)}. Set TableSource.label, or LABEL in "
+            "tabular.gin."
+        )
+    schema = survey.schema()
+    _log.info("%s", report(schema, first, len(files)))
     return schema
 
 
-class _Scan:
-    def __init__(self, outline: Table, choices: Choices, types: Mapping[str, str]) -> None:
-        self._outline, self._choices, self._types = outline, choices, types
-        self._forget()
+class _Survey:
+    """It guesses the types of a table's columns in these files, and can then `measure` them."""
 
-    def _forget(self) -> None:
-        outline, choices = self._outline, self._choices
-        self._labels = {
-            c.name: labels.LabelSurvey(c, outline, choices.task) for c in outline.labels
-        }
-        self._surveys: dict[str, Numbers | Words] = {}
-        self._unusable: set[str] = set()
-        self.notes: list[str] = []
-        self._rows = self.unlabelled = self._scanned = 0
+    def __init__(self, table: Table, files: Sequence[File], choices: Choices) -> None:
+        self._choices = choices
+        self.rows = self.scanned = 0
+        samples, dialects = _samples(table, files)
+        self._empty = [name for name, sample in samples.items() if not len(sample.words)]
+        columns = tuple(self._guessed(c, samples.get(c.name), table) for c in table.columns)
+        shown = [dialect["quoting"] for dialect in dialects.values() if "quoting" in dialect]
+        # Files that fit the standard way may fit another's as well.
+        quoting = [way for way in shown if way != Quoting.DOUBLED] or shown
+        dialect = {**table.dialect, "quoting": quoting[0]} if quoting else table.dialect
+        table = dataclasses.replace(table, columns=columns, dialect=dialect)
+        self._table = table = with_missing(table, choices.missing)
+        if len(set(shown)) == 1:
+            files = [dataclasses.replace(f, dialect=tuple(dialects[f.path].items())) for f in files]
+        self._files = files
+        self._labels = {c.name: labels.LabelSurvey(c, table, choices.task) for c in table.labels}
+        self._surveys = {column.name: self._begin(column) for column in table.inputs}
 
-    def run(self, files: Sequence[File], split: Split) -> None:
-        outline = self._outline
-        scanner = Scanner(outline, [*outline.inputs, *outline.labels])
-        pieces = list(scanner.parquet_pieces(files)) if self._may_sample(files) else []
-        if sample := _sample(pieces):
-            self._survey(scanner.blocks(sample), split)
-            empty = [c.name for c in outline.inputs if not self._has_seen(c.name)]
-            tables = {id(piece.opened): piece for piece in pieces}.values()
-            if self._rows and not any(
-                t.opened.has_values(t.places[n]) for t in tables for n in empty
-            ):
-                self._rows = self._rows * sum(piece.rows for piece in pieces) // self._scanned
-                self.notes.append(f"columns judged by a sample of {self._scanned:,} rows")
-                self._find_classes(pieces)
-                return
-            self._forget()
-        self._survey(scanner.blocks(files), split)
-        if not self._rows:
-            raise DataError(
-                f"No training row of {files[0].path} has a value in the label column, "
-                f"{listed(self._labels)}. Set TableSource.label, or LABEL in tabular.gin."
-            )
+    def covers(self, pieces: Sequence[ParquetPiece]) -> bool:
+        """Whether the columns that are empty in its files are so in all these too."""
+        tables = {id(piece.opened): piece for piece in pieces}.values()
+        return not any(t.opened.has_values(t.places[name]) for t in tables for name in self._empty)
 
-    def _may_sample(self, files: Sequence[File]) -> bool:
-        """Keys need no vocabulary, and Parquet has types. An id needs its greatest value."""
-        is_keyed = self._choices.keys and "id" not in self._types.values()
-        return is_keyed and all(map(is_parquet, files))
-
-    def _has_seen(self, name: str) -> bool:
-        return name in self._unusable or bool(name in self._surveys and self._surveys[name].count)
-
-    def _survey(self, blocks: Iterable[Scanned], split: Split) -> None:
-        outline = self._outline
-        for block, places, position in blocks:
+    def measure(self, split: Split) -> None:
+        table = self._table
+        scanner = Scanner(table, [*table.inputs, *table.labels])
+        for block, places, position in scanner.blocks(self._files):
             used = split.used(position, len(block))
-            self._scanned += len(block)
+            self.scanned += len(block)
             labelled = np.ones(len(block), bool)
             for name, label in self._labels.items():
-                if not labels.is_usable(block.columns[places[name]]):
-                    raise DataError(f"The label {name!r} holds lists. Give another.")
                 labelled &= label.add(block, places[name], used)
-            self.unlabelled += int((~labelled).sum())
             used = used & labelled
-            self._rows += int(used.sum())
-            for name in (column.name for column in outline.inputs):
-                if survey := self._surveys.get(name) or self._begin(block, places[name], name):
-                    self._add(survey, block, places[name], used)
+            self.rows += int(used.sum())
+            for name, survey in self._surveys.items():
+                survey.add(block, places[name], used)
 
-    def _find_classes(self, pieces: Sequence[ParquetPiece]) -> None:
-        """A rare one may be in no sample."""
+    def extend_to(self, pieces: Sequence[ParquetPiece]) -> None:
+        """Its files were a sample of these. A rare class may be in no sample."""
+        self.rows = self.rows * sum(piece.rows for piece in pieces) // self.scanned
         for piece, (name, label) in itertools.product(pieces, self._labels.items()):
             if label.may_have_classes:
                 for block in piece.opened.values_of(piece.file.span, [piece.places[name]])[0]:
                     label.add(block, piece.places[name], np.zeros(len(block), bool))
 
-    def _add(self, survey: Numbers | Words, block: CellBlock, place: int, used: np.ndarray) -> None:
-        try:
-            survey.add(block, place, used)
-        except values.Uneven:
-            if survey.column.name in self._types:
-                raise
-            self._unusable.add(survey.column.name)
-
-    def misjudged(self) -> set[str]:
-        numeric = {name: s for name, s in self._surveys.items() if isinstance(s, Numbers)}
-        return {name for name, survey in numeric.items() if survey.strays * 9 > survey.count}
-
-    def schema(self, reasons: dict[str, str], given: Mapping[str, str]) -> Schema:
-        """Adds to `reasons` why each further column is ignored."""
+    def schema(self) -> Schema:
         measured = {name: survey.result() for name, survey in self._labels.items()}
         columns = [
-            measured[column.name][0]
-            if column.name in measured
-            else self._column(column, reasons, given)
-            for column in self._outline.columns
+            measured[column.name][0] if column.name in measured else self._measured(column)
+            for column in self._table.columns
         ]
-        table = dataclasses.replace(self._outline, columns=tuple(columns), rows=self._rows)
+        table = dataclasses.replace(self._table, columns=tuple(columns), rows=self.rows)
         features = [item for column in table.inputs for item in column.features().items()]
         if not features:
             raise DataError(
@@ -175,8 +121,8 @@ class _Scan:
             )
         if len(dict(features)) < len(features):
             raise DataError(
-                "A column has the name of another's feature, ending in _length, /bucket or "
-                "/value. Rename it, or set it to 'ignore' in TableSource.types."
+                "A column has the name of another's feature, ending in _length, /bucket, /value or "
+                "/weight. Rename it, or set it to 'ignore' in TableSource.types."
             )
         is_dict = isinstance(self._choices.label, list)
         targets = {
@@ -187,38 +133,67 @@ class _Scan:
         }
         return Schema.of(dict(features), targets, table)
 
-    def _column(
-        self, outlined: Column, reasons: dict[str, str], given: Mapping[str, str]
-    ) -> Column:
-        name, survey = outlined.name, self._surveys.get(outlined.name)
-        if outlined.type:
-            return outlined
+    def _guessed(self, column: Column, sample: Sample | None, table: Table) -> Column:
+        if sample is None:
+            return column
+        if column.type == "label":
+            values = guessing.marks_that_are_values(sample.words, is_label=True)
+            mark = cells.proven_mark(sample.words)
+            return dataclasses.replace(column, not_missing=values, format=mark)
+        if not len(sample.words) and column.set_as in ("id", "vector"):
+            raise ConfigError(
+                f"TableSource.types makes {column.name!r} a {column.set_as}, but it has no value "
+                "to take its size from. Begin with files that have some, or set it to 'ignore'."
+            )
+        if not column.set_as and not len(sample.words):
+            return _ignored(column, EMPTY)
+        if not column.set_as and self._choices.features is None and _is_serial(column, sample):
+            return _ignored(column, ROW_INDEX)
+        return guessing.guess(column, sample, table.marks(column), self._choices.options)
+
+    def _begin(self, column: Column) -> Numbers | Words:
+        words = Words(column, self._table, self._choices)
+        if column.type in ("category", "list"):
+            return words
+        may_name = column.type == "number" and not column.set_as
+        return Numbers(column, self._table, words if may_name else None)
+
+    def _measured(self, column: Column) -> Column:
+        survey = self._surveys.get(column.name)
+        if survey is None:
+            return column
         if isinstance(survey, Numbers) and survey.stray:
             raise survey.stray
-        if not (survey and survey.count) or name in self._unusable:
-            reasons[name] = guessing.UNUSABLE if name in self._unusable else "it is empty"
-        elif self._choices.keys and isinstance(survey, Words):
-            return dataclasses.replace(survey.column, is_key=True, size=survey.distinct)
-        elif name not in given and _is_key(survey):
-            reasons[name] = "nearly every row has a value of its own"
-        else:
-            return survey.result()
-        return Column(name=name, type="ignore")
+        if not column.set_as and not survey.count:
+            return _ignored(column, EMPTY)
+        is_asked_for = column.set_as or self._choices.features is not None
+        if not (is_asked_for or self._choices.keys) and _is_key(survey):
+            return _ignored(column, "nearly every row has a value of its own")
+        return survey.result()
 
-    def _begin(self, block: CellBlock, place: int, name: str) -> Numbers | Words | None:
-        column = guessing.guess(block, place, name, self._types.get(name), self._outline)
-        if column is None:
-            return None
-        limits = (self._choices.max_vocabulary, self._choices.hash_buckets)
-        words = Words(column, self._outline, *limits)
-        if column.type == "ignore":
-            self._unusable.add(name)
-        elif column.type in ("category", "list"):
-            self._surveys[name] = words
-        else:
-            may_name = column.type == "number" and name not in self._types
-            self._surveys[name] = Numbers(column, self._outline, words if may_name else None)
-        return self._surveys.get(name)
+
+def _samples(
+    table: Table, files: Sequence[File]
+) -> tuple[dict[str, Sample], dict[str, Mapping[str, str]]]:
+    """A sample of each feature and label, and by path what reading each file settled."""
+    needed = [*table.inputs, *table.labels]
+    samples = {column.name: Sample(table.marks(column)) for column in needed}
+    dialects: dict[str, Mapping[str, str]] = {file.path: dict(file.dialect) for file in files}
+    for block, places, position in Scanner(table, needed).blocks(files):
+        ranks = scramble(np.arange(position, position + len(block), dtype=np.uint64), 2)
+        order = np.argsort(ranks)
+        for name, sample in samples.items():
+            sample.add(block.columns[places[name]], ranks, order)
+        dialects[block.file.path] = block.file.dialect
+    return samples, dialects
+
+
+def _parquet_pieces(table: Table, files: Sequence[File], choices: Choices) -> list[ParquetPiece]:
+    """For data that a sample can describe: keys need no vocabulary, and Parquet has types."""
+    # An id needs its greatest value.
+    if not (choices.keys and "id" not in choices.types.values() and all(map(is_parquet, files))):
+        return []
+    return list(Scanner(table, [*table.inputs, *table.labels]).parquet_pieces(files))
 
 
 def _sample(pieces: Sequence[ParquetPiece]) -> list[File]:
@@ -231,6 +206,19 @@ def _sample(pieces: Sequence[ParquetPiece]) -> list[File]:
         span = piece.file.span._replace(stop=piece.file.span.start + min(piece.rows, rows))
         files.append(dataclasses.replace(piece.file, span=span))
     return files
+
+
+def _ignored(column: Column, reason: str) -> Column:
+    return dataclasses.replace(column, type="ignore", reason=reason)
+
+
+def _is_serial(column: Column, sample: Sample) -> bool:
+    words = sample.words
+    return bool(
+        _LIKELY_INDEX.fullmatch(column.name)
+        and len(pc.unique(words)) == len(words)
+        and pc.all(pc.ascii_is_decimal(words)).as_py()
+    )
 
 
 def _is_key(survey: Numbers | Words) -> bool:

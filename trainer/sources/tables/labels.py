@@ -2,12 +2,12 @@
 
 import collections
 import contextlib
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from trainer.errors import DataError
 from trainer.schema import Column, Table
@@ -27,10 +27,13 @@ class Spelling(NamedTuple):
     plain: str
 
 
-def spellings(block: CellBlock, place: int, table: Table) -> tuple[list[Spelling], np.ndarray]:
+def spellings(
+    block: CellBlock, place: int, column: Column, table: Table
+) -> tuple[list[Spelling], np.ndarray]:
     """The distinct labels, with "" for none, and each row's place among them."""
-    words, places = cells.distinct_text(block.columns[place], table.missing)
-    found, _ = cells.numbers(words, block.file.decimal(place), table.missing)
+    written, missing = values.single(block, place, column), table.marks(column)
+    words, places = cells.distinct_text(written, missing)
+    found, _ = cells.numbers(words, block.file.decimal(place, written, column), missing)
     spelled = []
     for word, number in zip(words.to_pylist(), found.tolist(), strict=True):
         word = word.removesuffix(".") or word
@@ -61,7 +64,7 @@ class LabelSurvey:
         self._numbers.add(block, place, used)
         if self._task == "regression" or self._counts is None:
             return np.isfinite(values.numbers(block, place, self._column, self._table))
-        names, places = spellings(block, place, self._table)
+        names, places = spellings(block, place, self._column, self._table)
         for name, count in zip(names, np.bincount(places).tolist(), strict=True):
             self._counts[name] += count
             self._files[name].add(block.file.path)
@@ -91,7 +94,7 @@ class LabelSurvey:
         is_few = 0 < len(counts) <= (_MOST_NUMBERED_CLASSES if is_whole or apart else 2)
         if self._task == "regression" or not (self._task or numbers.strays or is_few):
             measured = numbers.result()
-            return Column(name=name, type="label", mean=measured.mean, scale=measured.scale), None
+            return dataclasses.replace(measured, boundaries=()), None
         if len(counts) < 2 or (len(counts) > 50 and len(counts) > 0.9 * sum(counts.values())):
             fault = f"only the value {next(iter(counts))!r}" if len(counts) == 1 else "few repeats"
             raise DataError(
@@ -110,7 +113,7 @@ def encode(
     """Each row's quantity or class number as a float, and NaN for a row with no label."""
     if classes is None:
         return values.numbers(block, place, column, table)
-    names, places = spellings(block, place, table)
+    names, places = spellings(block, place, column, table)
     folded = collections.Counter(name.casefold() for name in classes)
     ids = {n.casefold(): float(i) for i, n in enumerate(classes) if folded[n.casefold()] == 1}
     ids.update({"": np.nan, **{name: float(index) for index, name in enumerate(classes)}})
@@ -120,7 +123,8 @@ def encode(
         row = int(unknown.argmax())
         raise DataError(
             f"{block.place(row)}, has the label {names[places[row]].written!r}, which is none of "
-            f"the training classes {list(classes[:20])}. Correct it, or train on that class too."
+            f"the training classes {list(classes[:20])}. Correct it, or add it to "
+            "TableSource.missing to skip such rows. Only a new run can learn another class."
         )
     return found
 
@@ -138,10 +142,6 @@ def weights(
             f"{column.name!r}. A weight is a number, 0 or more."
         )
     return found
-
-
-def is_usable(column: pa.Array) -> bool:
-    return not pa.types.is_nested(column.type)
 
 
 def _spelled(number: float) -> str:

@@ -6,15 +6,18 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 from trainer.errors import DataError
 from trainer.features.encoding import PADDING
 from trainer.sources.files import no_rows
 from trainer.sources.tables import cells
+from trainer.sources.tables.choices import plain_name
+from trainer.sources.tables.quoting import MAX_ROW_BYTES, STAND_IN, count_lines
+from trainer.sources.tables.reading import Hints
 
-MAX_ROW_BYTES = 4 << 20
-_SEPARATORS = ("\t", ";", "|", ",", "::")
+# Hive's comes first, since its lists and text may hold any of the others.
+_SEPARATORS = ("\x01", "\t", ";", "|", ",", "::")
 _LIBSVM_ROW = re.compile(
     r"(?m)^[-+]?\d+(\.\d+|(,\d+)*)([ \t]+(qid|\d+|\d+:\d+):[-+\d.eE]+)+[ \t]*(#.*)?\r?$"
 )
@@ -32,8 +35,8 @@ class Layout:
     header: Sequence[str] | None
     width: int
     sample: Sequence[Sequence[str]]
-    # Arrow reads only a separator of one character, and no space as one or before a quote.
-    is_loose: bool
+    # Its header, or most of its lines, have a quoted cell.
+    is_quoted: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,31 +45,18 @@ class _Row:
     last_line: int
 
 
-def rows_of(lines: Iterable[str], separator: str) -> "csv._reader":  # type: ignore[name-defined]
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    if len(separator) > 1:
-        # Files like that have no quoting.
-        lines = (line.replace(separator, "\x1f") for line in lines)
-        return csv.reader(lines, delimiter="\x1f", quoting=csv.QUOTE_NONE)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+class _Escaped(csv.excel):
+    escapechar = "\\"
 
 
-def is_blank(line: str) -> bool:
-    return not line.strip(PADDING + '\x1a",;|')
+class _Unquoted(csv.excel):
+    quoting = csv.QUOTE_NONE
 
 
-def detect(
-    path: str,
-    start: str,
-    *,
-    separator: str | None,
-    header: bool | None,
-    skip_lines: int,
-    names: Collection[str],
-) -> Layout:
-    """`start` is whole lines from the top of the file. `names` are columns that it may name."""
+def detect(path: str, start: str, hints: Hints) -> Layout:
+    """The layout of a file whose first whole lines are `start`."""
+    separator, header = hints.options.get("separator"), hints.options.get("header")
+    skip_lines, names = hints.options.get("skip_lines", 0), set(map(plain_name, hints.names))
     if not separator and len(_LIBSVM_ROW.findall(start)) > 0.5 * len(start.splitlines()):
         raise DataError(
             f"{path} is in LIBSVM's format. Save it as CSV or Parquet, with a column for each "
@@ -74,12 +64,12 @@ def detect(
         )
     hint = re.match(r'"?sep=(.)"?[,;]*[\r\n]', start)
     skip_lines = max(skip_lines, int(bool(hint)))
-    separator = separator or (hint[1] if hint else _separator(start, skip_lines))
+    separator = separator or (hint[1] if hint else _separator(start, skip_lines, hints))
     rows = _sample(start, separator, skip_lines)
     if not rows:
         raise no_rows(path)
     width = _usual_width(rows)
-    first, has_header = _first_row(rows, width, header, {plain_name(name) for name in names})
+    first, has_header = _first_row(rows, width, header, names, hints.has_header)
     body = [row.cells for row in rows[first + has_header :] if len(row.cells) == width]
     top = rows[first].cells
     if has_header and len(top) == width - 1 and any(row[-1] for row in body):
@@ -87,6 +77,9 @@ def detect(
     if not rows[first + has_header :]:
         raise no_rows(path)
     before = rows[: first + has_header]
+    edge = rf"[^{re.escape(separator)}\r\n]"
+    quoted = re.compile(rf'(?<!{edge}) *"[^"\r\n]*" *(?!{edge})')
+    header_line = start.splitlines()[before[-1].last_line - 1] if has_header else ""
     return Layout(
         separator=separator,
         lines=before[-1].last_line if before else skip_lines,
@@ -94,23 +87,45 @@ def detect(
         header=[*top, ""][:width] if has_header else None,
         width=width,
         sample=body,
-        is_loose=separator == " "
-        or len(separator) > 1
-        or bool(re.search(f'(?m)(^|{re.escape(separator)}) +"\\w', start)),
+        is_quoted=bool(quoted.search(header_line))
+        or len(quoted.findall(start)) * 2 > count_lines(start) > 4,
     )
-
-
-def plain_name(name: str) -> str:
-    """The form in which two spellings of a column's name are equal."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def _sample(start: str, separator: str, skip_lines: int) -> list[_Row]:
-    reader = rows_of(itertools.islice(io.StringIO(start, newline=""), skip_lines, None), separator)
-    rows = (
-        _Row([c.strip(PADDING + "\x1a") for c in r], skip_lines + reader.line_num) for r in reader
+    """The first rows, under the quoting with which the fewest differ in width."""
+
+    def evenness(rows: Sequence[_Row]) -> tuple[int, int]:
+        widths = collections.Counter(len(row.cells) for row in rows)
+        return max(widths.values(), default=0) - len(rows), len(rows)
+
+    dialects: list[type[csv.Dialect]] = [_Unquoted]
+    if len(separator) == 1 and ('"' in start or "\\" in start):
+        dialects = [csv.excel, _Escaped, _Unquoted]
+    samples = (
+        list(itertools.islice(_rows(start, separator, skip_lines, dialect), _SAMPLE_ROWS))
+        for dialect in dialects
     )
-    return list(itertools.islice((row for row in rows if any(row.cells)), _SAMPLE_ROWS))
+    return max(samples, key=evenness)
+
+
+def _rows(
+    start: str, separator: str, skip_lines: int, dialect: type[csv.Dialect]
+) -> Iterator[_Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_ROW_BYTES))
+    lines: Iterator[str] = itertools.islice(io.StringIO(start, newline=""), skip_lines, None)
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    elif len(separator) > 1:
+        written, separator = separator, STAND_IN
+        lines = (line.replace(written, STAND_IN) for line in lines)
+    reader = csv.reader(lines, dialect, delimiter=separator, skipinitialspace=True)
+    for row in reader:
+        found = [cell.strip(PADDING + "\x1a") for cell in row]
+        if dialect is _Unquoted:
+            found = [c[1:-1] if c[:1] == c[-1:] == '"' and len(c) > 1 else c for c in found]
+        if any(found):
+            yield _Row(found, skip_lines + reader.line_num)
 
 
 def _usual_width(rows: Sequence[_Row]) -> int:
@@ -119,7 +134,14 @@ def _usual_width(rows: Sequence[_Row]) -> int:
     return max(counts, key=lambda width: (counts[width] * (1 if width > 1 else 0.3), width))
 
 
-def _separator(start: str, skip_lines: int) -> str:
+def _separator(start: str, skip_lines: int, hints: Hints) -> str:
+    """The run's own where that gives the run's columns, and otherwise the one that fits best."""
+    known, names = hints.dialect.get("separator"), set(map(plain_name, hints.names))
+    if known and (rows := _sample(start, known, skip_lines)):
+        is_named = all(plain_name(cell) in names for cell in rows[0].cells)
+        if {len(row.cells) for row in rows} == {len(rows[0].cells) if is_named else hints.width}:
+            return known
+
     def score(separator: str) -> tuple[int, float]:
         rows = _sample(start, separator, skip_lines)
         width = _usual_width(rows) if rows else 1
@@ -128,24 +150,31 @@ def _separator(start: str, skip_lines: int) -> str:
         whole = sum(not re.search(r"[\t;|]|(?<!\d),|,(?!\d)", cell) for cell in found)
         return len(fitting), whole / max(len(found), 1)
 
-    scores = {separator: score(separator) for separator in _SEPARATORS}
+    scores = {mark: score(mark) if mark in start else (0, 0.0) for mark in _SEPARATORS}
+    if scores[_SEPARATORS[0]][0]:
+        return _SEPARATORS[0]
     best = max(scores, key=scores.__getitem__)
     return " " if score(" ")[0] > 2 * scores[best][0] else best if scores[best][0] else ","
 
 
 def _first_row(
-    rows: Sequence[_Row], width: int, header: bool | None, names: set[str]
+    rows: Sequence[_Row], width: int, header: bool | None, names: set[str], is_likely: bool
 ) -> tuple[int, bool]:
-    """The place of the first row that is no title, and whether that row is a header."""
+    """The place of the first row that is no title, and whether that row is a header.
+
+    Unless a header `is_likely`, only words above a column of numbers make one.
+    """
     fallback = None
     for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         filled = [cell for cell in row.cells if cell]
         body = [later.cells for later in rows[index + 1 :] if len(later.cells) == width]
         is_sparse = len(filled) * 2 <= width if width > 2 else len(filled) < width
+        # A data frame leaves the names of its index empty.
+        is_sparse &= not (len(filled) > 1 and row.cells[-len(filled) :] == filled)
         if abs(len(row.cells) - width) <= 1 and not is_sparse and header is not False:
             top = ["", *row.cells] if len(row.cells) < width and body and body[0][-1] else row.cells
             fits = len(row.cells) == width or len(filled) > 2
-            if fits and (header or _is_header(top, body, names)):
+            if fits and (header or _is_header(top, body, names, is_likely)):
                 return index, True
         is_words = len(filled) == 1 < width - 1 and not cells.looks_like_a_value(filled[0])
         if len(row.cells) == width and not (is_words and row.cells[0]):
@@ -155,12 +184,18 @@ def _first_row(
     return fallback or 0, bool(header)
 
 
-def _is_header(top: Sequence[str], body: Sequence[Sequence[str]], names: set[str]) -> bool:
+def _is_header(
+    top: Sequence[str], body: Sequence[Sequence[str]], names: set[str], is_likely: bool
+) -> bool:
     known = sum(plain_name(cell) in names for cell in top if cell)
     if known and known * 2 >= min(len(names), len(top)):
         return True
     numbered = [cell for cell in top if cell]
-    if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
+    if (
+        is_likely
+        and len(numbered) > 2
+        and numbered == [str(index) for index in range(len(numbered))]
+    ):
         return True
     among_values, repeats = [], False
     for index, cell in enumerate(top[: len(body[0])] if body else top):
@@ -172,7 +207,7 @@ def _is_header(top: Sequence[str], body: Sequence[Sequence[str]], names: set[str
         else:
             repeats |= sum(row[index] == cell and list(row) != list(top) for row in body) > 0
     if not body:
-        return all(among_values) and not names
+        return is_likely and all(among_values) and not names
     if among_values:
         return any(among_values) and (not repeats or all(among_values))
-    return not repeats
+    return is_likely and not repeats

@@ -2,41 +2,53 @@
 
 import bisect
 import itertools
-import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
 
 from trainer.sources.files import File, Span, no_rows
-from trainer.sources.tables.reading import BLOCK_CELLS, LEAST_BLOCK_ROWS, CellBlock, TableFile
+from trainer.sources.tables.nested import flattened
+from trainer.sources.tables.reading import (
+    BLOCK_CELLS,
+    LEAST_BLOCK_ROWS,
+    CellBlock,
+    Hints,
+    TableFile,
+    Tally,
+)
 
 HEAD_ROWS = 1 << 15
-_TEXTS = (pa.binary(), pa.large_binary(), pa.large_string(), pa.string_view(), pa.null())
-_TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class ParquetTable(TableFile):
     counts_folders = True
 
-    def __init__(self, file: File, options: Mapping[str, Any]) -> None:
-        super().__init__(file, options)
+    def __init__(self, file: File, hints: Hints) -> None:
+        super().__init__(file, hints)
         with self._errors(), file.open() as stream:
             opened = pyarrow.parquet.ParquetFile(stream)
-        self._metadata, self._schema = opened.metadata, opened.schema_arrow
+            self._metadata, schema = opened.metadata, opened.schema_arrow
+            columns = [
+                (field, name)
+                for field in schema
+                for name, _ in flattened(field.name, pa.nulls(0, field.type))
+            ]
         self.rows: int = opened.metadata.num_rows
         if not self.rows:
             raise no_rows(file.path)
         self._groups = [self._metadata.row_group(n) for n in range(self._metadata.num_row_groups)]
         self._edges = list(itertools.accumulate((g.num_rows for g in self._groups), initial=0))
-        self.names = ["" if n.startswith("__index_") else n for n in self._schema.names]
+        # For each column, the stored one that it comes from.
+        self._fields = [field for field, _ in columns]
+        self._names = [name for _, name in columns]
+        self.names = ["" if name.startswith("__index_level_") else name for name in self._names]
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        self.index = [n for n, name in enumerate(self._names) if name in index or not self.names[n]]
 
     @property
     def types(self) -> list[pa.DataType]:
-        return list(self._schema.types)
+        return [field.type for field in self._fields]
 
     def pieces(self, least_bytes: int) -> list[Span]:
         """Runs of row groups. A large group's head is apart, so that training can soon begin."""
@@ -51,12 +63,12 @@ class ParquetTable(TableFile):
 
     def has_values(self, place: int) -> bool:
         """As far as the footer says."""
-        leaves = [c.path.split(".")[0] for c in self._metadata.schema]
-        if place >= len(self.names) or self._schema.names[place] not in leaves:
+        paths = [column.path for column in self._metadata.schema]
+        if place >= len(self.names) or self._names[place] not in paths:
             return True
-        column = leaves.index(self._schema.names[place])
+        column = paths.index(self._names[place])
         found = ((group.column(column).statistics, group.num_rows) for group in self._groups)
-        return not pa.types.is_null(self._schema.types[place]) and not all(
+        return not pa.types.is_null(self.types[place]) and not all(
             s and s.has_null_count and s.null_count >= rows for s, rows in found
         )
 
@@ -69,13 +81,16 @@ class ParquetTable(TableFile):
         known = {place: self._only_values(span, place) for place in own}
         if None not in known.values():
             return [self._sparse(known, 2, span.start)], False
-        return self._reading(span, own), True
+        return self.columns_of(span, own), True
 
-    def _reading(self, span: Span, places: Sequence[int]) -> Iterator[CellBlock]:
-        row, names = span.start, [self._schema.names[place] for place in places]
+    def columns_of(self, span: Span, places: Collection[int]) -> Iterator[CellBlock]:
+        """The span's rows, as blocks that have only these columns."""
+        places = [place for place in places if place < len(self.names)]
+        row, names = span.start, list({self._fields[place].name for place in places})
         with self._errors():
             for batch in self._batches(span, names):
-                found = {p: _simplest(batch.column(n)) for p, n in zip(places, names, strict=True)}
+                by_name = dict(_flat(batch))
+                found = {place: by_name[self._names[place]] for place in places}
                 yield self._sparse(found, len(batch), row)
                 row += len(batch)
 
@@ -85,10 +100,10 @@ class ParquetTable(TableFile):
 
     def _only_values(self, span: Span, place: int) -> pa.Array | None:
         """For a column of whole numbers that has only two neighbours, such as 0 and 1."""
-        kind, paths = self._schema.types[place], [c.path for c in self._metadata.schema]
+        kind, paths = self.types[place], [c.path for c in self._metadata.schema]
         if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
             return None
-        column = paths.index(self._schema.names[place])
+        column = paths.index(self._names[place])
         found = [self._groups[number].column(column).statistics for number in self._within(span)]
         if not all(s and s.has_min_max and s.has_null_count and not s.null_count for s in found):
             return None
@@ -102,16 +117,18 @@ class ParquetTable(TableFile):
     def _rows_before(self, span: Span) -> int:
         return span.start
 
-    def _columns(self, span: Span) -> Iterator[tuple[int, list[pa.Array]]]:
+    def _columns(
+        self, span: Span, tally: Tally, keep_empty: bool
+    ) -> Iterator[tuple[int, list[pa.Array]]]:
         for piece in self.pieces(span.piece_bytes) if span.piece_bytes else [span]:
             for batch in self._batches(piece, None):
-                self.bytes_read += self.size * len(batch) // self.rows
-                yield piece.start, [*map(_simplest, batch.columns)]
+                tally.bytes_read += self.size * len(batch) // self.rows
+                yield piece.start, [column for _, column in _flat(batch)]
 
     def _batches(self, span: Span, names: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
         groups, stop = self._within(span), span.stop or self.rows
         row, size = self._edges[groups[0]], max(BLOCK_CELLS // len(self.names), LEAST_BLOCK_ROWS)
-        with self._file.open() as stream:
+        with self.source.open() as stream:
             table = pyarrow.parquet.ParquetFile(
                 stream, metadata=self._metadata, buffer_size=1 << 16, pre_buffer=False
             )
@@ -122,40 +139,6 @@ class ParquetTable(TableFile):
                     break
 
 
-def _simplest(column: pa.Array) -> pa.Array:
-    """The column in the plainest type that holds it: text as strings, and lists as lists."""
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        return _simplest(column.dictionary_decode())
-    if isinstance(kind, pa.BaseExtensionType):
-        return _simplest(column.storage)
-    if hasattr(kind, "value_type") and not pa.types.is_map(kind):
-        lengths = pc.fill_null(pc.list_value_length(column), 0).to_numpy()
-        offsets = pa.array(np.append(0, lengths.cumsum()), pa.int32())
-        return pa.ListArray.from_arrays(offsets, _simplest(column.flatten()))
-    if pa.types.is_duration(kind) or pa.types.is_time(kind):
-        ticks = column.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
-        return pc.divide(ticks.cast(pa.float64(), safe=False), _TICKS_A_SECOND[kind.unit])
-    if kind == pa.float16():
-        return column.cast(pa.float32())
-    if kind == pa.binary(16):
-        return _respelled(column, lambda value: str(uuid.UUID(bytes=value)))
-    if kind in _TEXTS or pa.types.is_fixed_size_binary(kind):
-        try:
-            return column.cast(pa.string())
-        except pa.ArrowInvalid:
-            return _respelled(column, _spelled)
-    return column
-
-
-def _respelled(column: pa.Array, spell: Callable[[bytes], str]) -> pa.Array:
-    encoded = pc.dictionary_encode(column)
-    return pa.array(map(spell, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
-
-
-def _spelled(value: bytes) -> str:
-    """Binary values need not be text. Stored vocabularies have them in this spelling."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("cp1252", errors="replace")
+def _flat(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        yield from flattened(name, column)

@@ -12,9 +12,9 @@ from trainer.base.hashing import scramble
 from trainer.schema import Column, Table
 from trainer.sources.files import WHOLE, File, NoRows, Span, no_rows
 from trainer.sources.tables import values
-from trainer.sources.tables.formats import open_tables
+from trainer.sources.tables.formats import open_table
 from trainer.sources.tables.parquet import ParquetTable
-from trainer.sources.tables.reading import CellBlock, TableFile
+from trainer.sources.tables.reading import CellBlock, Hints, TableFile, Tally
 
 _HELD_OUT = 5
 _KEPT_OPEN = 64
@@ -67,11 +67,11 @@ class Scanner:
         # Working out how a file is written takes longer than reading a piece of it.
         self._open = functools.lru_cache(_KEPT_OPEN)(functools.partial(_open, table, needed))
 
-    def blocks(self, files: Sequence[File]) -> Iterator[Scanned]:
+    def blocks(self, files: Sequence[File], tally: Tally | None = None) -> Iterator[Scanned]:
         position = 0
         for file, opened, places in self._tables(files):
             position = position if file.span.position is None else file.span.position
-            for block in opened.blocks(file.span):
+            for block in opened.blocks(file.span, tally):
                 yield Scanned(block, places, position)
                 position += len(block)
 
@@ -98,8 +98,7 @@ class Scanner:
 def _open(
     table: Table, needed: Sequence[Column], file: File
 ) -> tuple[TableFile, dict[str, int]] | None:
-    names = [column.name for column in table.columns] if table.has_header else None
     with contextlib.suppress(NoRows):
-        opened = next(open_tables([file], table.options, names))
+        opened = open_table(file, Hints.of(table))
         return opened, values.locate(opened, table, needed)
     return None

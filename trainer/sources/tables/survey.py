@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from trainer.base.hashing import scramble
 from trainer.errors import DataError
 from trainer.schema import Column, Table
-from trainer.sources.tables import cells, values
+from trainer.sources.tables import cells, lists, values
+from trainer.sources.tables.choices import Choices
 from trainer.sources.tables.reading import CellBlock
 
 # A number with no more values than this gets a bucket for each.
@@ -21,6 +22,11 @@ _SAMPLE = 1 << 15
 _SKETCH = 1 << 12
 _MOST_HASH_BUCKETS = 1 << 20
 _MOST_IDS = 2**31 - 2
+_MOST_SPELLINGS = 1000
+# Ids grow, and float32 merges those from twice this.
+_LONG_ID = 2**23
+# In seconds since 1970: from 2001 to 2100.
+_TIMES = (1e9, 4.1e9)
 
 
 class Numbers:
@@ -51,10 +57,12 @@ class Numbers:
             self.strays += int(strays.sum())
             row = int(strays.argmax())
             self.stray = self.stray or values.stray_error(block, place, row, self.column)
+        if not self.column.format and (shown := block.file.shown_format(place)):
+            self.column = dataclasses.replace(self.column, format=shown)
         if is_fraction.any():
             self._names = None
         elif self._names:
-            words, places = values.number_names(block, place, found, self._table)
+            words, places = values.number_names(block, place, found, self._table.marks(self.column))
             self._names.count_words(words, places[used])
         found = found[used]
         found = found[np.abs(found) <= np.finfo(np.float32).max]
@@ -76,7 +84,11 @@ class Numbers:
             scale=float(np.float32(deviation)) if deviation > 1e-30 else 1.0,
             boundaries=() if self.column.size else self._boundaries(),
         )
-        return self._with_names(column, self._names) if self._names else column
+        if not self._names:
+            return column
+        return (self._with_keys if self._names.gives_keys else self._with_names)(
+            column, self._names
+        )
 
     def _boundaries(self) -> tuple[float, ...]:
         if self._distinct is not None:
@@ -87,6 +99,19 @@ class Numbers:
             pools = (self._sample, np.unique(self._sample))
             edges = np.concatenate([np.quantile(pool, shares) for pool in pools])
         return tuple(np.unique(edges.astype(np.float32)).tolist())
+
+    def _with_keys(self, column: Column, names: "Words") -> Column:
+        """Any whole numbers may be ids, of which more will come. Flags and times are not."""
+        low, high = self._sample.min(initial=np.inf), self._sample.max(initial=-np.inf)
+        if self._distinct is not None and set(self._distinct) <= {0, 1}:
+            return dataclasses.replace(column, is_whole=True)
+        is_time = any(_TIMES[0] <= low / 1000**n and high / 1000**n < _TIMES[1] for n in range(4))
+        if is_time and names.distinct > self.count / 2:
+            return column
+        is_text = bool(np.abs(self._sample).max(initial=self._largest) >= _LONG_ID)
+        return dataclasses.replace(
+            column, is_whole=True, is_key=True, is_text=is_text, size=max(names.distinct, 1)
+        )
 
     def _with_names(self, column: Column, names: "Words") -> Column:
         known = np.array([] if self._distinct is None else self._distinct, np.float32)
@@ -122,20 +147,28 @@ class Numbers:
 class Words:
     """A survey of a category, or of the values in a list. It counts the `most` commonest."""
 
-    def __init__(self, column: Column, table: Table, most: int, hash_buckets: int | None) -> None:
+    def __init__(self, column: Column, table: Table, choices: Choices) -> None:
         self.column = column
+        self.gives_keys = choices.keys
         self._table = table
-        self._most = most
-        self._hash_buckets = hash_buckets
+        self._most = _MOST_SPELLINGS if choices.keys else choices.max_vocabulary
+        self._hash_buckets = choices.hash_buckets
+        self._squares = 0.0  # of the weights
         self.count = 0
         self._counts = pa.table({"value": pa.array([], "string"), "count": pa.array([], "int64")})
         self._smallest = np.empty(0, np.uint64)
 
     def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
-        written = block.columns[place].filter(used)
-        if self.column.type == "list":
-            written, _ = values.listed(block, place, self.column, self._table, used)
-        self.count_words(*cells.distinct_text(written, self._table.missing))
+        column, missing = self.column, self._table.marks(self.column)
+        if column.type == "list":
+            found = values.listed(block, place, column, self._table)
+            if column.has_weights:
+                found, weights = lists.weighted(found, missing)
+                self._squares += np.square(weights[used[found.rows] & (abs(weights) < 1e38)]).sum()
+            written = found.values.filter(used[found.rows])
+        else:
+            written = values.single(block, place, column).filter(used)
+        self.count_words(*cells.distinct_text(written, missing))
 
     def count_words(self, words: pa.Array, places: np.ndarray) -> None:
         counts = pa.table({"value": words, "count": np.bincount(places, minlength=len(words))})
@@ -157,7 +190,13 @@ class Words:
         return round((_SKETCH - 1) * 2.0**64 / float(self._smallest[-1]))
 
     def result(self) -> Column:
-        kept = self._commonest(self._most)
+        kept, column = self._commonest(self._most), self.column
+        if self._squares:
+            column = dataclasses.replace(column, scale=math.sqrt(self._squares / self.count))
+        if self.gives_keys:
+            spellings = kept["value"].to_pylist() if self.distinct <= _MOST_SPELLINGS else ()
+            size = max(self.distinct, 1)
+            return dataclasses.replace(column, is_key=True, size=size, spellings=tuple(spellings))
         if self.distinct > _FEW_VALUES:
             # Values seen once train the hash buckets that unseen values will use.
             kept = kept.filter(pc.greater(kept["count"], 1))
@@ -166,7 +205,7 @@ class Words:
             # Those that never repeat are no names.
             rest = 1
         return dataclasses.replace(
-            self.column,
+            column,
             vocabulary=tuple(kept["value"].to_pylist()),
             hash_buckets=self._hash_buckets or min(max(rest, 1), _MOST_HASH_BUCKETS),
             rare=round(1 - (pc.sum(kept["count"]).as_py() or 0) / max(self.count, 1), 4),

@@ -60,7 +60,9 @@ class Access:
                 "integers or strings, such as a category column under TableSource.keys."
             )
         with on_host():
-            keys = text_keys(keys) if keys.dtype == tf.string else tf.cast(keys, tf.int64)
+            if keys.dtype == tf.string:
+                keys = text_keys(keys, self.context.schema.revision)
+            keys = tf.cast(keys, tf.int64)
         return table.look_up(keys, self.context.training)
 
     def rows(self, name: str) -> tuple[tf.Tensor, tf.Tensor]:

@@ -1,0 +1,226 @@
+"""The ways in which programs quote the cells of a text table, and how to tell them apart.
+
+Arrow parses only standard CSV, and takes any quote at a cell's start for the writer's own. So text
+that has quotes or backslashes is first checked, record by record, against one way of quoting, and
+is then rewritten as standard CSV where that way differs.
+"""
+
+import enum
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from trainer.features.encoding import PADDING
+from trainer.sources.tables import cells
+
+MAX_ROW_BYTES = 4 << 20
+# What Arrow gets in place of a separator that it cannot take.
+STAND_IN = "\x1f"
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n|\r|\n|\Z)")
+_INDENTS = re.compile(r"(?<![^\r\n])[ \t]++|(?<![ \t])[ \t]++(?![^\r\n])")
+_MOST_WORDS = 20
+_SHARE_OF_ROWS = 0.8
+# Where the cells of a row are free text, fewer lines than this prove nothing by their width.
+_LINES_TO_TELL_BY_WIDTH = 5
+
+
+class Quoting(enum.StrEnum):
+    """In the order in which they are tried."""
+
+    DOUBLED = enum.auto()  # "a ""b""", as the standard has it
+    BACKSLASH = enum.auto()  # "a \"b\"", as Spark writes it
+    ESCAPED = enum.auto()  # a\,b outside quotes too, as MySQL and Python's escapechar write it
+    NONE = enum.auto()  # every quote is part of its value
+    MIXED = enum.auto()  # doubled, among quotes that their writer left as they were
+
+
+class Misfit(Exception):
+    """A record is not quoted in this way. `start` is its place in `text`."""
+
+    def __init__(self, text: str, start: int, swallowed: int = 0) -> None:
+        self.lines_before = count_lines(text[:start])
+        self.line = line_at(text, start)
+        self.swallowed = swallowed  # lines that look like rows
+        self.is_last = not text[start + len(self.line) :].strip()
+        self.is_too_long = len(text) - start > MAX_ROW_BYTES and self.line.count('"') % 2 == 1
+
+
+class Records(NamedTuple):
+    """Whole records. `source` is their text, which `kept` has without the `dropped` lines."""
+
+    source: str
+    kept: str
+    dropped: Sequence[str] = ()
+    spanning: int = 0  # how many take several lines
+
+
+class Grammar:
+    """The records of a table that has `width` cells a row. `sample` has some of its rows."""
+
+    def __init__(
+        self, quoting: Quoting, separator: str, width: int, sample: Sequence[Sequence[str]]
+    ) -> None:
+        self._quoting, self._separator, self._width = quoting, separator, width
+        self._sample = sample
+        self._tests: dict[int, Callable[[str], bool]] | None = None
+        is_spaced = separator == " "
+        stops = r" \t" if is_spaced else re.escape(separator)
+        between, edge = (r"[ \t]++", r"[ \t]*+") if is_spaced else (f"[{stops}]", "")
+        pad = "" if is_spaced else " *+"
+        doubles = quoting in (Quoting.DOUBLED, Quoting.MIXED)
+        if doubles:
+            inside, inside_line = r'(?:[^"]++|"")*+', r'(?:[^"\r\n]++|"")*+'
+        else:
+            inside, inside_line = r'(?:[^"\\]++|\\.)*+', r'(?:[^"\\\r\n]++|\\[^\r\n])*+'
+        ends = rf"(?=[{stops}\r\n]|\Z)"
+        bare = rf"[^{stops}\r\n]*+"
+        # Each way's cell that keeps to one line, and any cell.
+        quoted, quoted_line = (f'{pad}"{text}"{pad}{ends}' for text in (inside, inside_line))
+        if quoting is Quoting.NONE:
+            # Only a writer that quotes would double a quote.
+            doubled = rf'"[^"\r\n]*+(?:""[^"\r\n]*+)++"{ends}'
+            simple = cell = f"(?!{doubled}){bare}"
+        elif quoting is Quoting.MIXED:
+            quoted = rf'{quoted}|{pad}"[^\r\n]*?"{pad}{ends}'
+            simple, cell = f'{quoted_line}|(?!{pad}"){bare}', f"{quoted}|{bare}"
+        elif quoting is Quoting.ESCAPED:
+            simple = rf'{quoted_line}|(?:[^{stops}"\\\r\n]++|\\[^\r\n])*+'
+            cell = rf'{quoted}|(?:[^{stops}"\\\r\n]++|\\.)*+'
+        else:
+            plain = rf'[^{stops}"\r\n]*+'
+            simple, cell = f"{quoted_line}|{plain}", f"{quoted}|{plain}"
+
+        def record(one: str) -> str:
+            row = f"(?:(?>{one}){between}){{{width - 1}}}(?>{one})"
+            return rf"(?!\Z){edge}{row}{edge}(?:\r\n|\r|\n|\Z)"
+
+        unclosed = rf'{pad}"{inside}\Z'
+        self._simple_records = re.compile(f"(?:{record(simple)})*+", re.DOTALL)
+        self._record = re.compile(record(cell), re.DOTALL)
+        self._unclosed = re.compile(
+            f"{edge}(?:(?!{unclosed})(?>{cell}){between})*+{unclosed}", re.DOTALL
+        )
+        if quoting is Quoting.ESCAPED:
+            quoted += rf'|[^{stops}"\\\r\n]*+(?:\\.[^{stops}"\\\r\n]*+)++'
+        elif quoting is Quoting.MIXED:
+            # A quote that opens no quoted cell is part of its value.
+            quoted += f'|(?P<stray>{pad}"{bare})'
+        rewritten = rf"(?<![^{stops}\r\n])(?:{quoted})"
+        self._rewritten = re.compile(
+            f"{rewritten}|(?P<indent>{_INDENTS.pattern})|{between}" if is_spaced else rewritten,
+            re.DOTALL,
+        )
+        self._padded_quote = re.compile(rf'(?<![^{stops}\r\n]) ++"')
+        escaped = rf'["\\{stops}\r\n]' if quoting is Quoting.ESCAPED else r'["\\]'
+        self._escape = re.compile('"(")' if doubles else rf"\\({escaped})")
+
+    def records(self, text: str, read: Callable[[int], str], *, trusted: bool) -> Records:
+        """Checks whole lines. It will `read` more of them to finish a record.
+
+        Unless the quoting is `trusted`, a cell whose lines look like rows is a Misfit.
+        """
+        kept, dropped, spanning, start = [], [], 0, 0
+        while start < len(text):
+            stop = self._simple_records.match(text, start).end()  # type: ignore[union-attr]
+            if stop == start:
+                text = self._with_whole_record(text, start, read)
+                if record := self._record.match(text, start):
+                    stop = record.end()
+                    lines = re.split(r"\r\n|\r|\n", record[0].rstrip("\r\n"))
+                    if lines[1:] and not trusted and self._are_rows(lines):
+                        raise Misfit(text, start, len(lines))
+                    spanning += len(lines) > 1
+                elif is_no_row(line := line_at(text, start)):
+                    dropped.append(line)
+                    start += len(line)
+                    continue
+                else:
+                    raise Misfit(text, start)
+            kept.append(text[start:stop])
+            start = stop
+        return Records(text, "".join(kept), dropped, spanning)
+
+    def is_unclosed(self, line: str) -> bool:
+        """Whether it opens a quote that is still open at its end."""
+        return self._quoting is not Quoting.NONE and bool(self._unclosed.match(line))
+
+    def standard(self, text: str) -> str:
+        """Checked records as standard CSV. Under NONE, the quotes stay as they are."""
+        if self._quoting is Quoting.NONE:
+            return separated(text, self._separator)
+        if self._separator == " ":
+            return self._rewritten.sub(self._standard_cell, text)
+        has_escapes = self._quoting is not Quoting.DOUBLED and "\\" in text
+        has_padding = ' "' in text and self._padded_quote.search(text)
+        if self._quoting is Quoting.MIXED or has_escapes or has_padding:
+            return self._rewritten.sub(self._standard_cell, text)
+        return text
+
+    def _standard_cell(self, match: re.Match[str]) -> str:
+        if match[0].isspace():
+            return "" if match.lastgroup == "indent" else STAND_IN
+        value = match[0].strip(" ")
+        if not match.lastgroup:
+            value = self._escape.sub(r"\1", value[1:-1] if value[0] == '"' else match[0])
+        return '"' + value.replace('"', '""') + '"'
+
+    def _with_whole_record(self, text: str, start: int, read: Callable[[int], str]) -> str:
+        size = 0
+        while self._quoting is not Quoting.NONE and self._unclosed.match(text, start):
+            more = read(size) if len(text) - start <= MAX_ROW_BYTES else ""
+            if not more:
+                break
+            text, size = text + more, 2 * size + len(more)
+        return text
+
+    def _are_rows(self, lines: Sequence[str]) -> bool:
+        """Whether the lines of one record have the width, and the kinds of value, of the rows."""
+        separator = None if self._separator == " " else self._separator
+        rows = [line.split(separator) for line in lines if line.strip()]
+        whole = [row for row in rows if len(row) == self._width]
+        if len(whole) < _SHARE_OF_ROWS * len(rows) or self._width == 1:
+            return False
+        if self._tests is None:
+            self._tests = _tests_of(self._sample)
+        alike = 0
+        for row in whole:
+            judged = [(test, row[n]) for n, test in self._tests.items() if '"' not in row[n]]
+            if judged or len(rows) >= _LINES_TO_TELL_BY_WIDTH:
+                alike += all(test(cell.strip(PADDING)) for test, cell in judged)
+        return alike >= _SHARE_OF_ROWS * len(rows)
+
+
+def _tests_of(sample: Sequence[Sequence[str]]) -> dict[int, Callable[[str], bool]]:
+    """For each column of numbers, or of a few words: whether a cell would fit in."""
+    tests: dict[int, Callable[[str], bool]] = {}
+    for number, column in enumerate(zip(*sample, strict=True)):
+        words = {cell for cell in column if '"' not in cell and "\n" not in cell}
+        if any(words) and all(map(_is_value, words)):
+            tests[number] = _is_value
+        elif 0 < len(words) <= min(_MOST_WORDS, len(column) / 5):
+            tests[number] = words.__contains__
+    return tests
+
+
+def _is_value(cell: str) -> bool:
+    return cells.looks_like_a_value(cell) or cells.looks_missing(cell)
+
+
+def separated(text: str, separator: str) -> str:
+    """Text in which nothing is quoted, with a separator that Arrow can take."""
+    if separator == " ":
+        return re.sub(r"[ \t]+", STAND_IN, _INDENTS.sub("", text))
+    return text if len(separator) == 1 else text.replace(separator, STAND_IN)
+
+
+def is_no_row(line: str) -> bool:
+    """For a line with the wrong number of cells: whether it is a remark, or has nothing in it."""
+    return line.startswith("#") or not line.strip(PADDING + '\x1a",;|' + STAND_IN)
+
+
+def line_at(text: str, start: int) -> str:
+    return _LINE.match(text, start)[0]  # type: ignore[index]
+
+
+def count_lines(text: str) -> int:
+    return text.count("\n") or text.count("\r")
