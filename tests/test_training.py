@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainer
 from tests.support import jobs
 from tests.support.jobs import Rows, Witness
+from tests.support.marks import slow
 from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import Topology
@@ -61,13 +62,9 @@ def test_stopping_at_step_7_and_moving_the_run_changes_nothing(tmp_path):
     jobs.assert_same_weights(jobs.weights(moved), jobs.weights(tmp_path / "whole"))
 
 
-def test_none_stands_for_an_empty_list(tmp_path):
-    assert jobs.train(tmp_path, hooks=None, freeze=None, trace_steps=None).step == 16
-
-
-def test_a_finished_run_trains_nothing(tmp_path):
-    first = jobs.train(tmp_path)
-    assert jobs.train(tmp_path) == first
+def test_none_stands_for_an_empty_list_and_a_finished_run_trains_nothing(tmp_path):
+    first = jobs.train(tmp_path, hooks=None, freeze=None, trace_steps=None)
+    assert first.step == 16 and jobs.train(tmp_path) == first
     assert set(jobs.times_seen(tmp_path)) == {1}
 
 
@@ -80,12 +77,17 @@ def test_a_changed_rate_applies_and_a_changed_model_is_refused(tmp_path):
     assert set(jobs.times_seen(tmp_path)) == {1.5}
 
 
-@pytest.mark.parametrize("settings", [{"towers": 3}, {"accumulation_steps": 5, "towers": 2}])
-def test_towers_and_accumulation_agree_with_one_device(tmp_path, settings):
-    job = {"train_data": Rows(50), "max_steps": 20}
-    jobs.train(tmp_path / "one", **job)
-    jobs.train(tmp_path / "many", **job, **settings)
-    jobs.assert_same_weights(jobs.weights(tmp_path / "many"), jobs.weights(tmp_path / "one"), 1e-5)
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    jobs.train(folder, train_data=Rows(50), max_steps=20)
+    return jobs.weights(folder)
+
+
+@pytest.mark.parametrize("settings", [{"towers": 3}, slow({"accumulation_steps": 5, "towers": 2})])
+def test_towers_and_accumulation_agree_with_one_device(tmp_path, one_device, settings):
+    jobs.train(tmp_path, train_data=Rows(50), max_steps=20, **settings)
+    jobs.assert_same_weights(jobs.weights(tmp_path), one_device, 1e-5)
 
 
 @pytest.mark.parametrize("loop", ["monitored", "supervisor"])
@@ -249,6 +251,7 @@ def test_synthetic_input_reads_once(tmp_path):
     assert result.step == 600 and result.limited_by
 
 
+@pytest.mark.slow
 def test_a_stop_holds_until_the_goal_or_that_hook_changes(tmp_path):
     def train(patience, *others):
         hooks = [trainer.EarlyStopping("mae", patience, min_delta=99), *others]

@@ -8,6 +8,7 @@ import pytest
 
 import trainer
 from tests.support import jobs
+from tests.support.marks import slow
 from trainer.base import file_systems, mounts, storage
 from trainer.errors import StorageOutage
 
@@ -40,6 +41,7 @@ def test_a_file_that_is_read_at_its_old_length_is_read_again(monkeypatch):
     assert storage.read_json("any") == {"step": 10}
 
 
+@pytest.mark.slow
 def test_a_good_checkpoint_is_never_set_aside(shell):
     shell.run(*jobs.flags(max_steps=9, checkpoint_steps=3))
     spoilt = {"UNTIDY_STORAGE": str(shell.train_dir), "UNTIDY_FAILURES": "0.15"}
@@ -100,6 +102,7 @@ def test_a_mount_that_caches_for_long_gets_a_warning(mount, remedy):
     assert [remedy in warning for warning in found] == [True] * bool(remedy)
 
 
+@pytest.mark.slow
 def test_any_name_works_for_any_path_and_a_proxy_is_ignored(shell):
     odd = shell.folder / "run [v2] *?\\ 100%s"
     odd.mkdir()
@@ -117,7 +120,7 @@ def test_any_name_works_for_any_path_and_a_proxy_is_ignored(shell):
     assert shell.result()["metrics"]["auc"] == 1
 
 
-@pytest.mark.parametrize(("first", "second"), [(3600, 0), (0, -3600)])
+@pytest.mark.parametrize(("first", "second"), [(3600, 0), slow((0, -3600))])
 def test_an_old_failure_from_a_host_whose_clock_is_ahead_ends_no_rerun(shell, first, second):
     broken = jobs.flags(hooks="[@At()]", At__step=3, At__action="raise")
     shell.run(*broken, code=1, env={"UNTIDY_CLOCK": str(first)})

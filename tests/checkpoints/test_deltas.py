@@ -1,7 +1,9 @@
 """A run that resumes from deltas ends as one that was never broken."""
 
 import functools
+import itertools
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import harness, jobs, keyed_job
+from tests.support.marks import slow_but
 from trainer.base import storage
 from trainer.run.cadence import Cadence
 from trainer.variables import row_files
@@ -55,16 +58,34 @@ def unbroken(tmp_path_factory):
     return weights
 
 
+@pytest.fixture(scope="module")
+def crashed(tmp_path_factory):
+    """Copies a run that has crashed to a folder, and gives the steps of its deltas."""
+
+    @functools.cache
+    def original(job, checkpoint_steps):
+        folder = tmp_path_factory.mktemp("crashed")
+        return folder, crash(folder, checkpoint_steps=checkpoint_steps, **JOBS[job]())
+
+    def copy(folder, job, checkpoint_steps=None):
+        run, deltas = original(job, checkpoint_steps)
+        shutil.copytree(run, folder)
+        return deltas
+
+    return copy
+
+
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(row_files, "_PIECE_BYTES", 600)
     monkeypatch.setattr(storage, "STALE_SECS", 0.1)
 
 
-@pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("checkpoint_steps", [None, 12])
-def test_a_chain_is_restored_exactly(tmp_path, messages, unbroken, job, checkpoint_steps):
-    deltas = crash(tmp_path / "run", checkpoint_steps=checkpoint_steps, **JOBS[job]())
+@pytest.mark.parametrize(
+    ("job", "checkpoint_steps"), slow_but([("adam", None)], itertools.product(JOBS, [None, 12]))
+)
+def test_a_chain_is_restored_exactly(tmp_path, messages, crashed, unbroken, job, checkpoint_steps):
+    deltas = crashed(tmp_path / "run", job, checkpoint_steps)
     assert deltas[-1] >= CRASH - 5
     jobs.train(tmp_path / "run", max_steps=STEPS, **JOBS[job]())
     assert f"Resuming step {deltas[-1]} " in messages.text
@@ -72,8 +93,9 @@ def test_a_chain_is_restored_exactly(tmp_path, messages, unbroken, job, checkpoi
 
 
 @pytest.mark.parametrize("harm", ["a flipped byte", "a lost index", "all files lost"])
-def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, unbroken, harm):
-    *_, good, bad, orphan = crash(run := tmp_path / "run", **JOBS["keyed"]())
+@pytest.mark.slow
+def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, crashed, unbroken, harm):
+    *_, good, bad, orphan = crashed(run := tmp_path / "run", "keyed")
     files = sorted(run.glob(f"model.delta-{bad}.*"))
     if harm == "a flipped byte":
         content = bytearray(files[0].read_bytes())
@@ -87,6 +109,7 @@ def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, unbroken, h
     jobs.assert_same_weights(jobs.weights(run), unbroken("keyed"))
 
 
+@pytest.mark.slow
 def test_a_delta_does_not_follow_another_runs_parent(tmp_path, messages):
     crash(run := tmp_path / "run", checkpoint_steps=20)
     jobs.train(tmp_path / "other", max_steps=20, seed=1)
@@ -107,14 +130,17 @@ def test_a_delta_has_only_the_rows_that_changed(tmp_path):
     assert 16 * (step - before) <= len(set(ids)) <= 16 * (step + 5 - before) < 256
 
 
-@pytest.mark.parametrize("job", ["adam", "keyed"])
-def test_a_job_whose_goal_a_delta_has_reached_ends_with_a_checkpoint(tmp_path, unbroken, job):
-    last = crash(run := tmp_path / "run", **JOBS[job]())[-1]
+@pytest.mark.parametrize("job", slow_but(["adam"], ["adam", "keyed"]))
+def test_a_job_whose_goal_a_delta_has_reached_ends_with_a_checkpoint(
+    tmp_path, crashed, unbroken, job
+):
+    last = crashed(run := tmp_path / "run", job)[-1]
     assert jobs.train(run, max_steps=last, export=True, **JOBS[job]()).step == last
     assert list(run.glob("export/*/saved_model.pb"))
     jobs.assert_same_weights(jobs.weights(run), unbroken(job, last))
 
 
+@pytest.mark.slow
 def test_keys_that_a_chain_has_forgotten_stay_so_under_other_rules(tmp_path):
     data = {"train_data": keyed_job.Drift()}
     last = crash(tmp_path, model=keyed_job.Counter(), **data)[-1]
@@ -123,6 +149,7 @@ def test_keys_that_a_chain_has_forgotten_stay_so_under_other_rules(tmp_path):
     assert keyed_job.counts(tmp_path, "gated") == expected
 
 
+@pytest.mark.slow
 def test_another_optimizer_begins_another_chain(tmp_path):
     last = crash(tmp_path, optimizer=trainer.Adam())[-1]
     crash(tmp_path, 45, optimizer=trainer.Momentum())
@@ -131,6 +158,7 @@ def test_another_optimizer_begins_another_chain(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [jobs.flags, keyed_job.flags], ids=["fixed", "keyed"])
+@pytest.mark.slow
 def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
     settings = {"max_steps": STEPS, "mode": "sync"}
     shell.run(*flags(**settings), f"--train_dir={shell.folder}/unbroken")
@@ -148,6 +176,7 @@ def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
     jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(
     tmp_path, unbroken, monkeypatch
 ):

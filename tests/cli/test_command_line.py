@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import jobs
+from tests.support.marks import slow_but
 
 USERS_MODULE = """
 import gin, numpy as np, tensorflow as tf, trainer
@@ -28,7 +29,7 @@ class Slope(trainer.Model):
 """
 
 
-@pytest.mark.parametrize("loop", ["monitored", "supervisor"])
+@pytest.mark.parametrize("loop", slow_but(["monitored"], ["monitored", "supervisor"]))
 def test_the_default_job_learns_the_digits_quietly(shell, loop):
     done = shell.run("--job=worker", "--task=0", f"--gin.Trainer.loop={loop}")
     assert shell.result()["metrics"]["accuracy"] >= 0.95
@@ -45,6 +46,7 @@ def test_help_needs_no_tensorflow():
     assert not {"tensorflow", "pyarrow"} & set(output.split())
 
 
+@pytest.mark.slow
 def test_a_users_module_beside_the_gin_file_and_the_saved_config(shell):
     project = shell.folder / "project"
     project.mkdir()
@@ -69,7 +71,7 @@ def test_check_says_how_many_rows_the_model_sees(shell):
     assert "96 rows an update; the model sees 8 at a time" in checked.stdout
 
 
-@pytest.mark.parametrize("name", ["RMSProp", "StopAtStepHook"])
+@pytest.mark.parametrize("name", slow_but(["RMSProp"], ["RMSProp", "StopAtStepHook"]))
 def test_a_users_class_keeps_a_name_that_the_trainer_has_too(shell, name):
     (shell.folder / "mine.py").write_text(USERS_MODULE.replace("Slope", name))
     lines = ["import mine", f"Trainer.model = @{name}()", "Trainer.train_data = @Line()"]
@@ -127,6 +129,7 @@ def test_bad_input_is_exit_2_with_the_remedy(shell, arguments, message):
     assert not list(shell.train_dir.glob("model.*"))
 
 
+@pytest.mark.slow
 def test_a_run_on_a_store_behind_tensorflows_file_layer(shell):
     """file:// takes the same code path as gs://."""
     store = f"--train_dir=file://{shell.train_dir}"

@@ -23,6 +23,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in files if "tfevents" not in path.name}
 
 
+@pytest.mark.slow
 def test_a_frozen_master_is_replaced_and_leaves_when_it_wakes(shell):
     frozen = shell.start(*jobs.flags(**ENDLESS, checkpoint_steps=5))
     shell.wait_for_step(12)
@@ -36,6 +37,7 @@ def test_a_frozen_master_is_replaced_and_leaves_when_it_wakes(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {epochs}
 
 
+@pytest.mark.slow
 def test_a_replacement_that_cannot_have_the_port_asks_to_be_restarted(shell):
     tasks, flags = shell.cluster(1, 1), jobs.flags(**ENDLESS)
     frozen, _ = (shell.start(*role, *flags) for role in tasks.values())
@@ -99,6 +101,7 @@ def test_only_the_latest_master_can_change_a_ps():
 
 
 @pytest.mark.parametrize("command", [[], ["launch", "--workers=2"]])
+@pytest.mark.slow
 def test_a_deleted_directory_is_a_clear_error(shell, command):
     job = shell.start(*command, *jobs.flags(**ENDLESS))
     shell.wait_for_step(5)

@@ -1,6 +1,7 @@
 """TensorFlow's SessionRunHooks."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -40,21 +41,31 @@ class Recorder(v1.train.SessionRunHook):
         self.second = session.run(self._second)
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """The folder of a run of three steps, and the weights that it goes on to with no hook."""
+    folder = tmp_path_factory.mktemp("plain")
+    jobs.train(folder / "begun", max_steps=3)
+    jobs.train(folder / "whole")
+    return folder / "begun", jobs.weights(folder / "whole")
+
+
 @pytest.mark.parametrize("loop", ["monitored", "supervisor"])
-def test_a_hook_sees_every_step_and_changes_nothing(tmp_path, loop):
-    jobs.train(tmp_path / "plain")
-    jobs.train(tmp_path / "hooked", max_steps=3)
+def test_a_hook_sees_every_step_and_changes_nothing(tmp_path, plain, loop):
+    begun, expected = plain
+    shutil.copytree(begun, tmp_path / "hooked")
     hook = Recorder()
     jobs.train(tmp_path / "hooked", model=Named(), hooks=[hook], loop=loop)
     assert hook.calls == [("start", 3), *((step, 16, step + 1) for step in range(3, 16))]
     assert len(set(hook.rows)) == 13 * 16
-    jobs.assert_same_weights(jobs.weights(tmp_path / "hooked"), jobs.weights(tmp_path / "plain"))
-    np.testing.assert_array_equal(hook.second, jobs.weights(tmp_path / "plain")["second"])
+    jobs.assert_same_weights(jobs.weights(tmp_path / "hooked"), expected)
+    np.testing.assert_array_equal(hook.second, expected["second"])
 
 
 @pytest.mark.parametrize(
     ("mode", "loop"), [("sync", "supervisor"), ("allreduce", "monitored"), ("async", "monitored")]
 )
+@pytest.mark.slow
 def test_stock_hooks_from_gin_log_and_stop_a_cluster(shell, mode, loop):
     hooks = "[@LoggingTensorHook(), @StopAtStepHook(), @NanTensorHook()]"
     flags = jobs.flags(

@@ -23,6 +23,7 @@ def clicks(first, rows=1500):
     return {"user_id": users, "tags": tags, "shop": ["a", "b", ""] * (rows // 3), "y": users % 2}
 
 
+@pytest.mark.slow
 def test_wide_and_deep_learns_ids_that_come_later_in_any_format(tmp_path):
     def run():
         model = trainer.WideAndDeep(crosses=[["user_id", "shop"]])
@@ -43,6 +44,7 @@ def test_wide_and_deep_learns_ids_that_come_later_in_any_format(tmp_path):
     assert found["class"].numpy().tolist() == [b"1", b"0", b"1"]
 
 
+@pytest.mark.slow
 def test_keys_take_over_the_vectors_of_a_vocabulary(tmp_path):
     path = tables.write(tmp_path / "1.csv", **clicks(100) | {"shop": ["a", "b"] * 750})
     before = tables.job(tmp_path / "a", path, epochs=2).run().metrics
@@ -53,6 +55,7 @@ def test_keys_take_over_the_vectors_of_a_vocabulary(tmp_path):
     assert before["loss"] < 0.1 and len(keyed_job.table(tmp_path / "b", "deep/user_id")) == 30
 
 
+@pytest.mark.slow
 def test_two_towers_recall_is_that_of_its_exported_vectors(shell):
     random = np.random.default_rng(0)
 
@@ -80,6 +83,7 @@ def test_two_towers_recall_is_that_of_its_exported_vectors(shell):
 
 
 @pytest.mark.skipif(not RETAIL.exists(), reason="needs ../shared/data/retail")
+@pytest.mark.slow
 def test_retrieval_replays_real_days_on_a_cluster(shell):
     macros = {"TRAIN_DATA": RETAIL / "2010-12-0*", "QUERY": "CustomerID", "ITEM": "StockCode"}
     macros |= {"TableSource.parts": "file", "Trainer.evaluate_parts": True}

@@ -36,6 +36,7 @@ def exported(run):
     [["train"], ["launch", "--workers=2"], ["launch", "--workers=2", "--ps=0", "--evaluator"]],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_it_stops_when_it_stops_improving_and_exports_its_best(shell, command):
     rare_ids(shell.folder / "a.csv")
     flags = [*command, "--gin_file=tabular.gin", "--gin.TRAIN_DATA=a.csv"]
@@ -48,6 +49,7 @@ def test_it_stops_when_it_stops_improving_and_exports_its_best(shell, command):
     assert "already finished" in shell.run(*flags).stderr
 
 
+@pytest.mark.slow
 def test_more_patience_goes_on_and_a_target_ends_with_the_last_weights(tmp_path):
     path, run = rare_ids(tmp_path / "a.csv", 1600), tmp_path / "run"
     first = tables.job(run, path, patience=1).run()
@@ -58,6 +60,7 @@ def test_more_patience_goes_on_and_a_target_ends_with_the_last_weights(tmp_path)
     assert exported(run) == tf.train.load_variable(str(run), "scores/bias")
 
 
+@pytest.mark.slow
 def test_the_weights_that_a_run_already_has_may_stay_the_best(tmp_path):
     path, run = rare_ids(tmp_path / "a.csv", 1600), tmp_path / "run"
     first = tables.job(run, path, epochs=2).run()
@@ -70,6 +73,7 @@ def test_with_nothing_to_judge_by_it_trains_ten_epochs(tmp_path):
     assert tables.job(tmp_path / "run", path, eval_data=None).run().examples == 1280
 
 
+@pytest.mark.slow
 def test_numbers_that_matter_only_in_pairs_are_learnt(tmp_path):
     random = np.random.default_rng(0)
     users, items = random.integers(300, size=(2, 30_000))
@@ -79,6 +83,7 @@ def test_numbers_that_matter_only_in_pairs_are_learnt(tmp_path):
     assert tables.job(tmp_path / "run", path, epochs=6).run().metrics["auc"] > 0.9
 
 
+@pytest.mark.slow
 def test_several_labels_share_embeddings_and_rows_have_weights(tmp_path):
     random = np.random.default_rng(0)
     word, x = random.integers(3, size=3000), random.normal(size=3000).round(3)
@@ -96,6 +101,7 @@ def test_several_labels_share_embeddings_and_rows_have_weights(tmp_path):
     assert found["up/probabilities"][0, 1] > 0.5 and found["kind/class"][0] == b"2"
 
 
+@pytest.mark.slow
 def test_hundreds_of_columns_share_their_ops_and_tables(tmp_path):
     random = np.random.default_rng(0)
     cells = random.integers(5, size=(330, 2500))

@@ -6,6 +6,7 @@ import io
 import numpy as np
 import pytest
 
+from tests.support.marks import slow
 from tests.support.records import example, write_records
 
 CLASSES = 30
@@ -45,9 +46,9 @@ def scores(probabilities, truths):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--gin_file=youtube8m.gin"],
+        slow(["--gin_file=youtube8m.gin"]),
         ["--gin_file=youtube8m.gin", "--gin.Trainer.model=@VideoLogistic()"],
-        ["--gin_file=youtube8m_frames.gin", "--gin.FrameLevelModel.hidden_units=128"],
+        slow(["--gin_file=youtube8m_frames.gin", "--gin.FrameLevelModel.hidden_units=128"]),
     ],
 )
 def test_a_model_learns_and_its_metrics_match_its_predictions(shell, flags):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import harness, jobs
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 
 

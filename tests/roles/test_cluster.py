@@ -11,45 +11,31 @@ import pytest
 import trainer
 from tests.support import harness, jobs, netns
 
-UNEVEN = {"Rows__count": 50, "batch_size": 7, "max_steps": 20}
-
-
-@pytest.fixture(scope="module")
-def one_process(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    optimizer = trainer.Momentum(0.01, clip_norm=2)
-    jobs.train(folder, train_data=jobs.Rows(50), optimizer=optimizer, batch_size=7, max_steps=20)
-    return jobs.weights(folder)
-
 
 @pytest.mark.parametrize(
     ("mode", "workers", "ps"),
-    [
-        ("sync", 1, 1),
-        ("sync", 2, 1),
-        ("sync", 3, 2),
-        ("allreduce", 2, 0),
-        ("allreduce", 3, 0),
-        ("async", 1, 2),
-    ],
+    [("sync", 1, 1), ("sync", 3, 2), ("allreduce", 3, 0), ("async", 1, 2)],
 )
-def test_workers_agree_with_one_process(shell, one_process, mode, workers, ps):
-    """The last batch of each epoch has one row, so some workers have none."""
-    flags = jobs.flags(**UNEVEN, mode=mode, optimizer="@Momentum()", Momentum__clip_norm=2)
-    shell.run("launch", f"--workers={workers}", f"--ps={ps}", *flags)
-    jobs.assert_same_weights(jobs.weights(shell.train_dir), one_process, 1e-5)
+@pytest.mark.slow
+def test_workers_agree_with_one_process(shell, uneven, mode, workers, ps):
+    """Two workers are compared in test_faults.py, where one of them is killed too."""
+    roles = [f"--workers={workers}", f"--ps={ps}", f"--gin.Trainer.mode={mode}"]
+    shell.run("launch", *roles, *uneven.flags)
+    jobs.assert_same_weights(jobs.weights(shell.train_dir), uneven.weights, 1e-5)
     assert not any(map(harness.is_alive, shell.pids().values()))
 
 
 @pytest.mark.parametrize("mode", ["sync", "allreduce"])
-def test_half_precision_transfer_stays_close(shell, one_process, mode):
-    flags = jobs.flags(**UNEVEN, mode=mode, optimizer="@Momentum()", Momentum__clip_norm=2)
-    shell.run("launch", "--workers=2", *flags, "--gin.Trainer.transfer_dtype=bfloat16")
+@pytest.mark.slow
+def test_half_precision_transfer_stays_close(shell, uneven, mode):
+    flags = [f"--gin.Trainer.mode={mode}", "--gin.Trainer.transfer_dtype=bfloat16"]
+    shell.run("launch", "--workers=2", *uneven.flags, *flags)
     found = jobs.weights(shell.train_dir)
-    jobs.assert_same_weights(found, one_process, 0.03)
-    assert not np.array_equal(found["first"], one_process["first"])
+    jobs.assert_same_weights(found, uneven.weights, 0.03)
+    assert not np.array_equal(found["first"], uneven.weights["first"])
 
 
+@pytest.mark.slow
 def test_three_workers_gradients_are_added_in_a_fixed_order(shell):
     """AddN picks its order at run time, and graph optimisers like to introduce it."""
     shell.run("launch", "--workers=3", *jobs.flags(mode="sync", max_steps=2, trace_steps=[2]))
@@ -59,6 +45,7 @@ def test_three_workers_gradients_are_added_in_a_fixed_order(shell):
     assert not [args for args in sums if "input2" in args]
 
 
+@pytest.mark.slow
 def test_tasks_start_in_any_order_and_a_late_one_trains_nothing(shell):
     tasks, flags = shell.cluster(3, 1), jobs.flags(epochs=3, Rows__secs=0.002)
     worker = shell.start(*tasks["worker-1"], *flags)
@@ -71,6 +58,7 @@ def test_tasks_start_in_any_order_and_a_late_one_trains_nothing(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {3}
 
 
+@pytest.mark.slow
 def test_a_slow_worker_holds_nobody_up_and_rows_count_once(shell):
     """Worker 1 stays in its hook, holding batches, until the job has ended."""
     gate = shell.gate()
@@ -83,6 +71,7 @@ def test_a_slow_worker_holds_nobody_up_and_rows_count_once(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {5}
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_shapes_and_modes(shell):
     shapes = [("async", 2, 2, 9), ("sync", 2, 3, 21), ("allreduce", 2, 0, 27), ("sync", 1, 0, 48)]
     for mode, workers, ps, steps in shapes:
@@ -91,6 +80,7 @@ def test_a_run_moves_between_shapes_and_modes(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {3}
 
 
+@pytest.mark.slow
 def test_every_id_keeps_its_vector_and_slots_when_the_shards_change(shell):
     """Each variable has an optimizer of another kind."""
     kinds = {"table": "Adagrad", "seen": "SignedMean", "first": "RMSProp", "": "Adam"}
@@ -106,6 +96,7 @@ def test_every_id_keeps_its_vector_and_slots_when_the_shards_change(shell):
     jobs.assert_same_weights(jobs.weights(shell.train_dir), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_tf_config_with_a_chief_and_an_evaluator_that_stops_every_role(shell):
     jobs_ = dict(zip(("chief", "worker", "ps"), ([a] for a in shell.addresses(3)), strict=True))
     flags = jobs.flags(epochs=10**5, eval_data="@Rows()", eval_steps=20)
@@ -126,12 +117,14 @@ def test_tf_config_with_a_chief_and_an_evaluator_that_stops_every_role(shell):
 
 
 @pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
+@pytest.mark.slow
 def test_a_workers_hook_stops_the_cluster(shell, mode):
     flags = jobs.flags(mode=mode, epochs=10**5, hooks="[@At()]", At__step=9, At__action="stop")
     shell.run("launch", "--workers=2", *flags, "--gin.At.on_master=False")
     assert 9 <= shell.result()["step"] == jobs.weights(shell.train_dir)["global_step"]
 
 
+@pytest.mark.slow
 def test_a_cluster_with_no_steps_to_take_evaluates_and_exports(shell):
     flags = jobs.flags(max_steps=0, eval_data="@Rows()", export=True)
     shell.run("launch", "--workers=2", "--evaluator", *flags)
@@ -139,6 +132,7 @@ def test_a_cluster_with_no_steps_to_take_evaluates_and_exports(shell):
     assert list(shell.train_dir.glob("export/*/saved_model.pb"))
 
 
+@pytest.mark.slow
 def test_a_peer_that_never_comes_is_named(shell):
     tasks = shell.cluster(1, 1)
     done = shell.run(*tasks["worker-0"], *jobs.flags(startup_timeout_secs=2), code=200)
@@ -155,9 +149,10 @@ def test_a_taken_port_is_refused(shell):
         assert "cannot use port" in shell.refused("--job=ps", *hosts, *jobs.flags())
 
 
-@pytest.mark.skipif(bool(netns.available()), reason=str(netns.available()))
 @pytest.mark.parametrize(("address", "is_open"), [("localhost", False), ("inside", True)])
 def test_a_loopback_task_accepts_only_local_connections(shell, address, is_open):
+    if reason := netns.available():
+        pytest.skip(reason)
     network = shell.enter_context(netns.Network(["inside", "outside"]))
     flags = harness.cluster_flags([f"{address}:2222"], [f"{address}:2223"])["ps-0"]
     shell.start(*flags, *jobs.flags(), host=network.name("inside")).wait_for_text("Serving")

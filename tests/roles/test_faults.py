@@ -11,6 +11,7 @@ from tests.campaign.arrivals import ArrivalsTrial
 from tests.campaign.sites import Hosts, Launched
 from tests.campaign.trial import Shape, Trial
 from tests.support import harness, jobs, netns
+from tests.support.marks import slow
 
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 
@@ -37,6 +38,27 @@ def test_a_short_campaign(shell, shape, site, loop, hardship, kinds):
     trial.check(unbroken)
 
 
+@pytest.mark.parametrize(
+    ("mode", "workers", "ps"), [(None, 1, 0), ("sync", 2, 1), ("allreduce", 2, 0)]
+)
+def test_a_job_with_a_killed_worker_agrees_with_one_unbroken_process(
+    shell, uneven, mode, workers, ps
+):
+    gate, victim = shell.gate(), f"worker-{workers - 1}"
+    hold = {"hooks": "[@At()]", "At__step": 11, "At__action": "wait", "At__path": gate}
+    flags = [*uneven.flags, *jobs.flags(**hold, mode=mode, checkpoint_steps=8)[1:]]
+    job = shell.start("launch", f"--workers={workers}", f"--ps={ps}", *flags)
+    shell.wait_for_step(11)
+    harness.wait_until((shell.train_dir / "model.ckpt-8.index").exists, explain=shell.logs)
+    os.kill(pid := shell.pids()[victim], signal.SIGKILL)
+    harness.wait_until(lambda: not harness.is_alive(pid))
+    gate.unlink()
+    job.wait()
+    assert shell.beat(victim)["restarts"]
+    jobs.assert_same_weights(jobs.weights(shell.train_dir), uneven.weights, 1e-5)
+    assert not any(map(harness.is_alive, shell.pids().values()))
+
+
 def finish(shell, *arguments):
     """Runs an endless job on to the end of its next epoch, and checks every row's count."""
     epochs = int(jobs.weights(shell.train_dir)["global_step"]) // 16 + 9
@@ -46,7 +68,11 @@ def finish(shell, *arguments):
 
 @pytest.mark.parametrize(
     ("command", "number"),
-    [([], signal.SIGTERM), ([], signal.SIGINT), (["launch", "--workers=2"], signal.SIGTERM)],
+    [
+        ([], signal.SIGTERM),
+        slow(([], signal.SIGINT)),
+        slow((["launch", "--workers=2"], signal.SIGTERM)),
+    ],
 )
 def test_a_signal_saves_and_is_never_exit_0(shell, command, number):
     job = shell.start(*command, *jobs.flags(**ENDLESS))
@@ -58,6 +84,7 @@ def test_a_signal_saves_and_is_never_exit_0(shell, command, number):
     finish(shell)
 
 
+@pytest.mark.slow
 def test_a_restarted_master_keeps_the_progress_on_the_ps(shell):
     tasks, flags = shell.cluster(2, 1), jobs.flags(**ENDLESS)
     master, *_ = (shell.start(*role, *flags) for role in tasks.values())
@@ -72,6 +99,7 @@ def test_a_restarted_master_keeps_the_progress_on_the_ps(shell):
     assert jobs.weights(shell.train_dir)["global_step"] >= 50
 
 
+@pytest.mark.slow
 def test_another_runs_weights_on_the_ps_are_never_adopted(shell):
     tasks = shell.cluster(1, 1)
     master, _ = (shell.start(*role, *jobs.flags(**ENDLESS)) for role in tasks.values())
@@ -83,7 +111,7 @@ def test_another_runs_weights_on_the_ps_are_never_adopted(shell):
 
 @pytest.mark.parametrize(
     ("spoil", "redone"),
-    [(bytes, 5), (lambda data: bytes(len(data)), 25), (lambda data: data[:-1], 25)],
+    [(bytes, 5), slow((lambda data: bytes(len(data)), 25)), slow((lambda data: data[:-1], 25))],
     ids=["whole", "overwritten", "cut short"],
 )
 def test_a_lost_ps_rolls_weights_and_position_back_together(shell, spoil, redone):
@@ -107,6 +135,7 @@ def test_a_lost_ps_rolls_weights_and_position_back_together(shell, spoil, redone
     assert ("was not restored" in shell.logs()) == (redone > 5)
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_worker_that_never_returns_go_to_the_others(shell):
     tasks, gate = shell.cluster(2, 1), shell.gate()
     flags = [*jobs.flags(epochs=12), *jobs.held(1, gate, shell.folder)]
@@ -120,6 +149,7 @@ def test_the_rows_of_a_worker_that_never_returns_go_to_the_others(shell):
     assert set(jobs.times_seen(shell.train_dir)) == {12}
 
 
+@pytest.mark.slow
 def test_a_ps_that_stays_frozen_ends_in_exit_200(shell):
     tasks, flags = shell.cluster(1, 1), jobs.flags(**ENDLESS, peer_timeout_secs=2)
     ps = shell.start(*tasks["ps-0"], *flags)
@@ -131,6 +161,7 @@ def test_a_ps_that_stays_frozen_ends_in_exit_200(shell):
 
 
 @pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
+@pytest.mark.slow
 def test_a_real_error_stops_the_whole_job_with_its_cause(shell, mode):
     flags = jobs.flags(**ENDLESS, mode=mode, hooks="[@At()]", At__step=5, At__action="raise")
     done = shell.run("launch", "--workers=2", *flags, "--gin.At.on_master=False", code=1)
@@ -138,6 +169,7 @@ def test_a_real_error_stops_the_whole_job_with_its_cause(shell, mode):
     assert not any(map(harness.is_alive, shell.pids().values()))
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded(shell):
     job = shell.start("launch", "--max_restarts=0", *jobs.flags(**ENDLESS))
     shell.wait_for_step(1)
@@ -145,6 +177,7 @@ def test_restarts_are_bounded(shell):
     assert "--max_restarts" in job.wait(200).stderr
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_launcher_blocks_nobody(shell):
     job = shell.start("launch", *jobs.flags(**ENDLESS))
     shell.wait_for_step(1)
@@ -155,12 +188,14 @@ def test_a_second_job_is_refused_and_a_killed_launcher_blocks_nobody(shell):
     finish(shell)
 
 
+@pytest.mark.slow
 def test_a_ps_with_another_train_dir_is_refused_before_step_1(shell):
     tasks, flags = shell.cluster(1, 1), jobs.flags(peer_timeout_secs=2)
     shell.start(*tasks["ps-0"], *flags, f"--train_dir={shell.folder / 'elsewhere'}")
     assert "must be shared" in shell.refused(*tasks["worker-0"], *flags)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(shell):
     job = shell.start(*jobs.flags(**ENDLESS, checkpoint_steps=10, Witness__rows=10**6))
     shell.wait_for_step(25)

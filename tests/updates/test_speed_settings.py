@@ -38,6 +38,7 @@ def test_products_are_rounded_to_bfloat16_and_weights_are_not(tmp_path, kind):
     np.testing.assert_allclose(jobs.weights(tmp_path)["w"][:, 0], rounded, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_model_with_tables_learns_as_well_in_bfloat16(tmp_path):
     scores = [
         jobs.train(tmp_path / str(d), eval_data=jobs.Rows(), epochs=5, compute_dtype=d).metrics[
@@ -48,6 +49,7 @@ def test_a_model_with_tables_learns_as_well_in_bfloat16(tmp_path):
     assert 0 < abs(scores[0] - scores[1]) < 0.02
 
 
+@pytest.mark.slow
 def test_steps_in_flight_train_each_row_once_through_checkpoints_and_summaries(shell):
     settings = {"steps_in_flight": 3, "epochs": 12, "checkpoint_steps": 20, "trace_steps": [30, 90]}
     flags = jobs.flags(**settings, model="@Laden()", eval_data="@Rows()", eval_steps=64)
@@ -56,6 +58,7 @@ def test_steps_in_flight_train_each_row_once_through_checkpoints_and_summaries(s
     assert np.abs(jobs.weights(shell.train_dir)["mean"]).max() < 1
 
 
+@pytest.mark.slow
 def test_a_step_reads_its_weights_before_the_one_before_it_is_applied(shell):
     """Each batch adds the weight that it read, plus one. So steps in turn would double it."""
     (shell.folder / "stale.py").write_text(STALE)

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import trainer
+from tests.support.marks import slow_but
 
 ASKED = {"word": ["a", "b", "rare 1", "c"], "size": [1.0, 5.0, 9.0, 40.0], "cost": [3.0, 1, 7, 2]}
 
@@ -35,7 +36,7 @@ def old(tmp_path_factory):
     return folder / "run", run(folder / "run", table(folder / "t.csv", list("aaab")), max_steps=30)
 
 
-@pytest.mark.parametrize("form", ["run", "export", "checkpoint alone"])
+@pytest.mark.parametrize("form", slow_but(["run"], ["run", "export", "checkpoint alone"]))
 def test_values_scaling_buckets_and_columns_keep_their_meaning(tmp_path, old, form):
     start, expected = old
     if form == "export":
@@ -50,6 +51,7 @@ def test_values_scaling_buckets_and_columns_keep_their_meaning(tmp_path, old, fo
     np.testing.assert_allclose(found["logits"], expected["logits"], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_value_gets_a_row_of_its_own(tmp_path, old):
     source = table(tmp_path / "t.csv", list("abc"))
     logits = run(tmp_path / "run", source, warm_start=old[0], max_steps=20)["logits"]
@@ -57,11 +59,13 @@ def test_a_new_value_gets_a_row_of_its_own(tmp_path, old):
     assert saved.shape == (5, 1) and saved[3] < saved[4] and logits[3] < 0
 
 
+@pytest.mark.slow
 def test_a_class_keeps_its_place(tmp_path, old):
     source = table(tmp_path / "t.csv", list("ab"), classes=("zero", "yes"))
     assert run(tmp_path / "run", source, warm_start=old[0])["class"][0] == b"yes"
 
 
+@pytest.mark.slow
 def test_ids_that_the_model_computes_with_stay_as_they_were(tmp_path, messages):
     crosses = [["word", "size"]]
     expected = run(tmp_path / "old", table(tmp_path / "a.csv", list("aaab")), crosses, max_steps=30)
@@ -87,6 +91,7 @@ def test_another_columns_table_is_refused(tmp_path, old):
         run(tmp_path / "run", trainer.TableSource(path), warm_start=start)
 
 
+@pytest.mark.slow
 def test_numbered_classes_keep_their_places_too(tmp_path):
     run(tmp_path / "old", table(tmp_path / "a.csv", list("ab"), classes=(1, 2)), max_steps=30)
     source = table(tmp_path / "b.csv", list("ab"), classes=(0, 1))

@@ -7,6 +7,7 @@ import tensorflow as tf
 import trainer
 from tests.support import events, jobs, keyed_job
 from tests.support.keyed_job import Counter, Drift, counts, drifting, expected_counts, table
+from tests.support.marks import slow_but
 from trainer.base import memory
 from trainer.variables.keyed import loading, mixing
 from trainer.variables.keyed.shard import KeyedShard
@@ -40,7 +41,7 @@ def served(folder, ids):
     return signature(ids=tf.constant(np.array(ids)))["vectors"].numpy()
 
 
-@pytest.mark.parametrize(("min_count", "idle"), [(1, 1), (3, 6), (2, None)])
+@pytest.mark.parametrize(("min_count", "idle"), slow_but([(3, 6)], [(1, 1), (3, 6), (2, None)]))
 def test_admission_and_forgetting_follow_the_rules_at_every_checkpoint(tmp_path, min_count, idle):
     job = {"model": Counter(min_count, idle), "train_data": Drift(seed=min_count)}
     for steps in (17, 50):
@@ -54,6 +55,7 @@ def test_admission_and_forgetting_follow_the_rules_at_every_checkpoint(tmp_path,
     assert shown == {"rows": (50, len(expected)), "forgotten": (50, added - len(expected))}
 
 
+@pytest.mark.slow
 def test_a_table_grows_past_its_reserve(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_MODEST_BYTES", 0)
     monkeypatch.setattr(loading, "_MARGIN_ROWS", 4)
@@ -124,6 +126,7 @@ def test_a_step_that_is_abandoned_while_it_adds_keys_can_be_repeated():
         {"keyed": trainer.Adagrad(clip_norm=0.1), "fixed": trainer.Adagrad(clip_norm=0.1)},
     ],
 )
+@pytest.mark.slow
 def test_an_optimizer_trains_it_as_it_does_a_fixed_table(tmp_path, optimizer):
     def both(ids, context):
         fixed = v1.get_variable("fixed", [40, 3], initializer=v1.zeros_initializer())
@@ -141,6 +144,7 @@ def test_an_optimizer_trains_it_as_it_does_a_fixed_table(tmp_path, optimizer):
     np.testing.assert_allclose([*found.values()], fixed[[*found]], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_first_value_depends_only_on_the_seed_the_name_and_the_key(tmp_path):
     def first(folder, ids, names, **settings):
         def forward(ids, context):
@@ -159,6 +163,7 @@ def test_a_first_value_depends_only_on_the_seed_the_name_and_the_key(tmp_path):
     assert (first("c", ids[:9], ["b"], seed=1)["b"][0] != few["b"][0]).all()
 
 
+@pytest.mark.slow
 def test_the_export_takes_raw_keys_and_reads_unknown_ones_as_zeros(tmp_path):
     def forward(words, context):
         rare = context.embedding("rare", words, 2, min_count=99)
@@ -186,18 +191,27 @@ def test_all_rows_are_there_in_evaluation_and_in_the_export(tmp_path):
     np.testing.assert_array_equal(served(tmp_path, [7, -3, 5]), expected)
 
 
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """A run whose table "old" has the keys 0 to 49."""
+    folder = tmp_path_factory.mktemp("exported")
+    train_on(folder, range(50), lambda i, c: c.embedding("old", i, 2), export=True)
+    return folder
+
+
 @pytest.mark.parametrize("source", ["", "export"])
-def test_a_warm_start_gives_each_key_its_vector(tmp_path, source):
-    train_on(tmp_path / "a", range(50), lambda i, c: c.embedding("old", i, 2), export=True)
-    path = max((tmp_path / "a/export").iterdir()) if source else tmp_path / "a"
+@pytest.mark.slow
+def test_a_warm_start_gives_each_key_its_vector(tmp_path, exported, source):
+    path = max((exported / "export").iterdir()) if source else exported
     start = trainer.WarmStart(path, name_map={"new": "old"})
-    train_on(tmp_path / "b", [99, 7], lambda i, c: c.embedding("new", i, 2), warm_start=start)
-    old, new = table(tmp_path / "a", "old"), table(tmp_path / "b", "new")
+    train_on(tmp_path, [99, 7], lambda i, c: c.embedding("new", i, 2), warm_start=start)
+    old, new = table(exported, "old"), table(tmp_path, "new")
     assert set(new) == {*range(50), 99}
     assert [key for key in old if (old[key] != new[key]).any()] == [7]
     assert np.abs(new[7] - old[7]).max() < 0.03
 
 
+@pytest.mark.slow
 def test_a_frozen_table_gains_no_key(tmp_path):
     def forward(ids, context):
         return context.embedding("t", ids, 2, max_idle_steps=2) + v1.get_variable("b", [2])
@@ -236,6 +250,7 @@ def test_a_fixed_table_is_not_taken_for_a_keyed_one(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_the_rules_hold_on_any_cluster_and_through_a_change_of_it(shell):
     clusters = [("sync", 3, 2), ("allreduce", 2, 0), ("sync", 2, 3)]
     for turn, (mode, workers, ps) in enumerate(clusters, 1):
@@ -247,6 +262,7 @@ def test_the_rules_hold_on_any_cluster_and_through_a_change_of_it(shell):
     assert said in shell.run("status").stdout
 
 
+@pytest.mark.slow
 def test_async_trains_each_id_as_often_as_it_comes(shell):
     flags = keyed_job.flags(epochs=3, eval_data="@Drift()", export=True)
     shell.run("launch", "--workers=2", "--ps=2", *flags)
