@@ -67,7 +67,8 @@ def _monitored(
         init_fn=lambda _, session: prepare(session),
         ready_op=nothing_missing,
         ready_for_local_init_op=nothing_missing,
-        local_init_op=tf.no_op(),
+        # There is nothing to do, and TensorFlow optimizes the graph anew for each distinct fetch.
+        local_init_op=nothing_missing,
         saver=tf.compat.v1.train.Saver([], allow_empty=True),
     )
     creator = _Once(tf.compat.v1.train.ChiefSessionCreator(scaffold, target, config))
