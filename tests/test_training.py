@@ -15,6 +15,7 @@ import trainer
 from tests.support import jobs
 from tests.support.jobs import Rows, Witness
 from tests.support.marks import slow
+from trainer.base import storage
 from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import Topology
@@ -139,10 +140,16 @@ def three_checkpoints(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def run(tmp_path, three_checkpoints, monkeypatch):
+    """A copy to damage. Storage here is never stale, so a second look need not be waited for."""
+    monkeypatch.setattr(storage, "STALE_SECS", 0.1)
+    return shutil.copytree(three_checkpoints, tmp_path / "run")
+
+
 @pytest.mark.parametrize("damage", [truncate, flip, lambda path: path.unlink()])
 @pytest.mark.parametrize("name", ["model.ckpt-15.index", "model.ckpt-15.data-00000*", "checkpoint"])
-def test_the_newest_good_checkpoint_is_used(tmp_path, three_checkpoints, messages, damage, name):
-    run = shutil.copytree(three_checkpoints, tmp_path / "run")
+def test_the_newest_good_checkpoint_is_used(run, messages, damage, name):
     damage(next(run.glob(name)))
     jobs.train(run, max_steps=32)
     assert set(jobs.times_seen(run)) == {2}
@@ -150,8 +157,7 @@ def test_the_newest_good_checkpoint_is_used(tmp_path, three_checkpoints, message
     assert name == "checkpoint" or "damaged or incomplete" in messages.text
 
 
-def test_with_no_good_checkpoint_there_is_no_fresh_start(tmp_path, three_checkpoints):
-    run = shutil.copytree(three_checkpoints, tmp_path / "run")
+def test_with_no_good_checkpoint_there_is_no_fresh_start(run):
     for path in run.glob("*.data-*"):
         flip(path)
     with pytest.raises(trainer.ConfigError, match="no usable checkpoint"):
