@@ -91,7 +91,7 @@ def test_towers_and_accumulation_agree_with_one_device(tmp_path, one_device, set
     jobs.assert_same_weights(jobs.weights(tmp_path), one_device, 1e-5)
 
 
-@pytest.mark.parametrize("loop", ["monitored", "supervisor"])
+@pytest.mark.parametrize("loop", ["monitored", slow("supervisor")])
 def test_a_readers_error_comes_with_its_row(tmp_path, loop):
     with pytest.raises(trainer.DataError, match="row 77: ValueError: the sensor was off"):
         jobs.train(tmp_path, train_data=Rows(bad_row=77), loop=loop)
@@ -147,7 +147,7 @@ def run(tmp_path, three_checkpoints, monkeypatch):
     return shutil.copytree(three_checkpoints, tmp_path / "run")
 
 
-@pytest.mark.parametrize("damage", [truncate, flip, lambda path: path.unlink()])
+@pytest.mark.parametrize("damage", [slow(truncate), flip, slow(lambda path: path.unlink())])
 @pytest.mark.parametrize("name", ["model.ckpt-15.index", "model.ckpt-15.data-00000*", "checkpoint"])
 def test_the_newest_good_checkpoint_is_used(run, messages, damage, name):
     damage(next(run.glob(name)))

@@ -84,6 +84,7 @@ def test_peek_is_always_the_next_dequeue_under_concurrent_producers(session):
     assert sorted(taken) == list(range(1500))
 
 
+@pytest.mark.slow
 def test_handles_are_released_in_bulk_under_a_finalized_graph(session):
     queue = trainer.BatchQueue({"x": tf.TensorSpec([None], tf.int32)})
     value = v1.placeholder(tf.int32, [])

@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from tests.support.marks import slow
 from trainer.pipeline.lanes import LaneOrder, Lanes
 from trainer.sources.cache.index import Index
 
@@ -42,7 +43,7 @@ def test_each_epoch_has_each_row_once_and_workers_have_each_position_once(seed):
     assert (order.rows_of(positions) == epochs.ravel()[positions]).all()
 
 
-@pytest.mark.parametrize(("workers", "readers"), [(4, 1), (5, 1), (4, 4)])
+@pytest.mark.parametrize(("workers", "readers"), [slow((4, 1)), slow((5, 1)), (4, 4)])
 def test_a_worker_needs_its_share_of_the_shards_and_is_told_of_each_in_time(workers, readers):
     index, batch = index_of([100] * 400), 100
     order = LaneOrder(index, Lanes.choose(index, readers, 1, batch), 0)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs
+from tests.support.marks import slow
 
 v1 = tf.compat.v1
 RANDOM = np.random.default_rng(0)
@@ -114,7 +115,7 @@ class Keyed(Laid):
         return {"losses": tf.reduce_sum(laid, 1)}
 
 
-@pytest.mark.parametrize("model", [Laid, Keyed])
+@pytest.mark.parametrize("model", [Laid, slow(Keyed)])
 @pytest.mark.parametrize("layout", [checked_concat, checked_lookup, checked_lookup_in_a_concat])
 def test_a_check_that_comes_first_still_runs(tmp_path, model, layout):
     with pytest.raises(trainer.TrainerError, match="too small"):
