@@ -2,11 +2,14 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import timeline
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import function_def_to_graph, op_def_registry
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.util.lazy_loader import LazyLoader
 
@@ -52,6 +55,50 @@ def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
                 set_input(op, index, new)
 
 
+def redirect_control(old: tf.Operation, new: tf.Operation) -> None:
+    """Makes every op that waits for `old` wait for `new`."""
+    for op in old._control_outputs:
+        awaited = [new if each is old else each for each in op.control_inputs]
+        op._remove_all_control_inputs()
+        op._add_control_inputs(awaited)
+
+
+def functions_of(op: tf.Operation) -> dict[str, list[str]]:
+    """The names of the functions that an op calls, by attribute."""
+    found = {}
+    for attribute in op.op_def.attr:
+        if attribute.type in ("func", "list(func)"):
+            value = op.node_def.attr[attribute.name]
+            found[attribute.name] = [each.name for each in value.list.func or [value.func]]
+    return found
+
+
+def open_function(graph: tf.Graph, name: str) -> tf.Graph:
+    """A new graph with the ops of a function that `graph` calls, and its inputs and outputs."""
+    owner = graph
+    while not owner._is_function(name):
+        owner = owner.outer_graph
+    definition = owner._get_function(name).cached_definition
+    with graph.as_default():
+        function = function_def_to_graph.function_def_to_graph(definition)
+    function.attributes = dict(definition.attr)
+    return function
+
+
+def add_function(function: tf.Graph, without: Sequence[tf.Operation]) -> str:
+    """Adds what `open_function` gave, with some ops left out. Returns its new name."""
+    attributes = {k: v for k, v in function.attributes.items() if k != "_input_shapes"}
+    whole = atomic_function.from_func_graph(f"whole_{uuid.uuid4().hex}", function, attributes)
+    definition, names = whole.definition, {op.name for op in without}
+    definition.signature.name = f"rewritten_{uuid.uuid4().hex}"
+    for node in [node for node in definition.node_def if node.name in names]:
+        definition.node_def.remove(node)
+    added = atomic_function.from_function_def(definition, whole.function_type)
+    for each in (*function._functions.values(), added):
+        function.outer_graph._add_function_recursive(each)
+    return str(definition.signature.name)
+
+
 def has_own_gradient(op: tf.Operation) -> bool:
     """Whether it was made under `gradient_override_map`."""
     return "_gradient_op_type" in op.node_def.attr
@@ -59,6 +106,17 @@ def has_own_gradient(op: tf.Operation) -> bool:
 
 def creation_order(op: tf.Operation) -> int:
     return int(op._id)
+
+
+def input_names(op_type: str) -> list[str]:
+    """The names of an op's inputs. There are none for a type that is a function's name."""
+    definition = op_def_registry.get(op_type)
+    return [given.name for given in definition.input_arg] if definition else []
+
+
+def has_attribute(op_type: str, name: str) -> bool:
+    definition = op_def_registry.get(op_type)
+    return bool(definition) and any(attribute.name == name for attribute in definition.attr)
 
 
 def default_value(table: tf.lookup.StaticHashTable) -> np.ndarray:

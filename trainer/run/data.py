@@ -4,11 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError, DataError
 from trainer.pipeline.feeder import PartRows
 from trainer.pipeline.lanes import LaneOrder, Lanes
-from trainer.pipeline.order import RowOrder
+from trainer.pipeline.order import Order, RowOrder
 from trainer.run.directory import RunRecord
 from trainer.run.parts import Part
 from trainer.run.settings import Settings
@@ -16,11 +18,19 @@ from trainer.sources.base import SourceLike
 from trainer.sources.bound import BoundSource
 from trainer.sources.cache import room
 from trainer.sources.cache.index import Index
+from trainer.sources.dataset import DatasetSource
 from trainer.sources.files import File
 from trainer.sources.from_files import FileSource, continued, files_of, is_held_out, over
 from trainer.sources.identity import REMEDY, KnownFile, locate
 
 _log = logging.getLogger(__name__)
+
+
+class _OwnOrder(Order):
+    """For a source that orders each epoch itself, and so is asked for positions."""
+
+    def rows_of(self, positions: np.ndarray) -> np.ndarray:
+        return positions
 
 
 class RunData:
@@ -48,7 +58,10 @@ class RunData:
             self._settings,
             Part(number=number, name=name, rows=0, locality=None, files=known),
         )
-        source = BoundSource(over(settings.train_data, files, may_shard), self._record.schema)
+        if isinstance(settings.train_data, DatasetSource):
+            digest = settings.train_data.digest(self._record.seed)
+            part = dataclasses.replace(part, stream_digest=digest)
+        source = self._bound(part, files, may_shard)
         if source.shards:
             index = source.shards.index
             lanes = Lanes.choose(index, settings.readers, self._neighbours, settings.batch_size)
@@ -67,8 +80,7 @@ class RunData:
         identity, rows = self._latest or (None, None)
         if rows is None or identity != part.identity:
             index = Index(**part.index) if part.index else False
-            source = over(self._settings.train_data, self.files(part), index)
-            rows = self._ordered(part, BoundSource(source, self._record.schema))
+            rows = self._ordered(part, self._bound(part, self.files(part), index))
             self._latest = part.identity, rows
         if (now := _measured(part, rows.source)) != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"
@@ -94,7 +106,15 @@ class RunData:
             self._evaluation = part.identity, bound
         return bound
 
+    def _bound(self, part: Part, files: list[File] | None, index: Index | bool) -> BoundSource:
+        source = self._settings.train_data
+        if isinstance(source, DatasetSource):
+            source = source.in_run(self._record.seed, part.stream_digest)
+        return BoundSource(over(source, files, index), self._record.schema)
+
     def _ordered(self, part: Part, source: BoundSource) -> PartRows:
+        if isinstance(self._settings.train_data, DatasetSource):
+            return PartRows(source, _OwnOrder())
         seed = self._record.seed
         seed = stable_seed(seed, f"part {part.number}") if part.number else seed
         if not (source.shards and part.index and part.lanes):

@@ -21,6 +21,8 @@ class Part:
     lanes: Sequence[int] | None = None
     # In the order of their rows. None for a source without files, or a run that has yet to learn.
     files: Sequence[KnownFile] | None
+    # For a DatasetSource: a hash of its first rows, by which a later process knows its stream.
+    stream_digest: str | None = None
     # A hook ended a job in it, so that one pass will do once another part follows.
     was_stopped: bool = False
     # From just before it was trained, at `scored_step`.

@@ -1,8 +1,12 @@
 """Rows from a function that returns a tf.data.Dataset."""
 
 import concurrent.futures
+import copy
+import dataclasses
+import hashlib
+import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +16,7 @@ from trainer.base import checks
 from trainer.errors import ConfigError, DataError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Locality, Rows, Source, as_rows
+from trainer.sources.dataset_graph import DatasetGraph
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -21,135 +26,161 @@ _LABEL, _WEIGHT, _NAMED = "label", "weight", "label/"
 # An element's features, and its labels and weight under the names above.
 _Pair: TypeAlias = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
 _RECENT_BYTES = 64 << 20
+# A stream is known by its first rows: this many chunks, or fewer if they fill _RECENT_BYTES.
+_DIGEST_CHUNKS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """What fixes a run's stream. A run from before streams had digests `counts_iterators`."""
+
+    seed: int = 0
+    digest: str | None = None
+    counts_iterators: bool = False
 
 
 class DatasetSource(Source):
     """Reads `function()` from start to end once an epoch; the dataset does its own shuffling.
 
     Elements are features, (features, labels) or (features, labels, weight). `batched` says whether
-    they are batches, where their shapes do not.
-    `rows` is an epoch's length, which is otherwise counted.
+    they are batches, where their shapes do not. `rows` is an epoch's length, which is otherwise
+    counted. With `verify` off, a stream that does not repeat itself may be resumed or shared.
     """
 
     def __init__(
-        self, function: Callable[[], Any], *, rows: int | None = None, batched: bool | None = None
+        self,
+        function: Callable[[], tf.data.Dataset],
+        *,
+        rows: int | None = None,
+        batched: bool | None = None,
+        verify: bool = True,
     ) -> None:
         if not callable(function):
             raise ConfigError(
                 f"DatasetSource.function is {function!r}. Give a function that returns a "
                 "tf.data.Dataset: in gin, @input_fn with no parentheses."
             )
-        self._function = function
         self._rows = checks.optional_whole("DatasetSource.rows", rows)
-        self._batched = (
-            batched if batched is None else checks.boolean("DatasetSource.batched", batched)
-        )
-        self._reader: _Reader | None = None
+        if batched is not None:
+            checks.boolean("DatasetSource.batched", batched)
+        self._verifies = checks.boolean("DatasetSource.verify", verify)
+        self._stream = _Stream(function, self._rows, batched)
+        self._reader = _Reader(self._stream, _Run(), self._verifies)
         # Callers may be inside a graph. A thread of its own keeps the dataset in eager mode.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dataset")
 
     def __len__(self) -> int:
-        return int(self._with_reader(_Reader.count))
+        return self._eagerly(self._stream.count)
 
     def read(self, indices: np.ndarray) -> Rows:
-        return self._with_reader(lambda reader: reader.read(np.asarray(indices)))
+        """The rows at these positions. Those past the first epoch's are in later epochs."""
+        return self._eagerly(lambda: self._reader.read(np.asarray(indices)))
+
+    def digest(self, seed: int) -> str:
+        """What a new run with this seed records, to know its stream again."""
+        return self._eagerly(lambda: self._stream.digest(_Run(seed)))
+
+    def in_run(self, seed: int, digest: str | None) -> "DatasetSource":
+        """The same source, as the run that has this seed and recorded this digest reads it."""
+        other = copy.copy(self)
+        run = _Run(seed, digest, counts_iterators=digest is None)
+        vars(other)["_reader"] = _Reader(self._stream, run, self._verifies)
+        return other
 
     def _describe(self) -> Schema:
-        return self._with_reader(lambda reader: reader.schema)
+        return self._eagerly(lambda: self._stream.schema)
 
     def _locality(self) -> Locality:
         return Locality(shuffle=False)
 
-    def _with_reader(self, action: Callable[["_Reader"], Any]) -> Any:
-        def run() -> Any:
+    def _eagerly(self, action: Callable[[], T]) -> T:
+        def run() -> T:
             with tf.device("/CPU:0"):
-                if self._reader is None:
-                    self._reader = _Reader(self._open(), self._rows, self._batched)
-                return action(self._reader)
+                self._stream.open()
+                return action()
 
         try:
             return self._thread.submit(run).result()
         except tf.errors.OpError as error:
-            place = f" after row {self._reader.position}" if self._reader else ""
+            place = f" after row {self._reader.position}" if self._reader.position else ""
             raise DataError(
                 f"DatasetSource's dataset failed{place}: {error.message} Repair the data or the "
                 "function, then run again to resume."
             ) from error
 
-    def _open(self) -> tf.data.Dataset:
+
+class _Stream:
+    """A dataset as epochs of rows, each of which comes in chunks."""
+
+    schema: Schema
+
+    def __init__(
+        self, function: Callable[[], tf.data.Dataset], rows: int | None, batched: bool | None
+    ) -> None:
+        self._function = function
+        self._rows = rows
+        self._batched = batched
+        self._is_open = False
+
+    def open(self) -> None:
+        if self._is_open:
+            return
         dataset = self._function()
         if not isinstance(dataset, tf.data.Dataset):
             raise ConfigError(
                 f"DatasetSource's function returned a {type(dataset).__name__}. Return a "
                 "tf.data.Dataset from it."
             )
-        return dataset
-
-
-class _Reader:
-    """Serves positions from one pass over a dataset, and begins another when it must go back."""
-
-    def __init__(self, dataset: tf.data.Dataset, rows: int | None, batched: bool | None) -> None:
-        if rows is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        self._graph = DatasetGraph(dataset)
+        if self._rows is None and self._graph.is_endless:
             raise ConfigError(
                 "DatasetSource's dataset never ends. Remove .repeat(), since the trainer counts "
                 "epochs, or give an epoch's length in DatasetSource.rows."
             )
-        dataset = dataset.map(_as_pair)
-        if _looks_batched(dataset.element_spec) if batched is None else batched:
-            dataset = dataset.unbatch()
-        self.schema = _schema(*dataset.element_spec)
-        self._rows = rows
-        if rows is None and dataset.cardinality() >= 0:
-            self._rows = int(dataset.cardinality())
-        self._dataset = dataset.map(self._with_lengths).padded_batch(_CHUNK_ROWS).prefetch(2)
-        self._iterator: Any = None
-        self._recent: dict[int, _Pair] = {}
-        self._last_read = 0
-        self.position = 0
+        if self._batched is None:
+            self._batched = _is_batched(dataset.map(_as_pair).element_spec, self._graph)
+        rows = self._unbatched(dataset)
+        self.schema = _schema(*rows.element_spec)
+        # Whether a pass that is longer than an epoch is meant to be.
+        self.may_go_on = self._rows is not None and self._graph.may_be_endless
+        if self._rows is None and rows.cardinality() >= 0:
+            self._rows = int(rows.cardinality())
+        self._needs_counting = self._rows is None
+        self._is_open = True
 
     def count(self) -> int:
         if self._rows is None:
             _log.info("Counting the dataset's rows. Setting DatasetSource.rows saves this pass.")
-            self._rows = sum(len(next(iter(chunk.values()))) for chunk, _ in self._dataset)
+            self._rows = sum(map(_length, self.chunks(_Run(), 0)))
         return self._rows
 
-    def read(self, indices: np.ndarray) -> Rows:
-        chunks = indices // _CHUNK_ROWS
-        cuts = np.flatnonzero((np.diff(chunks) != 0) | (np.diff(indices) < 0)) + 1
-        pieces = [self._read_in_chunk(run) for run in np.split(indices, cuts)]
-        features = {name: _join([piece[name] for piece, _ in pieces]) for name in pieces[0][0]}
-        targets = {key: _join([piece[key] for _, piece in pieces]) for key in pieces[0][1]}
-        return as_rows(features, _labels(targets), targets.get(_WEIGHT))
+    def chunks(self, run: _Run, epoch: int) -> Iterator[_Pair]:
+        """A new pass over one epoch."""
+        rows = self._unbatched(self._graph.of_epoch(run.seed, epoch, run.counts_iterators))
+        if run.counts_iterators and self._graph.is_random:
+            # Such a run had one dataset, which shuffled anew for each pass, the counting included.
+            for _ in range(epoch + self._needs_counting):
+                iter(rows)
+        options = tf.data.Options()
+        options.deterministic = True
+        chunks = rows.map(self._with_lengths).padded_batch(_CHUNK_ROWS).prefetch(2)
+        return chunks.with_options(options).as_numpy_iterator()
 
-    def _read_in_chunk(self, indices: np.ndarray) -> _Pair:
-        chunk = int(indices[0]) // _CHUNK_ROWS
-        # A long step back is a new epoch, which the dataset may want to shuffle anew.
-        new_epoch = self._last_read - indices[0] > self.count() // 2
-        forgotten = chunk * _CHUNK_ROWS < self.position and chunk not in self._recent
-        if self._iterator is None or new_epoch or forgotten:
-            self._iterator, self._recent, self.position = iter(self._dataset), {}, 0
-        while self.position <= indices[-1]:
-            self._advance()
-        self._last_read = int(indices[-1])
-        features, labels = self._recent[chunk]
-        within = indices % _CHUNK_ROWS
-        taken = {name: values[within] for name, values in features.items()}
-        return taken, {key: values[within] for key, values in labels.items()}
+    def digest(self, run: _Run) -> str:
+        """A hash of the first rows of the first epoch."""
+        digest, size = hashlib.blake2b(digest_size=16), 0
+        for chunk in itertools.islice(self.chunks(run, 0), _DIGEST_CHUNKS):
+            for array in tf.nest.flatten(chunk):
+                data = b"\0".join(array.flat) if array.dtype == object else array.tobytes()
+                digest.update(data)
+                size += len(data)
+            if size >= _RECENT_BYTES:
+                break
+        return digest.hexdigest()
 
-    def _advance(self) -> None:
-        element = next(self._iterator, None)
-        if element is None:
-            raise DataError(
-                f"DatasetSource's dataset ended after {self.position} rows, where {self._rows} "
-                "were expected. Make every pass the same length, or lower DatasetSource.rows."
-            )
-        features, labels = tf.nest.map_structure(lambda tensor: tensor.numpy(), element)
-        self._recent[self.position // _CHUNK_ROWS] = features, labels
-        self.position += len(next(iter(features.values())))
-        size = sum(array.nbytes for array in tf.nest.flatten((features, labels)))
-        while len(self._recent) > max(2, _RECENT_BYTES // max(size, 16 << 10)):
-            del self._recent[next(iter(self._recent))]
+    def _unbatched(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        pairs = dataset.map(_as_pair)
+        return pairs.unbatch() if self._batched else pairs
 
     def _with_lengths(self, features: dict[str, tf.Tensor], label: Any) -> Any:
         lengths = {
@@ -158,6 +189,88 @@ class _Reader:
             if self.schema.features[name].is_sequence
         }
         return {**lengths, **features}, label
+
+
+class _Reader:
+    """Serves positions from a pass over one epoch, and begins another when it must go back."""
+
+    def __init__(self, stream: _Stream, run: _Run, verifies: bool) -> None:
+        self._stream = stream
+        self._run = run
+        self._is_trusted = not verifies
+        self._epoch: int | None = None
+        self._chunks: Iterator[_Pair] = iter(())
+        self._recent: dict[int, _Pair] = {}
+        # How many rows of the pass have been taken from the dataset, and handed out.
+        self.position = self._served = 0
+
+    def read(self, positions: np.ndarray) -> Rows:
+        epochs, places = np.divmod(positions, self._stream.count())
+        turns = (np.diff(epochs) != 0) | (np.diff(places // _CHUNK_ROWS) != 0)
+        starts = [0, *(np.flatnonzero(turns) + 1)]
+        runs = zip(epochs[starts], np.split(places, starts[1:]), strict=True)
+        pieces = [self._read_in_chunk(int(epoch), run) for epoch, run in runs]
+        features = {name: _join([piece[name] for piece, _ in pieces]) for name in pieces[0][0]}
+        targets = {key: _join([piece[key] for _, piece in pieces]) for key in pieces[0][1]}
+        return as_rows(features, _labels(targets), targets.get(_WEIGHT))
+
+    def _read_in_chunk(self, epoch: int, places: np.ndarray) -> _Pair:
+        chunk = int(places[0]) // _CHUNK_ROWS
+        is_forgotten = chunk * _CHUNK_ROWS < self.position and chunk not in self._recent
+        if epoch != self._epoch or is_forgotten:
+            self._epoch, self._chunks, self._recent = None, iter(()), {}
+            self.position = self._served = 0
+        # Rows that are passed over were trained from another pass, here or in another process.
+        if places[0] > self._served or (np.diff(places) > 1).any():
+            self._verify()
+        if self._epoch is None:
+            self._epoch, self._chunks = epoch, self._stream.chunks(self._run, epoch)
+        while self.position <= places.max():
+            self._advance()
+        self._served = max(self._served, int(places.max()) + 1)
+        features, labels = self._recent[chunk]
+        within = places % _CHUNK_ROWS
+        taken = {name: values[within] for name, values in features.items()}
+        return taken, {key: values[within] for key, values in labels.items()}
+
+    def _verify(self) -> None:
+        if self._is_trusted:
+            return
+        # Twice, since a generator may give the same first pass in each process, and no other.
+        digests = {self._stream.digest(self._run), self._stream.digest(self._run)}
+        if len(digests) > 1 or self._run.digest not in (None, *digests):
+            raise DataError(
+                "DatasetSource's dataset does not repeat itself: its first rows differ from one "
+                "pass or process to another, so resuming it or sharing it among workers would skip "
+                "some rows and repeat others. Restore the data if it has changed. In a new run, "
+                "shuffle and draw with TensorFlow's ops, which the trainer seeds, and not in "
+                "Python. If the rows keep their order, set DatasetSource.verify = False."
+            )
+        self._is_trusted = True
+
+    def _advance(self) -> None:
+        rows, chunk = self._stream.count(), next(self._chunks, None)
+        if chunk is None:
+            raise DataError(
+                f"DatasetSource's dataset ended after {self.position} rows, where {rows} were "
+                "expected. Make every pass the same length, and check DatasetSource.rows."
+            )
+        self._recent[self.position // _CHUNK_ROWS] = chunk
+        self.position += _length(chunk)
+        must_end = self.position >= rows and not self._stream.may_go_on
+        if must_end and (self.position > rows or next(self._chunks, None)):
+            raise DataError(
+                f"DatasetSource's dataset has more than the {rows} rows that were expected, and "
+                "the rest would be lost. Make every pass the same length, and check "
+                "DatasetSource.rows. To use only these, end the dataset with .take()."
+            )
+        size = sum(array.nbytes for array in tf.nest.flatten(chunk))
+        while len(self._recent) > max(2, _RECENT_BYTES // max(size, 16 << 10)):
+            del self._recent[next(iter(self._recent))]
+
+
+def _length(chunk: _Pair) -> int:
+    return len(next(iter(chunk[0].values())))
 
 
 def _as_pair(*element: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -184,12 +297,32 @@ def _as_pair(*element: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return dict(features), label
 
 
-def _looks_batched(specs: tuple[dict[str, Any], dict[str, Any]]) -> bool:
-    """A label has a fixed shape, so an open first axis there can only be a batch."""
-    features, label = specs
-    if not label and len(features) == 1 and next(iter(features.values())).shape.rank == 1:
+def _is_batched(
+    specs: tuple[dict[str, tf.TensorSpec], dict[str, tf.TensorSpec]], graph: DatasetGraph
+) -> bool:
+    """Whether elements are batches. Where they could be either, it is an error to guess."""
+    shapes = [spec.shape for spec in tf.nest.flatten(specs)]
+    if any(shape.rank == 0 for shape in shapes):
         return False
-    return all(spec.shape.as_list()[:1] == [None] for spec in (label or features).values())
+    sizes = {shape[0] for shape in shapes}
+    if len(sizes - {None}) > 1:
+        return False
+    # A label has a fixed shape, so an open first axis there can only be a batch.
+    if any(spec.shape[0] is None for spec in specs[1].values()):
+        return True
+    is_lone_vector = [shape.rank for shape in shapes] == [1]
+    if graph.has_batching:
+        if sizes == {None} and not is_lone_vector:
+            return True
+    elif sizes == {None}:
+        if is_lone_vector:
+            return False
+    elif None in sizes or len({shape.rank for shape in shapes}) == 1:
+        return False
+    raise ConfigError(
+        f"DatasetSource's elements have the shapes {[tuple(shape) for shape in shapes]}, which "
+        "could be those of a batch or of one row. Set DatasetSource.batched to True or False."
+    )
 
 
 def _schema(features: dict[str, tf.TensorSpec], label: dict[str, tf.TensorSpec]) -> Schema:
