@@ -24,6 +24,7 @@ class TwoTower(Model):
 
     A row's negatives are its batch's other items, each lowered by its chance of being in a batch.
     An item's last entry is its bias, and a query's is 1, so an unknown query ranks by popularity.
+    An unknown item has only a bias, so low that it ranks last.
     """
 
     signatures = {"query": ("query",), "item": ("item",)}  # noqa: RUF012
@@ -48,13 +49,17 @@ class TwoTower(Model):
         tastes = context.embedding("query", query_keys, self._size, **self._keying)
         items = context.embedding("item", item_keys, self._size + 1, **self._keying)
         queries = tf.pad(tastes, [[0, 0], [0, 1]], constant_values=1)
-        outputs = {"query": queries, "item": items, "score": tf.reduce_sum(queries * items, 1)}
         losses = _softmax_losses(queries, items, _as_numbers(item_keys), context)
         if context.training:
             squares = tf.reduce_sum(tf.square(tastes) + tf.square(items[:, :-1]), 1)
-            return {**outputs, "_losses": losses + self._l2 * squares}
+            return {**_outputs(queries, items), "_losses": losses + self._l2 * squares}
+        # The table gives an unknown item zeros, which would outrank every negative score.
+        is_known = tf.reduce_any(tf.not_equal(items, 0), 1)
+        last = tf.one_hot(self._size, self._size + 1, on_value=_OUT)
+        outputs = _outputs(queries, tf.where(is_known[:, None], items, last))
         _, every = context.embedding_rows("item")
-        return {**outputs, "_losses": losses, "_is_found": _is_found(queries, items, every)}
+        is_found = is_known & _is_among_best(queries, items, every)
+        return {**outputs, "_losses": losses, "_is_found": is_found}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         return outputs["_losses"]
@@ -80,6 +85,10 @@ class TwoTower(Model):
                 f"or a category under TableSource.keys: {usable}." + suggestion(str(given), usable)
             )
         return str(given)
+
+
+def _outputs(queries: tf.Tensor, items: tf.Tensor) -> dict[str, tf.Tensor]:
+    return {"query": queries, "item": items, "score": tf.reduce_sum(queries * items, 1)}
 
 
 def _as_numbers(keys: tf.Tensor) -> tf.Tensor:
@@ -117,8 +126,8 @@ def _chances(buckets: tf.Tensor, context: Context) -> tf.Tensor:
     return tf.gather(moved, buckets) / moved[-1]
 
 
-def _is_found(queries: tf.Tensor, items: tf.Tensor, every: tf.Tensor) -> tf.Tensor:
-    """Whether each row's item is known, and is among the best of `every` for its query."""
+def _is_among_best(queries: tf.Tensor, items: tf.Tensor, every: tf.Tensor) -> tf.Tensor:
+    """Whether each row's item is among the best of `every` for its query."""
     own = tf.reduce_sum(queries * items, 1, keepdims=True)
     # A little below, so that rounding cannot hide the item itself, and ties count against it.
     bar = own - 1e-5 * tf.reduce_sum(tf.abs(queries * items), 1, keepdims=True)
@@ -131,4 +140,4 @@ def _is_found(queries: tf.Tensor, items: tf.Tensor, every: tf.Tensor) -> tf.Tens
     _, ahead = tf.while_loop(
         lambda start, _: start < tf.shape(every)[0], count, (0, none), parallel_iterations=1
     )
-    return tf.reduce_any(tf.not_equal(items, 0), 1) & (ahead <= _RANKS)
+    return ahead <= _RANKS
