@@ -62,6 +62,10 @@ class MLP(_Classifier):
         self, hidden: Sequence[int] = (128,), *, classes: int | None = None, dropout: float = 0.0
     ) -> None:
         super().__init__(hidden, classes, dropout)
+        if self._dropout and not self._hidden:
+            raise ConfigError(
+                "MLP.dropout follows each hidden layer, and there is none. Remove it."
+            )
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         return self._head(tf.concat([_flat(v) for v in self._inputs(features)], 1), context)
