@@ -165,6 +165,8 @@ class Forgetful(jobs.SignedMean):
     ("optimizer", "message"),
     [
         ({"^w$": trainer.SGD()}, r"matches the variables \['table'\]"),
+        ({"": trainer.SGD(), "^w$": trainer.Adam()}, r"pattern '\^w\$' trains no variable"),
+        ({"^w$": trainer.Adagrad(row_wise=True), "": trainer.SGD()}, "row_wise is for tables"),
         ({"(": trainer.SGD()}, "regular expressions"),
         ({"": trainer.SGD}, "parentheses included"),
         (Forgetful(), r"Forgetful.update returned .* slots \['total'\]"),
@@ -187,3 +189,38 @@ def test_ftrl_keeps_weights_that_were_trained_before_it(tmp_path, is_warm_start)
         jobs.train(folder, optimizer=ftrl, warm_start=start, max_steps=steps)
     for name in ("first", "table"):
         np.testing.assert_allclose(jobs.weights(folder)[name], before[name], 0, 1e-3)
+
+
+def ftrl_steps(optimizer, gradients):
+    weights, slots = tf.constant(FIRST["w"]), {"Ftrl": tf.fill([3], 0.1), "Ftrl_1": tf.zeros(3)}
+    for step, gradient in enumerate(gradients):
+        rate = optimizer.rate_at(tf.constant(step, tf.int64))
+        weights, slots = optimizer.update(weights, gradient(weights), slots, rate, step)
+        yield weights, slots
+
+
+@pytest.mark.parametrize("l1", [0.0, 0.05])
+@pytest.mark.parametrize(
+    "rate",
+    [
+        trainer.CosineDecay(0.5, 60),
+        trainer.ExponentialDecay(2.0, 10, 0.3),
+        trainer.PiecewiseConstant([30, 40], [0.5, 0.0, 1e-4]),
+    ],
+)
+def test_ftrl_keeps_its_weights_as_the_rate_falls(rate, l1):
+    best = np.array([2, -1, 0], "f")
+    *_, (weights, _) = ftrl_steps(trainer.Ftrl(rate, l1=l1), [lambda w: w - best] * 70)
+    np.testing.assert_allclose(weights, best, atol=0.2)
+
+
+def test_ftrl_at_a_constant_rate_has_tensorflows_own_slots():
+    gradients = RANDOM.normal(size=(20, 3)).astype("f")
+    state = [tf.Variable(value) for value in (FIRST["w"], tf.fill([3], 0.1), tf.zeros(3))]
+    steps = ftrl_steps(trainer.Ftrl(0.1, l1=0.5, l2=0.1), [lambda _, g=g: g for g in gradients])
+    for gradient, (weights, slots) in zip(gradients, steps, strict=True):
+        handles = dict(zip(("var", "accum", "linear"), (v.handle for v in state), strict=True))
+        tf.raw_ops.ResourceApplyFtrl(
+            **handles, grad=gradient, lr=0.1, l1=0.5, l2=0.1, lr_power=-0.5
+        )
+        np.testing.assert_allclose([weights, *slots.values()], state, 1e-4, 1e-6)

@@ -11,8 +11,11 @@ from trainer.base.graphs import on_host
 from trainer.errors import ConfigError
 
 Rate: TypeAlias = float | Callable[[Tensor], Tensor]
+Constraint: TypeAlias = Callable[[Tensor], Tensor]
 Slots: TypeAlias = Mapping[str, Tensor]
 Updated: TypeAlias = tuple[Tensor, Slots]
+# Ftrl divides by the rate, and a schedule may end at 0.
+_LEAST_RATE = 1e-12
 
 
 class Slot(NamedTuple):
@@ -30,6 +33,9 @@ class Optimizer:
     this optimizer's variables. `weight_decay` shrinks weights by `learning_rate * weight_decay`
     before each update. In an embedding only the batch's rows change, slots and decay included.
     """
+
+    # False for one that also changes the rows that a batch does not use. Its tables are dense.
+    lazy = True
 
     def __init__(
         self,
@@ -77,17 +83,18 @@ class Optimizer:
         step: Tensor,
         first_step: int | None,
         known: Sequence[Tensor] = (),
+        constraint: Constraint | None = None,
     ) -> tf.Operation:
         """Updates `state`, the weights and then their slots: whole, or only the unique `rows`.
 
         `first_step` is None unless the slots began on weights that had been trained already.
-        The state's values in those rows may be `known`.
+        The state's values in those rows may be `known`. Any `constraint` gets the new weights.
         """
         with on_host():
             rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - (first_step or 0)
         # A subclass that has an `update` of its own must not get its parent's kernel.
         owner = next(kind for kind in type(self).__mro__ if "update" in vars(kind))
-        if rows is None and "_kernel" in vars(owner):
+        if rows is None and constraint is None and "_kernel" in vars(owner):
             decay = [self._decayed(state[0], rate)] if self.weight_decay else []
             with tf.control_dependencies([state[0].assign(w, read_value=False) for w in decay]):
                 return self._kernel([variable.handle for variable in state], gradient, rate, age)
@@ -102,6 +109,8 @@ class Optimizer:
             before = self._holding(weights, before, rate)
         answer = self.update(self._decayed(weights, rate), gradient, dict(before), rate, age)
         values = self._checked(answer, weights, before)
+        if constraint:
+            values[0] = constraint(values[0])
         # Every value is ready before any is written, so each was computed from the old ones.
         with tf.control_dependencies(values):
             return tf.group([_write(*pair, rows) for pair in zip(state, values, strict=True)])
@@ -175,6 +184,8 @@ class Momentum(Optimizer):
         )
         self.momentum = checks.number("Momentum.momentum", momentum, below=1)
         self.nesterov = checks.boolean("Momentum.nesterov", nesterov)
+        if self.nesterov and not self.momentum:
+            raise ConfigError("Momentum.nesterov needs a Momentum.momentum above 0. Set one.")
 
     def slots(self) -> dict[str, float]:
         return {"Momentum": 0.0}
@@ -366,19 +377,32 @@ class Ftrl(Optimizer):
     def update(
         self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor
     ) -> Updated:
-        # A schedule may end at a rate of 0.
-        rate, squares = tf.maximum(rate, 1e-12), slots["Ftrl"] + tf.square(gradient)
-        root = tf.sqrt(squares)
-        linear = slots["Ftrl_1"] + gradient - (root - tf.sqrt(slots["Ftrl"])) / rate * weights
-        shrunk = tf.clip_by_value(linear, -self.l1, self.l1) - linear
-        return shrunk / (root / rate + 2 * self.l2), {"Ftrl": squares, "Ftrl_1": linear}
+        # FTRL computes each weight from its slots and the rate, so a falling rate would shrink it.
+        # Where the slots no longer give the weight, the weight says what they should be.
+        before, linear = slots["Ftrl"], slots["Ftrl_1"]
+        is_stale = tf.not_equal(self._weights(before, linear, rate), weights)
+        is_stale &= tf.not_equal(weights, 0) & ~self._is_new(slots)
+        linear = tf.where(is_stale, self._linear(before, weights, rate), linear)
+        squares = before + tf.square(gradient)
+        growth = (tf.sqrt(squares) - tf.sqrt(before)) / tf.maximum(rate, _LEAST_RATE)
+        linear = linear + gradient - growth * weights
+        return self._weights(squares, linear, rate), {"Ftrl": squares, "Ftrl_1": linear}
 
     def _holding(
         self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor
     ) -> dict[str, Tensor]:
-        """FTRL computes each weight from its slots alone."""
-        squares, linear = slots["Ftrl"], slots["Ftrl_1"]
-        scale = tf.sqrt(squares) / tf.maximum(rate, 1e-12) + 2 * self.l2
-        is_new = tf.equal(linear, 0) & tf.equal(squares, self.initial_accumulator)
-        holding = -weights * scale - self.l1 * tf.sign(weights)
-        return {**slots, "Ftrl_1": tf.where(is_new, holding, linear)}
+        holding = self._linear(slots["Ftrl"], weights, rate)
+        return {**slots, "Ftrl_1": tf.where(self._is_new(slots), holding, slots["Ftrl_1"])}
+
+    def _is_new(self, slots: Slots) -> Tensor:
+        return tf.equal(slots["Ftrl_1"], 0) & tf.equal(slots["Ftrl"], self.initial_accumulator)
+
+    def _weights(self, squares: Tensor, linear: Tensor, rate: Tensor) -> Tensor:
+        return (tf.clip_by_value(linear, -self.l1, self.l1) - linear) / self._scale(squares, rate)
+
+    def _linear(self, squares: Tensor, weights: Tensor, rate: Tensor) -> Tensor:
+        """The inverse of `_weights`, for weights that are not 0."""
+        return -weights * self._scale(squares, rate) - self.l1 * tf.sign(weights)
+
+    def _scale(self, squares: Tensor, rate: Tensor) -> Tensor:
+        return tf.sqrt(squares) / tf.maximum(rate, _LEAST_RATE) + 2 * self.l2

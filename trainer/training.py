@@ -18,7 +18,7 @@ from trainer.evaluation.standalone import StandaloneScorer
 from trainer.hooks import EarlyStopping, Hook
 from trainer.loop.sessions import LOOPS
 from trainer.model import ModelLike
-from trainer.optimizers import Adam, Optimizer
+from trainer.optimizers import Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.result import Result
 from trainer.roles.task import TaskRunner
@@ -132,7 +132,7 @@ class Trainer:
             model=cast(ModelLike, model),
             train_data=cast(SourceLike, train_data),
             eval_data=eval_data,
-            optimizers=_by_pattern(Adam() if optimizer is None else optimizer),
+            given_optimizers=None if optimizer is None else _by_pattern(optimizer),
             batch_size=checks.whole("Trainer.batch_size", batch_size),
             goal=Goal(max_steps=max_steps, epochs=epochs),
             part_epochs=part_epochs,

@@ -83,7 +83,7 @@ def test_two_labels_and_weights_against_numpy(tmp_path, make):
     errors = [slope * X - y for slope, y in zip(slopes, LABELS.values(), strict=True)]
     assert metrics == pytest.approx(
         {
-            "loss": np.mean(WEIGHTS * (errors[0] ** 2 + errors[1] ** 2)),
+            "loss": np.average(errors[0] ** 2 + errors[1] ** 2, weights=WEIGHTS),
             "mae": np.average(abs(errors[0]), weights=WEIGHTS),
             "auc": roc_auc_score(LABELS["sold"], slopes[1] * X, sample_weight=WEIGHTS),
             "examples": 40,

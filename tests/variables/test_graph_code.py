@@ -1,7 +1,9 @@
 """What people who write graph-mode TensorFlow put in a model."""
 
+import functools
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -213,21 +215,96 @@ def test_a_large_variable_that_is_gathered_from_yet_dense_is_reported(tmp_path, 
     assert "'big' is gathered from, but L2Loss (a L2Loss op) reads it whole" in messages.text
 
 
+def loose_variable():
+    return v1.Variable(1.0, collections=[], name="loose")
+
+
+def counted():
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+    return table.lookup(tf.constant(1, tf.int64))
+
+
+class Scale(tf.Module):
+    def __init__(self):
+        self.scale = tf.Variable(1.0)
+
+    @tf.function
+    def __call__(self):
+        return self.scale * 2
+
+
+def made_outside():
+    return {
+        "table": tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [1.0]), 0),
+        "module": Scale(),
+        "generator": tf.random.Generator.from_seed(1),
+        "layer": keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]),
+    }
+
+
+def constrained(constraint, **settings):
+    return v1.get_variable("w", [], constraint=constraint, **settings)
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
         (lambda _: tf.Variable(1.0), "with tf.Variable"),
+        (lambda _: Scale()(), "with tf.Variable"),
+        (lambda _: tf.random.Generator.from_seed(1).normal([]), "with tf.Variable"),
         (lambda _: v1.get_variable("w", []).assign_add(1.0), "writes the variable 'w'"),
-        (lambda table: table.lookup(tf.constant("a")), "made outside forward"),
+        (lambda made: made["table"].lookup(tf.constant("a")), "made outside forward"),
+        (lambda made: made["module"].scale, "made outside forward"),
+        (lambda made: made["module"](), "made outside forward"),
+        (lambda made: made["generator"].normal([]), "made outside forward"),
+        (lambda made: made["layer"](tf.ones([1, 1])), "made outside forward"),
+        (lambda _: loose_variable(), "reads 'loose' .* does not hold"),
+        (lambda _: v1.Variable(1.0, collections=[], use_resource=False), "does not hold"),
+        (lambda _: tf.function(loose_variable().read_value)(), "does not hold"),
+        (lambda _: counted(), "MutableHashTable.* does not hold"),
+        (lambda _: tf.cond(tf.timestamp() > 0, counted, lambda: 0.0), "does not hold"),
+        (lambda _: tf.queue.FIFOQueue(1, tf.float32, [[]]).dequeue(), "does not hold"),
+        (lambda _: constrained(tf.abs, trainable=False), "nothing trains it"),
+        (lambda _: constrained(functools.partial(tf.maximum, tf.ones([]))), "constraint of 'w'"),
     ],
 )
-def test_what_a_model_may_not_do_is_refused_with_the_remedy(tmp_path, misuse, message):
-    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [1]), 0)
+def test_what_a_model_may_not_do_is_refused_with_the_remedy(misuse, message):
+    made = made_outside()
 
     class Wrong(jobs.Witness):
         def forward(self, features, context):
-            misuse(table)
-            return super().forward(features, context)
+            return super().forward({**features, "x": features["x"] * misuse(made)}, context)
 
     with pytest.raises(trainer.ConfigError, match=message):
-        jobs.train(tmp_path, model=Wrong())
+        Inventory(Wrong(), describe(jobs.Rows()), 0)
+
+
+def test_a_constraint_follows_each_update(tmp_path):
+    class Bounded(trainer.Model):
+        def forward(self, features, context):
+            halved = v1.get_variable("halved", initializer=8.0, constraint=lambda w: w / 2)
+            free = v1.get_variable("free", initializer=8.0, collections=["mine"])
+            assert v1.get_collection("mine") == [free]
+            return {"y": halved + free + 0 * features["x"][:, 0]}
+
+        def loss(self, outputs, labels):
+            return outputs["y"]
+
+    jobs.train(tmp_path, model=Bounded(), optimizer=trainer.SGD(1.0), max_steps=2)
+    found = jobs.weights(tmp_path)
+    assert (found["halved"], found["free"]) == (((8 - 1) / 2 - 1) / 2, 6)
+
+
+def test_a_function_that_is_traced_once_reads_each_turns_own_weights(tmp_path):
+    class Traced(jobs.Witness):
+        def forward(self, features, context):
+            self.scale = v1.get_variable("scale", initializer=1.0)
+            return super().forward({**features, "x": self.scaled(features["x"])}, context)
+
+        @tf.function
+        def scaled(self, x):
+            return x * self.scale
+
+    for turns in (1, 2):
+        jobs.train(tmp_path / str(turns), model=Traced(), accumulation_steps=turns, max_steps=3)
+    jobs.assert_same_weights(jobs.weights(tmp_path / "1"), jobs.weights(tmp_path / "2"), 1e-6)

@@ -62,10 +62,9 @@ class _Constant:
         if label.classes:
             counts = np.bincount(truth, weights)
             self._shares = counts[counts > 0] / counts.sum()
-            self._mean_loss = -float(self._shares @ np.log(self._shares))
+            self.loss = -float(self._shares @ np.log(self._shares))
         else:
-            self._mean_loss = float(np.cov(truth, aweights=weights, ddof=0))
-        self.loss = self._mean_loss * (1 if weights is None else float(weights.mean()))
+            self.loss = float(np.cov(truth, aweights=weights, ddof=0))
 
     def matches(self, metrics: Mapping[str, float], label: str | None) -> list[str]:
         """Words for the label's most telling metric, if it does not beat this."""
@@ -77,7 +76,7 @@ class _Constant:
         elif accuracy in metrics:
             name, own, error = accuracy, most, (spread / self._rows) ** 0.5
         elif rmse in metrics:
-            name, own = rmse, self._mean_loss**0.5
+            name, own = rmse, self.loss**0.5
             return [f"{name} {metrics[name]:.4f} against {own:.4f}"] * (metrics[name] > 0.99 * own)
         else:
             return []

@@ -11,9 +11,11 @@ from trainer.base.graphs import Session, scratch_variable
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context
+from trainer.models.compiled import CompiledModel
 from trainer.pipeline.batches import Batch, BatchInput, Stamp
 from trainer.run.settings import Settings
 from trainer.sources.bound import BoundSource
+from trainer.variables.repeatable import Draws
 from trainer.variables.store import Store, build_on
 
 _READ_BYTES = 8 << 20
@@ -37,6 +39,7 @@ class Scoring:
         self, settings: Settings, like: BoundSource, store: Store, tower: str, *, resident: bool
     ) -> None:
         self._batch_size = -(-settings.batch_size // settings.accumulation_steps)
+        self._is_compiled = isinstance(settings.model, CompiledModel)
         self._input = BatchInput(like, _READ_BATCHES)
         self._resident = self._input.queue.resident() if resident else None
         self._handles: tuple[Session, list[tuple[str, ...]]] = None, []
@@ -53,9 +56,11 @@ class Scoring:
             position=batch.stamp.position,
         )
         with tf.device(tower):
+            draws = Draws()
             built, _ = build_on(store.pull(), settings.model, batch, context, summarize=True)
+            draws.make_repeatable(built.results(), context.seed)
             self._losses = built.losses
-            if built.penalty is not None and getattr(settings.model, "reports_penalty", False):
+            if built.penalty is not None and self._is_compiled:
                 self._losses = tf.cast(self._losses, tf.float32) + built.penalty
         self._metrics = {name: m for name, m in built.metrics.items() if name != "loss"}
         self._summaries, self._weights = built.summaries, batch.weights
@@ -93,16 +98,14 @@ class Scoring:
                     # The losses have their weights already.
                     weighted = values if name == "loss" else values * weights
                     sums[name] += float(weighted.sum(dtype=np.float64))
-        scores = {
-            name: sums[name] / total_weight if total_weight else math.nan for name in averaged
-        }
+        scores = {name: sums[name] / total_weight if total_weight else math.nan for name in sums}
+        if self._is_compiled:
+            scores["loss"] = sums["loss"] / source.rows
         for name, batches in gathered.items():
             columns = [np.concatenate(column) for column in zip(*batches, strict=True)]
             scores[name] = float(whole[name].function(*columns))
-        ordered = {name: float(scores[name]) for name in self._metrics}
-        return Scores(
-            {"loss": sums["loss"] / source.rows, **ordered, "examples": source.rows}, summaries
-        )
+        ordered = {name: float(scores[name]) for name in ["loss", *self._metrics]}
+        return Scores({**ordered, "examples": source.rows}, summaries)
 
     def _feeds(
         self, session: Session, source: BoundSource

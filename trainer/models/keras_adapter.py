@@ -8,6 +8,7 @@ import tensorflow as tf
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context, Labels, Model
+from trainer.optimizers import Optimizer
 from trainer.schema import Schema
 
 if TYPE_CHECKING:
@@ -19,24 +20,22 @@ if TYPE_CHECKING:
 class KerasModel(Model):
     """Trains `model`: a Keras model, or a function that builds one and may take `schema`.
 
-    `loss` is a Keras loss, a dict of them by output, or None when the layers add their own.
-    `metrics` is a list, or a dict of lists by output. `features` names the features to feed, in the
-    order of the model's inputs.
+    `loss` is a Keras loss, or a dict of them by output. `metrics` is a list, or a dict of lists by
+    output. What is not given comes from the model's `compile`. `features` names the features to
+    feed, in the order of the model's inputs.
     """
-
-    # As in Keras's own `evaluate`.
-    reports_penalty = True
 
     def __init__(
         self,
         model: "keras.Layer | Callable[..., keras.Layer]",
         *,
-        loss: "Loss | Mapping[str, Loss] | None",
+        loss: "Loss | Mapping[str, Loss] | None" = None,
         metrics: "Metrics | None" = None,
         loss_weights: Mapping[str, float] | None = None,
         features: Sequence[str] | None = None,
     ) -> None:
         # Keras loads only for those who use it.
+        from trainer.models.keras.private import Compiled
         from trainer.models.keras.scores import KerasScores
 
         if not callable(model):
@@ -44,33 +43,47 @@ class KerasModel(Model):
                 f"KerasModel.model is {model!r}. Give a Keras model, or a function that builds "
                 "one: in gin, @build_model with no parentheses."
             )
+        if not isinstance(loss_weights, Mapping | None):
+            raise ConfigError(
+                f"KerasModel.loss_weights is {loss_weights!r}. Give a dict by output."
+            )
+        # This refuses wrong settings now, before the model is built.
+        KerasScores(loss, metrics, loss_weights)
         self._model = model
         self._features = [features] if isinstance(features, str) else features
-        self._scores = KerasScores(loss, metrics, loss_weights)
+        self._given = Compiled(loss, loss_weights, weighted_metrics=metrics)
         self._run: tuple[int, Schema] | None = None
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         from trainer.models.keras.build import build
-        from trainer.models.keras.call import call
+        from trainer.models.keras.call import Call
+        from trainer.models.keras.objective import Objective
 
         run = (context.run_seed, context.schema)
         if self._run != run:
             self._built = build(self._model, self._features, context.schema, context.run_seed)
+            self._objective = Objective(self._built, self._given)
             self._run = run
-        built = self._built
-        outputs = call(built, features, context)
-        if isinstance(outputs, list | tuple) and len(outputs) == 1:
-            outputs = outputs[0]
-        if isinstance(outputs, list | tuple):
-            outputs = dict(zip(built.output_names(len(outputs)), outputs, strict=True))
-        elif not isinstance(outputs, Mapping):
-            outputs = {self._scores.single_output_name(): outputs}
-        return dict(outputs)
+        return self._objective.outputs(Call(self._built, features, context))
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
-        return self._scores.loss(outputs, labels)
+        return self._objective.loss(outputs, labels, None)
+
+    def weighted_loss(
+        self, outputs: dict[str, tf.Tensor], labels: Labels, weights: tf.Tensor | None
+    ) -> tf.Tensor:
+        if self._objective.computes_loss and weights is not None:
+            return self._objective.loss(outputs, labels, weights)
+        # By way of `loss`, which a subclass may have replaced.
+        losses = tf.cast(self.loss(outputs, labels), tf.float32)
+        return losses if weights is None else losses * weights
 
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
-        return self._scores.metrics(outputs, labels)
+        return self._objective.metrics(outputs, labels)
+
+    def compiled_optimizer(self) -> Optimizer | None:
+        from trainer.models.keras.optimizer import compiled_optimizer
+
+        return compiled_optimizer(self._built.model)

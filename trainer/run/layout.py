@@ -27,6 +27,8 @@ class Layout:
         self.schema = schema
         self.inventory = Inventory(settings.model, schema, settings.seed, settings.freeze)
         self.assignment = Assignment(self.inventory.specs, settings.optimizers)
+        # An optimizer that changes every row of a table makes it dense.
+        self.inventory.specs = self.assignment.specs
         self._wire_dtype = settings.transfer_dtype if topology.is_distributed else None
         self._has_ps = bool(topology.ps)
         tables = [spec for spec in self.inventory.specs if spec.is_embedding]
@@ -44,6 +46,7 @@ class Layout:
             settings.mode,
             repr(settings.transfer_dtype),
             len(topology.ps),
+            *(spec.name for spec in self.inventory.specs if spec.constraint),
         ]
         self.name = hashlib.blake2b(json.dumps(shared).encode(), digest_size=8).hexdigest()
 

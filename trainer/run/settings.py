@@ -1,6 +1,7 @@
 """A Trainer's keywords once they are validated, and what the command line adds to them."""
 
 import dataclasses
+import functools
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,8 @@ from trainer.base.criterion import Criterion
 from trainer.devices import Devices
 from trainer.hooks import Hook
 from trainer.model import ModelLike
-from trainer.optimizers import Optimizer
+from trainer.models.compiled import CompiledModel
+from trainer.optimizers import Adam, Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.run.cadence import Cadence
 from trainer.run.ending import Ending
@@ -25,7 +27,7 @@ class Settings:
     model: ModelLike
     train_data: SourceLike
     eval_data: SourceLike | None
-    optimizers: Mapping[re.Pattern[str], Optimizer]
+    given_optimizers: Mapping[re.Pattern[str], Optimizer] | None
     batch_size: int
     goal: Goal
     part_epochs: int  # for a part that is not the only one
@@ -67,6 +69,14 @@ class Settings:
         follows = {"follows": True} if self.follow_secs else {}
         ending = Ending(dataclasses.asdict(self.goal) | follows, enders)
         object.__setattr__(self, "ending", ending)
+
+    @functools.cached_property
+    def optimizers(self) -> Mapping[re.Pattern[str], Optimizer]:
+        """Those given, or else the model's own, or else Adam. Ask once the model has been built."""
+        if self.given_optimizers is not None:
+            return self.given_optimizers
+        own = self.model.compiled_optimizer() if isinstance(self.model, CompiledModel) else None
+        return {re.compile(""): own or Adam()}
 
     def hooks_with(self, method: str) -> list[Hook]:
         """The hooks, of any class, that do anything in `method`."""

@@ -16,6 +16,7 @@ from trainer.run.job import Job
 from trainer.variables.building import BuiltModel
 from trainer.variables.changes import combine, ordered_sum
 from trainer.variables.group import Pull, Share
+from trainer.variables.repeatable import Draws
 from trainer.variables.store import Changes, build_on
 
 # Gives the context that places ops beside a shard.
@@ -109,6 +110,7 @@ def _differentiate(
         run_seed=job.settings.seed,
         position=stamp.position,
     )
+    draws = Draws()
     built, bindings = build_on(pull, model, batch, context, summarize=summarize, dtype=dtype)
     with on_host():
         fraction = tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32)
@@ -126,7 +128,10 @@ def _differentiate(
         if change:
             changes[group] = change
     with tf.control_dependencies(built.updates):
-        return Contribution(tf.identity(loss), changes, built)
+        own = Contribution(tf.identity(loss), changes, built)
+    sent = [tensor for change in changes.values() for tensor in change.tensors()]
+    draws.make_repeatable([own.loss, *sent], context.seed)
+    return own
 
 
 def _gradients(job: Job, loss: tf.Tensor, sources: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:

@@ -17,6 +17,8 @@ from trainer.base.graphs import Node
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context, ModelLike
+from trainer.models.compiled import CompiledModel
+from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.variables import summaries
 from trainer.variables.keyed.access import Access, KeyedTable
@@ -42,7 +44,7 @@ class Request:
     dtype: tf.DType
     initializer: Initializer
     trainable: bool
-    has_constraint: bool
+    constraint: Constraint | None
     keying: Keying | None = None
 
 
@@ -54,6 +56,7 @@ Supply: TypeAlias = Callable[[Request], tf.Tensor | tf.Variable | KeyedTable]
 class BuiltModel:
     """`ops` are those that the model made, and `collected` what it added to each collection."""
 
+    outputs: list[tf.Tensor]
     losses: tf.Tensor  # one an example, times its weight
     penalty: tf.Tensor | None
     updates: list[Node]
@@ -96,7 +99,7 @@ def build_model(
     with _supplying(supply, context) as collected:
         with summaries.recording(context.step) if summarize else contextlib.nullcontext():
             outputs = _forward(model, batch.features, context, supply)
-            losses = _per_example(model, "loss", model.loss(outputs, batch.labels))
+            losses = _weighted_losses(model, outputs, batch)
             wants_metrics = not context.training and hasattr(model, "metrics")
             metrics = model.metrics(outputs, batch.labels) if wants_metrics else {}  # type: ignore[attr-defined]
         ops = graph.get_operations()[first:]
@@ -109,9 +112,8 @@ def build_model(
     # A table is initialised before any step, so it must not wait for one, as the model's ops may.
     for op in upstream(v1.get_collection(_KEYS.TABLE_INITIALIZERS), control=False):
         tf_private.remove_control_inputs(op)
-    if batch.weights is not None:
-        losses = tf.cast(losses, tf.float32) * batch.weights
     return BuiltModel(
+        [output for output in outputs.values() if isinstance(output, tf.Tensor)],
         losses,
         sum(penalties) if penalties else None,
         updates,
@@ -148,9 +150,10 @@ def _supplying(supply: Supply, context: Context) -> Iterator[Collected]:
             if not isinstance(value, tf.Variable):
                 value = ReadOnlyVariable(name, value, request.trainable)
             supplied[name] = value
-            graph.add_to_collections(
-                [_KEYS.GLOBAL_VARIABLES] + [_KEYS.TRAINABLE_VARIABLES] * request.trainable, value
-            )
+            keys = {_KEYS.GLOBAL_VARIABLES, *(arguments["collections"] or ())}
+            if request.trainable:
+                keys.add(_KEYS.TRAINABLE_VARIABLES)
+            graph.add_to_collections(keys - {_KEYS.LOCAL_VARIABLES, _KEYS.GLOBAL_STEP}, value)
             if arguments["regularizer"] and (term := arguments["regularizer"](value)) is not None:
                 graph.add_to_collection(_KEYS.REGULARIZATION_LOSSES, term)
         if not supplied[name].shape.is_compatible_with(request.shape):
@@ -172,7 +175,12 @@ def _supplying(supply: Supply, context: Context) -> Iterator[Collected]:
     graph.add_to_collection(_KEYS.GLOBAL_STEP, context.step)
     graph.add_to_collection(_SUPPLIED, supplied)
     try:
-        with v1.variable_scope(v1.get_variable_scope(), custom_getter=getter):
+        # A tf.function is traced anew under each device function. A trace from another building
+        # would read that one's weights.
+        with (
+            v1.variable_scope(v1.get_variable_scope(), custom_getter=getter),
+            graph.device(lambda op: op.device),
+        ):
             yield collected
     except (RuntimeError, AttributeError, ValueError) as error:
         _explain(error)
@@ -199,8 +207,9 @@ def _explain(error: Exception) -> None:
         raise ConfigError(f"{error} For v1.layers, install tf_keras: the extra `v1`.") from error
     if "capture an EagerTensor" in str(error) or "from the same graph" in str(error):
         raise ConfigError(
-            "The model uses a tensor, variable, layer or lookup table that was made outside "
-            "forward. A Model holds settings only: make it in forward, or keep it as a NumPy array."
+            "The model uses a tensor, variable, layer, generator or lookup table that was made "
+            "outside forward, and that would be neither trained nor saved. A Model holds settings "
+            "only: make it in forward, with get_variable, or keep it as a NumPy array."
         ) from error
 
 
@@ -216,8 +225,8 @@ def _request(name: str, arguments: Mapping[str, Any]) -> Request:
                 dtype = tf.as_dtype(initializer.dtype)
         shape = initializer.shape if shape is None else shape
     shape = tf.TensorShape([shape] if isinstance(shape, int) else shape)
-    has_constraint = bool(arguments.get("constraint"))
-    return Request(name, shape, dtype, initializer, trainable is not False, has_constraint)
+    constraint = arguments.get("constraint")
+    return Request(name, shape, dtype, initializer, trainable is not False, constraint)
 
 
 def _forward(
@@ -225,7 +234,7 @@ def _forward(
 ) -> dict[str, tf.Tensor]:
     def table(name: str, width: int | None, keying: Keying) -> KeyedTable:
         shape = tf.TensorShape([None, width])
-        return cast(KeyedTable, supply(Request(name, shape, tf.float32, None, True, False, keying)))
+        return cast(KeyedTable, supply(Request(name, shape, tf.float32, None, True, None, keying)))
 
     outputs = model.forward(dict(features), Access(context, table).context)
     if not isinstance(outputs, Mapping):
@@ -234,6 +243,15 @@ def _forward(
             "such as {'logits': logits}."
         )
     return {n: v.value() if isinstance(v, tf.Variable) else v for n, v in outputs.items()}
+
+
+def _weighted_losses(model: ModelLike, outputs: dict[str, tf.Tensor], batch: Batch) -> tf.Tensor:
+    if isinstance(model, CompiledModel):
+        return _per_example(
+            model, "loss", model.weighted_loss(outputs, batch.labels, batch.weights)
+        )
+    losses = _per_example(model, "loss", model.loss(outputs, batch.labels))
+    return losses if batch.weights is None else tf.cast(losses, tf.float32) * batch.weights
 
 
 def _metric(

@@ -1,5 +1,6 @@
 """Variables that a step reads whole: flattened, laid end to end, and cut evenly."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -87,6 +88,22 @@ class DenseGroup(Group):
 
     def _filled(self, shape: tuple[int, ...], value: float) -> tf.Tensor:
         return tf.fill(tf.constant(shape, tf.int64), np.array(value, self.dtype.as_numpy_dtype))
+
+
+class ConstrainedGroup(DenseGroup):
+    """Variables that have constraints. A constraint needs all of its own, so there is one shard."""
+
+    def __init__(
+        self, members: Sequence[VariableSpec], home: Home, optimization: Optimization | None
+    ) -> None:
+        super().__init__(members, dataclasses.replace(home, devices=home.devices[:1]), optimization)
+
+    def apply(self, shard: int, change: Change, step: tf.Tensor) -> tf.Operation:
+        return self._optimize(shard, change.values, None, step, constraint=self._constrained)
+
+    def _constrained(self, packed: tf.Tensor) -> tf.Tensor:
+        values = self.unpack(packed).items()
+        return self.pack([spec.constraint(value) for spec, value in values if spec.constraint])
 
 
 class _Weights(Binding):

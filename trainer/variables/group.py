@@ -14,10 +14,12 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.base.graphs import Node, clock_after, host_of, on_host, scratch_variable
+from trainer.base.hashing import stable_seed
 from trainer.checkpoints.bundle import Entry
-from trainer.optimizers import Slot
+from trainer.optimizers import Constraint, Slot
 from trainer.variables.changes import Change
 from trainer.variables.keyed.access import KeyedTable
+from trainer.variables.repeatable import Draws
 from trainer.variables.saving import SAMPLED, Copy, Saved, in_checkpoint
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 
@@ -224,11 +226,21 @@ class Group(abc.ABC):
         rows: tf.Tensor | None,
         step: tf.Tensor,
         known: Sequence[tf.Tensor] = (),
+        constraint: Constraint | None = None,
     ) -> tf.Operation:
         assert self.optimization
         optimizer, first_step = self.optimization
+
+        def seed(name: str) -> tf.Tensor:
+            fixed = stable_seed(shard, f"{self.members[0].name}/{name}")
+            return tf.stack([tf.constant(fixed, tf.int64), tf.cast(step, tf.int64)])
+
         with self.home.on(shard):
-            return optimizer.apply(self._live[shard], gradient, rows, step, first_step, known)
+            # An optimizer may add noise, which must be the same on each worker that applies it.
+            draws, state = Draws(), self._live[shard]
+            done = optimizer.apply(state, gradient, rows, step, first_step, known, constraint)
+            draws.make_repeatable([done], seed)
+        return done
 
     def _shape(self, part: Slot) -> tuple[int | None, ...]:
         return self._shard_shape[:1] if part.per_row else self._shard_shape

@@ -10,9 +10,11 @@ from trainer.base.graphs import scratch_variable
 from trainer.checkpoints import keyed
 from trainer.errors import ConfigError, suggestion
 from trainer.model import Context, ModelLike
+from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.schema import Schema
 from trainer.variables import summaries
+from trainer.variables.accounting import check_state_is_held
 from trainer.variables.building import (
     BuiltModel,
     Initializer,
@@ -20,14 +22,14 @@ from trainer.variables.building import (
     build_model,
     unknown_variable,
 )
+from trainer.variables.draws import check_can_repeat, is_random
 from trainer.variables.keyed.access import KeyedTable
-from trainer.variables.specs import Kind, VariableSpec
-from trainer.variables.uses import gathers_by, upstream, uses_of
+from trainer.variables.specs import LARGE_BYTES, Kind, VariableSpec
+from trainer.variables.uses import gathers_by, upstream, uses_of, with_inner_ops
 
 v1 = tf.compat.v1
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _ADDS = {"AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterAdd", "ResourceScatterSub"}
-_LARGE_BYTES = 1 << 20
 
 
 class Inventory:
@@ -45,6 +47,7 @@ class Inventory:
         self.warnings: list[str] = []
         self._freeze = freeze
         self._stand_ins: dict[str, tf.Tensor | tf.Variable] = {}
+        self._constraints: dict[str, Constraint | None] = {}
         self._keyed: dict[str, Request] = {}
         # The ops with which a variable comes, as opposed to those that the model adds.
         self._own_ops: set[tf.Operation] = set()
@@ -57,7 +60,15 @@ class Inventory:
                 context = Context(
                     training=training, step=batch.stamp.step, schema=schema, run_seed=seed
                 )
-                return build_model(model, batch, context, self._supply, summarize=True)
+                built = build_model(model, batch, context, self._supply, summarize=True)
+                states = [
+                    each for each in self._stand_ins.values() if isinstance(each, tf.Variable)
+                ]
+                ops = list(with_inner_ops(upstream([*built.outputs, *built.results()])))
+                check_state_is_held(ops, {state.op for state in states})
+                for op in filter(is_random, ops):
+                    check_can_repeat(op)
+                return built
 
             built = build(training=True)
             self.has_summaries = bool(built.summaries)
@@ -117,6 +128,7 @@ class Inventory:
         if name not in self._stand_ins:
             _check(request)
             self.initializers[name] = request.initializer
+            self._constraints[name] = request.constraint
             if request.trainable:
                 with tf.init_scope():
                     self._stand_ins[name] = v1.placeholder(request.dtype, request.shape)
@@ -159,13 +171,18 @@ class Inventory:
             trained = stand_in.dtype.is_floating and not frozen
             tensor, kind = stand_in, Kind.TRAINED if trained else Kind.FROZEN
         lookups, others = ([op for op in ops if op in needed] for ops in uses_of(tensor))
-        is_embedding = bool(lookups) and not others and kind in (Kind.TRAINED, Kind.FROZEN)
-        spec = VariableSpec(name, tuple(stand_in.shape), stand_in.dtype, kind, is_embedding)
-        if lookups and others and spec.bytes >= _LARGE_BYTES:
+        constraint = self._constraints[name] if kind is Kind.TRAINED else None
+        readers = [f"{op.name} (a {op.type} op)" for op in others]
+        if constraint:
+            readers.append("its constraint")
+        is_embedding = bool(lookups) and not readers and kind in (Kind.TRAINED, Kind.FROZEN)
+        shape = tuple(stand_in.shape)
+        spec = VariableSpec(name, shape, stand_in.dtype, kind, is_embedding, constraint=constraint)
+        if lookups and readers and spec.bytes >= LARGE_BYTES:
             self.warnings.append(
-                f"The variable {name!r} is gathered from, but {others[0].name} (a {others[0].type} "
-                "op) reads it whole, so each step moves and updates all "
-                f"{spec.bytes / 1e6:,.0f} MB of it. To shard it, apply that op to the rows."
+                f"The variable {name!r} is gathered from, but {readers[0]} reads it whole, so each "
+                f"step moves and updates all {spec.bytes / 1e6:,.0f} MB of it. To shard it, apply "
+                "that to the rows."
             )
         return spec
 
@@ -189,12 +206,25 @@ def _check_name(name: str) -> None:
 def _check(request: Request) -> None:
     name, dtype = request.name, request.dtype
     _check_name(name)
-    if request.has_constraint:
-        raise ConfigError(
-            f"Variable {name!r} has a constraint, which is not supported. Apply it to the value "
-            "in forward instead."
-        )
     if not request.shape.is_fully_defined():
         raise ConfigError(f"Variable {name!r} has shape {request.shape}. Give it every size.")
     if not (dtype.is_floating or dtype in (tf.int32, tf.int64)):
         raise ConfigError(f"Variable {name!r} is {dtype.name}. Use a float, int32 or int64.")
+    if request.constraint:
+        _check_constraint(request, request.constraint)
+
+
+def _check_constraint(request: Request, constraint: Constraint) -> None:
+    """It runs beside the variable, where nothing of the model's graph can be read."""
+    problem = f"The constraint of {request.name!r}"
+    if not (request.trainable and request.dtype.is_floating):
+        raise ConfigError(f"{problem} follows each update, and nothing trains it. Remove it.")
+    remedy = "Compute it from the variable, numbers and NumPy arrays alone."
+    with tf.Graph().as_default() as graph:
+        given = v1.placeholder(request.dtype, request.shape)
+        try:
+            result = tf.convert_to_tensor(constraint(given))
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ConfigError(f"{problem} fails: {error} {remedy}") from error
+    if result.graph is not graph or not tf.TensorSpec.from_tensor(given).is_compatible_with(result):
+        raise ConfigError(f"{problem} gives {result}. Keep the type and the shape. {remedy}")

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from trainer.checkpoints.bundle import TensorInfo
 from trainer.checkpoints.keyed import describe_keyed
-from trainer.optimizers import Optimizer
+from trainer.optimizers import Constraint, Optimizer
+
+# A variable of this size is worth a warning if it looks like a table, and is dense.
+LARGE_BYTES = 1 << 20
 
 
 class Kind(enum.Enum):
@@ -39,6 +42,8 @@ class VariableSpec(TensorInfo):
     kind: Kind
     is_embedding: bool
     keying: Keying | None = None
+    # Applied after each update. Stored runs know their variables by the repr, so it is left out.
+    constraint: Constraint | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def describe(self) -> str:
         return describe_keyed(self) if self.keying else super().describe()

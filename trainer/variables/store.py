@@ -11,13 +11,12 @@ from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
 from trainer.variables.building import BuiltModel, Request, build_model, unknown_variable
 from trainer.variables.changes import Change
-from trainer.variables.dense import DenseGroup
+from trainer.variables.dense import ConstrainedGroup, DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
 from trainer.variables.group import Binding, Census, Group, Home, Pull
 from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.keyed.group import KeyedGroup
 from trainer.variables.precision import narrow_products
-from trainer.variables.repeatable import make_repeatable
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
 from trainer.variables.tracked import TrackedEmbeddings
@@ -55,7 +54,8 @@ class Store:
         for spec in specs:
             width = spec.shape[1:] if spec.is_embedding else None
             rules = spec.keying and spec.keying._replace(stddev=0.0)
-            key = (spec.kind, spec.dtype, width, rules, optimizations.get(spec.name))
+            is_free = spec.constraint is None
+            key = (spec.kind, spec.dtype, width, rules, is_free, optimizations.get(spec.name))
             alike.setdefault(key, []).append(spec)
         large = sum(spec.bytes for spec in specs if spec.is_embedding) > SMALL_EMBEDDING_BYTES
         embeddings = TrackedEmbeddings if tracks else EmbeddingGroup
@@ -72,6 +72,8 @@ class Store:
                 self.groups.append(_STATISTICS[first.kind](members, own))
             elif first.keying:
                 self.groups.append(KeyedGroup(members, own, optimizations.get(first.name)))
+            elif first.constraint:
+                self.groups.append(ConstrainedGroup(members, own, optimizations.get(first.name)))
             else:
                 kind = embeddings if first.is_embedding else DenseGroup
                 self.groups.append(kind(members, own, optimizations.get(first.name)))
@@ -119,7 +121,6 @@ def build_on(
     with tf.control_dependencies([op for binding in bindings.values() for op in binding.loaded]):
         built = build_model(model, batch, context, supply, summarize=summarize)
     needed = upstream(built.results())
-    make_repeatable([op for op in built.ops if op in needed], context)
     lookups = {binding: binding.lookups() for binding in bindings.values()}
     # Those that only a summary or a hook wants are fetched apart, and cost other steps nothing.
     for is_needed in (True, False):

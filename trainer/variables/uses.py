@@ -1,5 +1,6 @@
 """Reads from a graph how a model uses a variable."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -48,13 +49,29 @@ def gathers_by(ids: tf.Tensor) -> list[tf.Operation] | None:
     return found
 
 
-def upstream(nodes: Iterable[Node], *, control: bool = True) -> set[tf.Operation]:
-    """Every op that must run for these to, their own included."""
+def upstream(nodes: Iterable[Node], *, control: bool = True, since: int = 0) -> set[tf.Operation]:
+    """Every op that must run for these to, their own included.
+
+    With `since`, a version of the graph, it has only the ops that were made after that.
+    """
+
+    def is_new(op: tf.Operation) -> bool:
+        return tf_private.creation_order(op) > since
+
+    def before(op: tf.Operation) -> list[tf.Operation]:
+        waits = op.control_inputs if control else []
+        return list(filter(is_new, [*(given.op for given in op.inputs), *waits]))
+
     ops = [node if isinstance(node, tf.Operation) else node.op for node in nodes]
-    return {
-        *ops,
-        *_reached(ops, lambda op: [i.op for i in op.inputs] + op.control_inputs * control),
-    }
+    return {*filter(is_new, ops), *_reached(ops, before)}
+
+
+def with_inner_ops(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """These ops in the order that they were made, and those in their conds, loops and functions."""
+    for op in sorted(ops, key=tf_private.creation_order):
+        yield op
+        for name in itertools.chain(*tf_private.functions_of(op).values()):
+            yield from with_inner_ops(tf_private.open_function(op.graph, name).get_operations())
 
 
 def downstream(ops: Iterable[tf.Operation]) -> set[tf.Operation]:

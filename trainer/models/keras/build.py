@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import inspect
 import random
 import re
@@ -25,11 +26,15 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """`initial` is an array, or a Keras initializer that has not been run."""
+    """`initial` is an array, or a Keras initializer that has not been run.
+
+    It `is_projected` if it has a constraint that changes nothing when it is applied again.
+    """
 
     name: str
     variable: keras.Variable
     initial: np.ndarray | keras.Initializer
+    is_projected: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +59,15 @@ class Built:
     captured: list[tuple[object, str, np.ndarray | Vocabulary]]
     global_seeds: keras.random.SeedGenerator
 
-    def output_names(self, count: int) -> list[str]:
+    def output_names(self, count: int) -> dict[str, str]:
+        """For a list of outputs: a name for each that never varies, under Keras's own."""
         names = getattr(self.model, "output_names", None) or []
         if len(names) != count:
-            return [f"output_{index}" for index in range(count)]
+            return {f"output_{index}": f"output_{index}" for index in range(count)}
         layers = self.model.layers
         stable = dict(zip((layer.name for layer in layers), _stable_names(layers), strict=True))
-        return _numbered([stable.get(name, "output") for name in names])
+        numbered = _numbered([stable.get(name, "output") for name in names])
+        return dict(zip(_numbered(names), numbered, strict=True))
 
 
 def eagerly(function: Callable[[], T]) -> T:
@@ -114,8 +121,8 @@ def _build(
     model: keras.Layer, features: Sequence[str] | None, schema: Schema, deferred: bool
 ) -> Built:
     # Inside this scope Keras allocates no weights, so a worker never holds a sharded embedding.
-    scope = keras.StatelessScope(initialize_variables=False)
-    with scope if deferred else contextlib.nullcontext():
+    scope = _Deferring(initialize_variables=False)
+    with scope if deferred else contextlib.nullcontext(), private.optimizers_outside_scopes():
         if not isinstance(model, keras.Layer):
             wants_schema = "schema" in inspect.signature(model).parameters
             model = model(schema=schema) if wants_schema else model()
@@ -126,13 +133,67 @@ def _build(
         inputs = _choose_inputs(model, features, schema)
         if not all(layer.built for layer in private.all_layers(model)):
             model(keras.tree.map_structure(lambda name: _symbol(name, schema), inputs))
+        _build_sublayers(model, inputs, schema)
     weights = [
-        Weight(name, variable, _initial(variable, scope.get_current_value(variable)))
-        for name, variable in _named_weights(model, "", set())
+        Weight(name, each, _initial(each, scope.get_current_value(each)), _is_projected(each))
+        for name, each in _named_weights(model, "", set())
     ]
     with keras.StatelessScope(initialize_variables=False):
         global_seeds = keras.random.SeedGenerator(0)
     return Built(model, inputs, weights, list(_captured(model)), global_seeds)
+
+
+class _Deferring(keras.StatelessScope):
+    """Keeps the first values that a model assigns, and not what tracing its `call` would."""
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        variable, value = update
+        if tf.is_symbolic_tensor(value):
+            return
+        if private.pending_initializer(variable) is None:
+            # One that exists, such as an optimizer's rate, is simply assigned.
+            variable.value.assign(value)
+        else:
+            super().add_update(update)
+
+
+def _build_sublayers(model: keras.Layer, inputs: Any, schema: Schema) -> None:
+    """Builds those that wait for a real call, which a layer that knows its output's shape skips."""
+    waiting = [layer for layer in private.all_layers(model) if not layer.built]
+    if not waiting:
+        return
+
+    def lifted(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def run(*arguments: object, **keywords: object) -> None:
+            with tf.init_scope():
+                build(*arguments, **keywords)
+
+        return run
+
+    def placeholder(name: str) -> tf.Tensor:
+        feature = schema.features[name]
+        return tf.compat.v1.placeholder(feature.dtype, (None, *feature.shape))
+
+    builds = [layer.build for layer in waiting]
+    try:
+        for layer in waiting:
+            vars(layer)["build"] = lifted(layer.build)
+        with tf.__internal__.FuncGraph("keras_build").as_default():
+            for training in (True, False):
+                model(keras.tree.map_structure(placeholder, inputs), training=training)
+    finally:
+        for layer, build in zip(waiting, builds, strict=True):
+            vars(layer)["build"] = build
+        private.clear_losses(model)
+
+
+def _is_projected(variable: keras.Variable) -> bool:
+    if variable.constraint is None or not variable.trainable:
+        return False
+    values = np.random.default_rng(0).normal(0, 10, tuple(variable.shape))
+    once = variable.constraint(tf.constant(values, variable.dtype))
+    return bool(np.allclose(variable.constraint(once), once, atol=0))
 
 
 def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Schema) -> Any:

@@ -1,13 +1,17 @@
 """Every use of Keras's private parts. Check these when its version bound is raised."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.trainers.compile_utils import CompileLoss
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
@@ -32,16 +36,74 @@ def pending_initializer(variable: keras.Variable) -> object:
     return variable._initializer
 
 
+def clear_losses(model: keras.Layer) -> None:
+    model._clear_losses()
+
+
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return get_keras_mask(tensor)
 
 
-@contextlib.contextmanager
-def global_seeds(generator: keras.random.SeedGenerator) -> Iterator[None]:
+class Compiled(NamedTuple):
+    """The arguments of `compile`, each in any of the structures that it takes."""
+
+    loss: Any = None
+    loss_weights: Any = None
+    metrics: Any = None
+    weighted_metrics: Any = None
+
+
+def compiled(model: keras.Layer) -> Compiled:
+    found = Compiled()
+    if loss := getattr(model, "_compile_loss", None):
+        found = found._replace(loss=loss._user_loss, loss_weights=loss._user_loss_weights)
+    if metrics := getattr(model, "_compile_metrics", None):
+        weighted = metrics._user_weighted_metrics
+        found = found._replace(metrics=metrics._user_metrics, weighted_metrics=weighted)
+    return found
+
+
+def compute_loss(
+    model: keras.Model, given: Compiled, arguments: tuple[object, ...], training: bool
+) -> tuple[tf.Tensor, bool]:
+    """The model's `compute_loss` when compiled with the `given` loss, and whether it used that."""
+    names = getattr(model, "output_names", None)
+    loss = None if given.loss is None else CompileLoss(*given[:2], output_names=names)
+    with mock.patch.dict(vars(model), _compile_loss=loss):
+        return model._compute_loss(*arguments, training=training), bool(loss and loss.built)
+
+
+def learning_rate(optimizer: keras.Optimizer) -> keras.Variable | Callable[..., tf.Tensor]:
+    """As it was given, where the public attribute has only its present value."""
+    return optimizer._learning_rate
+
+
+def excludes_from_decay(optimizer: keras.Optimizer) -> bool:
+    names = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+    return any(getattr(optimizer, name, None) for name in names)
+
+
+def optimizers_outside_scopes() -> contextlib.AbstractContextManager[object]:
+    """Lets an optimizer be made in a StatelessScope, which refuses its counter and its rate."""
+    construct = BaseOptimizer.__init__
+
+    def outside(*arguments: object, **keywords: object) -> None:
+        with _replaced("stateless_scope", None):
+            construct(*arguments, **keywords)
+
+    return mock.patch.object(BaseOptimizer, "__init__", outside)
+
+
+def global_seeds(generator: keras.random.SeedGenerator) -> contextlib.AbstractContextManager[None]:
     """Replaces the generator that random ops use when they are given no seed."""
-    original = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
-    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
+    return _replaced(GLOBAL_SEED_GENERATOR, generator)
+
+
+@contextlib.contextmanager
+def _replaced(name: str, value: object) -> Iterator[None]:
+    original = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
     try:
         yield
     finally:
-        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, original)
+        global_state.set_global_attribute(name, original)

@@ -1,12 +1,12 @@
 """Keras's losses and metrics, as one value for each example or as a whole-set Metric.
 
-They equal those of the model's own `evaluate`, given the metrics as `weighted_metrics`.
+They equal those of the model's own `evaluate`.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -38,23 +38,26 @@ class _Head:
 
 
 class KerasScores:
+    """`metrics` count the rows' weights. `loss_weights` may also be one number for every output."""
+
     def __init__(
         self,
         loss: Loss | Mapping[str, Loss] | None,
         metrics: Metrics | None,
-        loss_weights: Mapping[str, float] | None,
+        loss_weights: Mapping[str, float] | float | None,
+        unweighted_metrics: Metrics | None = None,
     ) -> None:
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {None: loss}
         self._losses = {output: _get_loss(each) for output, each in given.items()}
-        self._metrics = metrics
-        if not isinstance(loss_weights, Mapping | None):
-            raise ConfigError(
-                f"KerasModel.loss_weights is {loss_weights!r}. Give a dict by output."
-            )
-        self._loss_weights = {
-            name: checks.number(f"KerasModel.loss_weights[{name!r}]", weight)
-            for name, weight in dict(loss_weights or {}).items()
-        }
+        self._metrics, self._unweighted = metrics, unweighted_metrics
+        self._loss_weights, self._common_weight = {}, 1.0
+        if isinstance(loss_weights, Mapping):
+            self._loss_weights = {
+                name: checks.number(f"KerasModel.loss_weights[{name!r}]", weight)
+                for name, weight in loss_weights.items()
+            }
+        elif loss_weights is not None:
+            self._common_weight = loss_weights
 
     def single_output_name(self) -> str:
         named = [output for output in self._losses if output is not None]
@@ -70,35 +73,44 @@ class KerasScores:
         heads = self._heads(outputs, labels) if self._losses else []
         _check_names("loss_weights", self._loss_weights, [head.name for head in heads])
         for head in heads:
-            total += _losses(head) * self._loss_weights.get(head.name, 1.0)
+            total += _losses(head) * self._loss_weights.get(head.name, self._common_weight)
         return total
 
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
-        heads = self._heads(outputs, labels) if self._losses or self._metrics else []
+        is_wanted = self._losses or self._metrics or self._unweighted
+        heads = self._heads(outputs, labels) if is_wanted else []
         results: dict[str, tf.Tensor | Metric] = {}
-        by_output = isinstance(self._metrics, Mapping)
+        both = [each for each in (self._unweighted, self._metrics) if isinstance(each, Mapping)]
+        for each in both:
+            _check_names("metrics", each, [head.name for head in heads])
         # With one label, a plain list judges the first output, under the metrics' own names.
-        is_named = len(outputs) > 1 and (by_output or isinstance(labels, Mapping))
-        if isinstance(self._metrics, Mapping):
-            _check_names("metrics", self._metrics, [head.name for head in heads])
+        is_named = len(outputs) > 1 and (bool(both) or isinstance(labels, Mapping))
         for index, head in enumerate(heads):
             if len(heads) > 1:
                 results[f"{head.name}_loss"] = WeightedMetric(_mean_product, _losses(head))
-            for given in self._metrics_of(head) if is_named or not index else ():
-                name, value = _metric(given, head)
+            for name, value in self._metrics_of(head) if is_named or not index else ():
                 stem = f"{head.name}_{name}" if is_named else name
                 names = (f"{stem}_{count}" if count else stem for count in itertools.count())
                 results[next(name for name in names if name not in results)] = value
         return results
 
-    def _metrics_of(self, head: _Head) -> Sequence[KerasMetric]:
-        given = self._metrics
-        if given is None:
-            return ["accuracy"] * _classifies(head.loss)
-        given = given.get(head.name, []) if isinstance(given, Mapping) else given
-        return given if isinstance(given, list | tuple) else [given]
+    def _metrics_of(self, head: _Head) -> Iterator[tuple[str, tf.Tensor | Metric]]:
+        weighted = self._metrics
+        if weighted is None and self._unweighted is None and _classifies(head.loss):
+            weighted = ["accuracy"]
+        taken = set()
+        for given in _listed_for(head, self._unweighted):
+            name, value = _metric(given, head)
+            taken.add(name)
+            yield (
+                name,
+                value.weighted(None) if isinstance(value, Metric) else Metric(_average, value),
+            )
+        for given in _listed_for(head, weighted):
+            name, value = _metric(given, head)
+            yield f"weighted_{name}" if name in taken else name, value
 
     def _heads(self, outputs: dict[str, tf.Tensor], labels: Labels) -> list[_Head]:
         if labels is None:
@@ -126,6 +138,13 @@ class KerasScores:
                 truth = truth[..., None]
             heads.append(_Head(name, loss, tf.cast(truth, tf.float32), predicted, mask))
         return heads
+
+
+def _listed_for(head: _Head, given: Metrics | None) -> Sequence[KerasMetric]:
+    own = given.get(head.name) if isinstance(given, Mapping) else given
+    if own is None:
+        return []
+    return own if isinstance(own, list | tuple) else [own]
 
 
 def _label_of(output: str, labels: Labels, heads: int) -> tf.Tensor:
@@ -235,6 +254,11 @@ def _get_loss(given: Loss) -> keras.Loss:
         raise ConfigError(
             f"KerasModel.loss has reduction={reduction!r}, but the trainer takes the mean over a "
             "batch's rows, however they are shared out. Use the default reduction."
+        )
+    if isinstance(loss, keras.Loss) and type(loss).__call__ is not keras.Loss.__call__:
+        raise ConfigError(
+            f"The Keras loss {type(loss).__name__} has its own __call__, which the trainer would "
+            "not run. Compute it in `call`, or in the model's compute_loss."
         )
     return loss
 
