@@ -104,52 +104,92 @@ def check(folder, optimizer, weights, steps=6):
     jobs.assert_same_weights({name: found[name] for name in weights}, weights, 2e-5)
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "rule"),
-    [
-        (trainer.SGD(0.1), sgd),
-        (trainer.Momentum(0.1), momentum),
-        (trainer.Momentum(0.1, nesterov=True), nesterov),
-        (trainer.Adagrad(0.1), adagrad),
-        (trainer.Adagrad(0.1, row_wise=True), row_wise),
-        (trainer.RMSProp(0.1), rmsprop),
-        (trainer.RMSProp(0.1, momentum=0.5), functools.partial(rmsprop, momentum=0.5)),
-        (jobs.SignedMean(0.1), signed_mean),
-        (Plain(0.1), sgd),
-        (
-            {"^w$": trainer.Ftrl(0.1, l1=0.05, l2=0.1), "": trainer.Adam(0.1)},
-            {"w": ftrl, "table": adam},
-        ),
-        (trainer.Adam(0.1), adam),
-        (trainer.Ftrl(0.1, l1=0.05, l2=0.1), ftrl),
-    ],
-)
-def test_update_rule(tmp_path, optimizer, rule):
-    check(tmp_path, optimizer, expected(rule, [0.1] * 6))
+def clipped(gradients):
+    gradients = {name: np.clip(value, -0.6, 0.6) for name, value in gradients.items()}
+    norm = np.linalg.norm(np.hstack([value.ravel() for value in gradients.values()]))
+    return {name: value * min(1, 0.5 / norm) for name, value in gradients.items()}
 
 
-def test_clipping_and_weight_decay(tmp_path):
-    def clip(gradients):
-        gradients = {name: np.clip(value, -0.6, 0.6) for name, value in gradients.items()}
-        norm = np.linalg.norm(np.hstack([value.ravel() for value in gradients.values()]))
-        return {name: value * min(1, 0.5 / norm) for name, value in gradients.items()}
+RATES = [0.1] * 6
+# Each optimizer, or one for each variable, and the arguments of `expected`.
+CASES = {
+    "sgd": (trainer.SGD(0.1), sgd, RATES),
+    "momentum": (trainer.Momentum(0.1), momentum, RATES),
+    "nesterov": (trainer.Momentum(0.1, nesterov=True), nesterov, RATES),
+    "adagrad": (trainer.Adagrad(0.1), adagrad, RATES),
+    "row_wise": (trainer.Adagrad(0.1, row_wise=True), row_wise, RATES),
+    "rmsprop": (trainer.RMSProp(0.1), rmsprop, RATES),
+    "rmsprop_momentum": (
+        trainer.RMSProp(0.1, momentum=0.5),
+        functools.partial(rmsprop, momentum=0.5),
+        RATES,
+    ),
+    "own": (jobs.SignedMean(0.1), signed_mean, RATES),
+    "subclass": (Plain(0.1), sgd, RATES),
+    "two": (
+        {"w$": trainer.Ftrl(0.1, l1=0.05, l2=0.1), "": trainer.Adam(0.1)},
+        {"w": ftrl, "table": adam},
+        RATES,
+    ),
+    "adam": (trainer.Adam(0.1), adam, RATES),
+    "ftrl": (trainer.Ftrl(0.1, l1=0.05, l2=0.1), ftrl, RATES),
+    "clipped": (
+        trainer.SGD(0.1, clip_value=0.6, clip_norm=0.5, weight_decay=0.3),
+        sgd,
+        RATES,
+        0.3,
+        clipped,
+    ),
+    "piecewise": (
+        trainer.SGD(trainer.PiecewiseConstant([2, 5], [0.1, 0.2, 0.05])),
+        sgd,
+        [0.1, 0.1, 0.2, 0.2, 0.2, 0.05],
+    ),
+    "exponential": (
+        trainer.SGD(trainer.ExponentialDecay(0.2, 2, 0.5)),
+        sgd,
+        0.2 * 0.5 ** (np.arange(6) / 2),
+    ),
+    "cosine": (
+        trainer.SGD(trainer.CosineDecay(0.2, 5, warmup_steps=2)),
+        sgd,
+        [0.1, 0.2, 0.2, 0.15, 0.05, 0],
+    ),
+}
 
-    optimizer = trainer.SGD(0.1, clip_value=0.6, clip_norm=0.5, weight_decay=0.3)
-    check(tmp_path, optimizer, expected(sgd, [0.1] * 6, 0.3, clip))
+
+class SideBySide(trainer.Model):
+    """A Linear for each case. They share no variable, so each trains as it would alone."""
+
+    def forward(self, features, context):
+        outputs = {}
+        for case in CASES:
+            with tf.compat.v1.variable_scope(case):
+                outputs[case] = Linear().forward(features, context)["y"]
+        return outputs
+
+    def loss(self, outputs, labels):
+        return sum(tf.square(output - labels) for output in outputs.values())
 
 
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [
-        (trainer.PiecewiseConstant([2, 5], [0.1, 0.2, 0.05]), [0.1, 0.1, 0.2, 0.2, 0.2, 0.05]),
-        (trainer.ExponentialDecay(0.2, 2, 0.5), 0.2 * 0.5 ** (np.arange(6) / 2)),
-        (trainer.CosineDecay(0.2, 5, warmup_steps=2), [0.1, 0.2, 0.2, 0.15, 0.05, 0]),
-    ],
-)
-def test_schedule(tmp_path, schedule, rates):
-    check(tmp_path, trainer.SGD(schedule), expected(sgd, rates))
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, optimizers = tmp_path_factory.mktemp("optimizers"), {}
+    for case, (given, *_) in CASES.items():
+        by_pattern = given if isinstance(given, dict) else {"": given}
+        optimizers |= {f"^{case}/{pattern}": each for pattern, each in by_pattern.items()}
+    source = trainer.ArraySource({"x": X, "id": IDS}, Y)
+    jobs.train(folder, model=SideBySide(), train_data=source, optimizer=optimizers, max_steps=6)
+    return jobs.weights(folder)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_update_rule(trained, case):
+    found = {name: trained[f"{case}/{name}"] for name in FIRST}
+    jobs.assert_same_weights(found, expected(*CASES[case][1:]), 2e-5)
+
+
+@pytest.mark.slow
 def test_slots_count_steps_from_when_they_began(tmp_path):
     check(tmp_path, trainer.SGD(0.1), before := expected(sgd, [0.1] * 6))
     for steps in (2, 5):
@@ -177,6 +217,7 @@ def test_a_mistake_is_refused_with_the_remedy(tmp_path, optimizer, message):
         check(tmp_path, optimizer, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_warm_start", [True, False])
 def test_ftrl_keeps_weights_that_were_trained_before_it(tmp_path, is_warm_start):
     jobs.train(tmp_path / "run", max_steps=20)

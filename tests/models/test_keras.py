@@ -16,6 +16,7 @@ def variable(weights, name):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
 def test_statistics_update_in_every_mode(shell, mode):
     flags = jobs.flags(mode=mode, epochs=8, eval_data="@Rows()", model="@KerasModel()", export=True)
@@ -32,6 +33,7 @@ def test_statistics_update_in_every_mode(shell, mode):
     assert np.mean((values[:, 0] - rows.y) ** 2) == pytest.approx(loss, rel=1e-4) and loss < 2
 
 
+@pytest.mark.slow
 def test_dropout_masks_change_and_a_resume_repeats_them(tmp_path):
     def build():
         layers = [
@@ -108,6 +110,7 @@ def compare(folder, network, labels, weights, **compiled):
     assert found == pytest.approx({**expected, "step": 3, "examples": 24}, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
 @pytest.mark.parametrize("ignored", [None, 2])
 def test_masks_and_regularizers_give_keras_own_numbers(tmp_path, weights, ignored):
@@ -118,6 +121,7 @@ def test_masks_and_regularizers_give_keras_own_numbers(tmp_path, weights, ignore
     compare(tmp_path, network, TOKENS % 3, weights, loss=loss, metrics=metrics)
 
 
+@pytest.mark.slow
 def test_several_outputs_with_weights_give_keras_own_numbers(tmp_path):
     tokens, hidden = tagger()
     pooled = keras.layers.GlobalAveragePooling1D()(hidden)
@@ -140,11 +144,13 @@ def test_a_reduction_that_cannot_be_honoured_is_refused():
         trainer.KerasModel(keras_job.build, loss=keras.losses.MeanSquaredError(reduction="sum"))
 
 
+@pytest.mark.slow
 def test_a_frozen_batch_normalization_keeps_its_statistics(tmp_path):
     jobs.train(tmp_path, model=trainer.KerasModel(keras_job.build, loss="mse"), freeze="^norm/")
     assert not jobs.weights(tmp_path)["norm/moving_mean"].any()
 
 
+@pytest.mark.slow
 def test_the_seed_reaches_weights_that_the_function_draws_itself(tmp_path):
     def build():
         drawn = keras.initializers.Constant(np.random.normal())

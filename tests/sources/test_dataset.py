@@ -100,6 +100,7 @@ def test_augmentation_is_new_in_each_epoch_and_repeats():
         assert read(resumed, 300, 400, name) == read(whole, 300, 400, name)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_resumed_in_each_epoch_trains_each_row_once_in_each(tmp_path):
     train(tmp_path, unseeded, max_steps=7)
     train(tmp_path, unseeded, max_steps=23)
@@ -147,6 +148,7 @@ def test_a_run_with_no_digest_has_the_order_of_one_datasets_iterators(rows):
     assert read(source, 9, 2 * ROWS) == [*passes[0], *passes[1]][9:]
 
 
+@pytest.mark.slow
 def test_a_stored_part_needs_no_digest(tmp_path):
     function = SHUFFLES["seeded"]
     train(tmp_path, function, max_steps=7)

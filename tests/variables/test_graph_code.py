@@ -72,6 +72,7 @@ def test_its_sparse_lookups_and_columns_are_embeddings(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "workers", "ps"), [("sync", 2, 2), ("allreduce", 2, 0), ("async", 1, 1)]
 )
@@ -89,6 +90,7 @@ def test_every_mode_agrees_with_one_process(shell, one_process, mode, workers, p
     assert_summaries(shell.train_dir)
 
 
+@pytest.mark.slow
 def test_stateful_dropout_repeats_after_a_restart_and_summaries_stay_clean(tmp_path):
     class Crash(trainer.Hook):
         def after_step(self, report):
@@ -113,6 +115,7 @@ class Normalised(jobs.Witness):
         return super().forward({**features, "x": x}, context)
 
 
+@pytest.mark.slow
 def test_moving_averages_move_once_an_update_however_it_is_cut(tmp_path):
     job = {"train_data": jobs.Rows(96), "batch_size": 96, "max_steps": 3}
     jobs.train(tmp_path, model=Normalised(), accumulation_steps=6, towers=2, **job)
@@ -141,6 +144,7 @@ def test_a_statistic_that_is_not_finite_is_never_saved(tmp_path):
     assert jobs.weights(tmp_path)["global_step"] == 2
 
 
+@pytest.mark.slow
 def test_summaries_cost_other_steps_nothing(tmp_path):
     steps = []
 
@@ -176,32 +180,35 @@ def test_each_building_has_its_own_collections_and_true_names(tmp_path):
     assert (found["layer/w"].tolist(), found["layer/bias"]) == ([0.25] * 4, 1)
 
 
-@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_pooled_lookups_match_tensorflows_own_gradient(tmp_path, combiner, weighted):
+def test_pooled_lookups_match_tensorflows_own_gradient(tmp_path):
     first = np.random.default_rng(0).normal(size=(9, 2)).astype("f")
     ids = np.array([[1, 1, 4], [7, 4, 0], [2, 1, 1]])
+    names = [f"{way}/{kind}" for way in ("sum", "mean", "sqrtn") for kind in ("plain", "weighted")]
 
-    def pooled(table, ids):
-        sparse = tf.sparse.from_dense(ids)
-        weights = tf.cast(sparse, tf.float32) if weighted else None
-        return tf.nn.embedding_lookup_sparse(table, sparse, weights, combiner)
+    def losses(name, table, ids):
+        sparse, (combiner, kind) = tf.sparse.from_dense(ids), name.split("/")
+        weights = tf.cast(sparse, tf.float32) if kind == "weighted" else None
+        return tf.reduce_sum(
+            tf.nn.embedding_lookup_sparse(table, sparse, weights, combiner) ** 2, 1
+        )
 
     class Pooled(trainer.Model):
         def forward(self, features, context):
-            return {"y": pooled(v1.get_variable("table", initializer=first), features["ids"])}
+            tables = {name: v1.get_variable(name, initializer=first) for name in names}
+            return {name: losses(name, tables[name], features["ids"]) for name in names}
 
         def loss(self, outputs, labels):
-            return tf.reduce_sum(outputs["y"] ** 2, 1)
+            return sum(outputs.values())
 
     source = trainer.ArraySource({"ids": ids})
-    assert Inventory(Pooled(), describe(source), 0).specs[0].is_embedding
+    assert all(spec.is_embedding for spec in Inventory(Pooled(), describe(source), 0).specs)
     jobs.train(tmp_path, model=Pooled(), train_data=source, optimizer=trainer.SGD(0.1))
-    with tf.GradientTape() as tape:
-        tape.watch(table := tf.constant(first))
-        loss = tf.reduce_sum(pooled(table, ids) ** 2) / 3
-    expected = first - 0.1 * tf.convert_to_tensor(tape.gradient(loss, table))
-    np.testing.assert_allclose(jobs.weights(tmp_path)["table"], expected, atol=1e-5)
+    for name in names:
+        with tf.GradientTape() as tape:
+            tape.watch(table := tf.constant(first))
+            loss = tf.reduce_mean(losses(name, table, ids))
+        expected = first - 0.1 * tf.convert_to_tensor(tape.gradient(loss, table))
+        np.testing.assert_allclose(jobs.weights(tmp_path)[name], expected, atol=1e-5)
 
 
 def test_a_large_variable_that_is_gathered_from_yet_dense_is_reported(tmp_path, messages):
@@ -295,6 +302,7 @@ def test_a_constraint_follows_each_update(tmp_path):
     assert (found["halved"], found["free"]) == (((8 - 1) / 2 - 1) / 2, 6)
 
 
+@pytest.mark.slow
 def test_a_function_that_is_traced_once_reads_each_turns_own_weights(tmp_path):
     class Traced(jobs.Witness):
         def forward(self, features, context):
