@@ -14,6 +14,12 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import BinaryIO, NamedTuple, Protocol
 
+from trainer.base.quiet import import_tensorflow
+
+_READ_BYTES = 1 << 20
+# The schemes whose stores are known to rename a whole folder in one step.
+_RENAMES_FOLDERS = ("file://",)
+
 
 class Status(NamedTuple):
     is_folder: bool
@@ -125,7 +131,10 @@ class ObjectStore:
         with file_layer() as gfile, gfile.GFile(path, "rb") as file:
             if start:
                 file.seek(start)
-            return bytes(file.read(size))
+            if size >= 0:
+                return bytes(file.read(size))
+            # A plain read() stops at the length that it is told first, which may be a cached one.
+            return b"".join(iter(lambda: file.read(_READ_BYTES), b""))
 
     @contextlib.contextmanager
     def writer(self, path: str) -> Iterator[BinaryIO]:
@@ -141,13 +150,17 @@ class ObjectStore:
         pass
 
     def rename(self, source: str, target: str) -> None:
-        """A folder moves one file at a time."""
-        if not self.status(source).is_folder:
+        """In a bucket, a folder moves one file at a time: its subfolders first, then its own."""
+        if source.startswith(_RENAMES_FOLDERS) or not self.status(source).is_folder:
             with file_layer() as gfile:
                 gfile.rename(source, target, overwrite=True)
             return
         self.makedirs(target)
-        for name in self.listdir(source):
+        is_file = {
+            name: not self.status(os.path.join(source, name)).is_folder
+            for name in self.listdir(source)
+        }
+        for name in sorted(is_file, key=is_file.__getitem__):
             self.rename(os.path.join(source, name), os.path.join(target, name))
         self.remove(source)
 
@@ -184,6 +197,8 @@ def as_os_error(error: Exception) -> OSError:
 @contextlib.contextmanager
 def file_layer() -> Iterator[ModuleType]:
     """TensorFlow's file layer, raising the errors that local files would."""
+    # On the command line, a URL may be the first thing to need TensorFlow.
+    import_tensorflow()
     import tensorflow as tf
 
     try:

@@ -32,13 +32,10 @@ def check_scheme(path: str) -> None:
     """Refuses a URL that TensorFlow has no file system for, without opening it."""
     if is_local(path):
         return
-    # By default a file's length is cached for 5 s, and the smallest read fetches 64 MiB.
-    os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
-    os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "4")
-    import tensorflow as tf
-
     scheme = path.split("://")[0]
-    if scheme not in map(os.fsdecode, tf.io.gfile.get_registered_schemes()):
+    with file_systems.file_layer() as gfile:
+        known = gfile.get_registered_schemes()
+    if scheme not in map(os.fsdecode, known):
         raise ConfigError(
             f"TensorFlow has no file system for {scheme}:// ({path}). Mount that storage as a "
             "folder on every task and give its path, or use gs://."
@@ -99,9 +96,12 @@ def is_folder(path: str) -> bool:
     return found is not None and found.is_folder
 
 
-def age(*paths: str) -> float:
-    """The seconds since the oldest file was written, by the storage's clock: hosts' differ."""
-    probe = os.path.join(os.path.dirname(paths[0]), f".clock-{uuid.uuid4().hex[:8]}")
+def age(*paths: str, beside: str | None = None) -> float:
+    """The seconds since the oldest file was written, by the storage's clock: hosts' differ.
+
+    That clock is read from a passing file, which is written `beside` a path: by default, the first.
+    """
+    probe = os.path.join(os.path.dirname(beside or paths[0]), f".clock-{uuid.uuid4().hex[:8]}")
     write_text(probe, "", durable=False)
     now, found = status(probe), map(status, paths)
     remove(probe)
