@@ -38,6 +38,7 @@ def call(path, signature="serving_default", /, **inputs):
     return {name: value.numpy() for name, value in outputs.items()}
 
 
+@pytest.mark.slow
 def test_an_export_loads_where_this_package_is_absent(tmp_path):
     path = export(tmp_path, Linear(), SCHEMA, {"w": W, "w/Adam": W * 9})
     script = (

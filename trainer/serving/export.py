@@ -1,13 +1,12 @@
 """Writes a checkpoint's model as a SavedModel, in the layout that TensorFlow Serving watches."""
 
-import contextlib
 import itertools
+import logging
 import os
-import time
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer.base import links, storage
 from trainer.base.graphs import ConfigProto, scratch_variable
@@ -16,15 +15,15 @@ from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.errors import ConfigError
 from trainer.model import Context, ModelLike
 from trainer.schema import Schema
+from trainer.serving import input_names, versions, warmup
+from trainer.serving.dry_run import DryRun, dry_run
 from trainer.serving.keyed import exported_table, index_entries
-from trainer.serving.signatures import build_signatures
+from trainer.serving.signatures import Signatures, build_signatures
 from trainer.variables.building import Request, unknown_variable
 from trainer.variables.keyed.access import KeyedTable
 
 v1 = tf.compat.v1
-
-_DRAFT_PREFIX = ".draft-"
-_ABANDONED_SECS = 3600
+_log = logging.getLogger(__name__)
 
 
 def export_model(
@@ -38,6 +37,9 @@ def export_model(
 ) -> str:
     """Exports a checkpoint that fits the model into a new folder in `root`, which it returns."""
     variables: dict[str, tf.Variable] = {}
+    # What the model was given: a variable's value, or the variable itself.
+    reads: list[tf.Tensor] = []
+    writable: dict[str, tf.Variable] = {}
 
     def variable(name: str, saved: bundle.TensorInfo, trainable: bool) -> tf.Variable:
         if name not in variables:
@@ -50,6 +52,12 @@ def export_model(
             listed[:] = [each for each in listed if each is not variables[name]]
         return variables[name]
 
+    def read(source: tf.Variable) -> tf.Tensor:
+        # Outside any cond or loop, where the dry run could not feed it.
+        with tf.init_scope():
+            reads.append(tf.convert_to_tensor(source))
+        return reads[-1]
+
     def supply(request: Request) -> tf.Tensor | tf.Variable | KeyedTable:
         name = request.name
         if name not in checkpoint.tensors:
@@ -57,22 +65,29 @@ def export_model(
         value = variable(name, checkpoint.tensors[name], request.trainable)
         if request.keying:
             index = variable(name + keyed.INDEX, checkpoint.tensors[name + keyed.KEYS], False)
-            return exported_table(tf.convert_to_tensor(index), tf.convert_to_tensor(value))
-        return tf.convert_to_tensor(value) if request.trainable else value
+            return exported_table(read(index), read(value))
+        return read(value) if request.trainable else writable.setdefault(name, value)
 
     def write() -> str:
-        variables.clear()
+        for made in (variables, reads, writable):
+            made.clear()
         with tf.Graph().as_default():
             step = tf.constant(checkpoint.position.step, tf.int64)
             context = Context(training=False, step=step, schema=schema, run_seed=seed)
-            signatures = build_signatures(model, context, supply)
+            built = build_signatures(model, context, supply)
+            with dry_run(reads, writable.values(), built.blank_row, config) as trial:
+                signatures = _batchable(built, trial) | built.named
+                requests = {name: trial.warmup_request(each) for name, each in signatures.items()}
             for each in variables.values():
                 keys = [v1.GraphKeys.TRAINABLE_VARIABLES] * each.trainable
                 v1.add_to_collections([v1.GraphKeys.GLOBAL_VARIABLES, *keys], each)
-            with _new_version(root) as (draft, version):
-                builder = v1.saved_model.Builder(
-                    os.path.join(links.plain(root), os.path.basename(draft))
-                )
+            with versions.new_version(root) as (draft, version):
+                plain = os.path.join(links.plain(root), os.path.basename(draft))
+                builder = v1.saved_model.Builder(plain)
+                schema_path = os.path.join(draft, versions.SCHEMA_FILE)
+                storage.write_json(schema_path, schema.to_json())
+                input_names.write(draft, built.renamed_inputs)
+                warmup.write(plain, {name: each for name, each in requests.items() if each})
                 builder.add_meta_graph_and_variables(
                     None,
                     [tf.saved_model.SERVING],
@@ -82,10 +97,11 @@ def export_model(
                     clear_devices=True,
                     saver=_CopyingSaver(variables, checkpoint.prefix, config),
                 )
-                storage.write_json(
-                    os.path.join(draft, "assets.extra", "schema.json"), schema.to_json()
-                )
                 builder.save()
+        for name, new in built.renamed_inputs.items():
+            _log.info(
+                "The export takes %r as %r, since TensorFlow cannot use that name.", name, new
+            )
         return version
 
     try:
@@ -95,6 +111,24 @@ def export_model(
             f"Cannot export {checkpoint.prefix}: {getattr(error, 'message', error)}. Check that "
             f"{root} is writable and has room for the weights, then run `export` again."
         ) from error
+
+
+def _batchable(built: Signatures, trial: DryRun) -> dict[str, SignatureDef]:
+    """The signatures that the model did not name, with only what has an entry for each row.
+
+    A model server cuts every output into rows, and fails a request that has any other.
+    """
+    left_out = set[str]().union(*map(trial.unbatched, built.general.values()))
+    for signature, name in itertools.product(built.general.values(), left_out):
+        del signature.outputs[name]
+    if unreachable := left_out.difference(*(each.outputs for each in built.named.values())):
+        _log.info(
+            "The export leaves out the outputs that have no entry for each row: %s. To serve one, "
+            "list it in the model's `signatures`.",
+            ", ".join(sorted(unreachable)),
+        )
+    usable = {name: each for name, each in built.for_labels.items() if not trial.unbatched(each)}
+    return built.general | usable
 
 
 def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
@@ -135,34 +169,3 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
             values = ((part, reader.read(part)) for part in parts)
             draft.write(itertools.chain(values, indexes), self._config)
             draft.merge(os.path.basename(prefix), self._config)
-
-
-@contextlib.contextmanager
-def _new_version(root: str) -> Iterator[tuple[str, str]]:
-    """The folder to write in, and the folder that the export has once the block has ended."""
-    names = storage.listdir(root)
-    # The clock keeps numbers rising for a server even after the run has been started over.
-    number = max([int(time.time()), *(int(name) + 1 for name in names if name.isdecimal())])
-    version = os.path.join(root, str(number))
-    # An object store cannot rename a folder. There, saved_model.pb, written last, marks the end.
-    draft = version
-    if storage.is_local(root):
-        _remove_abandoned_drafts(root, names)
-        draft = os.path.join(root, _DRAFT_PREFIX + uuid.uuid4().hex[:8])
-    try:
-        storage.makedirs(root)
-        yield draft, version
-        if draft != version:
-            for folder, _, files in os.walk(draft):
-                for name in [*files, "."]:
-                    storage.sync(os.path.join(folder, name))
-            storage.rename(draft, version)
-    except BaseException:
-        storage.remove(draft)
-        raise
-
-
-def _remove_abandoned_drafts(root: str, names: Sequence[str]) -> None:
-    for path in (os.path.join(root, name) for name in names if name.startswith(_DRAFT_PREFIX)):
-        if storage.age(path) > _ABANDONED_SECS:
-            storage.remove(path)

@@ -1,7 +1,9 @@
 """The inference graph of an export: its inputs and its outputs."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
@@ -10,6 +12,7 @@ from trainer.errors import ConfigError
 from trainer.features.columns import output_name
 from trainer.model import Context, ModelLike
 from trainer.schema import Label, Schema
+from trainer.serving import input_names, warmup
 from trainer.sources.records import examples
 from trainer.variables.building import Supply, build_outputs
 from trainer.variables.uses import upstream
@@ -21,8 +24,23 @@ EXAMPLES_SIGNATURE = "examples"
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
-def build_signatures(model: ModelLike, context: Context, supply: Supply) -> dict[str, SignatureDef]:
-    """Adds the model to the default graph, and returns its signatures by name."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Signatures:
+    """A model's signatures by name, and what is needed to call them."""
+
+    # These two have all the outputs of `forward`, for raw features and for Examples.
+    general: dict[str, SignatureDef]
+    # For TensorFlow Serving's `classify` and `regress` calls.
+    for_labels: dict[str, SignatureDef]
+    # Those of `Model.signatures`.
+    named: dict[str, SignatureDef]
+    renamed_inputs: dict[str, str]
+    # A made-up value for each placeholder, by its name in the graph.
+    blank_row: dict[str, np.ndarray]
+
+
+def build_signatures(model: ModelLike, context: Context, supply: Supply) -> Signatures:
+    """Adds the model to the default graph."""
     schema = context.schema
     features = schema.raw_features()
     # Under a scope, so that a feature cannot take the name that a variable needs.
@@ -33,14 +51,12 @@ def build_signatures(model: ModelLike, context: Context, supply: Supply) -> dict
         }
         serialized = v1.placeholder(tf.string, [None], "examples")
         parsed = examples.parse_padded(serialized, schema)
+    renamed = input_names.choose(features)
+    inputs = {renamed.get(name, name): tensor for name, tensor in raw.items()}
     encoded = _encoded(schema, raw)
     outputs = _outputs(model, encoded, context, supply)
-    signatures = {
-        RAW_SIGNATURE: _signature(raw, outputs),
-        EXAMPLES_SIGNATURE: _signature(
-            {"examples": serialized}, _outputs(model, _encoded(schema, parsed), context, supply)
-        ),
-    }
+    parsed_outputs = _outputs(model, _encoded(schema, parsed), context, supply)
+    named = {}
     for name, wanted in _named_signatures(model, outputs).items():
         own, needed = outputs, upstream(outputs[output] for output in wanted)
         if schema.table:
@@ -49,10 +65,20 @@ def build_signatures(model: ModelLike, context: Context, supply: Supply) -> dict
             columns = {c.name for c in schema.table.inputs if used & c.features().keys()}
             own = _outputs(model, encoded | _encoded(schema.taking(columns), raw), context, supply)
             needed = upstream(own[output] for output in wanted)
-        inputs = {feature: tensor for feature, tensor in raw.items() if tensor.op in needed}
-        signatures[name] = _signature(inputs, {output: own[output] for output in wanted})
+        taken = {key: tensor for key, tensor in inputs.items() if tensor.op in needed}
+        named[name] = _signature(taken, {output: own[output] for output in wanted})
     _refuse_python(model)
-    return signatures
+    blank = {raw[name].name: value for name, value in warmup.blank_row(schema).items()}
+    return Signatures(
+        general={
+            RAW_SIGNATURE: _signature(inputs, outputs),
+            EXAMPLES_SIGNATURE: _signature({"examples": serialized}, parsed_outputs),
+        },
+        for_labels=_label_signatures(schema, serialized, parsed_outputs),
+        named=named,
+        renamed_inputs=renamed,
+        blank_row=blank | {serialized.name: warmup.blank_example(schema)},
+    )
 
 
 def _named_signatures(model: ModelLike, outputs: Collection[str]) -> dict[str, list[str]]:
@@ -81,18 +107,70 @@ def _outputs(
     model: ModelLike, features: dict[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
     outputs = build_outputs(model, dict(features), context, supply)
+    labels = context.schema.all_labels
+    # A label's name may start with "_" too.
+    public = tuple(output_name(name, "") for name in labels if name)
     with tf.name_scope("serving_outputs"):
         # Other values, and names that start with "_", are for the model's own loss.
         served = {
             name: value
             for name, value in outputs.items()
-            if isinstance(value, tf.Tensor) and not name.startswith("_")
+            if isinstance(value, tf.Tensor) and (name.startswith(public) or name[:1] != "_")
         }
-        for name, label in context.schema.all_labels.items():
-            prefix = output_name(name, "")
-            own = {n.removeprefix(prefix): v for n, v in served.items() if n.startswith(prefix)}
-            served = {prefix + n: v for n, v in _classification(own, label).items()} | served
+        for name, label in labels.items():
+            verdict = _classification(_outputs_for(name, served), label)
+            served = {output_name(name, key): value for key, value in verdict.items()} | served
         return {name: tf.identity(value) for name, value in served.items()}
+
+
+def _outputs_for(label: str | None, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """One label's outputs, without its name before theirs."""
+    prefix = output_name(label, "")
+    return {n.removeprefix(prefix): value for n, value in outputs.items() if n.startswith(prefix)}
+
+
+def _label_signatures(
+    schema: Schema, serialized: tf.Tensor, outputs: Mapping[str, tf.Tensor]
+) -> dict[str, SignatureDef]:
+    """For each label that is one class or one number, a signature of the form that is required."""
+    signatures = {}
+    with tf.name_scope("serving_labels"):
+        for name, label in schema.all_labels.items():
+            own = _outputs_for(name, outputs)
+            if verdict := _classification(own, label):
+                scores = tf.cast(verdict["probabilities"], tf.float32)
+                classes = tf.broadcast_to(_class_names(label, scores), tf.shape(scores))
+                signatures[output_name(name, "classification")] = _signature(
+                    {"inputs": serialized},
+                    {"classes": classes, "scores": scores},
+                    tf.saved_model.CLASSIFY_METHOD_NAME,
+                )
+            elif (value := _regression(own, label)) is not None:
+                signatures[output_name(name, "regression")] = _signature(
+                    {"inputs": serialized}, {"outputs": value}, tf.saved_model.REGRESS_METHOD_NAME
+                )
+    return signatures
+
+
+def _class_names(label: Label, scores: tf.Tensor) -> tf.Tensor:
+    if label.classes and len(label.classes) == scores.shape[1]:
+        return tf.constant(label.classes)
+    return tf.as_string(tf.range(tf.shape(scores)[1]))
+
+
+def _regression(outputs: Mapping[str, tf.Tensor], label: Label) -> tf.Tensor | None:
+    """The estimate of a label that is one number: `prediction`, or the only number for each row."""
+    if label.classes or label.feature.shape not in ((), (1,)):
+        return None
+    numbers = {
+        name: value
+        for name, value in outputs.items()
+        if value.dtype.is_floating
+        and value.shape.rank is not None
+        and value.shape.as_list() in ([None], [None, 1])
+    }
+    chosen = [numbers["prediction"]] if "prediction" in numbers else list(numbers.values())
+    return tf.cast(chosen[0], tf.float32) if len(chosen) == 1 else None
 
 
 def _classification(outputs: dict[str, tf.Tensor], described: Label) -> dict[str, tf.Tensor]:
@@ -118,7 +196,11 @@ def _classification(outputs: dict[str, tf.Tensor], described: Label) -> dict[str
     return {"probabilities": scores, "class": best}
 
 
-def _signature(inputs: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]) -> SignatureDef:
+def _signature(
+    inputs: Mapping[str, tf.Tensor],
+    outputs: Mapping[str, tf.Tensor],
+    method: str = tf.saved_model.PREDICT_METHOD_NAME,
+) -> SignatureDef:
     def described(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.compat.v1.TensorInfo]:
         return {
             name: v1.TensorInfo(
@@ -127,9 +209,7 @@ def _signature(inputs: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]
             for name, t in tensors.items()
         }
 
-    return v1.saved_model.build_signature_def(
-        described(inputs), described(outputs), tf.saved_model.PREDICT_METHOD_NAME
-    )
+    return v1.saved_model.build_signature_def(described(inputs), described(outputs), method)
 
 
 def _refuse_python(model: ModelLike) -> None:

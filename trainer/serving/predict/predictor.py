@@ -15,6 +15,8 @@ from trainer.features.columns import output_name
 from trainer.features.encoding import stored_spellings
 from trainer.run.directory import RunDir
 from trainer.schema import Schema
+from trainer.serving import input_names, versions
+from trainer.serving.dry_run import has_fixed_length
 from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
 from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.cached import converted
@@ -41,8 +43,9 @@ class Predictor:
         gpus.claim(config, required=devices.requires_gpu("worker"))
         self._session = v1.Session(graph=tf.Graph(), config=config)
         try:
-            saved = storage.read_json(os.path.join(folder, "assets.extra", "schema.json"))
+            saved = storage.read_json(os.path.join(folder, versions.SCHEMA_FILE))
             self.schema = Schema.from_json(saved)
+            features = {new: name for name, new in input_names.read(folder).items()}
             with self._session.graph.as_default():
                 graph = v1.saved_model.load(
                     self._session, [tf.saved_model.SERVING], links.plain(folder)
@@ -51,7 +54,11 @@ class Predictor:
             raise ConfigError(
                 f"The export {folder} is damaged ({type(error).__name__}). Run `export` again."
             ) from None
-        names = sorted(name for name in graph.signature_def if not name.startswith("__"))
+        names = sorted(
+            name
+            for name, definition in graph.signature_def.items()
+            if definition.method_name == tf.saved_model.PREDICT_METHOD_NAME
+        )
         names.remove(EXAMPLES_SIGNATURE)
         self._signature = graph.signature_def[
             checks.choice("--signature", signature or RAW_SIGNATURE, names)
@@ -61,7 +68,11 @@ class Predictor:
                 f"The signature {signature} takes no features, so it has no row for each input "
                 "row. Call it from Python, with tf.saved_model.load."
             )
-        self.schema = self.schema.taking(self._signature.inputs)
+        # By the features' own names, which the export may have had to change.
+        self._placeholders = {
+            features.get(name, name): info.name for name, info in self._signature.inputs.items()
+        }
+        self.schema = self.schema.taking(self._placeholders)
         columns = self.schema.table.inputs if self.schema.table else ()
         self._spellings = {c.name: found for c in columns if (found := stored_spellings(c))}
         with self._session.graph.as_default(), on_host():
@@ -74,8 +85,11 @@ class Predictor:
 
     def predict(self, inputs: Chunk) -> dict[str, np.ndarray]:
         """Each output that has an entry for every row. A classifier gives only its verdict."""
-        definition = self._signature
-        fetches = {name: info.name for name, info in sorted(definition.outputs.items())}
+        fetches = {
+            name: info.name
+            for name, info in sorted(self._signature.outputs.items())
+            if not has_fixed_length(info)
+        }
         for name, label in self.schema.all_labels.items():
             verdict = {output_name(name, "class"), output_name(name, "probabilities")}
             if verdict <= fetches.keys() and "float" not in label.feature.dtype:
@@ -88,8 +102,8 @@ class Predictor:
         for name, spellings in self._spellings.items():
             inputs[name] = _respelled(inputs[name], spellings)
         parts = []
-        for batch in _batches({name: inputs[name] for name in definition.inputs}):
-            outputs = self._run(fetches, {definition.inputs[n].name: v for n, v in batch.items()})
+        for batch in _batches({name: inputs[name] for name in self._placeholders}):
+            outputs = self._run(fetches, {self._placeholders[n]: v for n, v in batch.items()})
             rows = len(next(iter(batch.values())))
             parts.append({n: v for n, v in outputs.items() if np.shape(v)[:1] == (rows,)})
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,99 @@
+"""Runs an export's signatures on made-up rows, to find out how they behave in a model server.
+
+The weights are all zeros that take no memory, because no task may hold a whole table.
+"""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+
+from trainer.base.graphs import ConfigProto, Session, without_gpus
+from trainer.checkpoints.bundle import SLICE_BYTES
+from trainer.serving.warmup import Request
+
+v1 = tf.compat.v1
+# A count that an output's first axis is unlikely to have by chance.
+_ROWS = 13
+_TIMEOUT_MS = 30_000
+
+
+class DryRun:
+    """`row` has a value for each input of any signature, by its placeholder's name."""
+
+    def __init__(
+        self, session: Session, weights: Mapping[str, np.ndarray], row: Mapping[str, np.ndarray]
+    ) -> None:
+        self._session, self._weights, self._row = session, weights, row
+
+    def unbatched(self, signature: SignatureDef) -> set[str]:
+        """The outputs that do not have one entry for each row, as far as anything shows."""
+        fixed = {name for name, info in signature.outputs.items() if has_fixed_length(info)}
+        others = signature.outputs.keys() - fixed
+        return fixed | (self._misshapen(signature, others, _ROWS) or set())
+
+    def warmup_request(self, signature: SignatureDef) -> Request | None:
+        """A request of one row, if even a server that batches would answer it."""
+        if not (signature.inputs and signature.outputs) or self.unbatched(signature):
+            return None
+        misshapen = self._misshapen(signature, signature.outputs, 1)
+        return self._request(signature, 1) if misshapen == set() else None
+
+    def _request(self, signature: SignatureDef, rows: int) -> Request:
+        return {
+            name: np.repeat(self._row[info.name][None], rows, 0)
+            for name, info in sorted(signature.inputs.items())
+        }
+
+    def _misshapen(
+        self, signature: SignatureDef, outputs: Collection[str], rows: int
+    ) -> set[str] | None:
+        """The outputs whose length is not `rows`, or None if the model refuses made-up values."""
+        request = self._request(signature, rows)
+        feed = {signature.inputs[name].name: value for name, value in request.items()}
+        fetches = {name: signature.outputs[name].name for name in outputs}
+        options = v1.RunOptions(timeout_in_ms=_TIMEOUT_MS)
+        try:
+            values = self._session.run(fetches, {**self._weights, **feed}, options)
+        except tf.errors.OpError:
+            return None
+        return {name for name, value in values.items() if np.shape(value)[:1] != (rows,)}
+
+
+def has_fixed_length(output: TensorInfo) -> bool:
+    """Whether the graph alone shows that an output does not grow with the batch."""
+    shape = output.tensor_shape
+    return shape.dim[0].size >= 0 if shape.dim else not shape.unknown_rank
+
+
+@contextlib.contextmanager
+def dry_run(
+    reads: Collection[tf.Tensor],
+    variables: Collection[tf.Variable],
+    row: Mapping[str, np.ndarray],
+    config: ConfigProto,
+) -> Iterator[DryRun]:
+    """For the default graph. The model has the `reads` of some variables, and others themselves."""
+    small = [each for each in variables if _size(each) <= SLICE_BYTES]
+    initializers = [each.initializer for each in small]
+    with v1.Session(config=without_gpus(config)) as session:
+        # Whatever needs what is left uninitialized then fails, and so gets no warm-up.
+        with contextlib.suppress(tf.errors.OpError):
+            session.run([initializers, v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
+        yield DryRun(session, {read.name: _zeros(read) for read in reads}, row)
+
+
+def _zeros(tensor: tf.Tensor) -> np.ndarray:
+    """Read-only pages that were never written all share one page of memory."""
+    if tensor.dtype == tf.string:
+        return np.full(tensor.shape, b"", object)
+    pages = mmap.mmap(-1, max(_size(tensor), 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return np.ndarray(tensor.shape.as_list(), tensor.dtype.as_numpy_dtype, pages)
+
+
+def _size(tensor: tf.Tensor | tf.Variable) -> int:
+    return int(math.prod(tensor.shape) * tensor.dtype.size)
