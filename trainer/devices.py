@@ -14,6 +14,7 @@ from google.protobuf import text_format
 from trainer.base import checks, storage
 from trainer.base.cpus import available_cpus
 from trainer.base.graphs import ConfigProto
+from trainer.cluster import gpus
 from trainer.errors import ConfigError, suggestion
 
 _SWITCHES = (
@@ -25,7 +26,13 @@ _SWITCHES = (
     "xla",
     "layout_optimizer",
 )
-_GPU_SETTINGS = {"gpu_memory_fraction", "visible_device_list", "allow_growth", "allocator_type"}
+_GPU_SETTINGS = {
+    "gpu_memory_fraction",
+    "visible_device_list",
+    "allow_growth",
+    "allocator_type",
+    "force_gpu_compatible",
+}
 
 
 class Devices:
@@ -102,6 +109,10 @@ class Devices:
         if "visible_device_list" in self._settings:
             gpu.visible_device_list = _device_list(get("visible_device_list"))
         counts = _device_counts(get("device_count", {}))
+        if job == "ps" and self._asks_for_gpu and not counts.get("GPU"):
+            raise ConfigError(
+                "ps/Devices has a GPU setting, but ps tasks work on the CPU alone. Drop it."
+            )
         if job == "ps" or (job == "evaluator" and not (get("require_gpu") or self._asks_for_gpu)):
             counts.setdefault("GPU", 0)
         config.device_count.update(counts)
@@ -129,7 +140,24 @@ class Devices:
 
     def as_evaluator(self) -> "Devices":
         """Settings that give any role a GPU only if these would give the evaluator one."""
-        return self.changed({"device_count": dict(self.config_for("evaluator", 1).device_count)})
+        counts = dict(self.config_for("evaluator", 1).device_count)
+        # A run that named its GPUs can be scored on a machine that has none.
+        unnamed = {} if gpus.present() else {"visible_device_list": None}
+        return self.changed({"device_count": counts, **unnamed})
+
+    def check_threads(self) -> None:
+        """Refuses a thread count that comes after TensorFlow has made the process's one pool."""
+        count = self._settings.get("intra_op_threads")
+        if count is None:
+            return
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(count)
+        except RuntimeError:
+            raise ConfigError(
+                "This program has already run a TensorFlow op, so Devices.intra_op_threads cannot "
+                f"take effect. Call tf.config.threading.set_intra_op_parallelism_threads({count}) "
+                "before the first op."
+            ) from None
 
     def requires_gpu(self, job: str) -> bool:
         return bool(self._settings.get("require_gpu")) and job != "ps"

@@ -9,6 +9,7 @@ import tensorflow as tf
 import trainer
 from tests.support import jobs
 from trainer.base.cpus import available_cpus
+from trainer.cluster import gpus
 
 CLUSTER = {"chief": ["a:1"], "worker": ["b:1"], "ps": ["c:1"]}
 
@@ -90,6 +91,28 @@ def test_require_gpu_fails_clearly_with_none(shell):
     assert "sees no GPU" in shell.refused(*flags, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
+def test_a_gpu_that_is_named_must_be_there_to_train_but_not_to_score(monkeypatch):
+    monkeypatch.setattr(gpus, "present", lambda: 0)
+    named = trainer.Devices().changed({"visible_device_list": 0})
+    with pytest.raises(trainer.ConfigError, match="names GPU 0, but this machine has 0"):
+        gpus.chosen(named.config_for("worker", 1))
+    for devices in (named.changed({"device_count": {"GPU": 0}}), named.as_evaluator()):
+        assert gpus.chosen(devices.config_for("worker", 1)) == []
+
+
+def test_a_gpu_setting_for_ps_tasks_alone_is_refused():
+    assert config("ps", gpu_memory_fraction=0.5).device_count["GPU"] == 0
+    with pytest.raises(trainer.ConfigError, match="CPU alone"):
+        trainer.Devices().changed({"gpu_memory_fraction": 0.5}).config_for("ps", 1)
+
+
+def test_a_thread_count_that_comes_too_late_is_refused(tmp_path):
+    tf.constant(1)
+    with pytest.raises(trainer.ConfigError, match="intra_op_threads cannot take effect"):
+        jobs.train(tmp_path, devices=trainer.Devices(intra_op_threads=37))
+
+
+@pytest.mark.slow
 def test_a_roles_settings_reach_its_server(shell):
     threads = []
     for count in (1, 301):

@@ -10,6 +10,7 @@ import pytest
 
 import trainer
 from tests.support import harness, jobs, launching, pretend_cuda
+from tests.support.pretend_cuda.command import Command, fork_server
 from trainer.cluster import gpus
 
 THIRD, MOST = pytest.approx(16 / 3, abs=0.1), pytest.approx(14.5, abs=1)
@@ -32,28 +33,39 @@ jobs.train("run", devices=devices)
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    launching.need_programs("gcc", "strings")
+    launching.need_programs("gcc")
     pretend_cuda.build(folder := tmp_path_factory.mktemp("cuda"))
     return folder
 
 
+@pytest.fixture(scope="module")
+def forks(libraries):
+    with fork_server(libraries) as ask:
+        yield ask
+
+
 class Machine:
-    """Starts each program anew, since the libraries must be there when TensorFlow loads."""
+    """Starts programs with the pretend libraries, and tells what each took of each GPU."""
 
-    def __init__(self, shell, libraries):
-        self._shell, self._usage = shell, shell.folder / "gpus.txt"
-        self.log = shell.folder / "program.log"
-        self._variables = {"LD_LIBRARY_PATH": libraries, "PRETEND_LOG": self._usage}
+    def __init__(self, shell, libraries, forks):
+        self._shell, self._libraries, self._forks = shell, libraries, forks
+        self._usage, self.log = shell.folder / "gpus.txt", shell.folder / "program.log"
 
-    def python(self, *arguments, count=2, **variables):
-        variables |= {**self._variables, "PRETEND_GPUS": count, "PYTHONUNBUFFERED": 1}
-        env = os.environ | {name: str(value) for name, value in variables.items()}
-        command = [sys.executable, *map(str, arguments)]
+    def _variables(self, count):
+        return {"PRETEND_LOG": str(self._usage), "PRETEND_GPUS": str(count)}
+
+    def python(self, *arguments):
+        env = os.environ | self._variables(2) | {"LD_LIBRARY_PATH": str(self._libraries)}
+        command = [sys.executable, *arguments]
         started = launching.running(command, self.log, env=env, cwd=self._shell.folder)
         return self._shell.enter_context(started)
 
-    def start(self, *arguments, **options):
-        return self.python("-m", "trainer", *arguments, "--train_dir=run", **options)
+    def start(self, *arguments, count=2, **variables):
+        variables |= self._shell.environment | self._variables(count)
+        arguments = [*arguments, "--train_dir=run"]
+        command = Command(self._forks, arguments, variables, self._shell.folder, self.log)
+        self._shell.callback(command.kill)
+        return command
 
     def usage(self):
         return pretend_cuda.usage(self._usage)
@@ -64,8 +76,8 @@ class Machine:
 
 
 @pytest.fixture
-def machine(shell, libraries):
-    return Machine(shell, libraries)
+def machine(shell, libraries, forks):
+    return Machine(shell, libraries, forks)
 
 
 def placement(log):
@@ -86,6 +98,7 @@ def assert_dense_work_is_on(towers, placed):
     assert not [name for name in on_gpus if "snapshot" in name]
 
 
+@pytest.mark.slow
 def test_one_process_takes_a_share_of_one_gpu_and_works_there(machine):
     devices = ["--gin.Devices.visible_device_list=1", "--gin.Devices.gpu_memory_fraction=1/3"]
     job = machine.start(*LOGGED, *devices)
@@ -98,6 +111,7 @@ def test_one_process_takes_a_share_of_one_gpu_and_works_there(machine):
 
 
 @pytest.mark.parametrize("mode", [None, "allreduce", "sync", "async"])
+@pytest.mark.slow
 def test_towers_sum_on_a_gpu_and_a_big_table_stays_on_a_host(shell, machine, mode):
     cluster = ["launch", "--workers=2", "--max_restarts=0", f"--gin.Trainer.mode={mode}"]
     # Off the master a step would abort too, and might end the job before the master had placed.
@@ -118,6 +132,7 @@ def test_towers_sum_on_a_gpu_and_a_big_table_stays_on_a_host(shell, machine, mod
     assert len(placed["AddV2"]["GPU:0"]) >= len(placed["AddV2"]["GPU:1"]) + 2
 
 
+@pytest.mark.slow
 def test_launch_deals_out_the_gpus_that_are_visible(shell, machine):
     waiting = jobs.flags(hooks="[@Stuck()]", eval_data="@Rows()")
     machine.start(
@@ -136,7 +151,7 @@ def test_launch_deals_out_the_gpus_that_are_visible(shell, machine):
         ({}, 2, [("0,2", 0), ("1,3", 0)]),
         ({"visible_device_list": "3,1,2"}, 2, [("3,2", 0), ("1", 0)]),
         ({"visible_device_list": 2, "gpu_memory_fraction": 0.25}, 2, [("2", 0.25)] * 2),
-        ({"device_count": {"GPU": 1}, "gpu_memory_fraction": 0.75}, 2, [("0", 0.45)] * 2),
+        ({"device_count": {"GPU": 1}}, 2, [("0", 0.45)] * 2),
         ({"device_count": {"GPU": 0}}, 2, [("", 0)] * 2),
     ],
 )
@@ -149,6 +164,16 @@ def test_dealing_stays_within_the_settings(monkeypatch, settings, workers, share
     assert [(o.visible_device_list, o.per_process_gpu_memory_fraction) for o in found] == shares
 
 
+def test_workers_that_share_a_gpu_cannot_take_more_than_all_of_it(monkeypatch):
+    monkeypatch.setattr(gpus, "present", lambda: 1)
+    config = trainer.Devices(gpu_memory_fraction="1/3").config_for("worker", 1)
+    gpus.deal(config, 0, 3)
+    assert config.gpu_options.per_process_gpu_memory_fraction == pytest.approx(1 / 3)
+    with pytest.raises(trainer.ConfigError, match=r"4 workers share GPU 0\. Give at most '1/4'"):
+        gpus.deal(config, 0, 4)
+
+
+@pytest.mark.slow
 def test_tasks_started_by_hand_take_what_their_roles_are_given(shell, machine):
     roles = ["--gin.master/Devices.visible_device_list=1", "--gin.Devices.gpu_memory_fraction=1/3"]
     tasks = shell.cluster(1, 1)
@@ -159,6 +184,7 @@ def test_tasks_started_by_hand_take_what_their_roles_are_given(shell, machine):
     machine.wait_for({master.pid: {1: THIRD}})
 
 
+@pytest.mark.slow
 def test_a_job_on_the_cpu_touches_no_gpu(machine):
     flags = jobs.flags(Devices__device_count={"GPU": 0}, eval_data="@Rows()", export=True)
     assert machine.start(*flags).wait(240) == 0, machine.log.read_text()
@@ -173,6 +199,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.parametrize("command", ["evaluate", "export", "predict"])
+@pytest.mark.slow
 def test_a_command_touches_a_gpu_only_when_asked(shell, machine, finished, command):
     shutil.copytree(finished, shell.train_dir)
     (shell.folder / "rows.jsonl").write_text('{"x": [1, 2, 3, 4], "row": 0}\n')
@@ -185,6 +212,7 @@ def test_a_command_touches_a_gpu_only_when_asked(shell, machine, finished, comma
     assert machine.usage() == {asked.pid: {1: 0 if command == "export" else THIRD}}
 
 
+@pytest.mark.slow
 def test_from_python_the_settings_hold_or_it_says_why_they_cannot(machine):
     early = machine.python("-c", FROM_PYTHON, "early")
     early.wait(240)

@@ -30,13 +30,14 @@ def hide_from_eager_mode() -> None:
 def chosen(config: ConfigProto) -> list[int]:
     """The GPUs that a config allows, by CUDA's numbers."""
     limit = config.device_count.get("GPU")
-    if limit == 0 or not present():
+    if limit == 0:
         return []
     listed = [int(number) for number in config.gpu_options.visible_device_list.split(",") if number]
     if listed and max(listed) >= present():
         raise ConfigError(
             f"Devices.visible_device_list names GPU {max(listed)}, but this machine has "
-            f"{present()}. Number them from 0."
+            f"{present()}. Number them from 0, or set Devices.device_count = {{'GPU': 0}} to use "
+            "the CPU."
         )
     return (listed or _eager() or list(range(present())))[:limit]
 
@@ -50,8 +51,13 @@ def deal(config: ConfigProto, index: int, workers: int) -> None:
     options.visible_device_list = ",".join(map(str, gpus[place::workers]))
     if (sharers := len(range(place, workers, len(gpus)))) > 1:
         asked = options.per_process_gpu_memory_fraction
-        fits = 0 < asked * sharers <= 1
-        options.per_process_gpu_memory_fraction = asked if fits else _SHARED_MEMORY / sharers
+        # The proto holds a float32, in which three thirds are more than 1.
+        if round(asked * sharers, 6) > 1:
+            raise ConfigError(
+                f"Devices.gpu_memory_fraction is {asked:.3g}, but {sharers} workers share GPU "
+                f"{gpus[place]}. Give at most '1/{sharers}', or leave it unset."
+            )
+        options.per_process_gpu_memory_fraction = asked or _SHARED_MEMORY / sharers
 
 
 def claim(config: ConfigProto, *, required: bool = False) -> int:

@@ -30,8 +30,9 @@ def build(folder):
     """Compiles them into a folder for LD_LIBRARY_PATH. Any other function just succeeds."""
     home = Path(importlib.util.find_spec("tensorflow").origin).parent
     binaries = [home / f"libtensorflow_{part}.so.2" for part in ("framework", "cc")]
-    words = subprocess.check_output(["strings", *binaries], timeout=300).decode("latin-1")
-    names = set(re.findall(r"(?m)^_*(?:cu|nvml)\w+$", words))
+    # Each C string that is such a name. `strings` takes six times as long.
+    search = ["env", "LC_ALL=C", "grep", "-ahxzE", r"_*(cu|nvml)\w+", *binaries]
+    names = set(subprocess.check_output(search, text=True, timeout=300).split("\0"))
     for library, (pattern, source) in _LIBRARIES.items():
         idle = folder / "idle.c"
         chosen = sorted(name for name in names if re.match(pattern, name))
