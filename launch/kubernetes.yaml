@@ -125,7 +125,7 @@ spec:
         command:
         - python
         - -m
-        - trainer
+        - trainer.launchers.keeper
         args:
         - --job=worker
         - --task=$(JOB_COMPLETION_INDEX)
@@ -139,6 +139,10 @@ spec:
         env:
         - name: TRAINER_MAX_RESTARTS
           value: '25'
+        - name: TRAINER_REPLACEMENT_SECS
+          value: '960'
+        - name: TRAINER_CACHE_GB
+          value: '9.664'
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests:
@@ -234,7 +238,7 @@ spec:
         command:
         - python
         - -m
-        - trainer
+        - trainer.launchers.keeper
         args:
         - --job=ps
         - --task=$(JOB_COMPLETION_INDEX)
@@ -248,6 +252,8 @@ spec:
         env:
         - name: TRAINER_MAX_RESTARTS
           value: '25'
+        - name: TRAINER_REPLACEMENT_SECS
+          value: '960'
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests:
@@ -341,7 +347,7 @@ spec:
         command:
         - python
         - -m
-        - trainer
+        - trainer.launchers.keeper
         args:
         - --job=evaluator
         - --task=$(JOB_COMPLETION_INDEX)
@@ -355,6 +361,8 @@ spec:
         env:
         - name: TRAINER_MAX_RESTARTS
           value: '25'
+        - name: TRAINER_REPLACEMENT_SECS
+          value: '960'
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests:

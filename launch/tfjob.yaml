@@ -104,6 +104,10 @@ spec:
             env:
             - name: TRAINER_MAX_RESTARTS
               value: '25'
+            - name: TRAINER_REPLACEMENT_SECS
+              value: '960'
+            - name: TRAINER_CACHE_GB
+              value: '9.664'
             terminationMessagePolicy: FallbackToLogsOnError
             resources:
               requests:
@@ -183,6 +187,8 @@ spec:
             env:
             - name: TRAINER_MAX_RESTARTS
               value: '25'
+            - name: TRAINER_REPLACEMENT_SECS
+              value: '960'
             terminationMessagePolicy: FallbackToLogsOnError
             resources:
               requests:
@@ -260,6 +266,8 @@ spec:
             env:
             - name: TRAINER_MAX_RESTARTS
               value: '25'
+            - name: TRAINER_REPLACEMENT_SECS
+              value: '960'
             terminationMessagePolicy: FallbackToLogsOnError
             resources:
               requests:

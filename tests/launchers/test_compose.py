@@ -66,10 +66,12 @@ def test_awkward_text_and_resources_reach_the_service(tmp_path):
     assert "deploy" not in resolved["services"]["ps-0"]
 
 
+@pytest.mark.slow
 def test_the_services_train_on_separate_hosts_and_survive_the_loss_of_one(tmp_path):
-    launching.need_hosts_and_fashion()
+    launching.need_hosts()
+    job = launching.HeldJob(tmp_path)
     mounted = str(tmp_path / "it's a $RUN")
-    resolved = project(tmp_path, f"--train_dir={mounted}", *launching.FASHION_JOB)
+    resolved = project(tmp_path, f"--train_dir={mounted}", *job.flags)
     containers = {
         name: launching.Container(
             service["hostname"],
@@ -87,13 +89,13 @@ def test_the_services_train_on_separate_hosts_and_survive_the_loss_of_one(tmp_pa
     run = containers["worker-0"].mounts[mounted]
     with netns.Network(containers) as network, launching.Engine(network, tmp_path) as engine:
         processes = {name: engine.start(container) for name, container in containers.items()}
-        wait_until(lambda: list(run.glob("*-[1-9]*.index")), 240, engine.logs)
+        wait_until(lambda: job.is_under_way(run), 240, engine.logs)
         network.cut("worker-0")
         launching.kill(processes["worker-0"])
-        assert not (run / "result.json").exists()
+        job.release()
         processes["worker-0"] = engine.start(containers["worker-0"])
         network.heal("worker-0")
         wait_until(lambda: None not in [p.poll() for p in processes.values()], 240, engine.logs)
         assert [process.returncode for process in processes.values()] == [0] * 3, engine.logs()
-        assert all(network.traffic(host)[0] > 10**7 for host in containers)
-    launching.assert_trained(run)
+        assert all(network.traffic(host)[0] > 10**4 for host in containers)
+    job.assert_trained(run)

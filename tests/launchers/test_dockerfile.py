@@ -168,6 +168,7 @@ def image(tmp_path_factory):
     return Image(tmp_path_factory.mktemp("image")).build()
 
 
+@pytest.mark.slow
 def test_the_image_is_what_the_manifests_expect(image):
     assert image.user == f"{deployment.USER_ID}:{deployment.USER_ID}"
     assert image.workdir == image.root / deployment.WORKING_DIR[1:]
@@ -175,6 +176,7 @@ def test_the_image_is_what_the_manifests_expect(image):
     assert sorted(path.name for path in image.root.iterdir()) == ["opt", "tmp", "volume", "work"]
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_runs_the_default_job(image, tmp_path):
     with image.run(tmp_path / "log") as process:
         assert process.wait(240) == 0, (tmp_path / "log").read_text()
@@ -182,6 +184,7 @@ def test_with_no_arguments_it_runs_the_default_job(image, tmp_path):
     assert json.loads(result.read_text())["metrics"]["accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_sigterm_reaches_the_trainer_which_saves(image, tmp_path):
     endless = ["--gin.Trainer.epochs=1000000", "--gin.Trainer.checkpoint_steps=100"]
     run, log = image.workdir / "stopped", tmp_path / "log"

@@ -10,7 +10,12 @@ import pytest
 from trainer.cluster.restarts import check_restarts
 from trainer.errors import TrainerError
 
-KEEP = "import sys; from trainer.launchers.keeper import keep; sys.exit(keep(sys.argv[1:]))"
+KEEP = """
+import sys
+from trainer.launchers import keeper
+keeper._PAUSE_SECS = 0
+sys.exit(keeper.keep(sys.argv[1:]))
+"""
 
 
 def keeper(script, limit="1", tally="sh"):

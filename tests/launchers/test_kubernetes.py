@@ -2,13 +2,16 @@
 
 import json
 
+import psutil
 import pytest
 import yaml
 
 from tests.support import kube, launching, netns
-from tests.support.harness import wait_until
+from tests.support.harness import read_json, wait_until
 from tests.support.launching import AWKWARD, ROOT, manifest
 from trainer import config
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -151,29 +154,38 @@ def dns_names(namespace, count):
     }
 
 
-def test_the_pods_train_on_separate_hosts_and_survive_the_loss_of_one(namespace, tmp_path):
-    launching.need_hosts_and_fashion()
-    mounted = tmp_path / "it's a $RUN"
+def test_a_killed_task_restarts_in_its_pod_and_a_lost_pod_is_outwaited(namespace, tmp_path):
+    launching.need_hosts()
+    job, mounted = launching.HeldJob(tmp_path), tmp_path / "it's a $RUN"
     run = tmp_path / "claims/trainer-runs" / mounted.relative_to("/")
-    namespace.apply(jobs(f"--train_dir={mounted}", "--start_new_model", *launching.FASHION_JOB))
+    # By this setting alone, peers would give up long before any task had loaded TensorFlow.
+    impatient = "--gin.Trainer.startup_timeout_secs=0.1"
+    namespace.apply(jobs(f"--train_dir={mounted}", "--start_new_model", *job.flags, impatient))
     names = dns_names(namespace, 3)
+
+    def restarts(task):
+        return read_json(run / f"state/tasks/{task}.json")["restarts"]
+
     with netns.Network(names, names) as network, launching.Engine(network, tmp_path) as engine:
         kubelet = Kubelet(namespace, engine, tmp_path / "claims")
-        kubelet.run_until(lambda: list(run.glob("*-[1-9]*.index")))
-        assert not (run / "result.json").exists()
+        kubelet.run_until(lambda: job.is_under_way(run))
+        (task,) = psutil.Process(kubelet.processes["job-worker-1"].pid).children()
+        task.kill()
         network.cut("job-ps-0")
         launching.kill(kubelet.processes["job-ps-0"])
         kubelet.run_until(lambda: kubelet.exits and "job-ps-0" in kubelet.processes)
         network.heal("job-ps-0")
+        job.release()
         kubelet.run_until(lambda: len(namespace.outcomes()) == 2)
         assert set(namespace.outcomes().values()) == {"CompletionsReached"}, engine.logs()
-        assert kubelet.exits[0] == ("job-ps-0", 137)
-        assert all(network.traffic(host)[0] > 10**7 for host in names)
-    launching.assert_trained(run)
+        assert [each for each in kubelet.exits if each[1]] == [("job-ps-0", 137)]
+        assert [restarts(task) for task in ("worker-0", "worker-1", "ps-0")] == [0, 1, 1]
+        assert all(network.traffic(host)[0] > 10**4 for host in names)
+    job.assert_trained(run)
 
 
 def test_a_role_that_runs_out_of_restarts_ends_the_others(namespace, tmp_path):
-    launching.need_hosts_and_fashion()
+    launching.need_hosts()
     namespace.apply(jobs(f"--train_dir={tmp_path / 'run'}", "--workers=1", "--max_restarts=0"))
     names = dns_names(namespace, 2)
     namespace.report_exit(namespace.pod("job-ps-0"), 137)

@@ -10,7 +10,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.launching import ROOT, manifest, try_manifest
+from trainer.cluster import restarts
 from trainer.launchers import yaml_text
+from trainer.sources.cache import room
 
 RUN = ["--workers=2", "--train_dir=runs/a"]
 
@@ -18,6 +20,10 @@ RUN = ["--workers=2", "--train_dir=runs/a"]
 def pod_of(text):
     job = next(document for document in yaml.safe_load_all(text) if document["kind"] == "Job")
     return job["spec"]["template"]["spec"]
+
+
+def variables_of(template):
+    return {each["name"]: each["value"] for each in template["spec"]["containers"][0]["env"]}
 
 
 def test_the_examples_are_what_manifest_prints(tmp_path):
@@ -50,6 +56,34 @@ def test_only_the_role_that_asks_for_a_disk_requests_one():
         for name, job in jobs.items()
     }
     assert {name: disk for name, disk in disks.items() if disk} == {"trainer-worker": "102400Mi"}
+
+
+def test_a_pods_cache_stays_within_its_disk():
+    documents = yaml.safe_load_all(manifest(*RUN, "--resources=worker:disk=100Gi"))
+    worker, ps = (variables_of(d["spec"]["template"]) for d in documents if d["kind"] == "Job")
+    assert 80 * 2**30 < float(worker[room.LIMIT_VARIABLE]) * 1e9 < 95 * 2**30
+    assert room.LIMIT_VARIABLE not in ps
+
+
+@pytest.mark.parametrize("platform", ["kubernetes", "tfjob"])
+def test_a_task_restarts_in_its_pod_and_outwaits_the_longest_back_off(platform):
+    specs = [
+        d["spec"] for d in yaml.safe_load_all(manifest(*RUN, f"--format={platform}")) if "spec" in d
+    ]
+    roles = [each for spec in specs for each in spec.get("tfReplicaSpecs", {"": spec}).values()]
+    templates = [role["template"] for role in roles if "template" in role]
+    assert len(templates) == 2
+    for template in templates:
+        assert template["spec"]["containers"][0]["command"][-1] == "trainer.launchers.keeper"
+        assert restarts.replacement_secs(variables_of(template)) > 10 * 60
+
+
+@pytest.mark.parametrize(
+    ("platform", "commands"), [("kubernetes", 2), ("tfjob", 2), ("compose", 3), ("slurm", 1)]
+)
+def test_every_task_is_given_the_allowed_hosts(platform, commands):
+    flags = [f"--format={platform}", "--allow_hosts=10.1.0.0/16", "--allow_hosts=fd00::1"]
+    assert manifest(*RUN, *flags).count("--allow_hosts=10.1.0.0/16,fd00::1/128") == commands
 
 
 def test_starting_over_gives_all_roles_one_launch_id_that_is_new_each_time():
@@ -100,6 +134,13 @@ def test_train_dir_is_on_a_shared_volume_unless_it_is_a_url(flags, mounts):
         (["--resources=worker:gpus=1"], "Did you mean 'gpu'"),
         (["--resources=worker:memory=8"], "with its unit"),
         (["--resources=evaluator:cpu=1"], "Add --evaluator"),
+        (["--resources=ps:gpu=1"], "on the CPU alone"),
+        (["--resources=worker:memory=0Gi"], "more than 0"),
+        (["--format=compose", "--resources=worker:disk=1Gi"], "cannot reserve disk"),
+        (["--format=slurm", "--image=mine"], "--image cannot take effect"),
+        (["--allow_hosts=10.0.0.1/8"], "has host bits set"),
+        (["--allow_hosts=gateway"], "Give addresses or networks"),
+        (["--allow_hosts=10.0.0.0/8", "--workers=1", "--ps=0"], "opens none"),
         (["--volume=data"], "SOURCE:/PATH"),
         (["--volume=./data:/data"], "PersistentVolumeClaim"),
         (["--volume=a:/data", "--volume=b:/data/"], "Two volumes"),

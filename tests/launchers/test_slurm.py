@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support import launching, netns
-from tests.support.harness import wait_until
+from tests.support.harness import read_json, wait_until
 from tests.support.launching import AWKWARD, ROOT, manifest
 
 NODES = ["n01", "n02"]
@@ -73,7 +73,7 @@ class Slurm:
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
     launching.need_programs("slurmctld", "slurmd", "sbatch")
-    launching.need_hosts_and_fashion()
+    launching.need_hosts()
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
     with netns.Network(["head", *NODES]) as network, contextlib.ExitStack() as stack:
@@ -102,6 +102,7 @@ def end_steps(network):
             process.kill()
 
 
+@pytest.mark.slow
 def test_slurm_accepts_the_example(slurm):
     job = slurm.run("sbatch", "--parsable", "--hold", str(ROOT / "launch/slurm.sbatch"))
     fields = slurm.run("scontrol", "show", "job", job).split()
@@ -123,16 +124,22 @@ def test_awkward_text_reaches_python_unchanged(tmp_path):
     assert set(flags) <= set(json.loads(received))
 
 
+@pytest.mark.slow
 def test_a_job_trains_on_two_nodes_and_a_killed_task_is_restarted(slurm):
     run = slurm.folder / "first run"
-    job = slurm.submit("--train_dir=first run", *launching.FASHION_JOB)
-    wait_until(lambda: list(run.glob("*-[1-9]*.index")), 240, slurm.logs)
+    held = launching.HeldJob(slurm.folder)
+    job = slurm.submit("--train_dir=first run", *held.flags)
+    wait_until(lambda: held.is_under_way(run), 240, slurm.logs)
+    host, port = read_json(run / "state/tasks/ps-0.json")["cluster"].split(":")
+    reached = {each: slurm.network.connects(each, host, port) for each in slurm.network.hosts}
+    assert reached == {"head": False, "n01": True, "n02": True}
     tasks = processes_on(slurm.network, NODES[-1])
     next(task for task in tasks if task.info["cmdline"][1:3] == ["-m", "trainer"]).kill()
+    held.release()
     assert slurm.outcome(job) == "COMPLETED", slurm.logs()
     assert "exited with 137. Restarting" in (slurm.folder / f"trainer-{job}.log").read_text()
-    assert all(slurm.network.traffic(node)[0] > 10**7 for node in NODES)
-    launching.assert_trained(run)
+    assert all(slurm.network.traffic(node)[0] > 10**4 for node in NODES)
+    held.assert_trained(run)
 
 
 def stand_in(folder, script):
@@ -144,11 +151,13 @@ def stand_in(folder, script):
     return folder / "python"
 
 
+@pytest.mark.slow
 def test_a_task_that_fails_for_good_ends_the_job(slurm, tmp_path):
     python = stand_in(tmp_path, '[ "$SLURM_PROCID" = 2 ] && exit 2; exec sleep 600')
     assert slurm.outcome(slurm.submit("--train_dir=run", python=python)) == "FAILED"
 
 
+@pytest.mark.slow
 def test_cancelling_leaves_every_task_time_to_save(slurm, tmp_path):
     save = f"trap '' TERM; sleep 2; touch {tmp_path}/saved$SLURM_PROCID; exit 143"
     script = f'trap "{save}" TERM; touch {tmp_path}/up$SLURM_PROCID; while :; do sleep 0.1; done'

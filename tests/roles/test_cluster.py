@@ -2,14 +2,12 @@
 
 import json
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import trainer
-from tests.support import harness, jobs, netns
+from tests.support import harness, jobs
 
 
 @pytest.mark.parametrize(
@@ -147,20 +145,3 @@ def test_a_taken_port_is_refused(shell):
             f"--ps_hosts=localhost:{holder.getsockname()[1]}",
         ]
         assert "cannot use port" in shell.refused("--job=ps", *hosts, *jobs.flags())
-
-
-@pytest.mark.parametrize(("address", "is_open"), [("localhost", False), ("inside", True)])
-def test_a_loopback_task_accepts_only_local_connections(shell, address, is_open):
-    if reason := netns.available():
-        pytest.skip(reason)
-    network = shell.enter_context(netns.Network(["inside", "outside"]))
-    flags = harness.cluster_flags([f"{address}:2222"], [f"{address}:2223"])["ps-0"]
-    shell.start(*flags, *jobs.flags(), host=network.name("inside")).wait_for_text("Serving")
-
-    def connects(host, target):
-        program = f"import socket; socket.create_connection(({target!r}, 2223), 5)"
-        command = [*network.prefix(host), sys.executable, "-c", program]
-        return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
-
-    assert connects("inside", "localhost")
-    assert connects("outside", "inside") == is_open

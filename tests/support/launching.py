@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import json
+import io
 import os
 import shutil
 import signal
@@ -12,17 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import netns
-from tests.support.harness import ROOT
+from tests.support import jobs, netns
+from tests.support.harness import ROOT, read_json
+from trainer import cli
 
-FASHION_DIR = "/usr/share/datasets/fashion-mnist"
-EPOCHS = 2
-FASHION_JOB = [
-    "--gin_file=fashion_mlp.gin",
-    f"--gin.DATA_DIR={FASHION_DIR}",
-    f"--gin.Trainer.epochs={EPOCHS}",
-    "--gin.Trainer.checkpoint_steps=200",
-]
 AWKWARD = """it's "a" $HOME $$ $(JOB_COMPLETION_INDEX) ${X} `id` %j é\\n #x\nline"""
 # Python may be installed in root's home, so the container's user keeps the right to read.
 # Without the secure bit, access(2), which TensorFlow uses, would ignore that right.
@@ -39,8 +32,13 @@ AS_CONTAINER_USER = [
 
 
 def try_manifest(*flags, cwd=ROOT):
-    command = [sys.executable, "-m", "trainer", "manifest", *flags]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", cwd=cwd, timeout=60)
+    """Runs the command in this process."""
+    output, errors = io.TextIOWrapper(io.BytesIO()), io.StringIO()
+    redirected = contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors)
+    with contextlib.chdir(cwd), redirected[0], redirected[1]:
+        code = cli.run(["manifest", *map(os.fsdecode, flags)])
+    printed = output.detach().getvalue().decode()
+    return subprocess.CompletedProcess(flags, code, printed, errors.getvalue())
 
 
 def manifest(*flags, cwd=ROOT):
@@ -54,18 +52,31 @@ def need_programs(*programs):
         pytest.skip(f"needs {', '.join(missing)} on PATH (see .ci/install-system)")
 
 
-def need_hosts_and_fashion():
+def need_hosts():
     if reason := netns.available():
         pytest.skip(reason)
-    if not os.path.isdir(FASHION_DIR):
-        pytest.skip("needs Debian's dataset-fashion-mnist")
 
 
-def assert_trained(train_dir):
-    result = json.loads((train_dir / "result.json").read_text())
-    assert result["examples"] >= EPOCHS * 60_000
-    assert result["metrics"]["examples"] == 10_000
-    assert result["metrics"]["accuracy"] > 0.8
+class HeldJob:
+    """A synchronous witness job that waits halfway until it is released, so no fault comes late."""
+
+    def __init__(self, folder):
+        self._gate = folder / "gate"
+        self._gate.touch()
+        self.flags = [
+            *jobs.flags(mode="sync", epochs=2, checkpoint_steps=8, hooks="[@At()]"),
+            *("--gin.At.step=20", "--gin.At.action=wait", f"--gin.At.path={self._gate}"),
+        ]
+
+    def is_under_way(self, train_dir):
+        return (train_dir / "model.ckpt-16.index").exists()
+
+    def release(self):
+        self._gate.unlink()
+
+    def assert_trained(self, train_dir):
+        assert read_json(train_dir / "result.json")["restarts"] > 0
+        assert jobs.times_seen(train_dir).tolist() == [2] * 256
 
 
 @contextlib.contextmanager
@@ -118,7 +129,7 @@ class Engine(contextlib.ExitStack):
         if not home.exists():
             self._prepare(container, home)
         image = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "USER": "trainer"}
-        image |= {"HOME": str(home / "tmp"), "TMPDIR": str(home / "tmp")}
+        image |= {"HOME": str(home / "tmp"), "TMPDIR": str(home / "tmp"), "PYTHONPATH": ROOT}
         variables = [f"{key}={value}" for key, value in (image | container.environment).items()]
         command = [*AS_CONTAINER_USER, "env", "-i", *variables, *container.command]
         log = self._folder / f"{container.host}.log"

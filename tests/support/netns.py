@@ -108,6 +108,22 @@ class Network:
         for host in (first, second):
             self._configure(host)
 
+    def ip(self, host, *commands):
+        """Runs commands of `ip` on a host, as to give it further addresses or routes."""
+        _batch(self._holders[host], "ip", commands)
+
+    def set_names(self, host, addresses):
+        """Replaces what a host knows of names with this dict of their addresses."""
+        lines = [f"{address} {name}\n" for name, address in addresses.items()]
+        with open(f"/proc/{self._holders[host]}/root/etc/hosts", "w") as file:
+            file.writelines(["127.0.0.1 localhost\n", *lines])
+
+    def connects(self, host, target, port, secs=0.5):
+        """Whether a host's attempt to connect to a port is answered."""
+        script = f"import socket; socket.create_connection(({target!r}, {port}), {secs})"
+        command = [*self.prefix(host), sys.executable, "-I", "-S", "-c", script]
+        return not subprocess.run(command, capture_output=True, timeout=_DEADLINE_SECS).returncode
+
     def shape(self, host, bits_per_second):
         """Limits a host's link to this rate in each direction."""
         # The bucket holds 2 ms of traffic, and at least two of the kernel's largest packets.

@@ -7,6 +7,7 @@ from trainer.base import memory, storage
 from trainer.base.quiet import import_tensorflow
 from trainer.cli import flags
 from trainer.cluster.discovery import discover
+from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.config import ConfigText
 from trainer.errors import ConfigError
@@ -31,6 +32,9 @@ def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     )
     # A bad cluster is refused before the seconds that TensorFlow takes to load.
     topology, train_dir = Topology(cluster, task), flags.train_dir()
+    # An evaluator gets the same flags as the other tasks, and may not be told the cluster.
+    if allowed := flags.allow_hosts(topology.is_distributed or task.type == "evaluator"):
+        os.environ[ALLOW_HOSTS_VARIABLE] = allowed
     if cluster:
         cluster = {}
         for member, address in topology.addresses.items():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from trainer.base import storage
+from trainer.cluster.firewall import parse_networks
 from trainer.config import ConfigText, binding_from_flag
 from trainer.config.text import DEFAULT_FILE
 from trainer.errors import ConfigError, suggestion
@@ -20,6 +21,9 @@ WORKER_HOSTS = flags.DEFINE_string(
     "worker_hosts", None, "host:port,... With no hosts, TF_CONFIG or Slurm gives the cluster."
 )
 PS_HOSTS = flags.DEFINE_string("ps_hosts", None, "The parameter servers' host:port,...")
+ALLOW_HOSTS = flags.DEFINE_multi_string(
+    "allow_hosts", [], "CIDR,... that a task's port admits besides the job's own hosts."
+)
 TRAIN_DIR = flags.DEFINE_string(
     "train_dir", None, "The run's directory. An existing run resumes. Default: runs/CONFIG_NAME."
 )
@@ -39,7 +43,8 @@ CHECKPOINT = flags.DEFINE_string(
 )
 
 GIN = (GIN_FILES, GIN_BINDINGS)
-ONE_TASK = (JOB, TASK, MASTER_HOST, WORKER_HOSTS, PS_HOSTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
+HOSTS = (MASTER_HOST, WORKER_HOSTS, PS_HOSTS, ALLOW_HOSTS)
+ONE_TASK = (JOB, TASK, *HOSTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
 WHOLE_JOB = (WORKERS, PS, EVALUATOR, MAX_RESTARTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
 
 
@@ -84,16 +89,29 @@ def train_dir() -> str:
     return path
 
 
+def allow_hosts(has_ports: bool) -> str:
+    """The networks of --allow_hosts, checked and joined by commas."""
+    networks = parse_networks(",".join(ALLOW_HOSTS.value))
+    if networks and not has_ports:
+        raise ConfigError(
+            "--allow_hosts is for the ports of a cluster's tasks, and a job that trains in one "
+            "process opens none. Drop the flag, or add workers or ps tasks."
+        )
+    return ",".join(map(str, networks))
+
+
 def job_spec() -> JobSpec:
     mode = config_text().value("Trainer.mode")
+    ps = int(mode != "allreduce") if PS.value is None else PS.value
     return JobSpec(
         workers=WORKERS.value,
-        ps=int(mode != "allreduce") if PS.value is None else PS.value,
+        ps=ps,
         evaluator=EVALUATOR.value,
         train_dir=train_dir(),
         gin_files=GIN_FILES.value,
         gin_bindings=bindings(),
         start_new_model=START_NEW_MODEL.value,
+        allow_hosts=allow_hosts(has_ports=WORKERS.value + ps > 1),
     )
 
 

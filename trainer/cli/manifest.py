@@ -12,7 +12,7 @@ from trainer.cli import flags
 from trainer.errors import ConfigError
 from trainer.launchers.deployment import Deployment, parse_resources, parse_volumes
 
-SHARED = flags.WHOLE_JOB
+SHARED = (*flags.WHOLE_JOB, flags.ALLOW_HOSTS)
 _FORMATS = ("kubernetes", "tfjob", "compose", "slurm")
 
 FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", _FORMATS, "The platform to print for.")
@@ -43,13 +43,23 @@ def run() -> None:
         volumes=parse_volumes(VOLUMES.value),
         tensorboard=TENSORBOARD.value,
     )
-    for role in deployment.resources.keys() - job.roles().keys():
-        raise ConfigError(f"--resources names {role}, but the job has none. Add --{role}.")
-    text = importlib.import_module(f"trainer.launchers.{FORMAT.value}").render(deployment)
+    _check_resources(deployment)
     if FORMAT.value == "slurm" and IMAGE.present:
-        _log.warning("The Slurm script runs the Python on its PATH, and does not use --image.")
-    if FORMAT.value == "compose" and any(each.disk_mib for each in deployment.resources.values()):
-        _log.warning("Compose cannot reserve disk. Its containers share the engine's.")
+        raise ConfigError(
+            "The Slurm script runs no container, so --image cannot take effect. Drop the flag, "
+            "and submit with the trainer's environment active or PYTHON set to its interpreter."
+        )
+    text = importlib.import_module(f"trainer.launchers.{FORMAT.value}").render(deployment)
     if FORMAT.value in ("kubernetes", "tfjob") and not IMAGE.present:
         _log.warning("Give --image, naming an image that the cluster's nodes can pull.")
     sys.stdout.buffer.write(text.encode())
+
+
+def _check_resources(deployment: Deployment) -> None:
+    for role, asked in deployment.resources.items():
+        if role not in deployment.job.roles():
+            raise ConfigError(f"--resources names {role}, but the job has none. Add --{role}.")
+        if role == "ps" and asked.gpu:
+            raise ConfigError(
+                "--resources gives ps tasks a GPU, but they work on the CPU alone. Drop their gpu=."
+            )

@@ -3,7 +3,7 @@
 import pathlib
 from collections.abc import Mapping
 
-from trainer.errors import TrainerError
+from trainer.errors import ConfigError, TrainerError
 
 # New for each submission, and the same across restarts.
 LAUNCH_ID_VARIABLE = "TRAINER_LAUNCH_ID"
@@ -13,8 +13,18 @@ RESTARTS_VARIABLE = "TRAINER_RESTARTS"
 MAX_RESTARTS_VARIABLE = "TRAINER_MAX_RESTARTS"
 # From the keeper: a file that the task removes once it has counted its own start.
 UNCOUNTED_VARIABLE = "TRAINER_UNCOUNTED"
+# From a manifest: how long the platform may take to replace a task that it has lost.
+REPLACEMENT_SECS_VARIABLE = "TRAINER_REPLACEMENT_SECS"
 # From `launch`: how many workers were given this one's GPUs.
 GPU_SHARERS_VARIABLE = "TRAINER_GPU_SHARERS"
+
+
+def replacement_secs(environ: Mapping[str, str]) -> int:
+    """How long the platform may keep a lost peer from even starting."""
+    text = environ.get(REPLACEMENT_SECS_VARIABLE, "0")
+    if not text.isdecimal():
+        raise ConfigError(f"{REPLACEMENT_SECS_VARIABLE} is {text!r}. Give whole seconds.")
+    return int(text)
 
 
 def check_restarts(environ: Mapping[str, str], task: object, counted: int = 0) -> None:

@@ -1,17 +1,14 @@
 """Starts TensorFlow's gRPC server for a task."""
 
-import contextlib
-import logging
 import os
 import socket
-import sys
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.cluster.topology import Topology, is_loopback, split_address
+from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE, Firewall, parse_networks
+from trainer.cluster.topology import Topology, split_address
 from trainer.errors import ConfigError
-
-_log = logging.getLogger(__name__)
 
 # Servers drop a client that pings more often than every five minutes, so heartbeats detect
 # frozen peers instead. The time-out still drops a connection whose data goes unacknowledged.
@@ -19,16 +16,24 @@ _GRPC_OPTIONS = "grpc.keepalive_time_ms=360000,grpc.keepalive_timeout_ms=10000"
 _OPTIONS_VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
 # Unless it is 0, gRPC sends calls between tasks to any http_proxy.
 _PROXY_OPTION = "grpc.enable_http_proxy"
+
+
+class Started(NamedTuple):
+    server: tf.distribute.Server
+    firewall: Firewall
+
+
 # A server cannot be stopped, so a second run in this process uses the first one's.
-_SERVERS: dict[str, tf.distribute.Server] = {}
+_SERVERS: dict[str, Started] = {}
 
 
-def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> str:
-    """Starts this task's server, before any other use of a device, and returns its target."""
+def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> Started:
+    """Starts this task's server, before any other use of a device. No peer is admitted yet."""
     task = topology.task
     key = f"{task} {topology.jobs()}"
     if key not in _SERVERS:
-        host, port = split_address(topology.addresses[task])
+        _, port = split_address(topology.addresses[task])
+        allowed = parse_networks(os.environ.get(ALLOW_HOSTS_VARIABLE, ""))
         check_port(topology)
         options = os.environ.get(_OPTIONS_VARIABLE, _GRPC_OPTIONS)
         if _PROXY_OPTION not in options:
@@ -47,11 +52,10 @@ def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> str:
                 f"{topology.name(task)} could not start its server: {error.message}. Check that "
                 "the port is free."
             ) from None
-        if is_loopback(host):
-            _accept_only_local_connections(port)
+        firewall = Firewall(port, allowed)
         server.start()
-        _SERVERS[key] = server
-    return str(_SERVERS[key].target)
+        _SERVERS[key] = Started(server, firewall)
+    return _SERVERS[key]
 
 
 def check_port(topology: Topology) -> None:
@@ -65,31 +69,3 @@ def check_port(topology: Topology) -> None:
                 f"{topology.name(topology.task)} cannot use port {port}: {error.strerror}. Stop "
                 "whatever holds the port, or give this task another."
             ) from None
-
-
-def _accept_only_local_connections(port: int) -> None:
-    """The server listens on every interface whatever its address, and has no authentication."""
-    if sys.platform != "linux":
-        _log.warning("Port %d is open to the network. Block it with a firewall.", port)
-        return
-    restricted = False
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
-                continue
-            with socket.socket(fileno=os.dup(descriptor)) as found:
-                if found.family not in (socket.AF_INET, socket.AF_INET6):
-                    continue
-                if found.getsockname()[1] != port:
-                    continue
-                if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                    found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-                    restricted = True
-                elif not is_loopback(found.getpeername()[0].removeprefix("::ffff:")):
-                    # Someone connected in the moment before the restriction.
-                    found.shutdown(socket.SHUT_RDWR)
-    if not restricted:
-        raise ConfigError(
-            f"Port {port} could not be limited to local connections, which needs Linux 5.7 or "
-            "later. On a trusted network, give the task this machine's name instead."
-        )

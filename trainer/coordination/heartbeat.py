@@ -54,6 +54,8 @@ class Beat:
     state: TaskState = TaskState.STARTING
     step: int | None = None
     serving: bool = False
+    addresses: tuple[str, ...] = ()  # those that its connections to other tasks come from
+    job_addresses: tuple[str, ...] = ()  # on the master: the `addresses` of all live tasks
     reservable: int = 0  # bytes of address space, for each table that grows
     awaits: str = ""  # what holds up the data of an idle master
     record: str = ""  # the digest of the run's record, once the master has checked or written it
@@ -78,6 +80,7 @@ def read_beat(run_dir: RunDir, task: object) -> Beat | None:
         return None
     known = {f.name: saved[f.name] for f in dataclasses.fields(Beat) if f.name in saved}
     known |= {"state": TaskState(saved["state"]), "stall": Stall(*saved.get("stall", ()))}
+    known |= {name: tuple(saved.get(name, ())) for name in ("addresses", "job_addresses")}
     return Beat(**known)
 
 

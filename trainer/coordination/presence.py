@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from trainer.base import memory, mounts, storage
-from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts
+from trainer.cluster.firewall import Firewall
+from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts, replacement_secs
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination import claim
+from trainer.coordination.admission import Admission
 from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.heartbeat import (
     Beat,
@@ -40,6 +42,10 @@ _BUSY_PEER_SECS = 6 * 3600.0
 # How long a task that was told to stop waits for a step to end. The platform may cut that short.
 STEP_SECS = 50.0
 _STOP_WHILE_SAVING_SECS = 600.0
+_ALLOW_HOSTS_ADVICE = (
+    " A task's port admits only the job's hosts. If the network rewrites their addresses, give "
+    "every task the rewritten ones, like --allow_hosts=10.1.0.0/16."
+)
 
 
 class Finished(Exception):
@@ -66,6 +72,7 @@ class TaskPresence:
         self.is_hurried = False  # by a second SIGINT
         self._name = "master" if topology.is_master else str(topology.task)
         self.ownership = Ownership(run_dir, self._name)
+        self._admission: Admission | None = None
         self._tick_secs = period_secs(run_dir) * 0.4
 
     @contextlib.contextmanager
@@ -93,6 +100,13 @@ class TaskPresence:
             finally:
                 self.peers.close()
                 self.heartbeat.end(code)
+                if self._admission:
+                    self._admission.close()
+
+    def admit_peers(self, firewall: Firewall) -> None:
+        """Keeps this task's port open to the job's other hosts, until it leaves the job."""
+        patience = self.settings.peer_timeout_secs
+        self._admission = Admission(firewall, self.topology, self.run_dir, self.heartbeat, patience)
 
     def tick(self) -> None:
         """Reads the news. Raises when the job has failed or, off the master, finished."""
@@ -104,6 +118,8 @@ class TaskPresence:
         self.verdicts.check_failure()
         self.peers.refresh()
         self.peers.check_shared()
+        if self._admission:
+            self._admission.check()
         saved = (self._master_beat() or self.heartbeat.beat).saved
         if saved != self._trimmed_at:
             self._trimmed_at = saved
@@ -117,6 +133,7 @@ class TaskPresence:
         """Waits until nobody is `missing`, which gives the reason for each task that is."""
         began = all_alive = time.monotonic()
         notice = began + _FIRST_NOTICE_SECS
+        limit = self.settings.startup_timeout_secs + replacement_secs(self.invocation.environ)
         self.tick()
         while reasons := missing():
             if self.signal:
@@ -127,16 +144,19 @@ class TaskPresence:
             if (master := self._master_beat()) and master.state == TaskState.IDLE:
                 began, notice = now, now + _FIRST_NOTICE_SECS
             text = "; ".join(f"{self.topology.name(t)}, which {why}" for t, why in reasons.items())
-            limit = self.settings.startup_timeout_secs
+            is_blocked = any(why.startswith("cannot be reached") for why in reasons.values())
+            advice = _ALLOW_HOSTS_ADVICE if is_blocked else ""
             if now - all_alive > limit or now - began > limit + _BUSY_PEER_SECS:
                 message = f"Gave up after {now - began:.0f} s of waiting for {text}."
                 self.verdicts.check_old_failure(message)
                 if self.verdicts.is_finish_in_doubt():
                     _log.info("%s The job stays finished.", message)
                     raise Finished
-                raise PeerLost(f"{message} Start it, or raise Trainer.startup_timeout_secs.")
+                raise PeerLost(
+                    f"{message} Start it, or raise Trainer.startup_timeout_secs.{advice}"
+                )
             if now > notice:
-                _log.info("Waiting for %s.", text)
+                _log.info("Waiting for %s.%s", text, advice)
                 notice = now + _NOTICE_SECS
             self.pause()
 

@@ -15,6 +15,7 @@ class JobSpec:
     gin_files: Sequence[str] = ()
     gin_bindings: Sequence[str] = ()
     start_new_model: bool = False
+    allow_hosts: str = ""
 
     def roles(self) -> dict[str, int]:
         """The number of tasks in each job that has any."""
@@ -37,6 +38,8 @@ def job_arguments(spec: JobSpec) -> list[str]:
     arguments = [f"--train_dir={spec.train_dir}"]
     arguments += [f"--gin_file={path}" for path in spec.gin_files]
     arguments += [f"--gin_bindings={binding}" for binding in spec.gin_bindings]
+    if spec.allow_hosts:
+        arguments.append(f"--allow_hosts={spec.allow_hosts}")
     if spec.start_new_model:
         arguments.append("--start_new_model")
     return arguments

@@ -104,6 +104,11 @@ def _service(deployment: Deployment, read_only: bool) -> dict[str, Any]:
 
 
 def _limits(asked: Resources) -> dict[str, Any]:
+    if asked.disk_mib:
+        raise ConfigError(
+            "Compose cannot reserve disk, because its containers share the engine's. Drop disk= "
+            "from --resources."
+        )
     limits: dict[str, Any] = {}
     if asked.cpu:
         limits["cpus"] = f"{asked.cpu:g}"

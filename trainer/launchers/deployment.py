@@ -132,10 +132,12 @@ def _with_amount(resources: Resources, kind: str, value: str) -> Resources:
     pattern, wanted = _AMOUNTS[kind]
     if not re.fullmatch(pattern, value):
         raise ConfigError(f"--resources has {kind}={value!r}. Give {wanted}.")
+    number = value.rstrip("MGTiB")
+    if kind != "gpu" and not float(number):
+        raise ConfigError(f"--resources has {kind}={value!r}. Give more than 0, or leave it out.")
     if kind in ("memory", "disk"):
-        number = value.rstrip("MGTiB")
         mib = float(number) * 1024 ** "MGT".index(value[len(number)])
-        return dataclasses.replace(resources, **{f"{kind}_mib": round(mib)})
+        return dataclasses.replace(resources, **{f"{kind}_mib": max(round(mib), 1)})
     if kind == "cpu":
         return dataclasses.replace(resources, cpu=float(value))
     return dataclasses.replace(resources, gpu=int(value))

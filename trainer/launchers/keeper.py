@@ -1,6 +1,7 @@
 """Runs `python -m trainer` with these arguments, and restarts it on exit codes from 128.
 
-It is the entry point on platforms that cannot do that themselves, a bounded number of times.
+It is the entry point of every manifest, because no platform does that at once, for one task and a
+bounded number of times.
 """
 
 import os

@@ -5,9 +5,10 @@ import dataclasses
 from trainer.errors import ConfigError, TrainerError
 from trainer.launchers import pods, yaml_text
 from trainer.launchers.command import task_arguments
-from trainer.launchers.deployment import PORT, TRAINER, Deployment
+from trainer.launchers.deployment import KEEPER, PORT, Deployment
 
-# Kubernetes cannot tell progress, so each task counts for itself, and fails with exit code 1.
+# For pods that are lost whole. Kubernetes cannot tell progress, so each task counts its own
+# restarts, and fails with exit code 1.
 _MOST_RESTARTS = 10_000
 
 
@@ -60,7 +61,8 @@ def _container(deployment: Deployment, role: str) -> pods.Object:
     job = dataclasses.replace(job, train_dir=train_dir)
     return {
         "name": "trainer",
-        "command": list(TRAINER),
+        # A Job waits ever longer to replace a pod, so a task restarts inside the one that it has.
+        "command": list(KEEPER),
         "args": task_arguments(job, role, "$(JOB_COMPLETION_INDEX)", workers, ps),
         "ports": [{"name": "grpc", "containerPort": PORT}],
     }

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.cluster.restarts import REPLACEMENT_SECS_VARIABLE
 from trainer.errors import ConfigError
 from trainer.launchers.deployment import (
     CONFIG_PATH,
@@ -25,6 +26,11 @@ _DEFAULT_RESOURCES = Resources(cpu=2, memory_mib=4096)
 _TENSORBOARD_RESOURCES = Resources(cpu=0.5, memory_mib=2048)
 _LONGEST_NAME = 63 - len("-worker-99999")
 _LARGEST_CONFIG = 2**20
+# Kubernetes takes about 6 minutes to give up on a silent node's pods, and a Job then backs off for
+# up to 10.
+_REPLACEMENT_SECS = (6 + 10) * 60
+# Of a pod's disk. The rest is for its logs and temporary files.
+_CACHE_SHARE = 0.9
 
 
 def check(deployment: Deployment) -> None:
@@ -92,9 +98,12 @@ def task_template(deployment: Deployment, role: str, container: Object) -> Objec
         asked.gpu,
         asked.disk_mib,
     )
-    variables = [{"name": key, "value": value} for key, value in deployment.environment().items()]
+    variables = deployment.environment() | {REPLACEMENT_SECS_VARIABLE: str(_REPLACEMENT_SECS)}
+    if asked.disk_mib:
+        # A pod that outgrows its disk is evicted, and the cache would see only the node's.
+        variables["TRAINER_CACHE_GB"] = f"{asked.disk_mib * 2**20 * _CACHE_SHARE / 1e9:.4g}"
     container = container | {
-        "env": variables,
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
         # `kubectl describe pod` then shows why a task failed.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }

@@ -60,6 +60,7 @@ class TaskRunner:
         sharers = (environ or {}).get(GPU_SHARERS_VARIABLE)
         if sharers and task in workers:
             gpus.deal(self.config, workers.index(task), int(sharers))
+        self.settings.devices.check_threads()
         found = gpus.claim(self.config, required=self.settings.devices.requires_gpu(task.type))
         kind, count = ("GPU", found) if found else ("CPU", self.config.device_count.get("CPU", 1))
         towers = (self.settings.towers or max(found, 1)) if task in workers else 1
@@ -83,12 +84,7 @@ class TaskRunner:
         serves = topology.is_distributed and task != EVALUATOR
         prefix = device_of(task) if serves else ""
         towers = [prefix + device for device in self.claim_devices(presence.invocation.environ)]
-        try:
-            target = server.start(topology, self.config) if serves else ""
-        except ConfigError as error:
-            beat = presence.heartbeat.beat
-            # The frozen process whose place this one has taken may have the port.
-            raise (PeerLost(str(error)) if beat.restarts and not beat.has_lock else error) from None
+        target = self._start_server(presence) if serves else ""
         presence.heartbeat.announce(serving=True)
         runtime = Runtime(self.mode, self.config, target, prefix + "/device:CPU:0", towers)
         if topology.is_master:
@@ -99,3 +95,14 @@ class TaskRunner:
             evaluator.follow(presence, runtime)
         else:
             Worker(presence, runtime).run()
+
+    def _start_server(self, presence: TaskPresence) -> str:
+        """Opens this task's port to the job's other tasks, and returns its session target."""
+        try:
+            started = server.start(self.topology, self.config)
+        except ConfigError as error:
+            beat = presence.heartbeat.beat
+            # The frozen process whose place this one has taken may have the port.
+            raise (PeerLost(str(error)) if beat.restarts and not beat.has_lock else error) from None
+        presence.admit_peers(started.firewall)
+        return str(started.server.target)
