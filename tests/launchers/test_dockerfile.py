@@ -172,7 +172,7 @@ def image(tmp_path_factory):
 def test_the_image_is_what_the_manifests_expect(image):
     assert image.user == f"{deployment.USER_ID}:{deployment.USER_ID}"
     assert image.workdir == image.root / deployment.WORKING_DIR[1:]
-    assert tuple(image.entrypoint) == deployment.TRAINER
+    assert image.entrypoint == ["python", "-m", "trainer"]
     assert sorted(path.name for path in image.root.iterdir()) == ["opt", "tmp", "volume", "work"]
 
 

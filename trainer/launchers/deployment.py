@@ -19,7 +19,6 @@ CONFIG_PATH = "/etc/trainer/config.gin"
 WORKING_DIR = "/work"
 USER_ID = 10001
 
-TRAINER = ("python", "-m", "trainer")
 KEEPER = ("python", "-m", "trainer.launchers.keeper")
 
 _ROLES = ("worker", "ps", "evaluator")
