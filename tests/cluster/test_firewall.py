@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import random
+import select
 import socket
 import sys
 
@@ -11,35 +12,35 @@ import pytest
 from trainer.cluster import socket_filter
 from trainer.cluster.firewall import Firewall, parse_networks
 from trainer.errors import ConfigError
+from trainer.launchers.children import reserve_port
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="socket filters are Linux's")
 IP_FREEBIND = 15
-ALWAYS = ipaddress.ip_address("127.0.0.1")
+LOOPBACK = {4: (socket.AF_INET, "127.0.0.1"), 6: (socket.AF_INET6, "::1")}
 
 
 def admitted(networks, sources):
-    """The sources whose datagram passes the filter of a dual-stack socket."""
-    with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as receiver:
-        receiver.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        receiver.bind(("::", 0))
-        receiver.settimeout(30)
-        socket_filter.attach(receiver, [*networks, ipaddress.ip_network(ALWAYS)])
-
-        def send(source, text):
-            family, target = {4: (socket.AF_INET, "127.0.0.1"), 6: (socket.AF_INET6, "::1")}[
-                source.version
-            ]
+    """The sources whose datagram is given to the second of two dual-stack sockets."""
+    with contextlib.ExitStack() as stack:
+        port, receivers = 0, []
+        for _ in range(2):
+            receivers.append(stack.enter_context(socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)))
+            receivers[-1].setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            receivers[-1].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            receivers[-1].bind(("::", port))
+            port = receivers[-1].getsockname()[1]
+        socket_filter.attach(receivers[0], networks)
+        found = set()
+        for source in sources:
+            family, target = LOOPBACK[source.version]
             with socket.socket(family, socket.SOCK_DGRAM) as sender:
                 sender.setsockopt(socket.IPPROTO_IP, IP_FREEBIND, 1)
                 sender.bind((str(source), 0))
-                sender.sendto(text, (target, receiver.getsockname()[1]))
-
-        found = set()
-        for source in sources:
-            send(source, str(source).encode())
-            send(ALWAYS, b"end")
-            while (text := receiver.recv(100)) != b"end":
-                found.add(ipaddress.ip_address(text.decode()))
+                sender.sendto(b"x", (target, port))
+            (chosen,), _, _ = select.select(receivers, [], [], 30)
+            chosen.recv(1)
+            if chosen is receivers[1]:
+                found.add(source)
         return found
 
 
@@ -62,8 +63,8 @@ def test_exactly_the_listed_networks_pass(ipv4, ipv6):
     ]
     edges = [(network[0] - 1, network[0], network[-1], network[-1] + 1) for network in networks]
     sources = {*sum(edges, ()), ipaddress.ip_address("127.0.0.2"), ipaddress.ip_address("::1")}
-    # The same bits as an IPv4 source that is admitted.
-    sources.add(ipaddress.ip_address("7f00:1::7f00:1"))
+    # IPv6 addresses with the bits of a listed IPv4 one.
+    sources |= {ipaddress.IPv6Address(host[0].packed * 4) for host in hosts[: min(ipv4, 3)]}
     expected = {source for source in sources if any(source in each for each in networks)}
     assert admitted(networks, sources) == expected
 
@@ -76,29 +77,42 @@ def test_one_family_can_be_open_while_the_other_is_not():
 
 
 @pytest.fixture
-def listener():
-    with socket.create_server(("127.0.0.1", 0)) as opened:
-        yield opened
+def port(monkeypatch):
+    monkeypatch.setenv("TF_GRPC_REUSE_PORT", "false")
+    with reserve_port() as holder:
+        yield holder.getsockname()[1]
 
 
-def test_connections_from_before_the_filter_are_ended_with_what_they_sent(listener):
+def listen_as_grpc_does(port):
+    return socket.create_server(
+        ("::", port), family=socket.AF_INET6, reuse_port=True, dualstack_ipv6=True
+    )
+
+
+def test_no_connection_reaches_the_server_before_the_firewall_is_up(port):
     with contextlib.ExitStack() as stack:
-        address = listener.getsockname()
-        clients = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(2)]
-        accepted = stack.enter_context(listener.accept()[0])
-        clients[0].sendall(b"request")
-        accepted.recv(1, socket.MSG_PEEK)
-        Firewall(address[1], [])
-        assert [each.recv(100) for each in (accepted, *clients)] == [b""] * 3
-        with pytest.raises(BlockingIOError):
-            listener.accept()
+        with Firewall(port, []).guarding():
+            server = stack.enter_context(listen_as_grpc_does(port))
+            early = [socket.create_connection(("127.0.0.1", port), 30) for _ in range(20)]
+        for connection in map(stack.enter_context, early):
+            assert connection.recv(1) == b""
+        late = stack.enter_context(socket.create_connection(("127.0.0.1", port), 30))
+        assert stack.enter_context(server.accept()[0]).getpeername()[1] == late.getsockname()[1]
 
 
-def test_too_many_scattered_hosts_are_refused_until_a_network_holds_them(listener):
-    port, first = listener.getsockname()[1], ipaddress.ip_address("10.1.0.0")
-    firewall = Firewall(port, [])
-    firewall.admit(str(first + number) for number in range(1, 5000))
-    apart = [str(first + 2 * number) for number in range(5000)]
-    with pytest.raises(ConfigError, match=r"5,002 addresses.*--allow_hosts"):
-        firewall.admit(apart)
-    Firewall(port, parse_networks("10.1.0.0/16")).admit(apart)
+def test_a_server_that_the_filter_would_not_cover_is_refused(port):
+    refused = pytest.raises(ConfigError, match="does not listen on it as expected")
+    with contextlib.ExitStack() as stack, refused, Firewall(port, []).guarding():
+        stack.enter_context(socket.create_server(("", port), reuse_port=True))
+
+
+@pytest.mark.parametrize("allowed", ["", "10.1.0.0/16"])
+def test_too_many_scattered_hosts_are_refused_unless_a_network_holds_them(port, allowed):
+    firewall, first = Firewall(port, parse_networks(allowed)), ipaddress.ip_address("10.1.0.0")
+    with contextlib.ExitStack() as stack:
+        with firewall.guarding():
+            stack.enter_context(listen_as_grpc_does(port))
+        firewall.admit(str(first + number) for number in range(1, 5000))
+        if not allowed:
+            stack.enter_context(pytest.raises(ConfigError, match=r"5,002 addr.*--allow_hosts"))
+        firewall.admit(str(first + 2 * number) for number in range(5000))

@@ -66,7 +66,8 @@ def test_a_job_on_ipv6_is_closed_to_an_outsider_in_both_families(shell, network)
     assert not any(network.connects("outsider", each, PORT) for each in ("fd77::3", "ps"))
 
 
-def test_a_task_on_loopback_admits_only_its_own_machine(shell, network):
+def test_a_task_on_loopback_admits_only_its_own_machine_even_without_ipv6(shell, network):
+    network.ip("ps", "address delete ::1/128 dev lo")
     task = harness.cluster_flags(["localhost:2221"], [f"localhost:{PORT}"])["ps-0"]
     start(shell, network, task, "ps", jobs.flags()).wait_for_text("Serving")
     assert network.connects("ps", "localhost", PORT)

@@ -1,7 +1,8 @@
 """Limits who can connect to a task's port.
 
-TensorFlow's server listens on every interface whatever its address, has no authentication, and
-does not hand out its sockets. So they are found among this process's descriptors.
+TensorFlow's server listens on every interface whatever its address, and has no authentication. So
+a decoy socket takes the port first, and the server then shares it. The kernel gives connections
+from the job's hosts to the server, and all others to the decoy, which never answers.
 """
 
 import contextlib
@@ -45,52 +46,67 @@ def _network(text: str) -> Network:
 
 
 class Firewall:
-    """Guards a port on which this process listens, and has not yet begun to serve.
-
-    It always admits this machine and the `allowed` networks, and at first nobody else.
-    """
+    """Admits this machine and the `allowed` networks to a port, and whoever `admit` names."""
 
     def __init__(self, port: int, allowed: Collection[Network]) -> None:
         self._port = port
         self._always = {*_LOOPBACK, *allowed}
-        self._listeners: list[socket.socket] = []
+        self._decoy: socket.socket | None = None
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """The server must begin to listen in this block, during which nobody reaches it."""
         if self._always >= _EVERYONE:
-            return
-        if sys.platform != "linux":
-            _log.warning("Port %d is open to the network. Block it with a firewall.", port)
-            return
-        self._listeners = [each.dup() for each in _sockets_on(port) if _is_listening(each)]
-        if not self._listeners:
-            raise self._failure("its socket is not in /proc/self/fd")
-        self.admit(())
-        self._end_early_connections()
+            yield
+        elif sys.platform != "linux":
+            _log.warning("Port %d is open to the network. Block it with a firewall.", self._port)
+            yield
+        else:
+            os.environ["TF_GRPC_REUSE_PORT"] = "true"
+            with self._listen() as decoy:
+                self._steer(decoy, ())
+                yield
+                self._check_shared(decoy)
+                _fill_queue(decoy)
+                self._decoy = decoy.dup()
+                # The server cannot be stopped, so not even Python's exit may close the decoy.
+                os.dup(decoy.fileno())
+            self.admit(())
 
     def admit(self, addresses: Iterable[str]) -> None:
         """Sets which other addresses may connect from now on. Open connections stay."""
-        networks = self._always | set(map(_network, addresses))
-        for listener in self._listeners:
-            try:
-                socket_filter.attach(listener, networks)
-            except OSError as error:
-                raise self._failure(
-                    f"the kernel refused a filter for {len(networks):,} addresses "
-                    f"({error.strerror}), as it does one that is too long"
-                ) from None
+        if self._decoy:
+            self._steer(self._decoy, self._always | set(map(_network, addresses)))
 
-    def _end_early_connections(self) -> None:
-        """Ends those made before the filter was on. A task of the job will connect again."""
-        for listener in self._listeners:
-            listener.setblocking(False)
-            with contextlib.suppress(BlockingIOError):
-                while True:
-                    listener.accept()[0].close()
-        for connection in _sockets_on(self._port):
-            with contextlib.suppress(OSError):
-                if not _is_listening(connection) and connection.getpeername():
-                    connection.shutdown(socket.SHUT_RDWR)
-                    # What had already arrived could still be read.
-                    while connection.recv(1 << 16):
-                        pass
+    def _listen(self) -> socket.socket:
+        """Listens just as gRPC will, since only sockets that are alike can share a port."""
+        decoy = socket.socket(socket.AF_INET6 if _has_ipv6() else socket.AF_INET)
+        try:
+            if decoy.family == socket.AF_INET6:
+                decoy.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            decoy.bind(("", self._port))
+            # Only now, so that the bind cannot have joined another task's port.
+            decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            decoy.listen()
+        except OSError as error:
+            decoy.close()
+            raise ConfigError(f"Port {self._port} cannot be used: {error.strerror}.") from None
+        return decoy
+
+    def _steer(self, decoy: socket.socket, networks: Collection[Network]) -> None:
+        try:
+            socket_filter.attach(decoy, networks)
+        except OSError as error:
+            raise self._failure(
+                f"the kernel refused a filter for {len(networks):,} addresses ({error.strerror})"
+            ) from None
+
+    def _check_shared(self, decoy: socket.socket) -> None:
+        """A server that listened in another way would be open to everyone."""
+        families = [each.family for each in _sockets_on(self._port) if _is_listening(each)]
+        if len(families) < 2 or set(families) != {decoy.family}:
+            raise self._failure("TensorFlow's server does not listen on it as expected")
 
     def _failure(self, cause: str) -> ConfigError:
         return ConfigError(
@@ -98,6 +114,30 @@ class Firewall:
             "that hold those hosts, like --allow_hosts=10.1.0.0/16. Behind a firewall of your "
             "own, --allow_hosts=0.0.0.0/0,::/0 admits everyone."
         )
+
+
+def _has_ipv6() -> bool:
+    """gRPC's own test."""
+    try:
+        with socket.socket(socket.AF_INET6) as probe:
+            probe.bind(("::1", 0))
+    except OSError:
+        return False
+    return True
+
+
+def _fill_queue(decoy: socket.socket) -> None:
+    """The kernel ignores attempts to connect to a socket whose queue is full."""
+    decoy.setblocking(False)
+    # A task that came early must try again, and not wait here for an answer.
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            decoy.accept()[0].close()
+    # This leaves room for two.
+    decoy.listen(1)
+    for _ in range(2):
+        with contextlib.suppress(OSError):
+            socket.create_connection(("127.0.0.1", decoy.getsockname()[1]), 1).close()
 
 
 def _sockets_on(port: int) -> Iterator[socket.socket]:

@@ -38,21 +38,22 @@ def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> Started:
         options = os.environ.get(_OPTIONS_VARIABLE, _GRPC_OPTIONS)
         if _PROXY_OPTION not in options:
             os.environ[_OPTIONS_VARIABLE] = f"{options},{_PROXY_OPTION}=0".lstrip(",")
+        firewall = Firewall(port, allowed)
         try:
-            server = tf.distribute.Server(
-                tf.train.ClusterSpec(topology.jobs()),
-                job_name=task.type,
-                task_index=task.index,
-                protocol="grpc",
-                config=config,
-                start=False,
-            )
+            with firewall.guarding():
+                server = tf.distribute.Server(
+                    tf.train.ClusterSpec(topology.jobs()),
+                    job_name=task.type,
+                    task_index=task.index,
+                    protocol="grpc",
+                    config=config,
+                    start=False,
+                )
         except tf.errors.OpError as error:
             raise ConfigError(
                 f"{topology.name(task)} could not start its server: {error.message}. Check that "
                 "the port is free."
             ) from None
-        firewall = Firewall(port, allowed)
         server.start()
         _SERVERS[key] = Started(server, firewall)
     return _SERVERS[key]

@@ -1,8 +1,9 @@
-"""Compiles a list of networks into a Linux socket filter that drops packets from anywhere else.
+"""Compiles a list of networks into a program that sorts a port's new connections by their source.
 
-The filter is a classic BPF program, which needs no privileges. It reads a packet's own IP header,
-so one program serves IPv4, IPv6 and dual-stack sockets. A connection keeps the filter that its
-listening socket had when it was accepted.
+Linux lets several sockets listen on one port, and a classic BPF program choose among them. This one
+gives connections from the networks to the second socket, and all others to the first. It reads the
+IP header, so it serves IPv4, IPv6 and dual-stack sockets. A plain filter (SO_ATTACH_FILTER) would
+need no second socket, but recent kernels keep that for privileged users.
 """
 
 import collections
@@ -15,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
 
-_SO_ATTACH_FILTER = 26
+_SO_ATTACH_REUSEPORT_CBPF = 51
 # Operation codes, from linux/filter.h. Each works on the program's one accumulator.
 _LOAD_WORD, _LOAD_BYTE, _LOAD_STORED, _STORE = 0x20, 0x30, 0x60, 0x02
 _AND, _SHIFT_RIGHT, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x54, 0x74, 0x05, 0x15, 0x06
@@ -33,11 +34,12 @@ class _Instruction(NamedTuple):
     skip_if_false: int = 0
 
 
-_ACCEPT, _DROP = _Instruction(_RETURN, _ALL_BITS), _Instruction(_RETURN, 0)
+# The program returns the index of a socket. One that fails returns 0.
+_ACCEPT, _DROP = _Instruction(_RETURN, 1), _Instruction(_RETURN, 0)
 
 
 def attach(listener: socket.socket, networks: Collection[Network]) -> None:
-    """Replaces a socket's filter in one step. After an OSError, it still has the old one.
+    """Replaces the program of a listener's port in one step. An OSError leaves the old one.
 
     The kernel takes at most 4,096 instructions, and only what fits in `net.core.optmem_max`.
     """
@@ -53,7 +55,7 @@ def attach(listener: socket.socket, networks: Collection[Network]) -> None:
     )
     # A length that is too large for its field must stay too large.
     described = struct.pack("HP", min(len(program), 2**16 - 1), ctypes.addressof(code))
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
+    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, described)
 
 
 def _match_source(version: int, networks: Collection[Network]) -> list[_Instruction]:
