@@ -144,7 +144,7 @@ class TaskPresence:
             if (master := self._master_beat()) and master.state == TaskState.IDLE:
                 began, notice = now, now + _FIRST_NOTICE_SECS
             text = "; ".join(f"{self.topology.name(t)}, which {why}" for t, why in reasons.items())
-            is_blocked = any(why.startswith("cannot be reached") for why in reasons.values())
+            is_blocked = any("timed out" in why for why in reasons.values())
             advice = _ALLOW_HOSTS_ADVICE if is_blocked else ""
             if now - all_alive > limit or now - began > limit + _BUSY_PEER_SECS:
                 message = f"Gave up after {now - began:.0f} s of waiting for {text}."
