@@ -125,6 +125,13 @@ def test_regress_needs_no_guess_at_which_output_is_meant(tmp_path, names, regres
     assert ("regression" in served.signatures) == regresses
 
 
+def test_an_output_with_its_labels_name_is_its_prediction(tmp_path):
+    served = serve(
+        tmp_path, lambda x: {"price": x, "z": -x}, labels={"price": Label(feature=FLOAT)}
+    )
+    assert served.call("price/regression", inputs=[example({"x": 1.0})]) == {"outputs": [2]}
+
+
 def test_a_models_own_signature_keeps_its_name(tmp_path):
     served = serve(tmp_path, lambda x: {"y": x}, {"regression": ["y"]}, label=FLOAT)
     assert served.call("regression", x=[1.0])["y"].tolist() == [2]

@@ -9,7 +9,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer.base import checks
 from trainer.errors import ConfigError
-from trainer.features.columns import output_name
+from trainer.features.columns import output_name, task_of
 from trainer.model import Context, ModelLike
 from trainer.schema import Label, Schema
 from trainer.serving import input_names, warmup
@@ -137,6 +137,9 @@ def _label_signatures(
     with tf.name_scope("serving_labels"):
         for name, label in schema.all_labels.items():
             own = _outputs_for(name, outputs)
+            if name and name in outputs and task_of(label) == "regression":
+                # Keras names an output after its label.
+                own.setdefault("prediction", outputs[name])
             if verdict := _classification(own, label):
                 scores = tf.cast(verdict["probabilities"], tf.float32)
                 classes = tf.broadcast_to(_class_names(label, scores), tf.shape(scores))
