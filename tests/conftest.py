@@ -1,4 +1,5 @@
 import gc
+import importlib
 import logging
 import os
 
@@ -8,6 +9,7 @@ from tests.support import harness
 from trainer.base.quiet import import_tensorflow
 
 import_tensorflow()
+importlib.import_module("tests.support.settled_files")
 # For the fork server and other child interpreters.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(harness.ROOT), os.environ.get("PYTHONPATH", "")])
 

@@ -18,6 +18,7 @@ class Result:
 
     With a `chosen_step`, the metrics and the export are that step's, and the same rows chose it.
     Each of `parts` has a `name`, `rows`, and any `metrics` from just before it was trained.
+    `parts_left` names the parts and files that have rows which were never trained.
     """
 
     step: int
@@ -30,6 +31,7 @@ class Result:
     limited_by: str = ""
     chosen_step: int | None = None
     parts: Sequence[PartResult] = ()
+    parts_left: Sequence[str] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> dict[str, object]:
         parts = [{**part, "metrics": metrics_to_json(part["metrics"])} for part in self.parts]

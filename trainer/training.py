@@ -15,7 +15,7 @@ from trainer.cluster.topology import Cluster, TaskSpec, Topology
 from trainer.devices import Devices
 from trainer.errors import ConfigError
 from trainer.evaluation.standalone import StandaloneScorer
-from trainer.hooks import EarlyStopping, Hook
+from trainer.hooks import Hook
 from trainer.loop.sessions import LOOPS
 from trainer.model import ModelLike
 from trainer.optimizers import Optimizer
@@ -29,7 +29,6 @@ from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
 from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
-from trainer.sources.from_files import FileSource
 from trainer.updates.modes import choose
 from trainer.variables.inventory import Inventory
 from trainer.warm_start import WarmStart
@@ -57,6 +56,7 @@ class Trainer:
         patience: int | None = None,
         follow_secs: float | None = None,
         evaluate_parts: bool = False,
+        accept_parts: str | Sequence[str] = (),
         seed: int = 0,
         mode: str | None = None,
         loop: str = "monitored",
@@ -112,11 +112,6 @@ class Trainer:
         epochs = checks.optional_whole("Trainer.epochs", epochs)
         patience = checks.optional_whole("Trainer.patience", patience)
         follow_secs = checks.optional_positive("Trainer.follow_secs", follow_secs)
-        if follow_secs and train_data is not None and not isinstance(train_data, FileSource):
-            raise ConfigError(
-                f"Trainer.follow_secs looks for new files, and {type(train_data).__name__} reads "
-                "none. Use a source such as TableSource."
-            )
         part_epochs, patience = epochs or 1, None if follow_secs else patience
         best, plateau = (
             None if keep_best is None else Criterion("Trainer.keep_best", keep_best),
@@ -125,8 +120,8 @@ class Trainer:
         if epochs is None and max_steps is None:
             epochs = FIXED_EPOCHS if patience else 1
             if patience and eval_data is not None:
-                best = best or Criterion("Trainer.keep_best", "loss")
-                epochs, plateau = MOST_EPOCHS, Plateau(patience, best)
+                criterion = best or Criterion("Trainer.keep_best", "loss")
+                epochs, plateau = MOST_EPOCHS, Plateau(patience, criterion)
         own_hooks, session_hooks = sort_hooks(() if hooks is None else hooks)
         self._settings = Settings(
             model=cast(ModelLike, model),
@@ -138,6 +133,7 @@ class Trainer:
             part_epochs=part_epochs,
             follow_secs=follow_secs,
             evaluate_parts=checks.boolean("Trainer.evaluate_parts", evaluate_parts),
+            accept_parts=checks.names("Trainer.accept_parts", accept_parts),
             seed=checks.whole("Trainer.seed", seed, 0),
             mode=self._mode.name,
             readers=len(topology.workers) // self._mode.workers_a_batch(),
@@ -174,7 +170,8 @@ class Trainer:
             ),
             peer_timeout_secs=checks.number("Trainer.peer_timeout_secs", peer_timeout_secs, 1),
         )
-        self._check_evaluation_has_data()
+        if self.task.type != "ps":
+            self._settings.check_effects(is_evaluator=self.task.type == "evaluator")
         # A long op must hold up neither a checkpoint nor, if it is the checkpoint's, a step.
         saves = topology.ps and (topology.is_master or self.task.type == "ps")
         side_by_side = 2 if saves or self._settings.steps_in_flight > 1 else 1
@@ -231,24 +228,9 @@ class Trainer:
         run_dir.prune_exports(settings.keep_exports)
         return folder
 
-    def _check_evaluation_has_data(self) -> None:
-        settings = self._settings
-        users = {
-            "Trainer.eval_steps": settings.eval_steps,
-            "Trainer.eval_secs": settings.eval_secs,
-            "Trainer.keep_best": settings.keep_best,
-            "EarlyStopping": any(isinstance(h, EarlyStopping) for h in settings.hooks),
-            "The evaluator": self.task.type == "evaluator",
-        }
-        for name, is_used in users.items():
-            if is_used and settings.eval_data is None and self.task.type != "ps":
-                raise ConfigError(f"{name} needs an evaluation set. Set Trainer.eval_data.")
-
 
 def _named(checkpoint: str | int | None, run_dir: RunDir) -> str | int:
-    if checkpoint is not None:
-        return checkpoint
-    return "best" if (result := run_dir.result()) and result.chosen_step is not None else "latest"
+    return run_dir.chosen() if checkpoint is None else checkpoint
 
 
 def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:

@@ -8,7 +8,7 @@ from trainer.errors import ConfigError
 
 
 class WarmStart:
-    """Takes a new run's first values from any TensorFlow checkpoint. A resumed run ignores it.
+    """Takes a new run's first values from any TensorFlow checkpoint.
 
     `checkpoint` is a prefix, a folder of checkpoints or a SavedModel. `include` and `exclude` are
     regular expressions searched for in the model's variable names. `name_map` goes from the
@@ -29,3 +29,14 @@ class WarmStart:
         if not isinstance(name_map, Mapping | None):
             raise ConfigError(f"WarmStart.name_map is {name_map!r}. Give a dict of names.")
         self.name_map = dict(name_map or {})
+
+    def descriptions(self) -> list[str]:
+        """Its settings as text: with the path as it was given, and with the absolute one."""
+        settings = {
+            "include": [each.pattern for each in self.include if each.pattern != ".*"],
+            "exclude": [each.pattern for each in self.exclude],
+            "name_map": dict(sorted(self.name_map.items())),
+        }
+        choices = "".join(f", {name}={value}" for name, value in settings.items() if value)
+        paths = (self.checkpoint.rstrip("/"), os.path.abspath(self.checkpoint))
+        return [path + choices for path in paths]

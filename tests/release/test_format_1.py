@@ -60,7 +60,7 @@ def test_a_table_run_learns_its_files(shell):
     unpack(shell, "format_1/table")
     shell.run("--gin_file=run/config.gin")
     header, *rows = (shell.folder / "table.csv").read_text().splitlines(keepends=True)
-    (shell.folder / "table.csv").write_text("".join([header, *reversed(rows)]))
+    (shell.folder / "table.csv").write_text("".join([header, *rows[1:]]))
     assert "table.csv has changed" in shell.refused("--gin_file=run/config.gin")
 
 

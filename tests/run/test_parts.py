@@ -18,7 +18,6 @@ from tests.support.marks import slow_but
 from trainer.run.directory import RunDir
 from trainer.run.parts import Part
 from trainer.sources import identity
-from trainer.sources.arrivals import Arrivals
 
 
 def days(folder, write, **rows):
@@ -192,12 +191,11 @@ def test_a_table_that_stopped_by_itself_goes_on_with_untidy_new_files(tmp_path, 
     )
     tables.write(tmp_path / "data/3.parquet", **later | {"x": [None] * 200})
     (tmp_path / "data/1.csv").unlink()
-    job = tables.job(tmp_path / "run", tmp_path / "data")
-    second = job.run()
+    second = tables.job(tmp_path / "run", tmp_path / "data").run()
     assert first.chosen_step and second.chosen_step is None
-    assert (second.examples - first.examples, second.metrics["examples"]) == (320, 80)
+    assert (second.examples - first.examples, second.metrics["examples"]) == (400, 400)
     assert "% of 'town'. A new run with TableSource.keys = True" in messages.text
-    assert job.evaluate()["loss"] == pytest.approx(second.metrics["loss"])
+    assert second.metrics == second.parts[1]["metrics"]
     shutil.rmtree(tmp_path / "data")
     tables.write(tmp_path / "data/README.md", words=["These are daily files."])
     assert tables.job(tmp_path / "run", tmp_path / "data").run() == second
@@ -214,26 +212,6 @@ def test_a_part_in_which_a_hook_stopped_is_passed_through_once(tmp_path):
     assert train(tmp_path, table_source(data), epochs=3, hooks=[Once()])[0].step == 1
     write_csv(data / "b", range(16))
     assert train(tmp_path, table_source(data), epochs=3, hooks=[Once()])[1] == runs(3, 1, 1)
-
-
-def test_temporary_and_open_files_and_unfinished_folders_are_left(tmp_path):
-    def ready(parts):
-        arrivals = Arrivals(trainer.TableSource(f"{tmp_path}/**/*.*", parts=parts), (), 1e-9)
-        arrivals.look()
-        arrivals.look()
-        names = []
-        while arrival := arrivals.first():
-            arrivals.dismiss(arrival, taken=True)
-            names += [file.name for file in arrival.files]
-        return names
-
-    endings = [".tmp", ".part", ".crdownload", "._COPYING_", ".3fA9c0De", "_.gstmp", "~"]
-    names = ["1/a.csv", "2/b.csv", "3/c.csv", "2/_temporary/0/d.csv", "1/.e.csv"]
-    for index, name in enumerate([*names, *(f"1/f.csv{ending}" for ending in endings)]):
-        tables.write(tmp_path / name, x=[index])
-    assert ready("file") == ready(None) == names[:3] and ready("folder") == names[:1]
-    with (tmp_path / names[1]).open("a"):
-        assert ready("file") == names[:1] and ready(None) == [names[0], names[2]]
 
 
 def cluster_flags(shell, **bindings):

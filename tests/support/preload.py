@@ -19,6 +19,7 @@ with memory.lasting():
         "trainer.serving.predict.streaming",
         "trainer.sources.tables.parquet",
         "tests.support.harness",
+        "tests.support.settled_files",
         "tests.support.untidy",
         # pyarrow imports it on first use, where it is installed.
         "pandas",

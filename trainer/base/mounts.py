@@ -1,6 +1,7 @@
 """Checks what can be checked of the storage under a run's directory."""
 
 import fcntl
+import glob
 import logging
 import os
 import pathlib
@@ -42,6 +43,11 @@ def is_open_for_writing(path: str) -> bool:
     except OSError:
         pass
     return False
+
+
+def is_open_here(real_path: str) -> bool:
+    """Whether this process has the file open."""
+    return real_path in map(os.path.realpath, glob.glob("/proc/self/fd/*"))
 
 
 def cache_warnings(folder: str, table: str) -> list[str]:

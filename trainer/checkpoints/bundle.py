@@ -105,6 +105,12 @@ class Reader:
     def get(self, name: str) -> np.ndarray:
         return np.asarray(self._reader.get_tensor(name))
 
+    def verify(self) -> None:
+        """Reads every number, so that any damage raises."""
+        for tensor in self.tensors.values():
+            for rows in tensor.slices() if tensor.dtype.is_numeric else ():
+                self.read(rows)
+
     def read(self, part: Slice) -> np.ndarray:
         if part.is_whole:
             return self.get(part.tensor.name)

@@ -137,9 +137,7 @@ def _parse(reader: bundle.Reader, step: int, verify: bool) -> Checkpoint:
     gaps = tuple(zip(edges[::2], edges[1::2], strict=True))
     part = reader.get(_PART).tolist() if _PART in reader.tensors else ()
     if verify:
-        for tensor in reader.tensors.values():
-            for rows in tensor.slices():
-                reader.read(rows)
+        reader.verify()
     numbers = {
         name: int(reader.get(name))
         for name, tensor in reader.tensors.items()

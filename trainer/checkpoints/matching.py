@@ -1,14 +1,10 @@
 """Finds a model's variables in the checkpoint that a warm start names."""
 
 import logging
-import os
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from trainer.base import links, storage
-from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import keyed
 from trainer.checkpoints.bundle import Reader, Slice, TensorInfo
 from trainer.errors import ConfigError, suggestion
@@ -25,8 +21,8 @@ class Match:
     `keys` has their keys, for a keyed table that takes over the rows of a vocabulary.
     """
 
-    def __init__(self, start: WarmStart, names: Sequence[str], config: ConfigProto) -> None:
-        self.reader = reader = _open(start.checkpoint, config)
+    def __init__(self, start: WarmStart, names: Sequence[str], reader: Reader) -> None:
+        self.reader = reader
         self.sources: dict[str, TensorInfo] = {}
         self.rows: dict[str, np.ndarray] = {}
         self.keys: dict[str, np.ndarray] = {}
@@ -110,23 +106,3 @@ def _covers(key: str, name: str) -> bool:
 def _source_name(name_map: Mapping[str, str], name: str) -> str:
     key = max((key for key in name_map if _covers(key, name)), key=len, default="")
     return name_map.get(key, "") + name.removeprefix(key)
-
-
-def _open(path: str, config: ConfigProto) -> Reader:
-    storage.check_scheme(path)
-    try:
-        for prefix in (path.removesuffix(".index"), os.path.join(path, "variables/variables")):
-            if storage.exists(prefix + ".index"):
-                return Reader(prefix, config)
-        state = storage.listdir(path) and tf.train.get_checkpoint_state(links.plain(path))
-        if not state:
-            return Reader(path, config)
-        # A folder that was moved may still name its checkpoint by the old path.
-        name = os.path.basename(named := state.model_checkpoint_path)
-        is_here = storage.exists(os.path.join(path, f"{name}.index"))
-        return Reader(os.path.join(path, name) if is_here else named, config)
-    except Exception as error:  # A damaged file raises anything.
-        raise ConfigError(
-            f"WarmStart.checkpoint, {path}, is unreadable: {getattr(error, 'message', error)}. "
-            "Give a checkpoint's prefix, its folder, or a SavedModel's folder."
-        ) from None

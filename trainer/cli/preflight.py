@@ -1,5 +1,6 @@
 """Everything that can be checked about a task without training, or touching its run."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -20,8 +21,10 @@ from trainer.roles.course import Course
 from trainer.roles.intake import Intake
 from trainer.roles.preparation import check_data, check_model, new_course, resume_job
 from trainer.roles.task import TaskRunner
+from trainer.run.data import NothingHeldOut
 from trainer.run.job import Job
 from trainer.run.parts import Part
+from trainer.sources.identity import Gone
 from trainer.updates.modes import OneProcess
 
 
@@ -76,7 +79,8 @@ def _check_rows(course: Course, part: Part) -> str:
     data, settings, held_out = course.job.data, course.job.settings, "no"
     data.open(part).source.read(np.arange(min(part.rows, settings.batch_size)))
     if settings.eval_data is not None:
-        held_out = f"{data.evaluation(part).rows:,}"
+        with contextlib.suppress(NothingHeldOut, Gone):
+            held_out = f"{data.evaluation(course.parts[: part.number + 1]).rows:,}"
     rows = f"{part.rows:,} training rows, {held_out} evaluation rows"
     return f"{which}: {rows}" if (which := course.describe(part.number)) else rows
 

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Sequence
 
+from absl import flags as absl_flags
+
 from trainer.base import storage
 from trainer.cli import flags
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beats
@@ -11,13 +13,23 @@ from trainer.result import describe_metrics
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.failure import Failure
 from trainer.run.progress import Progress
+from trainer.sources.files import some
+from trainer.sources.identity import is_unchanged
 
 SHARED = (flags.TRAIN_DIR,)
+DELETABLE = absl_flags.DEFINE_bool(
+    "deletable", False, "Print only the data files that the run no longer needs, one a line."
+)
 
 
 def run() -> None:
     run_dir = RunDir(flags.train_dir())
     run_dir.check_format()
+    if DELETABLE.value:
+        run_dir.require_record()
+        for path in _deletable(run_dir):
+            print(path)
+        return
     earlier = {beat.task: beat for beat in read_beats(run_dir)}
     if not earlier:
         run_dir.require_record()
@@ -45,12 +57,31 @@ def run() -> None:
             print(describe_metrics(result.metrics))
         for name, counts in progress.tables.items():
             print(f"table {name}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items()))
+        if left := result.parts_left if run_dir.final_result() and result else progress.parts_left:
+            print(f"Not yet trained in full: {some(left, 20)}")
+        if paths := _deletable(run_dir):
+            print(f"May be deleted, as --deletable lists them: {some(paths, 20)}")
     print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
     for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
         name = beat.task + " (master)" * beat.is_master
         step = "" if beat.step is None else f"{beat.step:,}"
         health = _health(run_dir, beat, beat.task in alive)
         print(f"{name:<22}{beat.pid:>8}{step:>12}{beat.restarts:>10}  {health}")
+
+
+def _deletable(run_dir: RunDir) -> list[str]:
+    """The data files whose training is in a checkpoint, and that are still there."""
+    parts, saved, result = run_dir.parts(), run_dir.saved_step(), run_dir.result()
+    begun = [p.number for p in parts if p.first_step is not None and p.first_step < saved]
+    done = max(begun, default=0)
+    if result:
+        last = len(result.parts) - 1
+        is_whole = run_dir.final_result() and parts[last].name not in result.parts_left
+        done = max(done, last + 1 if is_whole else last)
+    # A file that was rewritten may be in a later part as well.
+    needed = {file.path for part in parts[done:] for file in part.files or ()}
+    files = (file for part in parts[:done] for file in part.files or ())
+    return [file.path for file in files if file.path not in needed and is_unchanged(file)]
 
 
 def _verdict(run_dir: RunDir, alive: Sequence[Beat]) -> str:

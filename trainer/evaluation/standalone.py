@@ -11,6 +11,7 @@ from trainer.run.data import RunData
 from trainer.run.directory import RunDir
 from trainer.run.settings import Settings
 from trainer.sources.files import NoRows
+from trainer.sources.from_files import continued
 from trainer.sources.identity import Gone
 from trainer.variables.inventory import Inventory
 
@@ -20,6 +21,7 @@ _log = logging.getLogger(__name__)
 class StandaloneScorer:
     def __init__(self, settings: Settings, run_dir: RunDir, catalog: Catalog, tower: str) -> None:
         record = run_dir.require_record()
+        continued(record.schema, settings.train_data, settings.eval_data)
         self._settings, self._run_dir = settings, run_dir
         self._catalog, self._tower = catalog, tower
         self._data = RunData(settings, record)
@@ -30,7 +32,7 @@ class StandaloneScorer:
 
     def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Scores:
         number = checkpoint.position.part
-        source = self._data.evaluation(self._run_dir.parts(number + 1)[number])
+        source = self._data.evaluation(self._run_dir.parts(number + 1)[: number + 1])
         checkpoint.check_fits(self._inventory.specs)
         if not self._scorer or self._scorer.source is not source:
             self.close()

@@ -30,7 +30,7 @@ class Accounts:
             gap = storage.age(run_dir.state(StateFile.PROGRESS).path)
             waited = gap if gap < longest_gap else waited
         self._origin = time.monotonic() - progress.elapsed_secs - max(waited, 0)
-        progress.interrupted, progress.loss = True, None
+        progress.interrupted, progress.loss, progress.parts_left = True, None, []
         self._display = Display()
         self._written = self._counted = 0.0
         self._idle_since: float | None = None

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer.base import checks
 from trainer.base.hashing import stable_seed
+from trainer.errors import ConfigError
 from trainer.features.columns import WEIGHT_SUFFIX, words_name
 from trainer.features.encoding import MISSING_KEY
 from trainer.model import Context
@@ -84,6 +85,11 @@ class ColumnTables:
             for name, slug in inputs_of(schema).items()
             if (count := sizes.get(name) or schema.features[name].cardinality)
         }
+        if not sizes and keying != KeyRules(min_count=1, max_idle_steps=None):
+            raise ConfigError(
+                "The model's min_count and max_idle_steps are for keyed columns, and the data has "
+                "none. Remove them, or begin a run with TableSource.keys = True."
+            )
         self._context, self._keying = context, keying
         self._shares = bool(table and table.revision > 1 and len(table.inputs) > _MOST_SEPARATE)
 

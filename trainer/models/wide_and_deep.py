@@ -59,6 +59,8 @@ class WideAndDeep(Model):
         ]
         self._cross_buckets = checks.whole("WideAndDeep.cross_buckets", cross_buckets)
         self._dropout = checks.number("WideAndDeep.dropout", dropout, below=1)
+        if self._dropout and not self._hidden:
+            raise ConfigError("WideAndDeep.dropout needs a hidden layer. Add one, or remove it.")
         self._l2 = checks.number("WideAndDeep.l2", l2)
         self._keying = key_rules("WideAndDeep", min_count, max_idle_steps)
 

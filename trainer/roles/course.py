@@ -3,8 +3,8 @@
 import bisect
 import contextlib
 import dataclasses
-import itertools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Sequence
 
@@ -12,12 +12,14 @@ from trainer.doubts.unseen import new_values
 from trainer.errors import DataError
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.intake import Intake
-from trainer.run.directory import FORMAT, RunDir
+from trainer.run.data import PlaceLost
+from trainer.run.directory import RunDir
 from trainer.run.job import Job
 from trainer.run.parts import Part
-from trainer.sources.arrivals import Arrival, names_of
-from trainer.sources.from_files import FileSource, files_of
-from trainer.sources.identity import Gone, identify
+from trainer.run.plateau import Plateau
+from trainer.sources.arrivals import Arrival, Arrivals, names_of
+from trainer.sources.from_files import files_of
+from trainer.sources.identity import Gone, KnownFile, identify
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Course:
         self.parts = parts
         self._intake = intake
         self._written = list(written)
+        self._is_split = job.data.is_split(parts)
         # A thread that was given up on may still be opening a part.
         self._lock = threading.Lock()
         # Copies and empty files are no news. An unusable file is, and is refused in its turn.
@@ -40,12 +43,15 @@ class Course:
 
     @classmethod
     def resume(cls, job: Job, run_dir: RunDir, position: Position) -> "Course":
-        source, parts = job.settings.train_data, run_dir.parts(position.part + 1)
-        written = [*parts] if run_dir.check_format() == FORMAT else []
-        if not isinstance(source, FileSource):
+        settings, parts = job.settings, run_dir.parts(position.part + 1)
+        found_format = run_dir.check_format()
+        written = [*parts] if found_format > 1 else []
+        if not settings.selection:
             job.data.open(parts[-1])
             return cls(job, parts, None, written)
-        parts = parts if parts[0].files else [_with_files(job, parts[0])]
+        parts = [_with_files(job, parts[0])] if parts[0].files is None else parts
+        if found_format == 2:
+            parts = _without_misread(job, parts, position)
         for part in parts[position.part + 1 :]:
             try:
                 job.data.files(part)
@@ -56,8 +62,7 @@ class Course:
                 _log.warning("%s is changed or gone, and no checkpoint has any of it.", part.name)
                 del parts[part.number :]
                 break
-        known = itertools.chain.from_iterable(part.files or () for part in parts)
-        return cls(job, parts, Intake(job.settings, source, known), written)
+        return cls(job, parts, Intake(settings.selection, settings.follow_secs, parts), written)
 
     @property
     def waiting(self) -> int:
@@ -69,8 +74,31 @@ class Course:
         return len(self.parts) + self.waiting == 1
 
     @property
-    def unsettled(self) -> str | None:
-        return self._intake.arrivals.unsettled if self._intake else None
+    def unsettled(self) -> str:
+        """Names the new files that may still be being written."""
+        return names_of(self._intake.arrivals.unsettled) if self._intake else ""
+
+    @property
+    def has_evaluation_rows(self) -> bool:
+        if self._is_split:
+            return any(part.holds_out for part in self.parts)
+        return self.job.settings.eval_data is not None
+
+    @property
+    def plateau(self) -> Plateau | None:
+        """What ends the job, if it stops by itself."""
+        return self.job.settings.plateau if self.is_single and self.has_evaluation_rows else None
+
+    @property
+    def has_many_parts(self) -> bool:
+        """Whether it has several, or waits for more."""
+        return bool(self.job.settings.follow_secs) or not self.is_single
+
+    @property
+    def scores_parts(self) -> bool:
+        """Whether a part is scored just before it is trained, in place of holding rows out."""
+        lacks_rows = self.has_many_parts or not self.has_evaluation_rows
+        return self.job.settings.evaluate_parts or (lacks_rows and self._is_split)
 
     @property
     def listing(self) -> str | None:
@@ -83,9 +111,20 @@ class Course:
         return part + 1 < len(self.parts) + self.waiting
 
     def is_last(self, plan: Plan) -> bool:
-        settings = self.job.settings
-        goes_on = settings.follow_secs or self.has_successor(plan.origin.part)
+        settings, end = self.job.settings, plan.position_at(plan.last_step)
+        goes_on = settings.follow_secs or self.has_successor(end.part) or self.plan(end).tickets
         return not goes_on or settings.ending.is_out_of_steps(plan.last_step)
+
+    def is_scored_first(self, part: Part) -> bool:
+        return self.job.settings.evaluate_parts or (self.scores_parts and not part.holds_out)
+
+    def left(self, position: Position) -> list[str]:
+        """The names of the parts that have rows which were never trained, and of new files."""
+        part, *later = self.parts[position.part :]
+        untrained = min([position.frontier, *(start for start, _ in position.gaps)])
+        parts = [part, *later] if part.files and untrained < part.rows else later
+        new = self._intake.arrivals.names() if self._intake else []
+        return [*(part.name for part in parts), *new]
 
     def describe(self, number: int) -> str:
         total = len(self.parts) + self.waiting
@@ -94,10 +133,15 @@ class Course:
     def plan(self, position: Position, first: int = 0) -> Plan:
         """What is left of the position's part. The last may repeat, unless the job follows."""
         settings, part = self.job.settings, self.parts[position.part]
-        goal, is_passed = settings.goal, self.has_successor(part.number)
-        if is_passed or settings.follow_secs or (part.number and goal.epochs):
+        epochs = settings.goal.epochs
+        is_passed = self.has_successor(part.number) or settings.follow_secs
+        if is_passed or (part.number and epochs) or (settings.plateau and not self.plateau):
             epochs = 1 if is_passed and part.was_stopped else settings.part_epochs
-            goal = dataclasses.replace(goal, epochs=epochs)
+        if settings.stops_early and self.has_many_parts:
+            # An epoch at a time, so that the part can end after any.
+            begun = position.gaps[0][0] if position.gaps else position.frontier
+            epochs = min(epochs or sys.maxsize, begun // part.rows + 1)
+        goal = dataclasses.replace(settings.goal, epochs=0 if part.is_abandoned else epochs)
         return Plan(position, part.rows, settings.batch_size, goal, first)
 
     def next_plan(self, position: Position, first: int = 0) -> Plan | None:
@@ -123,21 +167,43 @@ class Course:
     def amend(self, part: Part) -> None:
         self.parts[part.number] = part
 
+    def settle_for_one_pass(self, number: int) -> None:
+        self.amend(dataclasses.replace(self.parts[number], was_stopped=True))
+
     def write(self, run_dir: RunDir) -> None:
-        """Before any of a part is trained."""
-        if moved := self._intake and self._intake.arrivals.moved:
-            for part in self.parts:
-                files = [moved.get(file.digest, file) for file in part.files or ()]
-                self.amend(dataclasses.replace(part, files=files))
-            moved.clear()
+        """Records the parts. Do this before any of a part is trained."""
+        if self._intake:
+            self._record_skipped(self._intake.arrivals)
         run_dir.write_parts(parts := [*self.parts], self._written)
         self._written = parts
 
-    def _next_arrival(self) -> tuple[Arrival, Part] | None:
-        def opened(arrival: Arrival) -> Part:
-            return self.job.data.new_part(len(self.parts), *arrival)
+    def _record_skipped(self, arrivals: Arrivals) -> None:
+        def as_found(file: KnownFile) -> KnownFile:
+            found = arrivals.moved.get(file.digest, file)
+            return dataclasses.replace(found, row_digest=file.row_digest)
 
-        return self._intake.first(opened) if self._intake else None
+        for part in self.parts if arrivals.moved else ():
+            files, copies = [*map(as_found, part.files or ())], (*map(as_found, part.copies),)
+            self.amend(dataclasses.replace(part, files=files, copies=copies))
+        if arrivals.copies:
+            last = self.parts[-1]
+            self.amend(dataclasses.replace(last, copies=(*last.copies, *arrivals.copies)))
+        arrivals.moved, arrivals.copies = {}, []
+
+    def _next_arrival(self) -> tuple[Arrival, Part] | None:
+        intake, data = self._intake, self.job.data
+
+        def opened(arrival: Arrival) -> Part:
+            return data.new_part(len(self.parts), *arrival)
+
+        while intake and (found := intake.first(opened)):
+            arrival, part = found
+            # Now that the files are decoded, their rows can be told from the taken ones.
+            arrival = arrival._replace(known=list(part.files or ()))
+            if not intake.arrivals.skip_copies(arrival):
+                intake.check(arrival, data.open(part).source.findings)
+                return arrival, part
+        return None
 
     def _take_part(self) -> bool:
         if not self._intake:
@@ -148,8 +214,7 @@ class Course:
         if not found:
             return False
         arrival, part = found
-        self._intake.obstacle = ""
-        self._intake.arrivals.dismiss(arrival, taken=True)
+        self._intake.take(arrival, part)
         self.parts.append(part)
         _log.info(
             "New files, as %s: %s, with %s rows.",
@@ -160,6 +225,27 @@ class Course:
         for doubt in new_values(self.job.data.open(part).source, part.name):
             _log.warning("%s", doubt)
         return True
+
+
+def _without_misread(job: Job, parts: list[Part], position: Position) -> list[Part]:
+    """Format 2 may have counted a file's rows wrongly. Such a file is then taken anew."""
+    kept = parts[: position.part + 1]
+    for part in parts[position.part :]:
+        try:
+            job.data.open(part)
+        except PlaceLost:
+            _log.warning(
+                "An earlier release read other rows from %s than it holds, so all of it is trained "
+                "again as a new part.",
+                part.name,
+            )
+            if part.number > position.part:
+                return parts[: part.number]
+            kept[-1] = dataclasses.replace(part, files=[], holds_out=False, is_abandoned=True)
+            return kept
+        except DataError:
+            pass  # It is refused in its turn, if it is still needed.
+    return parts
 
 
 def _with_files(job: Job, part: Part) -> Part:

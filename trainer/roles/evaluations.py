@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainer import hooks
@@ -22,6 +22,7 @@ from trainer.evaluation.scorer import Scorer
 from trainer.loop.accounts import Meter
 from trainer.loop.saver import Saver
 from trainer.loop.steps import Every, Observer, Tick
+from trainer.pipeline.plan import Position
 from trainer.result import describe_metrics
 from trainer.roles.course import Course
 from trainer.roles.runtime import Runtime
@@ -55,7 +56,7 @@ class Evaluations:
         job = course.job
         self._course = course
         self.catalog = catalog
-        self.history = History(presence.run_dir, catalog, job.settings.keep_best)
+        self.history = History(presence.run_dir, catalog, job.settings.best_by)
         self._presence = presence
         self._runtime = runtime
         self._job = job
@@ -64,22 +65,22 @@ class Evaluations:
         self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
-        self.plateau = job.settings.plateau if course.is_single else None
+        self.plateau = course.plateau
         self.reserved: list[int] = []
         tables = [spec for spec in job.inventory.specs if spec.is_embedding]
         large = sum(spec.bytes for spec in tables) > SLICE_BYTES or any(s.keying for s in tables)
         # Large embeddings are scored where they are trained, so that no worker holds them.
-        self.ps = job.topology.ps if large and job.settings.eval_data is not None else []
+        self.ps = job.topology.ps if large and course.has_evaluation_rows else []
 
     def cadence(self) -> tuple[int | None, float | None]:
         settings = self._job.settings
-        if settings.eval_data is None:
+        if not self._course.has_evaluation_rows:
             return None, None
         if self.plateau:
             return settings.eval_steps or self.plateau.period(self._epoch_steps), settings.eval_secs
         if settings.eval_steps or settings.eval_secs:
             return settings.eval_steps, settings.eval_secs
-        if self._hooks or (settings.keep_best and not settings.plateau):
+        if self._hooks or settings.keep_best:
             return self._epoch_steps, None
         return None, _DEFAULT_SECS
 
@@ -117,6 +118,14 @@ class Evaluations:
             if metrics := self.history.metrics(step):
                 self._deliver(step, self._progress.examples, metrics)
 
+    def deliver_part_scores(self, position: Position) -> None:
+        """Where no rows are held out, the scores of each new part are the run's evaluations."""
+        is_wanted = self._hooks and self._job.settings.eval_data is not None
+        if is_wanted and not self._course.has_evaluation_rows:
+            parts = self._course.parts[: position.part + 1]
+            history = [part.metrics for part in parts if part.metrics]
+            self._call_hooks(position.step, position.examples, history)
+
     def final(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Outcome:
         """The weights that the job ends with."""
         metrics = self.scores_of(checkpoint, check)
@@ -133,13 +142,14 @@ class Evaluations:
     def scores_of(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
         """From the evaluator, if it is there and quick enough."""
         step, settings = checkpoint.position.step, self._job.settings
-        if settings.eval_data is None:
+        if not self._course.has_evaluation_rows:
             return {}
         try:
             if not self.history.metrics(step):
                 self._source(checkpoint)
         except (NoRows, Gone) as error:
-            _log.warning("Step %s is not evaluated: %s", f"{step:,}", error)
+            if not checkpoint.position.part:
+                _log.warning("Step %s is not evaluated: %s", f"{step:,}", error)
             return {}
         deadline = time.monotonic() + settings.startup_timeout_secs
         while self.has_evaluator() and not self.history.metrics(step):
@@ -161,7 +171,7 @@ class Evaluations:
         return -(-self._course.parts[-1].rows // self._job.settings.batch_size)
 
     def _source(self, checkpoint: Checkpoint) -> BoundSource:
-        return self._job.data.evaluation(self._course.parts[checkpoint.position.part])
+        return self._job.data.evaluation(self._course.parts[: checkpoint.position.part + 1])
 
     def _new_scorer(self, source: BoundSource) -> Scorer:
         job, runtime = self._job, self._runtime
@@ -178,14 +188,18 @@ class Evaluations:
             history = {**self.history.before(step), step: metrics}
             if self.plateau.is_reached(history, self._epoch_steps):
                 self._stop(self.plateau, step)
+        if self._hooks:
+            self._call_hooks(step, examples, [*self.history.before(step).values(), metrics])
+
+    def _call_hooks(self, step: int, examples: int, history: Sequence[Mapping[str, float]]) -> None:
         for hook in self._hooks:
             report = hooks.Report(
                 step=step,
                 examples=examples,
                 loss=math.nan if self._progress.loss is None else self._progress.loss,
                 is_master=True,
-                metrics=dict(metrics),
-                history=[*self.history.before(step).values(), dict(metrics)],
+                metrics=dict(history[-1]),
+                history=[*map(dict, history)],
                 on_stop=functools.partial(self._stop, hook, step),
             )
             hook.after_evaluation(report)

@@ -21,7 +21,7 @@ def follow(presence: TaskPresence, runtime: Runtime) -> None:
     settings, recovery = presence.settings, FaultRecovery(presence, runtime.mode)
     agreed_record(presence)
     catalog = Catalog(presence.run_dir.path, runtime.config)
-    history = History(presence.run_dir, catalog, settings.keep_best)
+    history = History(presence.run_dir, catalog, settings.best_by)
     scorer = recovery.attempt(
         lambda _: StandaloneScorer(settings, presence.run_dir, catalog, runtime.towers[0])
     )

@@ -17,6 +17,7 @@ from trainer.result import PartResult, Result, describe_metrics
 from trainer.roles.course import Course
 from trainer.roles.evaluations import Outcome
 from trainer.serving.export import export_model
+from trainer.sources.files import some
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +62,12 @@ class Finisher:
             PartResult(name=part.name, rows=part.rows, metrics=part.metrics)
             for part in self._course.parts[: position.part + 1]
         ]
-        return dataclasses.replace(self._accounts.result(outcome.metrics, chosen), parts=parts)
+        # The first part was scored before there was a model.
+        metrics = outcome.metrics
+        if not metrics and position.part and self._course.job.settings.eval_data is not None:
+            metrics = parts[-1]["metrics"]
+        result = self._accounts.result(metrics, chosen)
+        return dataclasses.replace(result, parts=parts, parts_left=self._course.left(position))
 
     def has_reported(self, step: int) -> bool:
         return (result := self._presence.run_dir.result()) is not None and result.step == step
@@ -77,6 +83,12 @@ class Finisher:
         _log.info("%s", _describe(result, "Finished" if is_final else "Trained all the data"))
         for doubt in doubts:
             _log.warning("%s", doubt)
+        tell_parts_left(result.parts_left)
+
+
+def tell_parts_left(names: Sequence[str]) -> None:
+    if names:
+        _log.warning("Not yet trained in full: %s. Keep those files.", some(names, 10))
 
 
 def _describe(result: Result, what: str) -> str:
@@ -91,6 +103,8 @@ def _describe(result: Result, what: str) -> str:
         )
     if result.metrics:
         lines.append(f"Result: {describe_metrics(result.metrics)}.")
+    if result.metrics and result.parts and result.metrics is result.parts[-1]["metrics"]:
+        lines.append(f"That is for {result.parts[-1]['name']}, just before it was trained.")
     if result.chosen_step is not None:
         lines.append(
             f"That is for the best weights, of step {result.chosen_step:,}. The same rows chose "

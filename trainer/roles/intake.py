@@ -3,32 +3,47 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from trainer.errors import DataError
-from trainer.run.settings import Settings
-from trainer.sources.arrivals import Arrival, Arrivals, names_of
-from trainer.sources.files import NoRows
-from trainer.sources.from_files import FileSource
-from trainer.sources.identity import KnownFile
+from trainer.run.parts import Part
+from trainer.sources.arrivals import Arrival, Arrivals, Selection
+from trainer.sources.files import NoRows, some
+from trainer.sources.findings import Findings
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
-# A following job waits for a file to stay unchanged for follow_secs, within these bounds.
-_LEAST_SETTLE_SECS, _MOST_SETTLE_SECS = 3.0, 60.0
+# A file must stay unchanged this long. A following job asks for follow_secs, within these bounds.
+_SETTLE_SECS = 3.0
+_LEAST_FOLLOW_SETTLE_SECS, _MOST_FOLLOW_SETTLE_SECS = 3.0, 60.0
+# How long a job that does not follow waits for that, and how often it looks meanwhile.
+_PATIENCE_SECS, _LOOK_SECS = 10.0, 0.25
 
 
 class Intake:
     """`obstacle` is why the next files are unusable. Only a job that follows outlives one."""
 
-    def __init__(self, settings: Settings, source: FileSource, known: Iterable[KnownFile]) -> None:
-        secs = self._follow_secs = settings.follow_secs or 0.0
-        self._settle_secs = secs and min(max(secs, _LEAST_SETTLE_SECS), _MOST_SETTLE_SECS)
-        self.arrivals = Arrivals(source, known, self._settle_secs)
+    def __init__(
+        self, selection: Selection, follow_secs: float | None, parts: Sequence[Part] = ()
+    ) -> None:
+        self._selection, self._follow_secs = selection, follow_secs or 0.0
+        self._settle_secs = _SETTLE_SECS
+        if follow_secs:
+            longest = _MOST_FOLLOW_SETTLE_SECS
+            self._settle_secs = min(max(follow_secs, _LEAST_FOLLOW_SETTLE_SECS), longest)
+        self.arrivals = Arrivals(selection, self._settle_secs, follows=bool(follow_secs))
         self.obstacle = ""
-        self._ignored: set[str] = set()
+        self._greatest: dict[str, int] = {}
+        self._unused: set[str] = set()
+        for part in parts:
+            self.arrivals.note(part.files or (), part.copies)
+            self._learn(part)
         self._look()
+        deadline = time.monotonic() + _PATIENCE_SECS
+        while self.arrivals.unsettled and not follow_secs and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECS)
+            self._look()
         if not (self.arrivals.listing or self.obstacle):
             _log.warning("The training data's path has no file. Check it, if some should be there.")
 
@@ -44,6 +59,30 @@ class Intake:
                 self.arrivals.dismiss(arrival, taken=False)
         return None
 
+    def check(self, arrival: Arrival, findings: Findings) -> None:
+        """Refuses files that would harm the model, unless the user has accepted them."""
+        self.arrivals.check_is_new(arrival)
+        absurd = findings.absurdity(self._greatest)
+        if absurd:
+            files = [f for f in arrival.files if absurd.startswith(f"{f.path},")] or arrival.files
+            if not self._selection.accepts(arrival, files):
+                raise self.arrivals.refusal(
+                    f"{absurd} One such value can undo what the model has learnt, so correct it.",
+                    *(file.name for file in files),
+                )
+
+    def take(self, arrival: Arrival, part: Part) -> None:
+        self.obstacle = ""
+        self.arrivals.dismiss(arrival, taken=True)
+        if unused := [repr(name) for name in part.unused if name not in self._unused]:
+            _log.warning(
+                "%s has values in %s, which the run does not train on, because its first files "
+                "had none. To use that, begin a new run in another --train_dir, with "
+                "Trainer.warm_start set to this one.",
+                *(part.name, some(unused, 20)),
+            )
+        self._learn(part)
+
     @contextlib.contextmanager
     def outliving(self) -> Iterator[None]:
         try:
@@ -56,9 +95,10 @@ class Intake:
             self.obstacle = str(error)
 
     def wait(self, check: Callable[[], None], tell: Callable[[str], None]) -> None:
-        """Until it is time to look again, which it does. `tell` gets what it is waiting for."""
+        """Waits until it is time to look again, and looks. `tell` gets what it is waiting for."""
         unsettled = self.arrivals.unsettled
-        tell(self.obstacle or (f"{unsettled} may still be being written." if unsettled else ""))
+        busy = f"{unsettled[0].path} may still be being written." if unsettled else ""
+        tell(self.obstacle or busy)
         secs = min(self._follow_secs, self._settle_secs) if unsettled else self._follow_secs
         while time.monotonic() < self._looked + secs:
             check()
@@ -68,18 +108,19 @@ class Intake:
 
     def nothing_ready(self) -> DataError:
         busy = self.arrivals.unsettled
+        cause = f"{busy[0].path} is still being written" if busy else "All files are temporary"
         return DataError(
-            (f"{busy} is still being written" if busy else "The data has only temporary files")
-            + ". Run again once that is complete, or set Trainer.follow_secs to wait."
+            f"{cause}. Run again once the data is complete, or set Trainer.follow_secs to wait."
         )
+
+    def _learn(self, part: Part) -> None:
+        self._unused.update(part.unused)
+        for what, exponent in part.greatest.items():
+            self._greatest[what] = max(exponent, self._greatest.get(what, exponent))
 
     def _look(self) -> None:
         self._looked = time.monotonic()
         with self.outliving():
             self.arrivals.look()
-            self.obstacle *= bool(self.arrivals)
-            if ignored := [
-                file for file in self.arrivals.ignored if file.path not in self._ignored
-            ]:
-                _log.info("Not taken for data, by name: %s.", names_of(ignored))
-            self._ignored = {file.path for file in self.arrivals.ignored}
+            if not self.arrivals:
+                self.obstacle = ""

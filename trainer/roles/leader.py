@@ -76,7 +76,7 @@ class Leader:
             updates.prepare_restore(lambda: chain, self._presence.least_reservable())
             ops, hooks = SummaryOps(updates), SessionHooks(updates)
             self._counts, self._scoring = updates.store.census(), None
-            if settings.evaluate_parts:
+            if course.scores_parts:
                 tower = job.towers[0]
                 self._scoring = Scoring(settings, source, updates.store, tower, resident=False)
             loop = LOOPS[settings.loop](runtime.target, runtime.config, self._open)
@@ -159,6 +159,10 @@ class Leader:
     def _turn_to(self, plan: Plan) -> None:
         course, progress = self._course, self._office.accounts.progress
         part, is_last = course.parts[plan.origin.part], course.is_last(plan)
+        if not plan.origin.frontier:
+            part = dataclasses.replace(part, first_step=plan.origin.step)
+            course.amend(part)
+        self._office.plan = plan
         self._generation = dataclasses.replace(
             self._generation, plan=plan, part=part, is_last_plan=is_last
         )
@@ -253,7 +257,8 @@ class Leader:
         """A generation that begins at the same step has not made TensorBoard forget the scores."""
         origin = self._generation.plan.origin
         part = self._course.parts[origin.part]
-        if not self._scoring or origin.frontier or (part.scored_step == origin.step and not again):
+        is_due = self._course.is_scored_first(part) and not origin.frontier
+        if not (self._scoring and is_due) or (part.scored_step == origin.step and not again):
             return
         self._presence.heartbeat.announce(state=TaskState.EVALUATING)
         source = self._job.data.open(part).source
@@ -266,6 +271,7 @@ class Leader:
         self._work.check()
         with storage.writing(self._run_dir.path):
             self._course.write(self._run_dir)
+        self._office.evaluations.deliver_part_scores(origin)
 
     def _report(self) -> None:
         """All that was found is trained, and the job goes on."""

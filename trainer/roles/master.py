@@ -17,6 +17,7 @@ from trainer.coordination.presence import STEP_SECS, TaskPresence
 from trainer.errors import ConfigError, Replaced, Stopped, TrainerError
 from trainer.pipeline.plan import Position
 from trainer.result import Result
+from trainer.roles.finishing import tell_parts_left
 from trainer.roles.leader import Leader
 from trainer.roles.office import Office
 from trainer.roles.preparation import prepare
@@ -90,6 +91,10 @@ class Master:
             result, doubts = self._conclude(self._train())
         except BaseException as error:
             code = getattr(error, "exit_code", 1)
+            if office.plan and course.has_many_parts:
+                progress = office.accounts.progress
+                progress.parts_left = course.left(office.plan.position_at(progress.step))
+                tell_parts_left(progress.parts_left)
             raise
         finally:
             office.accounts.close(interrupted=code > 130)

@@ -9,6 +9,7 @@ from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.coordination.cancellable import apart
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
+from trainer.hooks import EarlyStopping
 from trainer.loop.accounts import Accounts
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.course import Course
@@ -26,6 +27,7 @@ class Office:
         self.catalog = catalog
         self.course = course
         self.job = course.job
+        self.plan: Plan | None = None  # the one that is being trained, or was last
         self.stop_step: float = math.inf  # at which a hook has asked for the job to end
         self.someone_left: float | None = None  # when a task was first seen to be stopping
         self.has_described = False  # the graph and the config, to TensorBoard
@@ -38,6 +40,17 @@ class Office:
         self.finisher = Finisher(presence, course, self.accounts, runtime.config)
 
     def request_stop(self, hook: object, step: int) -> None:
+        course = self.course
+        if isinstance(hook, EarlyStopping) and course.has_many_parts:
+            # A plateau ends a part, once its epoch is over, and never skips a later one.
+            if not self.plan:
+                return
+            course.settle_for_one_pass(self.plan.origin.part)
+            with storage.writing(self.presence.run_dir.path):
+                course.write(self.presence.run_dir)
+            if course.has_successor(self.plan.origin.part) or self.job.settings.follow_secs:
+                return
+            step = max(step, self.plan.last_step)
         self.presence.verdicts.request_stop(hook, step)
         self.stop_step = min(self.stop_step, step)
 

@@ -10,25 +10,31 @@ from trainer.base import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.matching import Match
+from trainer.checkpoints.rewinding import rewind
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.cancellable import CancellableThread
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.doubts import data as data_doubts
 from trainer.errors import ConfigError
+from trainer.features.columns import REVISION
 from trainer.hooks import EarlyStopping
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.course import Course
+from trainer.roles.finishing import tell_parts_left
 from trainer.roles.intake import Intake
 from trainer.roles.runtime import Runtime
 from trainer.run.directory import FORMAT, RunDir, RunRecord, StateFile, StateFolder
 from trainer.run.job import Job
 from trainer.run.settings import Settings
+from trainer.run.warm_start import open_warm_start
+from trainer.schema import Schema
 from trainer.serving.export import check_signatures
+from trainer.sources.arrivals import Arrival
 from trainer.sources.bound import describe
 from trainer.sources.files import NoRows
-from trainer.sources.from_files import FileSource, over
-from trainer.sources.identity import REMEDY
+from trainer.sources.from_files import continued, over
+from trainer.sources.identity import REMEDY, Gone
 from trainer.updates.modes import Mode
 from trainer.variables.inheritance import inherit
 from trainer.variables.initial import write_initial
@@ -46,7 +52,15 @@ def resume_job(
             f"Trainer.seed is {settings.seed}, but the run began with {record.seed}, which fixes "
             f"its order of rows. {REMEDY}"
         )
-    return Job(topology, settings, towers, record)
+    given = settings.warm_start.descriptions() if settings.warm_start else []
+    if given and record.warm_start is not None and {*given}.isdisjoint(record.warm_start):
+        began = f"from {record.warm_start[0]}" if record.warm_start else "without one"
+        raise ConfigError(
+            f"Trainer.warm_start is {given[0]}, but this run has begun already, {began}. Remove "
+            "the setting to go on, or use another --train_dir or --start_new_model."
+        )
+    schema = continued(record.schema, settings.train_data, settings.eval_data)
+    return Job(topology, settings, towers, dataclasses.replace(record, schema=schema))
 
 
 def new_course(
@@ -57,28 +71,42 @@ def new_course(
     wait: Callable[[Intake], None],
 ) -> tuple[Course, Match | None]:
     """What begins a run, and what any warm start gives it. It may have to `wait` for files."""
-    data, intake = settings.train_data, None
-    if isinstance(data, FileSource):
-        intake = Intake(settings, data, ())
-        while not (found := intake.first(lambda arrival: describe(over(data, arrival.files)))):
+    data, intake, arrival = settings.train_data, None, None
+
+    def schema_of(arrival: Arrival) -> Schema:
+        return describe(over(data, arrival.files, holds_out=settings.holds_out(0)))
+
+    if settings.selection:
+        intake = Intake(settings.selection, settings.follow_secs)
+        while not (found := intake.first(schema_of)):
             if not settings.follow_secs:
                 raise intake.nothing_ready()
             wait(intake)
         arrival, schema = found
-        intake.arrivals.dismiss(arrival, taken=True)
     else:
-        arrival, schema = None, describe(data)
-    warm = None
-    if settings.warm_start:
+        schema = describe(data)
+    schema, warm = dataclasses.replace(schema, revision=REVISION), None
+    if start := settings.warm_start:
         inventory = Inventory(settings.model, schema, settings.seed)
-        warm = Match(settings.warm_start, [spec.name for spec in inventory.specs], config)
+        reader = open_warm_start(start.checkpoint, config)
+        warm = Match(start, [spec.name for spec in inventory.specs], reader)
         schema = inherit(schema, inventory, warm)
-    job = Job(topology, settings, towers, RunRecord(schema=schema, seed=settings.seed))
+    schema = continued(schema, data, settings.eval_data)
+    began = start.descriptions() if start else []
+    record = RunRecord(schema=schema, seed=settings.seed, warm_start=began)
+    job = Job(topology, settings, towers, record)
     part = job.data.new_part(0, *arrival or (type(data).__name__, None, None))
+    source = job.data.open(part).source
+    if intake and arrival:
+        arrival = arrival._replace(known=list(part.files or ()))
+        # Of a first part, this only names the files that have the same rows.
+        intake.arrivals.skip_copies(arrival)
+        intake.check(arrival, source.findings)
+        intake.take(arrival, part)
     if warm:
         specs = job.inventory.specs
         warm.confirm(specs, {spec.name for spec in specs if spec.keying})
-    for doubt in data_doubts.doubts(job.data.open(part).source):
+    for doubt in data_doubts.doubts(source):
         _log.warning("%s", doubt)
     return Course(job, [part], intake), warm
 
@@ -99,11 +127,20 @@ def check_model(job: Job, mode: Mode) -> None:
 def check_data(course: Course, position: Position) -> Plan | None:
     """Opens what will be trained and evaluated first, and returns the plan for it."""
     job, plan = course.job, course.next_plan(position)
-    part = course.parts[(plan.origin if plan else position).part]
-    if job.settings.eval_data is not None and (plan or not part.files):
-        # A later part may be too small to hold anything out.
-        with contextlib.suppress(*[NoRows] * bool(part.number)):
-            job.data.evaluation(part)
+    parts = course.parts[: (plan.origin if plan else position).part + 1]
+    if job.settings.evaluation_settings and not course.has_evaluation_rows:
+        raise ConfigError(
+            f"{job.settings.evaluation_settings[0]} needs rows to evaluate on, and a job that has "
+            "parts or follows its data holds none out. Give evaluation files, as EVAL_DATA in "
+            "tabular.gin, or remove the setting."
+        )
+    if course.has_evaluation_rows and (plan or not parts[-1].files):
+        try:
+            job.data.evaluation(parts)
+        except (NoRows, Gone):
+            # The files that rows were held out of may be deleted once a later part has begun.
+            if len(parts) == 1 or job.settings.evaluation_settings:
+                raise
     return plan
 
 
@@ -135,9 +172,9 @@ def prepare(
     has_news = not (verdicts.is_late or settings.ending.is_out_of_steps(position.step)) and bool(
         course.has_successor(position.part) or (settings.follow_secs and course.unsettled)
     )
-    overrules_stop = has_news and bool(was_finished or settings.plateau)
+    overrules_stop = has_news and bool(was_finished or settings.plateau or settings.stops_early)
     if overrules_stop and verdicts.stop_step() is not None:
-        course.amend(dataclasses.replace(course.parts[position.part], was_stopped=True))
+        course.settle_for_one_pass(position.part)
     is_finished = was_finished and not has_news
     if not is_finished:
         check_data(course, position)
@@ -146,8 +183,10 @@ def prepare(
     with storage.writing(run_dir.path):
         if record:
             course.write(run_dir)
-            if run_dir.check_format() != FORMAT:
-                run_dir.write_record(record)
+            if run_dir.check_format() != FORMAT or course.job.record.digest != record.digest:
+                run_dir.write_record(course.job.record)
+            if course.has_many_parts and not is_finished:
+                _return_to_chosen(run_dir, catalog, position)
         else:
             _begin(presence, course, catalog, warm)
         if presence.invocation.start_new_model and record:
@@ -158,6 +197,7 @@ def prepare(
         if course.unsettled and not settings.follow_secs:
             _log.warning("%s is still being written, so it is left for later.", course.unsettled)
         if is_finished:
+            _note_parts_left(run_dir, course.left(position))
             # For the tasks that could not tell whether there is new data.
             verdicts.finish(position.step, course.listing)
             return None
@@ -185,6 +225,24 @@ def agreed_record(presence: TaskPresence) -> RunRecord:
         f"{presence.topology.task} reads another record in {presence.run_dir.path} than the master "
         "does. Give every task the same release, and storage that shows changes within seconds."
     )
+
+
+def _return_to_chosen(run_dir: RunDir, catalog: Catalog, position: Position) -> None:
+    """Later parts go on from the weights that were exported, and not from overfitted ones."""
+    result = run_dir.result()
+    if not (result and result.chosen_step) or position.part:
+        return
+    if result.chosen_step < position.step <= result.step:
+        rewind(catalog, position, catalog.choose("best"))
+        run_dir.entry(StateFolder.EVALUATIONS, position.step).remove()
+        _log.info("Going on from the best weights, of step %s.", f"{result.chosen_step:,}")
+
+
+def _note_parts_left(run_dir: RunDir, left: list[str]) -> None:
+    result = run_dir.result()
+    if result and list(result.parts_left) != left:
+        run_dir.result_file.write(dataclasses.replace(result, parts_left=left).to_json())
+    tell_parts_left(left)
 
 
 def _begin(presence: TaskPresence, course: Course, catalog: Catalog, loaded: Match | None) -> None:

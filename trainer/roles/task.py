@@ -20,7 +20,6 @@ from trainer.roles.worker import Worker
 from trainer.run.directory import RunDir
 from trainer.run.progress import log_to_stderr
 from trainer.run.settings import Invocation, Settings
-from trainer.sources.arrivals import listing_of
 from trainer.sources.from_files import files_of
 from trainer.updates.modes import Mode
 
@@ -73,11 +72,13 @@ class TaskRunner:
 
     def _listing(self) -> str | None:
         """None where this task cannot see the data, as a ps need not."""
+        selection = self.settings.selection
+        if not selection:
+            return ""
         try:
-            files = files_of(self.settings.train_data, required=False)
+            return selection.listing(files_of(selection.source, required=False) or [])
         except TrainerError:
             return None
-        return "" if files is None else listing_of(files)
 
     def _play(self, presence: TaskPresence) -> None:
         topology, task = self.topology, self.topology.task

@@ -19,11 +19,20 @@ from trainer.sources.bound import BoundSource
 from trainer.sources.cache import room
 from trainer.sources.cache.index import Index
 from trainer.sources.dataset import DatasetSource
-from trainer.sources.files import File
-from trainer.sources.from_files import FileSource, continued, files_of, is_held_out, over
+from trainer.sources.files import File, NoRows
+from trainer.sources.findings import Findings
+from trainer.sources.from_files import FileSource, files_of, is_held_out, over
 from trainer.sources.identity import REMEDY, KnownFile, locate
 
 _log = logging.getLogger(__name__)
+
+
+class PlaceLost(DataError):
+    """A part's rows are not those that the run counted, so no position in them holds."""
+
+
+class NothingHeldOut(NoRows):
+    """The evaluation set is a share of the training rows, and the run trains on them all."""
 
 
 class _OwnOrder(Order):
@@ -40,10 +49,9 @@ class RunData:
         self._neighbours = neighbours
         self._settings = settings
         self._record = record
-        self._found: list[File] = []
+        self._found: dict[str, File] = {}  # by stamp
         self._latest: tuple[object, PartRows] | None = None
         self._evaluation: tuple[object, BoundSource] | None = None
-        continued(record.schema, settings.train_data, settings.eval_data)
 
     def new_part(
         self,
@@ -54,14 +62,15 @@ class RunData:
         *,
         may_shard: bool = True,
     ) -> Part:
-        settings, part = (
-            self._settings,
-            Part(number=number, name=name, rows=0, locality=None, files=known),
-        )
+        settings = self._settings
+        part = Part(number=number, name=name, rows=0, locality=None, files=known)
+        # Format 1 held rows out whatever the settings.
+        part = dataclasses.replace(part, holds_out=settings.holds_out(number) or not may_shard)
         if isinstance(settings.train_data, DatasetSource):
             digest = settings.train_data.digest(self._record.seed)
             part = dataclasses.replace(part, stream_digest=digest)
         source = self._bound(part, files, may_shard)
+        part = _with_findings(part, source.findings)
         if source.shards:
             index = source.shards.index
             lanes = Lanes.choose(index, settings.readers, self._neighbours, settings.batch_size)
@@ -84,7 +93,7 @@ class RunData:
             self._latest = part.identity, rows
         if (now := _measured(part, rows.source)) != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"
-            raise DataError(
+            raise PlaceLost(
                 f"The training data now has {change}, but the run began with {part.rows:,} rows, "
                 f"so its place in them is lost. {REMEDY}"
             )
@@ -93,24 +102,38 @@ class RunData:
     def files(self, part: Part) -> list[File] | None:
         return self._files(self._settings.train_data, part)
 
-    def evaluation(self, part: Part) -> BoundSource:
-        """Opened anew for each part, since rows may be held out of it, or have come with it."""
-        source, training = self._settings.eval_data, self._settings.train_data
+    def evaluation(self, parts: Sequence[Part]) -> BoundSource:
+        """The evaluation set once these parts have begun. New rows may have come with the last."""
+        source, part = self._settings.eval_data, parts[-1]
         if source is None:
             raise ConfigError("There is nothing to evaluate on. Set Trainer.eval_data.")
+        is_split = self.is_split(parts)
+        if is_split:
+            holders = [part for part in parts if part.holds_out]
+            if not holders:
+                raise NothingHeldOut(
+                    "The run trains on every row, and scores each part just before. To evaluate "
+                    "on the same rows each time, give evaluation files: EVAL_DATA in tabular.gin."
+                )
+            part = holders[-1]
         identity, bound = self._evaluation or (None, None)
         if bound is None or identity != part.identity:
-            is_split = is_held_out(source, training, part.files or ())
             files = self._files(source, part) if is_split else None
             bound = BoundSource(over(source, files), self._record.schema)
             self._evaluation = part.identity, bound
         return bound
 
+    def is_split(self, parts: Sequence[Part]) -> bool:
+        """Whether the evaluation set is the rows that are held out of the training files."""
+        source, training = self._settings.eval_data, self._settings.train_data
+        return source is not None and is_held_out(source, training, parts[0].files or ())
+
     def _bound(self, part: Part, files: list[File] | None, index: Index | bool) -> BoundSource:
         source = self._settings.train_data
         if isinstance(source, DatasetSource):
             source = source.in_run(self._record.seed, part.stream_digest)
-        return BoundSource(over(source, files, index), self._record.schema)
+        source = over(source, files, index, holds_out=part.holds_out)
+        return BoundSource(source, self._record.schema)
 
     def _ordered(self, part: Part, source: BoundSource) -> PartRows:
         if isinstance(self._settings.train_data, DatasetSource):
@@ -126,9 +149,20 @@ class RunData:
     def _files(self, source: SourceLike, part: Part) -> list[File] | None:
         if not (part.files and isinstance(source, FileSource)):
             return None
-        if {file.stamp for file in part.files} - {file.stamp for file in self._found}:
-            self._found = files_of(source, required=False) or []
-        return locate(part.files, self._found)
+        if all(file.stamp in self._found for file in part.files):
+            return [self._found[file.stamp] for file in part.files]
+        found = files_of(source, required=False) or []
+        self._found = {file.stamp: file for file in found}
+        return locate(part.files, found)
+
+
+def _with_findings(part: Part, findings: Findings) -> Part:
+    digests = findings.row_digests
+    files = part.files and [
+        dataclasses.replace(file, row_digest=digests.get(file.stamp)) for file in part.files
+    ]
+    unused = tuple(findings.unused)
+    return dataclasses.replace(part, files=files, greatest=findings.greatest(), unused=unused)
 
 
 def _measured(part: Part, source: BoundSource) -> Part:

@@ -18,7 +18,7 @@ from trainer.result import Result
 from trainer.run.parts import Part
 from trainer.schema import Schema
 
-FORMAT = 2
+FORMAT = 3
 _PAGE_PARTS = 64
 _OWN_FILES = re.compile(
     r"checkpoint|model\.(ckpt|delta)-\d+\.(index|data-\d+-of-\d+)"
@@ -65,6 +65,8 @@ class RunRecord:
 
     schema: Schema
     seed: int
+    # What its first values came from, in each of the ways to say so. None if that is not known.
+    warm_start: Sequence[str] | None = None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -104,7 +106,8 @@ class RunDir:
             self._check_unused()
             return None
         self.check_format()
-        return RunRecord(schema=Schema.from_json(saved["schema"]), seed=saved["seed"])
+        schema = Schema.from_json(saved["schema"])
+        return RunRecord(schema=schema, seed=saved["seed"], warm_start=saved.get("warm_start"))
 
     def parts(self, at_least: int = 1) -> list[Part]:
         """Those that have begun. Format 1 has one, which its record describes."""
@@ -133,8 +136,10 @@ class RunDir:
 
     def write_record(self, record: RunRecord) -> None:
         """After the parts, since this is what makes a run, or moves it to the current format."""
-        facts = {"format": FORMAT, "schema": record.schema.to_json(), "seed": record.seed}
-        self.state(StateFile.RUN).write(facts)
+        facts = {"schema": record.schema.to_json(), "seed": record.seed}
+        self.state(StateFile.RUN).write(
+            {"format": FORMAT, **facts, "warm_start": record.warm_start}
+        )
 
     def write_parts(self, parts: Sequence[Part], written: Sequence[Part]) -> None:
         """Only the pages that differ from those `written`. Any that are dropped go first."""
@@ -160,6 +165,11 @@ class RunDir:
     def result(self) -> Result | None:
         saved = self.result_file.read()
         return Result.from_json(saved) if saved else None
+
+    def chosen(self) -> str:
+        """Names the checkpoint that the run's result and export are about."""
+        result = self.result()
+        return "best" if result and result.chosen_step is not None else "latest"
 
     def final_result(self) -> Result | None:
         """A job that follows its data also has a result while it runs."""

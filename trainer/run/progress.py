@@ -21,6 +21,7 @@ class Progress:
     last_step: int = 0
     is_open: bool = False  # its last step is not known yet
     part: str = ""  # in words, once there are several
+    parts_left: list[str] = dataclasses.field(default_factory=list)  # once the master has ended
     examples: int = 0
     loss: float | None = None
     examples_per_second: float = 0.0  # lately

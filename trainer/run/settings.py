@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from trainer.base.criterion import Criterion
 from trainer.devices import Devices
-from trainer.hooks import Hook
+from trainer.errors import ConfigError
+from trainer.hooks import EarlyStopping, Hook
 from trainer.model import ModelLike
 from trainer.models.compiled import CompiledModel
 from trainer.optimizers import Adam, Optimizer
@@ -18,7 +19,9 @@ from trainer.pipeline.plan import Goal
 from trainer.run.cadence import Cadence
 from trainer.run.ending import Ending
 from trainer.run.plateau import Plateau
+from trainer.sources.arrivals import Selection
 from trainer.sources.base import SourceLike
+from trainer.sources.from_files import FileSource, evaluation_files
 from trainer.warm_start import WarmStart
 
 
@@ -33,6 +36,7 @@ class Settings:
     part_epochs: int  # for a part that is not the only one
     follow_secs: float | None
     evaluate_parts: bool
+    accept_parts: Sequence[str]
     seed: int
     mode: str
     readers: int  # workers that each train batches of their own
@@ -77,6 +81,46 @@ class Settings:
             return self.given_optimizers
         own = self.model.compiled_optimizer() if isinstance(self.model, CompiledModel) else None
         return {re.compile(""): own or Adam()}
+
+    @property
+    def selection(self) -> Selection | None:
+        """Which files the job trains on. None for a source that reads none."""
+        if not isinstance(self.train_data, FileSource):
+            return None
+        evaluation = evaluation_files(self.train_data, self.eval_data)
+        return Selection(self.train_data, evaluation, self.accept_parts)
+
+    def holds_out(self, part: int) -> bool:
+        """Whether a split source keeps rows of a new part for evaluation, never to be trained."""
+        return not (part or self.follow_secs or (self.selection and self.selection.has_parts))
+
+    @property
+    def evaluation_settings(self) -> list[str]:
+        """The names of those that are set, and that need rows to evaluate on."""
+        names = ("eval_steps", "eval_secs", "keep_best")
+        return [f"Trainer.{name}" for name in names if getattr(self, name)]
+
+    @property
+    def best_by(self) -> Criterion | None:
+        """What chooses the checkpoint in best/."""
+        return self.plateau.criterion if self.plateau else self.keep_best
+
+    @property
+    def stops_early(self) -> bool:
+        return any(isinstance(hook, EarlyStopping) for hook in self.hooks)
+
+    def check_effects(self, *, is_evaluator: bool) -> None:
+        """Refuses a setting that the others leave with nothing to do."""
+        users = {"EarlyStopping": self.stops_early, "The evaluator": is_evaluator}
+        needy = [*self.evaluation_settings, *(name for name in users if users[name])]
+        if needy and self.eval_data is None:
+            raise ConfigError(f"{needy[0]} needs an evaluation set. Set Trainer.eval_data.")
+        for name in ("follow_secs", "accept_parts"):
+            if getattr(self, name) and not isinstance(self.train_data, FileSource):
+                raise ConfigError(
+                    f"Trainer.{name} is about new files, and {type(self.train_data).__name__} "
+                    "reads none. Use a source such as TableSource."
+                )
 
     def hooks_with(self, method: str) -> list[Hook]:
         """The hooks, of any class, that do anything in `method`."""

@@ -13,7 +13,7 @@ from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Source, SourceLike
 from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.cached import converted
-from trainer.sources.from_files import FileSource
+from trainer.sources.from_files import FileSource, findings_of
 
 _TYPICAL_LENGTH = 200
 
@@ -67,6 +67,7 @@ class BoundSource:
         self.rows = _count(source)
         self.locality = source._locality() if isinstance(source, Source) else None
         opened = source._opened() if isinstance(source, FileSource) else None
+        self.findings = findings_of(source)
         self.shards = opened if isinstance(opened, ShardedRows) else None
         self._longest = opened.longest if opened else {}
         if isinstance(source, FileSource) and self.shards:

@@ -242,6 +242,12 @@ def has_suffix(path: str, suffixes: Sequence[str]) -> bool:
     )
 
 
+def some(names: Sequence[str], shown: int = 5) -> str:
+    """The first few names, and how many others there are."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more
+
+
 def natural(name: str) -> list[str | int]:
     """A key that sorts day-9 before day-10."""
     pieces = re.split(r"([0-9]+)", name)
@@ -340,8 +346,7 @@ def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
 @functools.lru_cache(16)
 def _name_left_out(paths: tuple[str, ...]) -> None:
     """Once, though a job that follows a folder looks again and again."""
-    more = f" and {len(paths) - 5:,} more" if paths[5:] else ""
-    _log.info("Not taken for data, by their suffix: %s%s.", ", ".join(paths[:5]), more)
+    _log.info("Not taken for data, by their suffix: %s.", some(paths))
 
 
 def _remote(path: str, size: int, modified: int) -> File:

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainer.base.hashing import scramble, stable_seed
 from trainer.sources.cache.rows import Ragged
-from trainer.sources.files import File
+from trainer.sources.files import File, some
 
 _log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class Findings:
 
     def account(self, files: Sequence[File]) -> str:
         """Says what became of every record."""
-        source = files[0].path + (f" and {len(files) - 1:,} more" if files[1:] else "")
+        source = some([file.path for file in files], 1)
         order = sorted(self.outcomes, key=lambda outcome: (outcome != USED, outcome))
         outcomes = ", ".join(f"{self.outcomes[outcome]:,} {outcome}" for outcome in order)
         text = f"{source}: {sum(self.outcomes.values()):,} records: {outcomes}."

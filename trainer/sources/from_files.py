@@ -104,7 +104,7 @@ class FileSource(Source):
         count: Count | None = None,
     ) -> RowCache | ShardedRows:
         """`identity` is as for a RowCache. `count` may know the pieces without decoding them."""
-        room.clean(entries.location())
+        room.clean_hourly(entries.location())
         index, units, name = self._index, self._units(files), entries.named(identity)
         if index is True and (len(units) >= LEAST_PIECES or any(map(self._can_cut, files))):
             index = make_index(name, units, columns, decode, count) or False
@@ -155,16 +155,25 @@ def findings_of(source: SourceLike) -> Findings:
     return dataclasses.replace(found, unused=[]) if source._names_its_features else found
 
 
-def is_split(source: SourceLike | None) -> bool:
-    """Whether it has only some of its files' rows, because others are held out."""
-    return isinstance(source, FileSource) and bool(source._split)
+def evaluation_files(training: FileSource, evaluation: SourceLike | None) -> FileSource | None:
+    """A source of the files that are only for evaluation, if the job may have some."""
+    if training._eval_patterns:
+        own = copy.copy(training)
+        own._patterns, own._exclude = training._eval_patterns, []
+        evaluation = own
+    if not isinstance(evaluation, FileSource) or evaluation._split:
+        return None
+    paths, others = ({*map(data_files.absolute, s._patterns)} for s in (training, evaluation))
+    # Given the same paths, each takes its own share of them, or the training rows are to be scored.
+    is_same = paths == others and set(evaluation._exclude) <= set(training._exclude)
+    return None if is_same else evaluation
 
 
 def is_held_out(source: SourceLike, training: SourceLike, known: Sequence[KnownFile]) -> bool:
     """Whether its rows are a share of the training files, of which these are some."""
-    if not (known and isinstance(source, FileSource) and source._split):
+    if not (isinstance(source, FileSource) and source._split):
         return False
     if isinstance(training, FileSource) and training._patterns == source._patterns:
         return True
     digests = {file.digest for file in known}
-    return not digests.isdisjoint(file.digest for file in identify(source._find()))
+    return bool(known) and not digests.isdisjoint(file.digest for file in identify(source._find()))

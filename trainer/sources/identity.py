@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from trainer.base import storage
 from trainer.errors import DataError
 from trainer.sources.cache import entries
-from trainer.sources.files import File, absolute
+from trainer.sources.files import File, absolute, find
 
 _READERS = 4
 REMEDY = (
@@ -23,24 +23,33 @@ REMEDY = (
 class KnownFile:
     """`digest` is the SHA-256 of what the file at `path` held while it had this `stamp`.
 
-    Any folders that give its rows a column follow that, each after a slash.
+    Any folders that give its rows a column follow that, each after a slash. `row_digest` is the
+    same for the same rows in any format and order. Only a file that was decoded whole has one.
     """
 
     path: str
     digest: str
     stamp: str
+    row_digest: int | None = None
+
+    @property
+    def bytes_digest(self) -> str:
+        return self.digest.partition("/")[0]
+
+    @property
+    def contents(self) -> list[str | int]:
+        """Its digests. A file that shares either is a copy of it."""
+        return [self.digest] if self.row_digest is None else [self.digest, self.row_digest]
 
 
 class Gone(DataError):
     """No file has the contents that a run took."""
 
 
-def identify(
-    files: Sequence[File],
-) -> list[KnownFile]:
+def identify(files: Sequence[File]) -> list[KnownFile]:
     def identified(file: File) -> KnownFile:
         parts = [_digest(file), *map("=".join, file.folders)]
-        return KnownFile(absolute(file.path), "/".join(parts), file.stamp)
+        return KnownFile(file.target, "/".join(parts), file.stamp)
 
     with ThreadPoolExecutor(_READERS, "digest") as pool:
         return list(pool.map(identified, files))
@@ -52,7 +61,10 @@ def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
     places = {file.digest: stamps[file.stamp] for file in known if file.stamp in stamps}
     paths = {file.path for file in known if file.digest not in places}
     names = set(map(os.path.basename, paths))
-    here = [file for file in found if paths and absolute(file.path) in paths]
+    here = [file for file in found if paths and {file.target, absolute(file.path)} & paths]
+    if any(file.target != absolute(file.path) for file in found if paths):
+        # A link may have been pointed elsewhere, and its earlier target still be there.
+        here += find(sorted(paths - {file.target for file in here}), required=False)
     alike = [file for file in found if names and os.path.basename(file.path) in names]
     for likely in (here, alike, found):
         if digests - places.keys():
@@ -64,16 +76,15 @@ def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
         # Its folder may have been moved too.
         moved = [path for path in paths if os.path.basename(path) == name]
         if lost.path in paths or len(moved) == 1:
-            raise changed(lost.path if lost.path in paths else moved[0])
+            path = lost.path if lost.path in paths else moved[0]
+            raise Gone(f"{path} has changed since the run took it, and is still needed. {REMEDY}")
         raise Gone(f"{lost.path} has left the training data, which still needs it. {REMEDY}")
     return [stamps.get(file.stamp) or places[file.digest] for file in known]
 
 
-def changed(path: str) -> Gone:
-    return Gone(
-        f"{path} has changed since the run took it, and new rows need a file with a new name. "
-        + REMEDY
-    )
+def is_unchanged(file: KnownFile) -> bool:
+    """Whether it is still in its place, as the run took it."""
+    return any(found.stamp == file.stamp for found in find([file.path], required=False))
 
 
 def _digest(file: File) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import shutil
@@ -15,11 +16,15 @@ from trainer.sources.cache import entries
 LIMIT_VARIABLE = "TRAINER_CACHE_GB"
 # In an entry that is being built, the bytes that it may come to hold.
 RESERVED = "reserved"
-_DAY_SECS = 24 * 3600
+_HOUR_SECS = 3600
+_DAY_SECS = 24 * _HOUR_SECS
 _KEEP_SECS, _KEEP_BYTES = 7 * _DAY_SECS, 20 << 30
 _ENTRY = re.compile(rf"{entries.PREFIX}[0-9a-f]{{32}}(\.partial)?")
 # For folders, locks and notes.
 _USABLE = 0.95
+# With no limit, entries smaller than this are weighed against the disk only every few seconds.
+_SMALL_BYTES, _SMALL_SECS = 16 << 20, 10.0
+_last_done: dict[tuple[str, Path], float] = {}
 
 
 def limit() -> int | None:
@@ -35,6 +40,8 @@ def limit() -> int | None:
 def reserve(entry: Path, size: int) -> None:
     """For an entry that is being built. With no limit, the cache tries to leave half the disk."""
     folder, most = entry.parent, limit()
+    if not most and size < _SMALL_BYTES and not _is_due("reserve", folder, _SMALL_SECS):
+        return
     storage.write_text(str(entries.partial(entry) / RESERVED), str(size), durable=False)
     # Another builder may be about to give up its own claim.
     for _ in storage.pauses(2.0):
@@ -53,6 +60,11 @@ def reserve(entry: Path, size: int) -> None:
     )
 
 
+def clean_hourly(folder: Path) -> None:
+    if _is_due("clean", folder, _HOUR_SECS):
+        clean(folder)
+
+
 def clean(folder: Path) -> None:
     """Removes what has been idle for a week, or for a day if the cache is large."""
     for path in (folder / entries.NOTES).glob("*"):
@@ -64,6 +76,14 @@ def clean(folder: Path) -> None:
         longest = _DAY_SECS if used > _KEEP_BYTES else _KEEP_SECS
         if time.time() - _last_use(entry) > longest and _remove(entry):
             used -= sizes[entry]
+
+
+def _is_due(chore: str, folder: Path, secs: float) -> bool:
+    """Each chore looks at every entry, and a job may open thousands of parts in a row."""
+    is_due = time.monotonic() > _last_done.get((chore, folder), -math.inf) + secs
+    if is_due:
+        _last_done[chore, folder] = time.monotonic()
+    return is_due
 
 
 def _sizes(folder: Path) -> dict[Path, int]:

@@ -1,0 +1,53 @@
+"""Chooses the checkpoint that a warm start's path stands for, and checks that it is whole."""
+
+import logging
+import os
+
+import tensorflow as tf
+
+from trainer.base import links, storage
+from trainer.base.graphs import ConfigProto
+from trainer.checkpoints.bundle import Reader
+from trainer.checkpoints.catalog import Catalog
+from trainer.errors import ConfigError
+from trainer.run.directory import RunDir, StateFile
+
+_log = logging.getLogger(__name__)
+
+
+def open_warm_start(path: str, config: ConfigProto) -> Reader:
+    """A run gives the weights that its result is about, and a folder its newest good ones."""
+    storage.check_scheme(path)
+    run_dir, causes = RunDir(path), []
+    if storage.is_folder(path) and storage.exists(run_dir.state(StateFile.RUN).path):
+        return Reader(Catalog(run_dir.path, config).choose(run_dir.chosen()).prefix, config)
+    for prefix in _prefixes(path):
+        try:
+            reader = Reader(prefix, config)
+            reader.verify()
+        except Exception as error:  # A damaged file raises anything.
+            causes.append(str(getattr(error, "message", error)))
+            continue
+        if causes:
+            _log.warning("A newer checkpoint than %s is unreadable: %s", prefix, causes[0])
+        return reader
+    raise ConfigError(
+        f"WarmStart.checkpoint, {path}, is unreadable: {causes[0]}. Give a whole checkpoint's "
+        "prefix, its folder, or a SavedModel's folder."
+    )
+
+
+def _prefixes(path: str) -> list[str]:
+    """Newest first."""
+    for prefix in (path.removesuffix(".index"), os.path.join(path, "variables/variables")):
+        if storage.exists(prefix + ".index"):
+            return [prefix]
+    state = storage.listdir(path) and tf.train.get_checkpoint_state(links.plain(path))
+    if not state:
+        return [path]
+    prefixes = []
+    for named in (state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)):
+        # A folder that was moved may still name its checkpoints by the old path.
+        here = os.path.join(path, os.path.basename(named))
+        prefixes.append(here if storage.exists(f"{here}.index") else named)
+    return list(dict.fromkeys(prefixes))

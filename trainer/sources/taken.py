@@ -1,0 +1,68 @@
+"""The files that a run has taken, by which it knows rows that come a second time."""
+
+import collections
+import os
+from collections.abc import Sequence
+
+from trainer.sources import files as data_files
+from trainer.sources.identity import KnownFile
+
+# How many files back a merged file's rows are looked for.
+_MOST_MERGED = 2_000
+
+
+class TakenFiles:
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self._by_contents: dict[str | int, list[KnownFile]] = collections.defaultdict(list)
+        # For each folder, its files in the latest part that had any.
+        self._latest: dict[str, list[KnownFile]] = {}
+        # The trained files in their order, and the sum of the row digests before each.
+        self._trained: list[KnownFile] = []
+        self._sums = [0]
+        self._counts = {0: 0}  # by each of those sums, its place
+
+    def __bool__(self) -> bool:
+        return bool(self.paths)
+
+    def add_part(self, files: Sequence[KnownFile]) -> None:
+        self._index(files)
+        for file in files:
+            self.paths.add(file.path)
+            if file.row_digest is not None:
+                self._trained.append(file)
+                self._sums.append((self._sums[-1] + file.row_digest) % 2**64)
+                self._counts[self._sums[-1]] = len(self._trained)
+
+    def add_copies(self, files: Sequence[KnownFile]) -> None:
+        """One whose original is gone takes its place. Any other may yet be mended."""
+        for file in files:
+            if not any(data_files.exists(equal.path) for equal in self.equals(file)):
+                self.paths.add(file.path)
+        self._index(files)
+
+    def equals(self, file: KnownFile) -> list[KnownFile]:
+        """Those with the same bytes or the same rows, oldest first."""
+        return [equal for key in file.contents for equal in self._by_contents.get(key, ())]
+
+    def merged_into(self, files: Sequence[KnownFile]) -> list[KnownFile]:
+        """Consecutive trained files whose rows together are just those of these `files`."""
+        total = sum(file.row_digest or 0 for file in files)
+        for start in range(max(len(self._trained) - _MOST_MERGED, 0), len(self._trained)):
+            stop = self._counts.get((self._sums[start] + total) % 2**64, 0)
+            if stop > start:
+                return self._trained[start:stop]
+        return []
+
+    def gone_beside(self, file: KnownFile) -> KnownFile | None:
+        """One of the last that were taken from its folder, if that is no longer there."""
+        siblings = self._latest.get(os.path.dirname(file.path), ())
+        return next((each for each in siblings if not data_files.exists(each.path)), None)
+
+    def _index(self, files: Sequence[KnownFile]) -> None:
+        folders = collections.defaultdict(list)
+        for file in files:
+            folders[os.path.dirname(file.path)].append(file)
+            for contents in file.contents:
+                self._by_contents[contents].append(file)
+        self._latest.update(folders)
