@@ -40,9 +40,10 @@ def shell(tmp_path):
 
 
 @pytest.fixture
-def messages(caplog):
+def messages(caplog, monkeypatch):
     """The trainer's log, which does not reach the root logger."""
     logger = logging.getLogger("trainer")
+    monkeypatch.setattr(logger, "propagate", False)
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, "trainer"):
         yield caplog

@@ -138,6 +138,14 @@ def test_a_failed_write_names_the_remedy_and_leaves_nothing(folder):
     assert entries(folder) == []
 
 
+def test_an_entry_whose_bytes_were_zeroed_is_decoded_again(folder):
+    assert len(numbers("same", 99)) == 99
+    for path in entries(folder)[0].iterdir():
+        if path.name != "manifest.json":
+            path.write_bytes(bytes(path.stat().st_size))
+    assert numbers("same", 99).read(np.arange(99))["x"].tolist() == list(range(99))
+
+
 def test_clean_up_removes_only_old_idle_entries(folder):
     numbers("idle", 1)
     in_use = numbers("in use", 2)

@@ -283,6 +283,15 @@ def test_any_file_of_the_first_part_settles_the_others(tmp_path):
     assert (found["x"], found["day"]) == (pytest.approx([1.25, 0.5]), pytest.approx([31, 55]))
 
 
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_json_lines_below_a_remark_are_no_csv(tmp_path, end, messages):
+    lines = [json.dumps({"town": f"t{i % 2}", "x": i / 4, "y": i % 2}) for i in range(6)]
+    _, found = values(save(tmp_path, end.join(["// exported today, at noon", *lines]), "a.txt"))
+    assert found["town"] == ["t0", "t1"] * 3 and "1 skipped as a # remark" in messages.text
+    with pytest.raises(trainer.DataError, match="line 1: it is not a JSON object"):
+        values(save(tmp_path, end.join(["```json", *lines]), "b.txt"))
+
+
 def test_json_lines_have_nested_and_absent_keys(tmp_path):
     rows = [{"at": {"town": "Oslo", "x": 0.5}, "y": 0}, {"at": {"x": 1.5}, "id": 2**63 + 1, "y": 1}]
     text = "".join(json.dumps(row) + "\r\n" for row in rows)

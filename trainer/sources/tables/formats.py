@@ -11,7 +11,7 @@ from trainer.sources.tables.parquet import ParquetTable
 from trainer.sources.tables.reading import Hints, TableFile
 
 _PARQUET = b"PAR1"
-_HEAD_BYTES = 256
+_HEAD_BYTES = 4096
 # Formats that are not read, by how their files begin.
 _OTHERS = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or an archive",
@@ -33,7 +33,11 @@ _OTHER_TEXTS = {
     rb"(?i:\s*<(\?xml|!doctype|html))": "XML or HTML",
     rb'\s*\[\s*\{\s*"|\s*\{\s*\n\s*"': "one JSON document, and not a JSON object on each line",
 }
-_JSON_LINES = re.compile(rb'\s*\{\s*("([^"\\]|\\.)*"\s*:|\}\s*\n\s*\{)')
+# A JSON object begins the first line that is no remark, and could be a table's header or row.
+_JSON_LINES = re.compile(
+    rb"(?:\s*+(?:(?:#|//)[^\r\n]*+|[^{\r\n\t,;|]++)(?=[\r\n]))*+"
+    rb'\s*\{\s*("([^"\\]|\\.)*"\s*:|\}\s*\n\s*\{)'
+)
 
 
 def open_table(file: File, hints: Hints) -> TableFile:

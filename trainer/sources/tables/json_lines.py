@@ -1,6 +1,7 @@
 """Tables with a JSON object on each line."""
 
 import collections
+import io
 import json
 from collections.abc import Iterator, Mapping
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 from trainer.errors import DataError
 from trainer.features.columns import Column
 from trainer.sources.files import WHOLE, File, Span, no_rows
+from trainer.sources.findings import REMARK
 from trainer.sources.tables import cells, objects
 from trainer.sources.tables.quoting import MAX_ROW_BYTES
 from trainer.sources.tables.reading import Hints, TableFile, Tally
@@ -41,7 +43,7 @@ class JsonTable(TableFile):
     def objects(self) -> Iterator[tuple[list[dict[str, object]], float]]:
         """Its rows as they were parsed, some at a time, and the share of the file read so far."""
         with self._errors(), open_lines(self.source, self._hints.options.get("encoding")) as lines:
-            for _, rows in self._rows(lines, WHOLE):
+            for _, rows in self._rows(lines, WHOLE, Tally()):
                 if rows:
                     yield rows, lines.bytes_read() / self.size
 
@@ -50,7 +52,7 @@ class JsonTable(TableFile):
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         ends: collections.Counter[tuple[str, ...]] = collections.Counter()
         with open_lines(self.source, self._hints.options.get("encoding")) as lines:
-            for _, rows in self._rows(lines, WHOLE):
+            for _, rows in self._rows(lines, WHOLE, Tally()):
                 counts.update(path for row in rows for path in objects.paths(row))
                 ends.update((next(reversed(row)),) for row in rows if row)
         fields = collections.defaultdict(list)
@@ -83,22 +85,26 @@ class JsonTable(TableFile):
         self, span: Span, tally: Tally, keep_empty: bool
     ) -> Iterator[tuple[int, list[pa.Array]]]:
         with open_lines(self.source, self._hints.options.get("encoding"), span) as lines:
-            for start, rows in self._rows(lines, span):
+            for start, rows in self._rows(lines, span, tally):
                 tally.bytes_read = lines.bytes_read()
                 found = ([objects.at(row, path) for row in rows] for path in self._keys)
                 yield start, [objects.as_cells(values) for values in found]
 
-    def _rows(self, lines: Lines, span: Span) -> Iterator[tuple[int, list[dict[str, object]]]]:
+    def _rows(
+        self, lines: Lines, span: Span, tally: Tally
+    ) -> Iterator[tuple[int, list[dict[str, object]]]]:
         number, size = 0, min(span.piece_bytes or MAX_ROW_BYTES, MAX_ROW_BYTES // 2)
         while True:
             start = lines.mark()
             if not (text := lines.read(size)):
                 return
             rows = []
-            for line in text.removesuffix("\n").split("\n"):
+            for line in io.StringIO(text, newline=None):
                 number += 1
                 try:
-                    if line.strip("\r\t \x1a"):
+                    if line.lstrip().startswith(("#", "//")):
+                        tally.skipped[REMARK] += 1
+                    elif line.strip("\n\t \x1a"):
                         rows.append(objects.parse(line))
                 except ValueError as error:
                     raise DataError(f"{self.path}, line {number:,}: {error}.") from None
