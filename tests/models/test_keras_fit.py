@@ -316,3 +316,12 @@ def test_what_the_trainer_is_given_wins_and_a_layers_metric_does_no_harm(tmp_pat
     served = tf.saved_model.load(str(next(tmp_path.glob("export/*")))).signatures["serving_default"]
     found = served(**{name: tf.constant(values) for name, values in FEATURES.items()})
     np.testing.assert_allclose(found["predictions"], fitted(FEATURES), atol=1e-4)
+
+
+def test_compute_loss_may_add_to_the_compiled_losses_of_several_outputs():
+    base = network()
+    outputs = {"y": base.output, "is_odd": layers.Dense(1)(base.output)}
+    model = AddedLoss(base.input, outputs)
+    model.compile("sgd", {"y": "mse", "is_odd": "mae"})
+    found = Inventory(trainer.KerasModel(model), describe(jobs.WeightedRows()), 0)
+    assert len(found.specs) == len(model.weights)

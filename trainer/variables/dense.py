@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import Node
+from trainer.base.graphs import Node, Session
 from trainer.checkpoints import bundle
-from trainer.checkpoints.bundle import ALIGNMENT, Entry
+from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
+from trainer.checkpoints.deltas import Chain
 from trainer.variables.changes import Change
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
+from trainer.variables.row_files import SliceReader, changes_in
 from trainer.variables.saving import Saved, in_checkpoint
 from trainer.variables.specs import Optimization, VariableSpec
 
@@ -50,12 +52,19 @@ class DenseGroup(Group):
 
     def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
         done: list[list[Node]] = [[] for _ in self.shards]
+        origins = [saved.whole_in(member) for member in self.members]
+        if any(origin is not saved.tip for origin in origins):
+            saved.loaders.append(_RowCatcher(self, saved).load)
         for index, slot in enumerate(self.parts):
+            found: dict[Slice, tf.Tensor] = {}
             parts = [in_checkpoint(member.whole(), slot) for member in self.members]
-            present = [
-                part for part in parts if not slot.name or part.tensor.name in saved.tip.names
-            ]
-            found = dict(zip(present, bundle.restore(saved.tip.prefix, present), strict=True))
+            for origin in {id(each): each for each in origins}.values():
+                present = [
+                    part
+                    for part, own in zip(parts, origins, strict=True)
+                    if own is origin and (not slot.name or part.tensor.name in origin.names)
+                ]
+                found.update(zip(present, bundle.restore(origin.prefix, present), strict=True))
             values = [found[p] if p in found else self._filled(p.shape, slot.first) for p in parts]
             for shard, value in enumerate(self._cut(self.pack(values, slot.first))):
                 # The value comes from this task, which may be replaced while it is on its way.
@@ -64,6 +73,24 @@ class DenseGroup(Group):
                 with self.home.on(shard), tf.control_dependencies([permitted]):
                     done[shard].append(self._live[shard][index].assign(value, read_value=False))
         return [tf.group(ops) for ops in done]
+
+    def scatter(
+        self, part: int, places: tf.Tensor, values: tf.Tensor, saved: Saved
+    ) -> tf.Operation:
+        """Overwrites some entries of the weights or of a slot, by their places when packed."""
+        (size,), done = self._shard_shape, []
+        for shard, state in enumerate(self._live):
+            is_own = tf.equal(places // size, shard)
+            own = tf.IndexedSlices(values[is_own], places[is_own] % size)
+            with self.home.on(shard), tf.control_dependencies([saved.permit(shard)]):
+                done.append(state[part].scatter_update(own).op)
+        return tf.group(done)
+
+    def places(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Where each entry of these rows of a member is, when packed."""
+        index = [member.name for member in self.members].index(name)
+        width = math.prod(self.members[index].shape[1:])
+        return (self._offsets[index] + rows[:, None] * width + np.arange(width)).ravel()
 
     def pack(self, values: Sequence[tf.Tensor], filler: float = 0) -> tf.Tensor:
         parts = []
@@ -104,6 +131,35 @@ class ConstrainedGroup(DenseGroup):
     def _constrained(self, packed: tf.Tensor) -> tf.Tensor:
         values = self.unpack(packed).items()
         return self.pack([spec.constraint(value) for spec, value in values if spec.constraint])
+
+
+class _RowCatcher:
+    """Loads the rows that deltas have of members that were tables when those were written."""
+
+    def __init__(self, group: DenseGroup, saved: Saved) -> None:
+        self._group = group
+        self._ids, self._rows = SliceReader(tf.int64), SliceReader(group.dtype)
+        self._places = tf.compat.v1.placeholder(tf.int64, [None])
+        self._values = tf.compat.v1.placeholder(group.dtype, [None])
+        self._scatters = [
+            group.scatter(part, self._places, self._values, saved)
+            for part in range(len(group.parts))
+        ]
+
+    def load(self, session: Session, chain: Chain) -> None:
+        names = [member.name for member in self._group.members]
+        for delta in chain.deltas:
+            for piece, tables in changes_in(session, self._ids, delta, names):
+                for slot, scatter in zip(self._group.parts, self._scatters, strict=True):
+                    part = in_checkpoint(piece, slot)
+                    if part.tensor.name not in delta.tensors:
+                        continue
+                    rows = self._rows.read(session, delta, part)
+                    for name, (own, ids) in tables.items():
+                        places = self._group.places(name, ids)
+                        session.run(
+                            scatter, {self._places: places, self._values: rows[own].ravel()}
+                        )
 
 
 class _Weights(Binding):

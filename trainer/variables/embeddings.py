@@ -133,10 +133,10 @@ class EmbeddingGroup(Group):
             first = np.array(slot.first, self.dtype.as_numpy_dtype)
             done = variable.assign(tf.fill(shape, first), read_value=False)
         for weights, offset in self._slices(shard):
-            part = in_checkpoint(weights, slot)
-            if not slot.name or part.tensor.name in saved.base.names:
+            part, origin = in_checkpoint(weights, slot), saved.whole_in(weights.tensor)
+            if not slot.name or part.tensor.name in origin.names:
                 with on_host(), tf.control_dependencies([done]):
-                    (rows,) = bundle.restore(saved.base.prefix, [part])
+                    (rows,) = bundle.restore(origin.prefix, [part])
                     places = tf.range(tf.shape(rows, self._key_dtype)[0]) + offset
                 done = tf.raw_ops.ResourceScatterUpdate(
                     resource=variable.handle, indices=places, updates=rows

@@ -1,7 +1,7 @@
 """What a group is given, and what it gives, when it is saved or restored."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     """A checkpoint to restore from: its fed prefix, and the names that it has."""
 
     prefix: tf.Tensor
-    names: Container[str]
+    names: Mapping[str, TensorInfo]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,14 @@ class Saved:
     @property
     def has_deltas(self) -> bool:
         return self.tip is not self.base
+
+    def whole_in(self, variable: TensorInfo) -> Origin:
+        """The newest end that has all of a variable.
+
+        Deltas have only some rows of a table, and another model or optimizer may have written them.
+        """
+        is_whole = self.has_deltas and self.tip.names[variable.name].shape == variable.shape
+        return self.tip if is_whole else self.base
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Restorer:
     def __init__(
         self, store: Store, like: Chain | None = None, permit: Permit = _anyone, reservable: int = 0
     ) -> None:
-        base = tip = Origin(v1.placeholder(tf.string, []), like.base.tensors if like else ())
+        base = tip = Origin(v1.placeholder(tf.string, []), like.base.tensors if like else {})
         if like and like.deltas:
             tip = Origin(v1.placeholder(tf.string, []), like.tip.tensors)
         step, zero = (v1.placeholder(tf.int64, []) for _ in range(2))
