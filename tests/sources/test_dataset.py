@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs
+from trainer.sources import dataset_graph
 
 Dataset = tf.data.Dataset
 ROWS = 256
@@ -82,6 +83,22 @@ def test_the_runs_seed_fixes_an_unseeded_order_and_a_fixed_split_stays_fixed():
         trained = read(in_run(lambda rows=rows: rows.skip(56), seed=7), 0, 400)
         held_out = read(trainer.DatasetSource(lambda rows=rows: rows.take(56)), 0, 56)
         assert sorted({*trained}) == sorted({*range(ROWS)} - {*held_out})
+
+
+@pytest.mark.parametrize(("most_bytes", "seed"), [(10**9, None), (0, 1)])
+def test_a_dataset_of_large_arrays_repeats(monkeypatch, most_bytes, seed):
+    """One that is too large to write out needs a seed."""
+    monkeypatch.setattr(dataset_graph, "_MOST_BYTES", most_bytes)
+    rows = np.arange(ROWS)
+    arrays = {"row": rows, "x": np.tile(rows[:, None], 99), "text": [f"{n:400}" for n in rows]}
+
+    def function():
+        return Dataset.from_tensor_slices(arrays).shuffle(ROWS, seed)
+
+    whole = read(in_run(function), 0, 2 * ROWS)
+    found, _ = in_run(function).read(np.arange(300, 2 * ROWS))
+    assert found["x"][:, -1].tolist() == list(map(int, found["text"])) == whole[300:]
+    assert whole[:ROWS] != whole[ROWS:]
 
 
 def test_augmentation_is_new_in_each_epoch_and_repeats():

@@ -119,6 +119,13 @@ def has_attribute(op_type: str, name: str) -> bool:
     return bool(definition) and any(attribute.name == name for attribute in definition.attr)
 
 
+def bytes_in(dataset: tf.data.Dataset) -> int:
+    """The size of the arrays that a dataset was made from, not counting the text of strings."""
+    own = [each for each in getattr(dataset, "_tensors", ()) if each.dtype.is_numeric]
+    size = sum(each.shape.num_elements() * each.dtype.size for each in own)
+    return int(size + sum(map(bytes_in, dataset._inputs())))
+
+
 def default_value(table: tf.lookup.StaticHashTable) -> np.ndarray:
     return np.asarray(table._default_value)
 

@@ -32,7 +32,10 @@ _DIGEST_CHUNKS = 32
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
-    """What fixes a run's stream. A run from before streams had digests `counts_iterators`."""
+    """What fixes a run's stream. A run from before streams had digests `counts_iterators`.
+
+    Its epochs are those of one dataset's iterators in turn, with the seeds that it was given.
+    """
 
     seed: int = 0
     digest: str | None = None
@@ -156,11 +159,14 @@ class _Stream:
 
     def chunks(self, run: _Run, epoch: int) -> Iterator[_Pair]:
         """A new pass over one epoch."""
-        rows = self._unbatched(self._graph.of_epoch(run.seed, epoch, run.counts_iterators))
-        if run.counts_iterators and self._graph.is_random:
-            # Such a run had one dataset, which shuffled anew for each pass, the counting included.
-            for _ in range(epoch + self._needs_counting):
-                iter(rows)
+        if self._graph.is_known:
+            rows = self._unbatched(self._graph.of_epoch(run.seed, epoch, run.counts_iterators))
+            counts_iterators = run.counts_iterators and self._graph.is_random
+        else:
+            rows, counts_iterators = self._unbatched(self._function()), True
+        # A seeded shuffle moves on with each iterator, and one may have counted the rows.
+        for _ in range(epoch + self._needs_counting if counts_iterators else 0):
+            iter(rows)
         options = tf.data.Options()
         options.deterministic = True
         chunks = rows.map(self._with_lengths).padded_batch(_CHUNK_ROWS).prefetch(2)

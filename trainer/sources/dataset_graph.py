@@ -4,8 +4,10 @@ TensorFlow's order depends on how many iterators a process has made, or on no se
 whose seeds come from the epoch's number gives the same rows in every process.
 """
 
-import copy
+import contextlib
 import itertools
+import uuid
+import weakref
 from collections.abc import Iterator, MutableSequence
 
 import tensorflow as tf
@@ -19,21 +21,20 @@ from trainer.base.hashing import stable_seed
 _ENDERS = {"TakeDataset", "TakeWhileDataset", "ZipDataset"}
 # Ops with which a Keras layer or a tf.random.Generator moves on to its next seed.
 _SEED_STEPS = {"AssignVariableOp", "RngReadAndSkip"}
+# Arrays of this size are kept out of the graph, which is copied for each epoch.
+_LARGE_BYTES = 1 << 16
+# TensorFlow writes a graph as one message, of at most 2 GB.
+_MOST_BYTES = 1500 << 20
 
 
 class DatasetGraph:
-    """The graph is empty for a dataset that TensorFlow cannot write out, as when it holds 2 GB."""
+    """It `is_known` unless TensorFlow cannot write the dataset out, as when it holds 2 GB."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         # The copies share its caches and call its Python functions, so it must stay alive.
         self._dataset = dataset
-        try:
-            written = tf.raw_ops.DatasetToGraphV2(
-                input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
-            ).numpy()
-        except tf.errors.OpError:
-            written = b""
-        graph = tf.compat.v1.GraphDef.FromString(written)
+        graph = _graph_of(dataset)
+        self.is_known = bool(graph.node)
         nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
         ops = [node.op for node in nodes]
         batchings = sum("BatchDataset" in op or "GroupByWindow" in op for op in ops)
@@ -47,23 +48,57 @@ class DatasetGraph:
             cardinality < 0 and repeats and _ENDERS.isdisjoint(ops)
         )
         self.may_be_endless = self.is_endless or (
-            cardinality < 0 and ("GeneratorDataset" in ops or not ops)
+            cardinality < 0 and ("GeneratorDataset" in ops or not self.is_known)
         )
         self.is_random = any(map(_varies, nodes))
-        # It holds a copy of any arrays, so it is kept only if it is needed.
-        self._graph = graph if self.is_random else None
+        self._written = self._without_arrays(graph) if self.is_random else None
 
     def of_epoch(self, seed: int, epoch: int, keeps_seeds: bool) -> tf.data.Dataset:
         """The dataset as it is in one epoch of a run.
 
         Seeds of its own are unchanged in the first epoch, and in all if it `keeps_seeds`.
         """
-        if self._graph is None:
+        if self._written is None:
             return self._dataset
-        graph = copy.deepcopy(self._graph)
+        graph = tf.compat.v1.GraphDef.FromString(self._written)
         _Seeder(graph, seed, epoch, keeps_seeds or not epoch).seed_all()
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         return tf.data.experimental.from_variant(variant, self._dataset.element_spec)
+
+    def _without_arrays(self, graph: tf.compat.v1.GraphDef) -> bytes:
+        """The serialized graph, in which each large constant is read from a variable instead."""
+        for node in [node for node in graph.node if node.op == "Const"]:
+            if node.attr["value"].ByteSize() < _LARGE_BYTES:
+                continue
+            written, name = node.attr["value"].tensor, uuid.uuid4().hex
+            value = tf.io.parse_tensor(written.SerializeToString(), written.dtype)
+            handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            weakref.finalize(self, _destroy, handle).atexit = False
+            variable = graph.node.add(name=f"{node.name}/variable", op="VarHandleOp")
+            variable.attr["dtype"].type = value.dtype.as_datatype_enum
+            variable.attr["shape"].shape.CopyFrom(value.shape.as_proto())
+            variable.attr["shared_name"].s = name.encode()
+            node.op = "ReadVariableOp"
+            node.input.append(variable.name)
+            del node.attr["value"]
+        return bytes(graph.SerializeToString())
+
+
+def _destroy(handle: tf.Tensor) -> None:
+    with tf.__internal__.eager_context.eager_mode():
+        tf.raw_ops.DestroyResourceOp(resource=handle)
+
+
+def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+    """An empty graph, for a dataset that cannot be written out."""
+    graph = tf.compat.v1.GraphDef()
+    if tf_private.bytes_in(dataset) < _MOST_BYTES:
+        with contextlib.suppress(tf.errors.OpError):
+            variant = tf.data.experimental.to_variant(dataset)
+            written = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+            graph.ParseFromString(written.numpy())
+    return graph
 
 
 class _Seeder:
