@@ -39,7 +39,7 @@ def sampled_softmax(x):
         tf.range(999.0)[:, None] / 999,
         tf.reshape(1 + x - tf.stop_gradient(x), [1, 1]),
     )
-    return tf.nn.sampled_softmax_loss(weights, tf.zeros(999), [[1]], inputs, 5, 999)[0]
+    return tf.nn.sampled_softmax_loss(weights, tf.zeros(999), tf.constant([[1]]), inputs, 5, 999)[0]
 
 
 # The gradient of each, for x, depends on what it draws and not on x.
