@@ -3,7 +3,7 @@
 #   docker build -t trainer .
 #   docker build -t trainer:gpu --build-arg GPU=true .
 #
-# BASE_IMAGE needs glibc, and Python 3.11 or later with venv. docs/platforms.md shows how to add
+# BASE_IMAGE needs glibc, and Python 3.11 to 3.14 with venv. docs/platforms.md shows how to add
 # a model and data of your own.
 ARG BASE_IMAGE=python:3.12-slim
 

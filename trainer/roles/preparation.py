@@ -128,19 +128,21 @@ def check_data(course: Course, position: Position) -> Plan | None:
     """Opens what will be trained and evaluated first, and returns the plan for it."""
     job, plan = course.job, course.next_plan(position)
     parts = course.parts[: (plan.origin if plan else position).part + 1]
-    if job.settings.evaluation_settings and not course.has_evaluation_rows:
-        raise ConfigError(
-            f"{job.settings.evaluation_settings[0]} needs rows to evaluate on, and a job that has "
-            "parts or follows its data holds none out. Give evaluation files, as EVAL_DATA in "
-            "tabular.gin, or remove the setting."
-        )
-    if course.has_evaluation_rows and (plan or not parts[-1].files):
+    has_rows = course.has_evaluation_rows
+    if has_rows and (plan or not parts[-1].files):
         try:
             job.data.evaluation(parts)
         except (NoRows, Gone):
             # The files that rows were held out of may be deleted once a later part has begun.
-            if len(parts) == 1 or job.settings.evaluation_settings:
+            if len(parts) == 1 or not job.data.is_split(parts):
                 raise
+            has_rows = False
+    if job.settings.evaluation_settings and not has_rows:
+        raise ConfigError(
+            f"{job.settings.evaluation_settings[0]} needs rows to evaluate on. Rows are held out "
+            "only of a run's first files, and not in a job that has parts or follows its data. "
+            "Give evaluation files, as EVAL_DATA in tabular.gin, or remove the setting."
+        )
     return plan
 
 
