@@ -76,8 +76,8 @@ def test_a_table_run_goes_on_with_a_file_that_came_before_the_upgrade(shell):
     (data / "0.csv").rename(data / "2.csv")
     shell.run(*flags)
     old, new = shell.result()["parts"]
-    assert (old["name"], new["name"], new["rows"]) == ("1.csv", "2.csv", 40)
-    assert shell.result()["examples"] == stored["examples"] // old["rows"] * (old["rows"] + 40)
+    assert (old["name"], new["name"], new["rows"]) == ("1.csv", "2.csv", 50)
+    assert shell.result()["examples"] == stored["examples"] // old["rows"] * (old["rows"] + 50)
 
 
 @pytest.mark.slow

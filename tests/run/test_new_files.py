@@ -138,7 +138,7 @@ def test_trained_files_that_were_merged_split_or_changed_are_refused(tmp_path, d
 
 @pytest.mark.parametrize("way", ["eval_files", "eval_data"])
 def test_evaluation_files_among_the_training_files_are_never_trained(tmp_path, data, messages, way):
-    test = day(data / "test.csv", 100, 120)
+    test = day(data / "test.csv", 100, 120, y=[0] * 20)
     day(data / "train.csv", 0, 30)
     source = trainer.TableSource(data, **{way: test} if way == "eval_files" else {})
     settings = {way: trainer.TableSource(test)} if way == "eval_data" else {}

@@ -189,7 +189,7 @@ def test_a_table_that_stopped_by_itself_goes_on_with_untidy_new_files(tmp_path, 
     tables.write(
         tmp_path / "data/2.csv", y=later["y"], more=later["x"], x=[""] * 200, town=later["town"]
     )
-    tables.write(tmp_path / "data/3.parquet", **later | {"x": [None] * 200})
+    tables.write(tmp_path / "data/3.parquet", **columns(200, ["b", "c", "d"]) | {"x": [None] * 200})
     (tmp_path / "data/1.csv").unlink()
     second = tables.job(tmp_path / "run", tmp_path / "data").run()
     assert first.chosen_step and second.chosen_step is None

@@ -55,7 +55,7 @@ class Selection:
 
     def listing(self, files: Sequence[File]) -> str | None:
         """Changes with the files, and these settings. No files may mean that a host sees none."""
-        patterns = self.evaluation._patterns if self.evaluation else ()
+        patterns = () if self.evaluation is None else self.evaluation._patterns
         text = " ".join([*(file.stamp for file in files), *patterns, *self.accepted])
         digest = hashlib.blake2b(os.fsencode(text), digest_size=8)
         return digest.hexdigest() if files else None
@@ -238,7 +238,7 @@ class Arrivals:
         )
 
     def _without_evaluation(self, units: list[Unit]) -> list[Unit]:
-        if not self._selection.evaluation:
+        if self._selection.evaluation is None:
             return units
         evaluated = self._selection.evaluation._find(required=False)
         sizes = {file.size for unit in units for file in unit} & {file.size for file in evaluated}
