@@ -18,6 +18,7 @@ from trainer.run.job import Job
 from trainer.updates.base import Advance, Updates, Watch
 from trainer.updates.gradients import Contribution
 from trainer.updates.ledger import Ledger
+from trainer.updates.stale_stores import free_stale_stores
 from trainer.updates.takeover import live_position
 from trainer.variables.store import Changes
 
@@ -67,6 +68,7 @@ class Served(Updates):
 
     def restore(self, session: Session) -> None:
         self.ledger.disown(session)
+        free_stale_stores(session, self.store.home, self.generation_id)
         super().restore(session)
 
     def claim(self, session: Session) -> None:

@@ -53,9 +53,7 @@ class Register:
     def __init__(self, name: str, columns: int, *, mortal: bool) -> None:
         self.columns = columns
         self._mortal = mortal
-        self._index, self._rebuilt = (
-            _hash_table(f"{name}/{each}") for each in ("index", "rebuilt")
-        )
+        self._index, self._rebuilt = (hash_table(f"{name}/{each}") for each in ("index", "rebuilt"))
         with tf.name_scope(f"{name}/"):
             self._entries = scratch_variable([None, columns], tf.int64, "entries")
             self._free = scratch_variable([None], tf.int32, "free")
@@ -195,7 +193,7 @@ class Register:
         return self._counters.assign(tf.stack(list(counters)), read_value=False)
 
 
-def _hash_table(name: str) -> tf.Tensor:
+def hash_table(name: str) -> tf.Tensor:
     return tf.raw_ops.MutableDenseHashTableV2(
         empty_key=tf.constant(_EMPTY, tf.int64),
         deleted_key=tf.constant(_DELETED, tf.int64),
