@@ -27,6 +27,7 @@ class Context:
     """What `Model.forward` may know besides its features. `step` is an int64 scalar tensor.
 
     `run_seed` is Trainer.seed, and `position` the place of the batch's first row in the data.
+    In training, `epoch` counts the earlier passes over the batch's part of the data.
     """
 
     training: bool
@@ -34,6 +35,7 @@ class Context:
     schema: Schema
     run_seed: int = 0
     position: tf.Tensor | int = 0
+    epoch: tf.Tensor | int = 0
     _keyed: _KeyedTables | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def seed(self, name: str) -> tf.Tensor:

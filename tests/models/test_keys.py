@@ -70,6 +70,7 @@ def test_two_towers_recall_is_that_of_its_exported_vectors(shell):
     users, wanted = write("eval.csv", 700, 240)
     macros = {"TRAIN_DATA": "train.csv", "EVAL_DATA": "eval.csv", "QUERY": "user", "ITEM": 2}
     shell.run("--gin_file=retrieval.gin", *(f"--gin.{k}={v}" for k, v in macros.items()))
+    assert shell.result()["chosen_step"] < shell.result()["step"], "it stopped by itself"
     served, known = signatures(shell.train_dir), np.unique(known)
     queries = served["query"](user=tf.constant(users))["query"].numpy()
     items = served["item"](item=tf.constant(known.astype(str)))["item"].numpy()

@@ -1,11 +1,11 @@
-"""What TwoTower makes of an item that it has never seen."""
+"""TwoTower's unknown items, and how it trains on rows that come again."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import trainer
-from tests.support import jobs
+from tests.support import jobs, tables
 
 
 @pytest.mark.slow
@@ -24,3 +24,31 @@ def test_an_unknown_item_ranks_last(tmp_path):
         vectors = served["query"](user=users)["query"] * served["item"](item=items)["item"]
         np.testing.assert_allclose(np.sum(vectors, 1), scores, 1e-5, 1e-6)
         assert scores[-1] < scores[:-1].min() < 0
+
+
+@pytest.mark.slow
+def test_the_stronger_penalty_begins_with_each_parts_second_epoch(tmp_path):
+    for day in range(2):
+        rows = np.arange(32) + day
+        np.savez(tmp_path / f"day-{day}.npz", user=rows % 4, item=rows % 7, label=rows)
+
+    def items(factor, epochs):
+        model = trainer.TwoTower("user", "item", repeat_l2_factor=factor)
+        days = trainer.NpzSource(tmp_path / "*.npz", parts="file")
+        folder = tmp_path / f"run-{factor}-{epochs}"
+        jobs.train(folder, model=model, train_data=days, epochs=epochs)
+        return jobs.weights(folder)["item"][:, :-1]
+
+    np.testing.assert_array_equal(items(500, 1), items(1, 1))
+    assert np.linalg.norm(items(500, 2)) < 0.95 * np.linalg.norm(items(1, 2))
+
+
+@pytest.mark.slow
+def test_retrieval_with_no_settings_repeats_every_row_of_a_lone_part(shell):
+    """Each user has one row, so a row that was held out would leave its user with no vector."""
+    users = np.arange(600)
+    tables.write(shell.folder / "rows.csv", user=users, item=users % 9)
+    macros = {"TRAIN_DATA": "rows.csv", "QUERY": "user", "ITEM": "item", "Trainer.export": False}
+    shell.run("--gin_file=retrieval.gin", *(f"--gin.{k}={v}" for k, v in macros.items()))
+    assert shell.result()["examples"] == 10 * 600
+    assert len(jobs.weights(shell.train_dir)["query"]) == 600

@@ -25,6 +25,9 @@ class TwoTower(Model):
     A row's negatives are its batch's other items, each lowered by its chance of being in a batch.
     An item's last entry is its bias, and a query's is 1, so an unknown query ranks by popularity.
     An unknown item has only a bias, so low that it ranks last.
+
+    After a part's first epoch, `l2` is multiplied by `repeat_l2_factor`. Rows that come again can
+    be learnt by heart, while a penalty strong enough to prevent that slows a single pass.
     """
 
     signatures = {"query": ("query",), "item": ("item",)}  # noqa: RUF012
@@ -36,12 +39,14 @@ class TwoTower(Model):
         *,
         embedding_size: int = 32,
         l2: float = 0.01,
+        repeat_l2_factor: float = 1.0,
         min_count: int = 1,
         max_idle_steps: int | None = None,
     ) -> None:
         self._names = {"query": query, "item": item}
         self._size = checks.whole("TwoTower.embedding_size", embedding_size)
         self._l2 = checks.number("TwoTower.l2", l2)
+        self._repeat_l2 = self._l2 * checks.number("TwoTower.repeat_l2_factor", repeat_l2_factor)
         self._keying = key_rules("TwoTower", min_count, max_idle_steps)
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
@@ -52,7 +57,8 @@ class TwoTower(Model):
         losses = _softmax_losses(queries, items, _as_numbers(item_keys), context)
         if context.training:
             squares = tf.reduce_sum(tf.square(tastes) + tf.square(items[:, :-1]), 1)
-            return {**_outputs(queries, items), "_losses": losses + self._l2 * squares}
+            l2 = tf.where(context.epoch > 0, self._repeat_l2, self._l2)
+            return {**_outputs(queries, items), "_losses": losses + l2 * squares}
         # The table gives an unknown item zeros, which would outrank every negative score.
         is_known = tf.reduce_any(tf.not_equal(items, 0), 1)
         last = tf.one_hot(self._size, self._size + 1, on_value=_OUT)

@@ -32,6 +32,7 @@ class Stamp:
     position: int | tf.Tensor  # of this worker's first row in the stream of epochs
     own_rows: int | tf.Tensor  # 0 when this worker has no share, and holds a stand-in row
     all_rows: int | tf.Tensor  # on all workers together
+    epoch: int | tf.Tensor = 0  # the passes over its part that came before it
 
 
 @dataclasses.dataclass(frozen=True)

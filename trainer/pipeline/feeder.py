@@ -171,5 +171,6 @@ class Feeder:
         before, own = task.rows.order.share((start, stop), *self._replica)
         # A worker with no share borrows the batch's first row, and gives it no weight.
         position = plan.origin.earlier + start + (before if len(own) else 0)
-        stamp = Stamp(ticket, plan.step_of(ticket), position, len(own), stop - start)
+        epoch = start // plan.rows
+        stamp = Stamp(ticket, plan.step_of(ticket), position, len(own), stop - start, epoch)
         return stamp, own if len(own) else np.array([start])

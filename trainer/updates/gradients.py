@@ -109,6 +109,7 @@ def _differentiate(
         schema=job.schema,
         run_seed=job.settings.seed,
         position=stamp.position,
+        epoch=stamp.epoch,
     )
     draws = Draws()
     built, bindings = build_on(pull, model, batch, context, summarize=summarize, dtype=dtype)
