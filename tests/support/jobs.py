@@ -89,6 +89,14 @@ def _first(labels):
 
 
 @gin.configurable
+class Jittery(Witness):
+    """It draws a constant each time that it is built."""
+
+    def loss(self, outputs, labels):
+        return super().loss(outputs, labels) + np.random.default_rng().random()
+
+
+@gin.configurable
 class Tally(trainer.Model):
     """Only the table `seen`, for any source that has the feature `row`."""
 

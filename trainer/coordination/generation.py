@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from trainer.pipeline.plan import Plan
+from trainer.run.computation import Computation
 from trainer.run.directory import RunDir, StateFile
 from trainer.run.parts import Part
 
@@ -27,6 +28,8 @@ class Generation:
     checkpoint_step: int
     fingerprint: str
     layout: str = ""
+    # What the master computes from a batch. A worker that would compute otherwise may not join.
+    computation: Computation = dataclasses.field(default_factory=dict)
     # For each variable whose optimizer slots began on trained weights: at which step.
     slots_began: Mapping[str, int] = dataclasses.field(default_factory=dict)
 

@@ -69,6 +69,7 @@ class Leader:
             checkpoint_step=checkpoint.position.step,
             fingerprint=job.fingerprint,
             layout=job.layout.name,
+            computation=job.computation,
             slots_began=job.assignment.slots_began(checkpoint),
         )
         with runtime.graph(settings.seed) as graph, contextlib.ExitStack() as stack:

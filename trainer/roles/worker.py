@@ -23,6 +23,7 @@ from trainer.pipeline.feeder import PartRows
 from trainer.roles.preparation import agreed_record, resume_job
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
+from trainer.run.computation import differences
 from trainer.run.job import Job
 from trainer.sources.identity import Gone
 
@@ -46,8 +47,7 @@ class Worker:
             generation = self._generation
             if generation.fingerprint != job.fingerprint:
                 job = self._open_job()
-            if generation.fingerprint != job.fingerprint:
-                raise self._differs()
+            self._check_agrees(job, generation)
             presence.heartbeat.announce(state=TaskState.JOINING, generation=generation.id)
             try:
                 self._recovery.attempt(
@@ -102,10 +102,23 @@ class Worker:
                 return "The master has begun a new generation."
         return self._mode.trouble(presence, generation)
 
-    def _differs(self) -> ConfigError:
+    def _check_agrees(self, job: Job, generation: Generation) -> None:
+        """Refuses to train with a master that stores or computes anything differently."""
+        found = differences(job.computation, generation.computation)
+        if found:
+            # A model that draws a constant each time it is built differs even from itself.
+            unsteady = differences(job.computation, self._open_job().computation)
+            found = {name: phrase for name, phrase in found.items() if name not in unsteady}
+        if found:
+            raise self._differs(", and in ".join(found.values()))
+        if generation.fingerprint != job.fingerprint:
+            raise self._differs("their model, optimizer, checkpoint settings or data")
+
+    def _differs(self, what: str) -> ConfigError:
         return ConfigError(
-            f"{self._presence.topology.task} and the master differ in their model, optimizer, "
-            "mode or data. Give every task the same config and the same files."
+            f"{self._presence.topology.task} and the master differ in {what}. Give every task the "
+            "same config, code, library versions and files. To change a setting, restart every "
+            "worker with it."
         )
 
     def _is_saved(self, generation: Generation) -> bool:
@@ -129,7 +142,7 @@ class Worker:
                 return False
             raise
         if rows.source.is_weighted != generation.is_weighted:
-            raise self._differs()
+            raise self._differs("whether rows have weights")
         return True
 
     def _follow(self, job: Job, generation: Generation, work: CancellableThread[None]) -> None:

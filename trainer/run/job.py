@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.cluster.topology import Topology
+from trainer.run import computation
 from trainer.run.data import RunData
 from trainer.run.directory import RunRecord
 from trainer.run.layout import Layout
@@ -25,3 +26,7 @@ class Job:
         self.inventory, self.assignment = self.layout.inventory, self.layout.assignment
         # Tasks can train together only when this is the same for all of them.
         self.fingerprint = f"{self.layout.name}-{record.digest}"
+        # Workers must also agree on this, though it may change while the ps tasks keep the weights.
+        self.computation = (
+            computation.describe(settings, self.layout) if len(topology.workers) > 1 else {}
+        )

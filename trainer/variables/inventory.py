@@ -79,7 +79,8 @@ class Inventory:
                     "record_if, and will not be written. Make them outside it."
                 )
             # Only what a step needs counts: a summary or an evaluation may read anything whole.
-            needed = upstream(built.results())
+            self.step_results = built.results()
+            needed = upstream(self.step_results)
             specs = {name: self._classify(name, needed) for name in self._stand_ins}
             built = build(training=False)
             self.metric_names, needed = ["loss", *built.metrics], upstream(built.results())
