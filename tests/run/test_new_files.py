@@ -151,6 +151,41 @@ def test_evaluation_files_among_the_training_files_are_never_trained(tmp_path, d
         take(tmp_path / "another", source, **settings)
 
 
+def test_evaluation_rows_in_another_wrapping_are_never_trained(tmp_path, data):
+    settings = {"eval_data": trainer.TableSource(day(tmp_path / "test.csv", 100, 120))}
+    day(data / "1.csv", 0, 30)
+    day(data / "2.parquet", 100, 120)
+    assert take(tmp_path, trainer.TableSource(data), **settings) == [("1.csv", 30)]
+    day(data / "3.csv", 120, 100)
+    assert take(tmp_path, trainer.TableSource(data), **settings) == []
+
+
+def test_first_files_do_not_give_their_rows_twice(tmp_path, data):
+    day(data / "a.csv", 0, 30)
+    day(data / "a.parquet", 0, 30)
+    day(data / "b.csv", 30, 40)
+    assert take(tmp_path, trainer.TableSource(data)) == [("a.csv and 1 more", 40)]
+    day(data / "all.csv", 0, 40)
+    with pytest.raises(trainer.DataError, match=r"all.csv holds just the rows of the other"):
+        take(tmp_path / "another", trainer.TableSource(data))
+
+
+def test_exclude_matches_only_below_the_given_path(tmp_path, data, messages):
+    for number, name in enumerate(["a.csv", "data/b.csv", "old/1/c.csv", "d[1].csv"]):
+        day(data / name, 10 * number, 10 * number + 10)
+    exclude = ["data", "old/*/*.csv", "d[1].csv", f"{tmp_path.name[:3]}*"]
+    assert take(tmp_path, trainer.TableSource(data, exclude=exclude)) == [("a.csv", 10)]
+    assert messages.text.count("matches no file") == 1 and repr(exclude[-1]) in messages.text
+
+
+def test_tiny_values_make_no_ordinary_one_absurd_and_a_mark_cures_one(tmp_path, data):
+    chances = np.where(np.arange(100) % 25, 1e-10, 0.75) * np.linspace(1, 1.2, 100)
+    day(data / "1.csv", 0, 100, p=chances, y=np.linspace(0, 1, 100))
+    assert take(tmp_path, trainer.TableSource(data)) == [("1.csv", 100)]
+    day(data / "2.csv", 100, 103, p=[0.5] * 3, y=[0.5, 1e30, 0.25])
+    assert take(tmp_path, trainer.TableSource(data, missing=["1e30"])) == [("2.csv", 2)]
+
+
 @pytest.mark.parametrize(
     ("column", "value", "words"),
     [

@@ -292,6 +292,30 @@ def test_json_lines_below_a_remark_are_no_csv(tmp_path, end, messages):
         values(save(tmp_path, end.join(["```json", *lines]), "b.txt"))
 
 
+def test_json_lines_lose_no_label_or_value_to_their_form(tmp_path):
+    def read(rows, name):
+        return values(save(tmp_path, "".join(json.dumps(row) + "\n" for row in rows), name))
+
+    sparse = [{"a": i / 4, "b": i % 3} | ({} if i % 3 else {"y": i % 2}) for i in range(30)]
+    assert read(sparse, "sparse.jsonl")[0].label_name == "y"
+    with pytest.raises(trainer.DataError, match="'guest' for 'user', which is an object"):
+        read([{"user": {"age": 3}, "y": 0}, {"user": "guest", "y": 1}], "mixed.jsonl")
+    with pytest.raises(trainer.DataError, match="lines of JSON arrays"):
+        read([[0.5, i, i % 2] for i in range(9)], "arrays.jsonl")
+
+
+def test_a_tar_archive_is_refused_by_name(tmp_path):
+    pd.DataFrame({"x": [0.5, 1.5], "y": [0, 1]}).to_csv(tmp_path / "t.tar.gz")
+    with pytest.raises(trainer.DataError, match="is a tar archive"):
+        values(tmp_path / "t.tar.gz")
+
+
+def test_a_column_keeps_its_own_decimal_mark_among_columns_that_differ(tmp_path):
+    schema, _ = values(save(tmp_path, 'v,x,y\n"1,5",0.123,0\n"2,25",0.5,1\n', "1.csv"))
+    _, found = values(save(tmp_path, 'v,x,y\n"1,250",0.5,0\n', "2.csv"), schema)
+    assert found["v"] == pytest.approx([1.25])
+
+
 def test_json_lines_have_nested_and_absent_keys(tmp_path):
     rows = [{"at": {"town": "Oslo", "x": 0.5}, "y": 0}, {"at": {"x": 1.5}, "id": 2**63 + 1, "y": 1}]
     text = "".join(json.dumps(row) + "\r\n" for row in rows)

@@ -44,6 +44,7 @@ def pairs(inner, between=",", around="{}"):
         lambda tags: "{" + ",".join(tags) + "}",
         lambda tags: f"[{', '.join(tags)}]",
         lambda tags: f"WrappedArray({', '.join(tags)})",
+        lambda tags: f"frozenset({{{json.dumps(tags)[1:-1]}}})",
         lambda tags: f"c({json.dumps(tags)[1:-1]})",
         *(mark.join for mark in ("|", ", ", ";", " ", "^", "/", "\x02")),
     ],
@@ -63,6 +64,9 @@ def test_quoted_values_keep_their_marks(tmp_path, printed):
     [
         *(str, json.dumps, lambda row: str(list(row.items()))),
         *(pairs("{}:{}", mark) for mark in (",", " ", "|", "; ")),
+        pairs("{}={}", ";"),
+        lambda row: f"Counter({row})",
+        lambda row: json.dumps([{"name": tag, "w": weight} for tag, weight in row.items()]),
         pairs("{}\x03{}", "\x02"),
         pairs("{} -> {}", ", ", "{{{}}}"),
         pairs("{}={}", ", ", "{{{}}}"),
@@ -70,6 +74,11 @@ def test_quoted_values_keep_their_marks(tmp_path, printed):
 )
 def test_a_list_has_its_weights(tmp_path, printed):
     assert read(tmp_path, list(map(printed, WEIGHTS)))[1] == WEIGHTS
+
+
+def test_quantised_measures_are_a_vector(tmp_path):
+    rows = np.random.default_rng(1).integers(-128, 128, (400, 16))
+    np.testing.assert_allclose(read(tmp_path, rows.tolist(), "a.parquet")[1], rows, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Shows a run's progress and speed, and each task's health."""
 
+import os
+import re
 import time
 from collections.abc import Sequence
 
@@ -13,7 +15,7 @@ from trainer.result import describe_metrics
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.failure import Failure
 from trainer.run.progress import Progress
-from trainer.sources.files import some
+from trainer.sources.files import named_folders, some
 from trainer.sources.identity import is_unchanged
 
 SHARED = (flags.TRAIN_DIR,)
@@ -80,8 +82,22 @@ def _deletable(run_dir: RunDir) -> list[str]:
         done = max(done, last + 1 if is_whole else last)
     # A file that was rewritten may be in a later part as well.
     needed = {file.path for part in parts[done:] for file in part.files or ()}
+    # A folder such as country=NO gets more files, which would look like a rewrite without these.
+    newest = {
+        folder: part
+        for part in parts
+        for file in part.files or ()
+        if "/" in file.digest and _is_open_partition(folder := os.path.dirname(file.path))
+    }
+    for folder, part in newest.items():
+        needed |= {file.path for file in part.files or () if os.path.dirname(file.path) == folder}
     files = (file for part in parts[:done] for file in part.files or ())
     return [file.path for file in files if file.path not in needed and is_unchanged(file)]
+
+
+def _is_open_partition(folder: str) -> bool:
+    """Whether nothing in its NAME=VALUE folders could be a date."""
+    return not any(re.search("[0-9]", value) for _, value in named_folders(f"{folder}/file"))
 
 
 def _verdict(run_dir: RunDir, alive: Sequence[Beat]) -> str:

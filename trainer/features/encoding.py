@@ -39,12 +39,12 @@ POWERS = np.array(
 )
 
 # A value of a list and its weight.
-WEIGHTED = r"(?s)^(.*):\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)$"
+WEIGHTED = r"(?s)^(.*)[:=]\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)$"
 # A list as Python, JSON, NumPy, R, Spark or a database prints it.
 _PRINTED_LISTS = (
     r"""[\[{]\s*(?:[ub]?['"].*|np\..*|.*,.*|[-+.0-9eE\s]*)[\]}]""",
     r"""\((?:\s*['"0-9-].*,.*)?\)""",
-    r"(?:c|set|array|List|Map|Vector|WrappedArray|ArrayBuffer|ArraySeq)\(.*\)",
+    r"(?:c|set|frozenset|Counter|array|List|Map|Vector|WrappedArray|ArrayBuffer|ArraySeq)\(.*\)",
 )
 ANY_BRACKETS = r"[\[{].*[\]}]"
 
@@ -83,6 +83,7 @@ def fingerprints_of(values: Iterable[str], revision: int) -> np.ndarray:
     return fingerprints(np.frombuffer(b"".join(encoded), np.uint8), lengths, revision)
 
 
+@np.errstate(over="ignore")
 def keys_of(words: Iterable[str], column: Column) -> np.ndarray:
     """The fingerprint of each of a column's values, and 0 for ""."""
     if column.type == "number" and not column.is_text:
@@ -97,7 +98,7 @@ def number_keys(values: np.ndarray) -> np.ndarray:
 
 
 def missing_numbers(missing: Iterable[str]) -> list[float]:
-    return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d*)?", mark)]
+    return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", mark)]
 
 
 def stored_spellings(column: Column) -> dict[str, str]:

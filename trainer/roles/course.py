@@ -200,7 +200,7 @@ class Course:
             arrival, part = found
             # Now that the files are decoded, their rows can be told from the taken ones.
             arrival = arrival._replace(known=list(part.files or ()))
-            if not intake.arrivals.skip_copies(arrival):
+            if not intake.arrivals.skip_copies(arrival, data.evaluated_rows):
                 intake.check(arrival, data.open(part).source.findings)
                 return arrival, part
         return None

@@ -83,7 +83,7 @@ class Finisher:
         _log.info("%s", _describe(result, "Finished" if is_final else "Trained all the data"))
         for doubt in doubts:
             _log.warning("%s", doubt)
-        tell_parts_left(result.parts_left)
+        tell_parts_left(result.parts_left if is_final else ())
 
 
 def tell_parts_left(names: Sequence[str]) -> None:

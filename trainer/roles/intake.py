@@ -44,6 +44,9 @@ class Intake:
         while self.arrivals.unsettled and not follow_secs and time.monotonic() < deadline:
             time.sleep(_LOOK_SECS)
             self._look()
+        with self.outliving():
+            for glob in selection.idle_excludes():
+                _log.warning("The setting exclude has %r, which matches no file.", glob)
         if not (self.arrivals.listing or self.obstacle):
             _log.warning("The training data's path has no file. Check it, if some should be there.")
 
@@ -108,7 +111,7 @@ class Intake:
 
     def nothing_ready(self) -> DataError:
         busy = self.arrivals.unsettled
-        cause = f"{busy[0].path} is still being written" if busy else "All files are temporary"
+        cause = f"{busy[0].path} is still being written" if busy else "No file is left to train on"
         return DataError(
             f"{cause}. Run again once the data is complete, or set Trainer.follow_secs to wait."
         )

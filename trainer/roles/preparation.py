@@ -71,44 +71,55 @@ def new_course(
     wait: Callable[[Intake], None],
 ) -> tuple[Course, Match | None]:
     """What begins a run, and what any warm start gives it. It may have to `wait` for files."""
-    data, intake, arrival = settings.train_data, None, None
-
-    def schema_of(arrival: Arrival) -> Schema:
-        return describe(over(data, arrival.files, holds_out=settings.holds_out(0)))
-
-    if settings.selection:
-        intake = Intake(settings.selection, settings.follow_secs)
-        while not (found := intake.first(schema_of)):
-            if not settings.follow_secs:
-                raise intake.nothing_ready()
-            wait(intake)
-        arrival, schema = found
-    else:
-        schema = describe(data)
-    schema, warm = dataclasses.replace(schema, revision=REVISION), None
-    if start := settings.warm_start:
-        inventory = Inventory(settings.model, schema, settings.seed)
-        reader = open_warm_start(start.checkpoint, config)
-        warm = Match(start, [spec.name for spec in inventory.specs], reader)
-        schema = inherit(schema, inventory, warm)
-    schema = continued(schema, data, settings.eval_data)
-    began = start.descriptions() if start else []
-    record = RunRecord(schema=schema, seed=settings.seed, warm_start=began)
-    job = Job(topology, settings, towers, record)
-    part = job.data.new_part(0, *arrival or (type(data).__name__, None, None))
-    source = job.data.open(part).source
-    if intake and arrival:
+    data, selection = settings.train_data, settings.selection
+    intake = Intake(selection, settings.follow_secs) if selection else None
+    while True:
+        arrival, schema = _first_files(intake, settings, wait) if intake else (None, describe(data))
+        record, warm = _new_record(settings, schema, config)
+        job = Job(topology, settings, towers, record)
+        part = job.data.new_part(0, *arrival or (type(data).__name__, None, None))
+        source = job.data.open(part).source
+        if not (intake and arrival):
+            break
+        # Only decoded files show their rows. Without any copies, the schema may be another.
         arrival = arrival._replace(known=list(part.files or ()))
-        # Of a first part, this only names the files that have the same rows.
-        intake.arrivals.skip_copies(arrival)
-        intake.check(arrival, source.findings)
-        intake.take(arrival, part)
+        if not intake.arrivals.skip_copies(arrival, job.data.evaluated_rows):
+            intake.check(arrival, source.findings)
+            intake.take(arrival, part)
+            break
     if warm:
         specs = job.inventory.specs
         warm.confirm(specs, {spec.name for spec in specs if spec.keying})
     for doubt in data_doubts.doubts(source):
         _log.warning("%s", doubt)
     return Course(job, [part], intake), warm
+
+
+def _first_files(
+    intake: Intake, settings: Settings, wait: Callable[[Intake], None]
+) -> tuple[Arrival, Schema]:
+    def schema_of(arrival: Arrival) -> Schema:
+        return describe(over(settings.train_data, arrival.files, holds_out=settings.holds_out(0)))
+
+    while not (found := intake.first(schema_of)):
+        if not settings.follow_secs:
+            raise intake.nothing_ready()
+        wait(intake)
+    return found
+
+
+def _new_record(
+    settings: Settings, schema: Schema, config: ConfigProto
+) -> tuple[RunRecord, Match | None]:
+    schema, start, warm = dataclasses.replace(schema, revision=REVISION), settings.warm_start, None
+    if start:
+        inventory = Inventory(settings.model, schema, settings.seed)
+        reader = open_warm_start(start.checkpoint, config)
+        warm = Match(start, [spec.name for spec in inventory.specs], reader)
+        schema = inherit(schema, inventory, warm)
+    schema = continued(schema, settings.train_data, settings.eval_data)
+    began = start.descriptions() if start else []
+    return RunRecord(schema=schema, seed=settings.seed, warm_start=began), warm
 
 
 def check_model(job: Job, mode: Mode) -> None:

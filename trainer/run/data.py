@@ -1,6 +1,7 @@
 """Opens a run's rows on any task: a part of the training data, or the evaluation set."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 
@@ -51,7 +52,8 @@ class RunData:
         self._record = record
         self._found: dict[str, File] = {}  # by stamp
         self._latest: tuple[object, PartRows] | None = None
-        self._evaluation: tuple[object, BoundSource] | None = None
+        self._evaluation: tuple[list[File] | None, BoundSource] | None = None
+        self._evaluated_part: object = None  # the identity of the part that it was opened for
 
     def new_part(
         self,
@@ -116,11 +118,27 @@ class RunData:
                     "on the same rows each time, give evaluation files: EVAL_DATA in tabular.gin."
                 )
             part = holders[-1]
-        identity, bound = self._evaluation or (None, None)
-        if bound is None or identity != part.identity:
-            files = self._files(source, part) if is_split else None
+        if self._evaluation and self._evaluated_part == part.identity:
+            return self._evaluation[1]
+        files = self._files(source, part) if is_split else files_of(source)
+        bound, self._evaluated_part = self._evaluation_over(source, files), part.identity
+        return bound
+
+    @functools.cached_property
+    def evaluated_rows(self) -> set[int]:
+        """The row digests of the files that are only for evaluation, as they first were."""
+        source, selection = self._settings.eval_data, self._settings.selection
+        if not (isinstance(source, FileSource) and selection) or selection.evaluation is None:
+            return set()
+        bound = self._evaluation_over(source, files_of(source))
+        return set(bound.findings.row_digests.values())
+
+    def _evaluation_over(self, source: SourceLike, files: list[File] | None) -> BoundSource:
+        """Opened anew, unless these are the files that it has open."""
+        opened, bound = self._evaluation or (None, None)
+        if bound is None or files is None or opened != files:
             bound = BoundSource(over(source, files), self._record.schema)
-            self._evaluation = part.identity, bound
+            self._evaluation, self._evaluated_part = (files, bound), None
         return bound
 
     def is_split(self, parts: Sequence[Part]) -> bool:

@@ -1,6 +1,7 @@
 """Finds the files that a run has not yet taken, once they are complete, and groups them."""
 
 import collections
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -9,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from trainer.base import mounts, storage
@@ -23,11 +24,15 @@ from trainer.sources.taken import TakenFiles
 _log = logging.getLogger(__name__)
 
 # What writers and copiers call a file until it is complete. The last is the AWS CLI's way.
+# Dask's finished files are 0.part and so on.
 _TEMPORARY = re.compile(
-    r"(^|/)_te?mp[^/]*/|~$|\.(te?mp|partial|(file)?part|(cr)?download|inprogress|swp|lock|crc)$"
+    r"(^|/)_te?mp[^/]*/|~$|\.(te?mp|partial|filepart|(cr)?download|inprogress|swp|lock|crc)$"
+    r"|[^/0-9][0-9]*\.part$"
     r"|_\.gstmp$|\._COPYING_$|\.[a-z]+\.(?![0-9]+$)[0-9a-f]{8}$",
     re.IGNORECASE,
 )
+
+_WITHHELD = "Not trained on, because they are evaluation data: %s."
 
 Unit = list[File]
 
@@ -60,9 +65,20 @@ class Selection:
         digest = hashlib.blake2b(os.fsencode(text), digest_size=8)
         return digest.hexdigest() if files else None
 
+    def idle_excludes(self) -> list[str]:
+        """The globs in the source's `exclude` that match no file, as a misspelt one does not."""
+        whole = copy.copy(self.source)
+        whole._exclude = []
+        files = whole._find(required=False) if self.source._exclude else []
+        return [
+            glob
+            for glob in self.source._exclude
+            if not any(data_files.is_matched(file, [glob]) for file in files)
+        ]
+
     def accepts(self, arrival: Arrival, files: Iterable[File]) -> bool:
         return arrival.name in self.accepted or all(
-            data_files.is_matched(file.path, self.accepted) for file in files
+            data_files.is_matched(file, self.accepted) for file in files
         )
 
 
@@ -103,7 +119,7 @@ class Arrivals:
 
     def note(self, files: Sequence[KnownFile], copies: Sequence[KnownFile] = ()) -> None:
         """Takes in a part of the run, and the copies that were skipped after it."""
-        copies = [copy for copy in copies if not self._is_wanted_again(copy.path)]
+        copies = [file for file in copies if not self._is_wanted_again(file.path)]
         self._taken.add_part(files)
         self._taken.add_copies(copies)
         self._handled.update(file.stamp for file in (*files, *copies))
@@ -139,21 +155,27 @@ class Arrivals:
                 return arrival
         return None
 
-    def skip_copies(self, arrival: Arrival) -> bool:
-        """Takes any copies out of the first arrival, and returns whether there were some."""
+    def skip_copies(self, arrival: Arrival, evaluated: Collection[int] = ()) -> bool:
+        """Takes any copies out of the first arrival, and returns whether there were some.
+
+        `evaluated` has the row digests of the evaluation files.
+        """
         known, fresh = dict(zip(arrival.files, arrival.known, strict=True)), []
         beside = TakenFiles()
         for unit in self._groups[0]:
             own = [known[file] for file in unit]
             original, twin = _original(own, self._taken), _original(own, beside)
             is_wanted = self._is_trained_again(arrival, unit[0], own[0])
-            if original and not is_wanted:
+            if any(file.row_digest in evaluated for file in own):
+                self._handled.update(file.stamp for file in own)
+                self._name([unit], _WITHHELD, logging.INFO)
+            elif original and not is_wanted:
                 self._skip(unit[0], own, original)
-            elif twin and self._taken and not is_wanted:
+            elif twin and not is_wanted and (self._taken or twin.digest != own[0].digest):
                 # It is recorded only once its twin is taken, which may never be.
                 self._tell_of_copy(unit[0], twin)
             else:
-                # A run's first files count as they are listed.
+                # Among a run's first files, equal bytes count as often as they are listed.
                 if twin and not is_wanted and self._unnamed([unit]):
                     _log.warning("%s has the same rows as %s.", unit[0].path, twin.path)
                 fresh.append(unit)
@@ -182,6 +204,11 @@ class Arrivals:
                     f"{os.path.basename(gone.path)} is gone, and {file.path} is new.",
                     folder,
                 )
+        total = sum(known.row_digest or 0 for known in arrival.known)
+        for file, known in unaccepted if arrival.known[2:] else ():
+            if known.row_digest and (total - 2 * known.row_digest) % 2**64 == 0:
+                cause = f"{file.path} holds just the rows of the other new files."
+                raise self.refusal(cause, file.name)
         for pairs in [*([pair] for pair in unaccepted), unaccepted]:
             if merged := self._taken.merged_into([known for _, known in pairs]):
                 first, last = (os.path.basename(each.path) for each in (merged[0], merged[-1]))
@@ -257,12 +284,12 @@ class Arrivals:
             )
         trained = [unit for unit in withheld if unit[0].target in self._taken.paths]
         self._name(trained, "The run has trained on evaluation data, so it scores too well: %s.")
-        self._name(withheld, "Not trained on, because they are evaluation data: %s.", logging.INFO)
+        self._name(withheld, _WITHHELD, logging.INFO)
         return [unit for unit in units if unit not in withheld]
 
     def _only_data(self, units: list[Unit]) -> list[Unit]:
         kept = [unit for unit in units if not any(map(self._is_no_data, unit))]
-        # Dask ends the names of all its files in .part.
+        # Where all of a run's first files are named so, that is their name.
         if not (kept or self._taken or self._follows or self._source._parts):
             return units
         ignored = [unit for unit in units if any(map(self._is_no_data, unit))]

@@ -16,6 +16,7 @@ import re
 import urllib.parse
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
 import xopen
@@ -179,33 +180,37 @@ def find(
     roots = [_parts(os.path.expanduser(pattern)) for pattern in paths]
     levels = zip(*roots, *(_parts(file.path)[:-1] for file in found.values()), strict=False)
     top = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    # A link to a file that is left out must not bring it back.
-    kept = [
+    named = (
         dataclasses.replace(
             f, folders=named_folders(f.path, top), name="/".join(_parts(f.path)[top:])
         )
         for f in found.values()
-        if not (exclude and (is_matched(f.path, exclude) or is_matched(f.target, exclude)))
-    ]
+    )
+    kept = [file for file in named if not is_matched(file, exclude)]
     if required and not kept:
         raise DataError(f"The setting exclude, {list(exclude)}, leaves no data file. Narrow it.")
     return kept
 
 
-def is_matched(path: str, globs: Sequence[str]) -> bool:
-    """Whether a glob, or a name as it is, matches the end of a path or of a folder above it."""
-    whole = absolute(path) + "/"
+def is_matched(file: File, globs: Sequence[str]) -> bool:
+    """Whether a glob, or a name as it is, matches a file or a folder of it below the given path."""
+    if not globs:
+        return False
+    path = PurePosixPath(absolute(file.path))
+    # A link to a file that is left out must not bring it back.
+    places = [path, PurePosixPath(file.target), *path.parents[: file.name.count("/")]]
     for given in globs:
-        start = absolute(given) if given.startswith(("./", "../")) else given.rstrip("/")
-        forms = (start, glob.escape(start))
-        if any(fnmatch.fnmatchcase(f"/{whole}", f"*/{form}/*") for form in forms):
+        whole = absolute(given) if given.startswith(("./", "../")) else given
+        forms = (whole, glob.escape(whole))
+        if any(place.match(form) for place in places for form in forms):
             return True
     return False
 
 
 def refuse_logged_tables(files: Sequence[File]) -> None:
     """Read as loose files, such a table would give rows that have been deleted or replaced."""
-    binary = (f.path for f in files if f.path.lower().endswith((".parquet", ".orc", ".avro")))
+    paths = (path for file in files for path in (file.path, file.target))
+    binary = (path for path in paths if path.lower().endswith((".parquet", ".orc", ".avro")))
     seen: set[str] = set()
     for folder in {os.path.dirname(absolute(path)) for path in binary}:
         while folder not in seen and folder.strip("/") and not folder.endswith(":"):

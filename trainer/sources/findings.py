@@ -29,7 +29,8 @@ CORRUPT = "skipped as corrupt"
 # A value is absurd if it is this many powers of two beyond all the others. A label or a weight
 # scales the gradient itself, while a feature passes through the model.
 _TARGET_GAP, _FEATURE_GAP = 14, 20
-_USUAL_SHARE, _LEAST_VALUES = 0.9, 5
+_USUAL_SHARE, _USUAL_WEIGHT_SHARE, _LEAST_VALUES = 0.9, 0.5, 5
+_LABEL, _WEIGHT = "the label ", "the weight "
 _INFINITE = 2000
 
 
@@ -101,7 +102,9 @@ class Findings:
         """Names a value that is far beyond the others, and the `greatest` of `earlier` data."""
         for what, seen in self.magnitudes.items():
             ordered = sorted((int(exponent), Magnitude(*each)) for exponent, each in seen.items())
-            reached = earlier.get(what, _usual_exponent(ordered))
+            share = _USUAL_WEIGHT_SHARE if what.startswith(_WEIGHT) else _USUAL_SHARE
+            # Tiny values, such as probabilities, make no ordinary one absurd.
+            reached = max(earlier.get(what, _usual_exponent(ordered, share)), 0)
             for exponent, (_, value, place) in ordered:
                 if exponent - reached >= (_TARGET_GAP if _is_target(what) else _FEATURE_GAP):
                     return (
@@ -128,11 +131,11 @@ class Findings:
 
 
 def label_name(name: str) -> str:
-    return f"the label {name!r}"
+    return _LABEL + repr(name)
 
 
 def weight_name(name: str) -> str:
-    return f"the weight {name!r}"
+    return _WEIGHT + repr(name)
 
 
 def row_hashes(name: str, values: np.ndarray | Ragged) -> np.ndarray:
@@ -150,13 +153,13 @@ def row_hashes(name: str, values: np.ndarray | Ragged) -> np.ndarray:
 
 
 def _is_target(what: str) -> bool:
-    return what.startswith(("the label ", "the weight "))
+    return what.startswith((_LABEL, _WEIGHT))
 
 
-def _usual_exponent(ordered: Sequence[tuple[int, Magnitude]]) -> int:
-    """The one that all but a few values keep to. Of very few, any finite value is usual."""
+def _usual_exponent(ordered: Sequence[tuple[int, Magnitude]], share: float) -> int:
+    """The one that this share of the values keep to. Of very few, any finite value is usual."""
     counts = np.cumsum([0, *(each.rows for _, each in ordered)])
     if counts[-1] < _LEAST_VALUES:
         return max((exponent for exponent, _ in ordered if exponent < _INFINITE), default=0)
-    usual = min(math.ceil(counts[-1] * _USUAL_SHARE), counts[-1] - 1)
+    usual = min(math.ceil(counts[-1] * share), counts[-1] - 1)
     return min(ordered[int(np.searchsorted(counts, usual)) - 1][0], _INFINITE - _FEATURE_GAP)

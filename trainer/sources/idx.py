@@ -62,7 +62,7 @@ class IdxSource(CachedSource):
         return [
             file
             for unit in self._units(paired)
-            if not any(data_files.is_matched(each.path, self._exclude) for each in unit)
+            if not any(data_files.is_matched(each, self._exclude) for each in unit)
             for file in unit
         ]
 

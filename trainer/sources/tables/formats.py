@@ -15,6 +15,7 @@ _HEAD_BYTES = 4096
 # Formats that are not read, by how their files begin.
 _OTHERS = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or an archive",
+    rb".{257}ustar": "a tar archive",
     rb"%PDF": "a PDF document",
     rb"ORC.{0,8}[\x00\x02-\x08]": "an ORC file",
     rb"Obj\x01": "an Avro file",
@@ -31,6 +32,7 @@ _OTHERS = {
 }
 _OTHER_TEXTS = {
     rb"(?i:\s*<(\?xml|!doctype|html))": "XML or HTML",
+    rb'\s*(\[[-"0-9][^\[\]\r\n]*,[^\[\]\r\n]*\]\s*?\n){2}': "lines of JSON arrays",
     rb'\s*\[\s*\{\s*"|\s*\{\s*\n\s*"': "one JSON document, and not a JSON object on each line",
 }
 # A JSON object begins the first line that is no remark, and could be a table's header or row.

@@ -157,6 +157,9 @@ def _as_vector(column: Column, sample: Sample, missing: Sequence[str]) -> Column
     if np.mean(sizes == size) < _NEARLY_ALL:
         are_measures = np.nansum(numbers % 1) and len(np.unique(numbers)) * 2 > len(numbers)
         return dataclasses.replace(column, type="ignore", reason=UNEVEN) if are_measures else None
+    # Quantised measures. Only hashed ids are negative, and -1 may pad a list of others.
+    if -(2**15) <= np.nanmin(numbers, initial=0) < -1:
+        return vector
     if is_sparse or cells.has(found.values, ".") or any(map(_holds_floats, sample.types)):
         return vector
     # Counts, flags and pixels are small, and repeat within a row.
@@ -203,11 +206,11 @@ def _has_weights(words: pa.Array, column: Column, is_map: bool) -> bool:
         return False
     names, weights = lists.weighted(found, ())
     # A name that has a weight inside it has been split at the wrong mark.
-    if _share(pc.match_substring_regex(names.values, r":\s*[-+.0-9]+(\W|$)")) > 1 - _NEARLY_ALL:
+    if _share(pc.match_substring_regex(names.values, r"[:=]\s*[-+.0-9]+(\W|$)")) > 1 - _NEARLY_ALL:
         return False
-    if is_map or _share(pc.match_substring_regex(found.values, r":[^:]*\.[^:]*$")) > 0:
+    if is_map or _share(pc.match_substring_regex(found.values, r"[:=][^:=]*\.[^:=]*$")) > 0:
         return True
-    is_padded = _share(pc.match_substring_regex(found.values, r":0[0-9]+$")) > 0
+    is_padded = _share(pc.match_substring_regex(found.values, r"[:=]0[0-9]+$")) > 0
     are_many = len(pc.unique(names.values)) >= _LEAST_WEIGHTED_NAMES
     return are_many and not is_padded and np.abs(weights).max() <= _GREATEST_WHOLE_WEIGHT
 

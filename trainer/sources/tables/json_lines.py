@@ -48,15 +48,17 @@ class JsonTable(TableFile):
                     yield rows, lines.bytes_read() / self.size
 
     def _find_keys(self) -> list[tuple[str, ...]]:
-        """The path of each column. The last is the one that most rows end in."""
+        """The path of each column. The last is one that no other follows, and most rows end in."""
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         ends: collections.Counter[tuple[str, ...]] = collections.Counter()
+        followed: set[tuple[str, ...]] = set()
         with open_lines(self.source, self._hints.options.get("encoding")) as lines:
             for _, rows in self._rows(lines, WHOLE, Tally()):
+                followed.update((key,) for keys in {(*row,) for row in rows} for key in keys[:-1])
                 counts.update(path for row in rows for path in objects.paths(row))
                 ends.update((next(reversed(row)),) for row in rows if row)
         fields = collections.defaultdict(list)
-        for path in sorted(counts, key=ends.__getitem__):
+        for path in sorted(counts, key=lambda path: (path[:1] not in followed, ends[path])):
             fields[path[:-1]].append(path)
 
         def columns(parent: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -87,8 +89,19 @@ class JsonTable(TableFile):
         with open_lines(self.source, self._hints.options.get("encoding"), span) as lines:
             for start, rows in self._rows(lines, span, tally):
                 tally.bytes_read = lines.bytes_read()
+                self._check_structs(rows)
                 found = ([objects.at(row, path) for row in rows] for path in self._keys)
                 yield start, [objects.as_cells(values) for values in found]
+
+    def _check_structs(self, rows: list[dict[str, object]]) -> None:
+        """No column would get a plain value that stands where other rows have a struct."""
+        for parent in {tuple(path[:-1]) for path in self._keys if path[1:]}:
+            for value in (objects.at(row, parent) for row in rows):
+                if value and not isinstance(value, dict):
+                    raise DataError(
+                        f"{self.path} has {str(value)[:80]!r} for {'.'.join(parent)!r}, which is "
+                        "an object in other rows. Write it in one way."
+                    )
 
     def _rows(
         self, lines: Lines, span: Span, tally: Tally

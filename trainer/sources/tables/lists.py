@@ -28,7 +28,9 @@ _PAIR = re.compile(rf"(?:\(({_QUOTED}|[^(),]+)|\[({_QUOTED})),\s*({_NUMBER})[)\]
 _ARROW = re.compile(rf"\s*(?:=|->)\s*(?={_NUMBER}\s*(?:,|$))")
 _NUMBERS = re.compile(r"(?:[-+.,;\s0-9eE\[\]]|nan|inf)*")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
-_NUMPY_ARRAY = re.compile(r"^array\((\[.*\])(?:,\s*dtype=.*)?\)$", re.DOTALL)
+_WRAPPED = re.compile(r"^\w+\(([\[{].*[\]}])(?:,\s*dtype=.*)?\)$", re.DOTALL)
+# A struct of a value and its weight.
+_RECORD = re.compile(rf"\{{{_QUOTED}:\s*({_QUOTED}|[0-9]+),\s*{_QUOTED}:\s*({_NUMBER})\}}")
 
 
 class Entries(NamedTuple):
@@ -124,11 +126,11 @@ def as_matrix(
 
 def unwrapped(cell: str) -> list[str]:
     """The entries of a list, a set or a dict as a program printed it."""
-    cell = _NUMPY_SCALAR.sub(r"\1", _NUMPY_ARRAY.sub(r"\1", cell))
+    cell = _NUMPY_SCALAR.sub(r"\1", _WRAPPED.sub(r"\1", cell))
     body = cell.lstrip("ABLMSVWacdefilopqrstuy")[1:-1]
     if _NUMBERS.fullmatch(body):
         return re.findall(r"[^\s,;\[\]]+", body)
-    body = _ARROW.sub(":", _PAIR.sub(r"\1\2:\3", body))
+    body = _ARROW.sub(":", _PAIR.sub(r"\1\2:\3", _RECORD.sub(r"\1:\2", body)))
     return [
         bare or ":".join(_unquoted(part) for part in (key, value) if part)
         for key, value, bare in _ITEM.findall(body)

@@ -149,7 +149,9 @@ class TableFile:
             example = mark or cells.ambiguous_number(written)
             if not example:
                 return "."
-            mark = mark or self._proven_mark(place) or given or self._usual_mark() or known
+            # Where the run's columns differ in their marks, other columns tell nothing.
+            own = "" if self._hints.decimal else column.format
+            mark = mark or self._proven_mark(place) or given or own or self._usual_mark() or known
             # Semicolons suggest a country that writes decimal commas, and commas rule it out.
             if not mark and (self.separator == "," or ("." in example and self.separator != ";")):
                 # That is no lesson for other files, and cells with a comma are still judged.

@@ -75,6 +75,7 @@ def _is_plain(column: pa.Array) -> bool:
     return not pa.types.is_nested(column.type) and not pa.types.is_temporal(column.type)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _ends_in_sum(column: pa.Array) -> bool:
     *terms, total = np.nan_to_num(cells.numbers(column, cells.proven_mark(column) or ".", ())[0])
     is_beyond = abs(total) > 2 * np.abs(terms).max(initial=0)
