@@ -33,7 +33,7 @@ class ZipfClicks(trainer.Source):
             features[name] = (ranks.astype(np.int64) * _STRIDE % self._ids).astype(np.int32)
         return features, features[data.COLUMNS[0]] % 2
 
-    def _locality(self) -> Locality:
+    def read_locality(self) -> Locality:
         return Locality(shuffle=False)
 
 

@@ -45,7 +45,7 @@ class Ids(trainer.Source):
         ids = np.where(places < self._count, places, places * _STRIDE % self._count)
         return {"ids": ids}, ids[:, 0] % 2
 
-    def _locality(self) -> Locality:
+    def read_locality(self) -> Locality:
         return Locality(shuffle=False)
 
 

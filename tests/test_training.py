@@ -15,7 +15,7 @@ import trainer
 from tests.support import jobs
 from tests.support.jobs import Rows, Witness
 from tests.support.marks import slow
-from trainer.base import storage
+from trainer import storage
 from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import Topology

@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import text_format
 
-from trainer.base import checks, storage
+from trainer import storage
+from trainer.base import checks
 from trainer.base.cpus import available_cpus
 from trainer.base.graphs import ConfigProto
 from trainer.cluster import gpus

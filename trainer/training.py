@@ -7,7 +7,8 @@ from typing import Literal, cast
 
 import tensorflow as tf
 
-from trainer.base import checks, storage
+from trainer import storage
+from trainer.base import checks
 from trainer.base.criterion import Criterion
 from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog

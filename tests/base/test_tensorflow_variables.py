@@ -8,7 +8,7 @@ import sys
 import pytest
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer import storage
 
 STOP_AT_THE_IMPORT = """
 import json, os, sys

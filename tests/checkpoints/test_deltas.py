@@ -12,7 +12,7 @@ import tensorflow as tf
 import trainer
 from tests.support import harness, jobs, keyed_job
 from tests.support.marks import slow_but
-from trainer.base import storage
+from trainer import storage
 from trainer.run.cadence import Cadence
 from trainer.variables import row_files
 

@@ -8,11 +8,12 @@ import pytest
 import tensorflow as tf
 
 from tests.support import jobs
-from trainer.base import file_systems, storage
+from trainer import storage
 from trainer.checkpoints import bundle
 from trainer.coordination.ownership import Ownership
 from trainer.errors import Replaced
 from trainer.run.directory import RunDir
+from trainer.storage import file_systems
 from trainer.updates.ledger import DEPOSED, Ledger
 
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005, "peer_timeout_secs": 3}

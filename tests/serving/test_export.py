@@ -135,7 +135,7 @@ def test_versions_rise_and_a_failed_export_leaves_nothing(tmp_path, monkeypatch)
         visible.extend(name for name in os.listdir(tmp_path / "export") if name.isdigit())
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("trainer.base.storage.sync", fill_the_disk)
+    monkeypatch.setattr("trainer.storage.sync", fill_the_disk)
     with pytest.raises(trainer.ConfigError, match="No space left"):
         export(tmp_path, Linear(), SCHEMA, {"w": W})
     assert sorted(visible) == sorted(os.listdir(tmp_path / "export")) == names

@@ -12,9 +12,10 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 import trainer
 from tests.support.exports import export
 from tests.support.records import example
-from trainer.base import file_systems, storage
+from trainer import storage
 from trainer.schema import Column, Feature, Label, Schema, Table
 from trainer.serving import versions
+from trainer.storage import file_systems
 
 v1 = tf.compat.v1
 FLOAT, INTEGER = Feature(dtype="float32"), Feature(dtype="int64")

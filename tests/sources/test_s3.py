@@ -15,7 +15,8 @@ from pyarrow import fs
 import trainer
 from tests.support import harness, jobs, records, tables
 from trainer.launchers.children import reserve_port
-from trainer.sources import files, s3
+from trainer.sources import files
+from trainer.storage import s3
 
 KEYS = {"AWS_ACCESS_KEY_ID": "trainer", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
 

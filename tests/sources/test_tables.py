@@ -208,7 +208,7 @@ def test_a_large_file_sorted_by_class_trains_properly(tmp_path, monkeypatch):
     train, held = (trainer.TableSource(path, split=split) for split in ("train", "eval"))
     job = {"model": trainer.WideAndDeep(), "optimizer": trainer.Adam(0.01), "batch_size": 64}
     result = jobs.train(tmp_path / "run", train_data=train, eval_data=held, **job)
-    assert train._locality() and result.metrics["accuracy"] > 0.97
+    assert train.read_locality() and result.metrics["accuracy"] > 0.97
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ class Drift(trainer.ArraySource):
     def __init__(self, rows=800, seed=0):
         super().__init__({"ids": drifting(rows, seed)}, np.zeros(rows, np.int64))
 
-    def _locality(self):
+    def read_locality(self):
         return Locality(shuffle=False)
 
 

@@ -7,8 +7,8 @@ import time
 
 import tensorflow as tf
 
-from trainer.base import file_systems
 from trainer.checkpoints import bundle
+from trainer.storage import file_systems
 
 CACHE_SECS = 0.7
 _chance = random.SystemRandom()

@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import file_systems, links, storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto, Session, without_gpus
 from trainer.errors import ConfigError, StorageOutage
+from trainer.storage import file_systems, links
 
 v1 = tf.compat.v1
 DRAFT_PREFIX = ".saving-"

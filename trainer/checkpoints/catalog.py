@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import bundle, checkpoint
 from trainer.checkpoints.checkpoint import Checkpoint, Damaged

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import bundle
 from trainer.checkpoints.bundle import TensorInfo

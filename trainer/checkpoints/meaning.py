@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer import storage
 from trainer.checkpoints.bundle import Entry, Reader, TensorInfo
 from trainer.features.columns import is_named
 from trainer.schema import Schema, Table

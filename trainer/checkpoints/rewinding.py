@@ -2,7 +2,7 @@
 
 import os
 
-from trainer.base import storage
+from trainer import storage
 from trainer.checkpoints import bundle
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import BOOKKEEPING, Checkpoint, bookkeeping

@@ -3,7 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
-from trainer.base import memory, storage
+from trainer import storage
+from trainer.base import memory
 from trainer.base.quiet import import_tensorflow
 from trainer.cli import flags
 from trainer.cluster.discovery import discover

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from trainer.base import storage
+from trainer import storage
 from trainer.cluster.firewall import parse_networks
 from trainer.config import ConfigText, binding_from_flag
 from trainer.config.text import DEFAULT_FILE

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import mounts, storage
+from trainer import storage
 from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster import server
@@ -25,6 +25,7 @@ from trainer.run.data import NothingHeldOut
 from trainer.run.job import Job
 from trainer.run.parts import Part
 from trainer.sources.identity import Gone
+from trainer.storage import mounts
 from trainer.updates.modes import OneProcess
 
 

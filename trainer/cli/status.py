@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
-from trainer.base import storage
+from trainer import storage
 from trainer.cli import flags
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beats
 from trainer.errors import ConfigError

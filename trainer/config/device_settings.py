@@ -1,6 +1,6 @@
 """Devices for the commands that work on a run from outside it: evaluate, export and predict."""
 
-from trainer.base import storage
+from trainer import storage
 from trainer.cluster import gpus
 from trainer.config.text import ConfigText, Reference
 from trainer.devices import SETTINGS, Devices

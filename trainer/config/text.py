@@ -11,7 +11,7 @@ from typing import Any
 
 from gin import config_parser
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.text import open_text
 from trainer.errors import ConfigError, suggestion
 

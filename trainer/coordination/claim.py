@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import filelock
 
-from trainer.base import storage
+from trainer import storage
 from trainer.coordination.heartbeat import Beat, period_secs, read_beat, read_beats
 from trainer.errors import ConfigError, PeerLost
 from trainer.run.directory import RunDir

@@ -11,7 +11,7 @@ import threading
 import time
 from typing import Any
 
-from trainer.base import storage
+from trainer import storage
 from trainer.errors import TrainerError
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.progress import Stall

@@ -5,10 +5,10 @@ import os
 import uuid
 from collections.abc import Iterator
 
-from trainer.base import storage
-from trainer.base.fence import Fence
+from trainer import storage
 from trainer.errors import ConfigError, Replaced, TrainerError
 from trainer.run.directory import RunDir, StateFile
+from trainer.storage.fence import Fence
 
 _SUFFIX = ".scratch"
 _SECOND_LOOK_SECS = 2.0

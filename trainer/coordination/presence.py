@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from trainer.base import memory, mounts, storage
+from trainer import storage
+from trainer.base import memory
 from trainer.cluster.firewall import Firewall
 from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts, replacement_secs
 from trainer.cluster.topology import TaskSpec, Topology
@@ -31,6 +32,7 @@ from trainer.errors import PeerLost, Stopped, TrainerError
 from trainer.run.directory import RunDir
 from trainer.run.progress import Stall
 from trainer.run.settings import Invocation, Settings
+from trainer.storage import mounts
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)

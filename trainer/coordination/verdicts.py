@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trainer.base import storage
+from trainer import storage
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import Topology
 from trainer.coordination.heartbeat import Beat

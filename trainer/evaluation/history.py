@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Damaged

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
-from trainer.base import storage
+from trainer import storage
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE
 from trainer.errors import ConfigError, suggestion
 from trainer.launchers.command import JobSpec

@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable
 
-from trainer.base import storage
+from trainer import storage
 from trainer.cluster.restarts import GPU_SHARERS_VARIABLE, LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import TaskSpec
 from trainer.coordination import claim

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from trainer.base import storage
+from trainer import storage
 from trainer.coordination.heartbeat import period_secs, read_beats
 from trainer.loop.steps import Observer, Tick
 from trainer.result import Result

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.base import storage, tf_private
+from trainer import storage
+from trainer.base import tf_private
 from trainer.cluster.topology import TaskSpec
 from trainer.loop.steps import Observer, Tick
 from trainer.run.directory import RunDir

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from trainer.doubts.unseen import new_values
+from trainer.diagnostics.unseen import new_values
 from trainer.errors import DataError
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.intake import Intake

@@ -8,15 +8,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from trainer import hooks
-from trainer.base import storage
+from trainer import hooks, storage
 from trainer.checkpoints.bundle import SLICE_BYTES
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
-from trainer.doubts import result as result_doubts
+from trainer.diagnostics import result as result_doubts
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
 from trainer.loop.accounts import Meter

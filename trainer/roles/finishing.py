@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Sequence
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.coordination.heartbeat import TaskState

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.graphs import Session
 from trainer.checkpoints.checkpoint import Damaged
 from trainer.coordination.cancellable import CancellableThread, Interrupted, apart

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from trainer.base import storage
+from trainer import storage
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Checkpoint
 from trainer.coordination.cancellable import apart

@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.matching import Match
@@ -15,7 +15,7 @@ from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.cancellable import CancellableThread
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
-from trainer.doubts import data as data_doubts
+from trainer.diagnostics import data as data_doubts
 from trainer.errors import ConfigError
 from trainer.features.columns import REVISION
 from trainer.hooks import EarlyStopping

@@ -2,10 +2,11 @@
 
 import logging
 
-from trainer.base import links, memory
+from trainer.base import memory
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError
+from trainer.storage import links
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from trainer.base.graphs import ConfigProto
 from trainer.base.quiet import quiet_tensorflow
-from trainer.base.storage import STALE_SECS, pauses
 from trainer.cluster import gpus, server
 from trainer.cluster.restarts import GPU_SHARERS_VARIABLE
 from trainer.cluster.topology import EVALUATOR, Topology, device_of
@@ -21,6 +20,7 @@ from trainer.run.directory import RunDir
 from trainer.run.progress import log_to_stderr
 from trainer.run.settings import Invocation, Settings
 from trainer.sources.from_files import files_of
+from trainer.storage import STALE_SECS, pauses
 from trainer.updates.modes import Mode
 
 _log = logging.getLogger(__name__)

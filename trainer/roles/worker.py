@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 
-from trainer.base import storage
+from trainer import storage
 from trainer.base.graphs import Session
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import TaskSpec

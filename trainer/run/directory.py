@@ -11,12 +11,12 @@ import re
 import time
 from collections.abc import Sequence
 
-from trainer.base import storage
-from trainer.base.storage import JsonFile
+from trainer import storage
 from trainer.errors import ConfigError
 from trainer.result import Result
 from trainer.run.parts import Part
 from trainer.schema import Schema
+from trainer.storage import JsonFile
 
 FORMAT = 3
 _PAGE_PARTS = 64

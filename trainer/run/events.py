@@ -10,9 +10,10 @@ from collections.abc import Callable, Container, Mapping
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import fence, links, storage
-from trainer.base.file_systems import file_layer
+from trainer import storage
 from trainer.base.graphs import RunMetadata
+from trainer.storage import fence, links
+from trainer.storage.file_systems import file_layer
 
 v1 = tf.compat.v1
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.trainer")

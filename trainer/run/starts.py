@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from trainer.base.storage import JsonFile
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE, check_restarts
 from trainer.run.directory import RunDir
+from trainer.storage import JsonFile
 
 
 @contextlib.contextmanager

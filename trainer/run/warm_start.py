@@ -5,12 +5,13 @@ import os
 
 import tensorflow as tf
 
-from trainer.base import links, storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.bundle import Reader
 from trainer.checkpoints.catalog import Catalog
 from trainer.errors import ConfigError
 from trainer.run.directory import RunDir, StateFile
+from trainer.storage import links
 
 _log = logging.getLogger(__name__)
 

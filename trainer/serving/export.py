@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
-from trainer.base import links, storage
+from trainer import storage
 from trainer.base.graphs import ConfigProto, scratch_variable
 from trainer.checkpoints import bundle, keyed
 from trainer.checkpoints.checkpoint import Checkpoint
@@ -19,6 +19,7 @@ from trainer.serving import input_names, versions, warmup
 from trainer.serving.dry_run import DryRun, dry_run
 from trainer.serving.keyed import exported_table, index_entries
 from trainer.serving.signatures import Signatures, build_signatures
+from trainer.storage import links
 from trainer.variables.building import Request, unknown_variable
 from trainer.variables.keyed.access import KeyedTable
 

@@ -10,7 +10,7 @@ import keyword
 import os
 from collections.abc import Collection, Mapping
 
-from trainer.base import storage
+from trainer import storage
 
 _FILE = os.path.join("assets.extra", "renamed_inputs.json")
 

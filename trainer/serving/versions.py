@@ -13,7 +13,7 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from trainer.base import storage
+from trainer import storage
 
 # The first file to be written.
 SCHEMA_FILE = os.path.join("assets.extra", "schema.json")

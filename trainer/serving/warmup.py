@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from trainer.base import storage
+from trainer import storage
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
 from trainer.sources.records import examples
 

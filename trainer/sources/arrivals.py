@@ -13,13 +13,14 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from trainer.base import mounts, storage
+from trainer import storage
 from trainer.errors import ConfigError, DataError
 from trainer.sources import files as data_files
 from trainer.sources.files import File, absolute, has_suffix, natural
 from trainer.sources.from_files import FileSource
 from trainer.sources.identity import KnownFile, identify
 from trainer.sources.taken import TakenFiles
+from trainer.storage import mounts
 
 _log = logging.getLogger(__name__)
 
@@ -56,11 +57,11 @@ class Selection:
     @property
     def has_parts(self) -> bool:
         """Whether each file or folder is a part of its own."""
-        return bool(self.source._parts)
+        return bool(self.source.parts)
 
     def listing(self, files: Sequence[File]) -> str | None:
         """Changes with the files, and these settings. No files may mean that a host sees none."""
-        patterns = () if self.evaluation is None else self.evaluation._patterns
+        patterns = () if self.evaluation is None else self.evaluation.patterns
         text = " ".join([*(file.stamp for file in files), *patterns, *self.accepted])
         digest = hashlib.blake2b(os.fsencode(text), digest_size=8)
         return digest.hexdigest() if files else None
@@ -68,11 +69,11 @@ class Selection:
     def idle_excludes(self) -> list[str]:
         """The globs in the source's `exclude` that match no file, as a misspelt one does not."""
         whole = copy.copy(self.source)
-        whole._exclude = []
-        files = whole._find(required=False) if self.source._exclude else []
+        whole.exclude = []
+        files = whole.find_files(required=False) if self.source.exclude else []
         return [
             glob
-            for glob in self.source._exclude
+            for glob in self.source.exclude
             if not any(data_files.is_matched(file, [glob]) for file in files)
         ]
 
@@ -123,13 +124,13 @@ class Arrivals:
         self._taken.add_part(files)
         self._taken.add_copies(copies)
         self._handled.update(file.stamp for file in (*files, *copies))
-        self._has_suffixes &= all(has_suffix(file.path, self._source._suffixes) for file in files)
+        self._has_suffixes &= all(has_suffix(file.path, self._source.suffixes) for file in files)
 
     def look(self) -> None:
         source, now = self._source, time.monotonic()
-        found = source._find(required=not (self._taken or self._follows))
+        found = source.find_files(required=not (self._taken or self._follows))
         self.listing = self._selection.listing(found)
-        units = self._without_evaluation(source._units(found))
+        units = self._without_evaluation(source.units(found))
         new = self._only_data([u for u in units if not all(f.stamp in self._handled for f in u)])
         files = [file for unit in new for file in unit]
         self._first_seen = {file.stamp: self._first_seen.get(file.stamp, now) for file in files}
@@ -139,7 +140,7 @@ class Arrivals:
         def is_ready(units: Sequence[Unit]) -> bool:
             return not any(file in busy for unit in units for file in unit)
 
-        if source._parts:
+        if source.parts:
             new.sort(key=lambda unit: (natural(self._name_of(unit)), self._name_of(unit)))
             groups = (list(group) for _, group in itertools.groupby(new, self._name_of))
             self._groups = collections.deque(itertools.takewhile(is_ready, groups))
@@ -195,7 +196,7 @@ class Arrivals:
         ]
         for file, known in unaccepted:
             folder = os.path.dirname(file.name)
-            is_partition = file.folders or (folder and self._source._parts == "folder")
+            is_partition = file.folders or (folder and self._source.parts == "folder")
             if known.path in self._taken.paths or _own_path(file) in self._taken.paths:
                 raise self.refusal(f"{file.path} has changed since the run took it.", file.name)
             if is_partition and (gone := self._taken.gone_beside(known)):
@@ -267,7 +268,7 @@ class Arrivals:
     def _without_evaluation(self, units: list[Unit]) -> list[Unit]:
         if self._selection.evaluation is None:
             return units
-        evaluated = self._selection.evaluation._find(required=False)
+        evaluated = self._selection.evaluation.find_files(required=False)
         sizes = {file.size for unit in units for file in unit} & {file.size for file in evaluated}
         digests = {k.bytes_digest for k in identify([f for f in evaluated if f.size in sizes])}
 
@@ -290,7 +291,7 @@ class Arrivals:
     def _only_data(self, units: list[Unit]) -> list[Unit]:
         kept = [unit for unit in units if not any(map(self._is_no_data, unit))]
         # Where all of a run's first files are named so, that is their name.
-        if not (kept or self._taken or self._follows or self._source._parts):
+        if not (kept or self._taken or self._follows or self._source.parts):
             return units
         ignored = [unit for unit in units if any(map(self._is_no_data, unit))]
         self._name(ignored, "Not taken for data, by name: %s.", logging.INFO)
@@ -307,24 +308,24 @@ class Arrivals:
         return files
 
     def _part_name(self, units: Sequence[Unit]) -> str:
-        if self._source._parts:
+        if self._source.parts:
             return self._name_of(units[0])
         return names_of([file for unit in units for file in unit], 1)
 
     def _name_of(self, unit: Unit) -> str:
-        if self._source._parts == "file":
+        if self._source.parts == "file":
             return unit[0].name
         folder = os.path.dirname(unit[0].name)
         return folder or os.path.basename(os.path.dirname(absolute(unit[0].path)))
 
     def _is_no_data(self, file: File) -> bool:
         """A folder's other files would be taken for data once those with a suffix are deleted."""
-        suffixes = self._source._suffixes
+        suffixes = self._source.suffixes
         is_odd = self._has_suffixes and self._taken and not has_suffix(file.path, suffixes)
         return bool(is_odd or _TEMPORARY.search(file.name)) and not self._is_named(file)
 
     def _is_named(self, file: File) -> bool:
-        return file.path in self._source._patterns
+        return file.path in self._source.patterns
 
     def _is_complete(self, file: File, now: float) -> bool:
         rested, is_local = now - self._first_seen[file.stamp], storage.is_local(file.path)
@@ -335,7 +336,7 @@ class Arrivals:
             return False
         # Spark and Hadoop move a folder's files out of this one by one.
         staging = os.path.join(os.path.dirname(file.path), "_temporary")
-        if self._source._parts == "folder" and data_files.exists(staging):
+        if self._source.parts == "folder" and data_files.exists(staging):
             return False
         if not (is_local and mounts.is_open_for_writing(file.path)):
             return True

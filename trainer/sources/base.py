@@ -52,14 +52,14 @@ class Source:
         """
         raise NotImplementedError
 
-    def _describe(self) -> Schema | None:
+    def infer_schema(self) -> Schema | None:
         """Scans the training data, once a run. None leaves the schema to the first rows."""
         return None
 
-    def _bind(self, schema: Schema) -> None:
+    def use_schema(self, schema: Schema) -> None:
         """Adopts the run's schema. Every task that reads calls this before `len` and `read`."""
 
-    def _locality(self) -> Locality | None:
+    def read_locality(self) -> Locality | None:
         """None allows any order. The answer depends only on the data and the settings."""
         return None
 

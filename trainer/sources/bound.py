@@ -28,7 +28,7 @@ class Examples(NamedTuple):
 
 def describe(source: SourceLike) -> Schema:
     """The source's own schema, or else the one that its first rows suggest."""
-    if isinstance(source, Source) and (schema := source._describe()):
+    if isinstance(source, Source) and (schema := source.infer_schema()):
         return schema
     features, labels, _ = _read(source, np.arange(min(_count(source), 8)))
     described = {}
@@ -63,15 +63,15 @@ class BoundSource:
         self._source = source
         self._lock = threading.Lock()
         if isinstance(source, Source):
-            source._bind(schema)
+            source.use_schema(schema)
         self.rows = _count(source)
-        self.locality = source._locality() if isinstance(source, Source) else None
-        opened = source._opened() if isinstance(source, FileSource) else None
+        self.locality = source.read_locality() if isinstance(source, Source) else None
+        opened = source.decoded() if isinstance(source, FileSource) else None
         self.findings = findings_of(source)
         self.shards = opened if isinstance(opened, ShardedRows) else None
         self._longest = opened.longest if opened else {}
         if isinstance(source, FileSource) and self.shards:
-            self.is_weighted = source._is_weighted
+            self.is_weighted = source.is_weighted
         else:
             first = _read(source, np.arange(1))
             self.is_weighted = first.weights is not None

@@ -78,10 +78,10 @@ class CachedSource(FileSource):
         return None
 
     @property
-    def _names_its_features(self) -> bool:
+    def names_its_features(self) -> bool:
         return self._chosen_features() is not None
 
-    def _differences(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
+    def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
         began = [name for name in schema.all_labels if name is not None]
         if is_training and self._labels.keys() != schema.all_labels.keys():
             labels = f"the labels {began}" if began else f"{len(schema.all_labels)} unnamed label"
@@ -103,13 +103,13 @@ class CachedSource(FileSource):
         return None
 
     def read(self, indices: np.ndarray) -> Rows:
-        columns = self._opened().read(indices)
+        columns = self.decoded().read(indices)
         for name, ids in self._class_ids.items():
             columns[name] = np.fromiter(map(ids.__getitem__, columns[name]), np.int64, len(indices))
         labels = {key: columns.pop(name) for key, name in self._labels.items() if name in columns}
         return as_rows(columns, labels, columns.pop(self._weight) if self._weight else None)
 
-    def _describe(self) -> Schema:
+    def infer_schema(self) -> Schema:
         files = self._files()
         columns = self._infer(files)
         features = {name: column for name, column in columns.items() if name not in self._targets}
@@ -143,7 +143,7 @@ class CachedSource(FileSource):
         count = stored.cardinality or max(high + 1, 2)
         return Label(feature=stored, classes=tuple(map(str, range(count))))
 
-    def _bind(self, schema: Schema) -> None:
+    def use_schema(self, schema: Schema) -> None:
         if schema.table is not None:
             raise ConfigError(
                 f"The run trains on a table, which {self._name} cannot match. Use TableSource "
@@ -161,7 +161,7 @@ class CachedSource(FileSource):
         if self._weight:
             columns[self._weight] = found[self._weight]
         self._cache, self._class_ids = self._open(files, {**schema.features, **columns}), {}
-        self._is_weighted = bool(self._weight)
+        self.is_weighted = bool(self._weight)
         for name, label in labels.items():
             self._check_label(name, label, self._cache.notes["labels"][name])
         findings = Findings.of(self._cache.notes)
@@ -178,7 +178,7 @@ class CachedSource(FileSource):
         ids = {word: index for index, word in enumerate(label.classes or ())}
         if unknown := [word for word in seen["names"] if word not in ids]:
             raise DataError(
-                f"{', '.join(self._patterns)} has the labels {unknown[:10]}, which match none of "
+                f"{', '.join(self.patterns)} has the labels {unknown[:10]}, which match none of "
                 f"the training classes {list(ids)[:20]}. Correct them, or train on them too."
             )
         if seen["names"]:

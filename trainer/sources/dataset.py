@@ -90,10 +90,10 @@ class DatasetSource(Source):
         vars(other)["_reader"] = _Reader(self._stream, run, self._verifies)
         return other
 
-    def _describe(self) -> Schema:
+    def infer_schema(self) -> Schema:
         return self._eagerly(lambda: self._stream.schema)
 
-    def _locality(self) -> Locality:
+    def read_locality(self) -> Locality:
         return Locality(shuffle=False)
 
     def _eagerly(self, action: Callable[[], T]) -> T:

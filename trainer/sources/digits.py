@@ -30,7 +30,7 @@ class DigitsSource(Source):
         rows = self._table[indices]
         return {"pixels": rows[:, :-1] / _DARKEST}, rows[:, -1].astype(np.int64)
 
-    def _describe(self) -> Schema:
+    def infer_schema(self) -> Schema:
         return Schema(
             features={"pixels": Feature(dtype="float32", shape=(64,))},
             label=Feature(dtype="int64"),

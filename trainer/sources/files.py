@@ -22,11 +22,11 @@ from typing import Any, BinaryIO, NamedTuple
 import xopen
 from isal import isal_zlib
 
-from trainer.base import storage
-from trainer.base.file_systems import file_layer
+from trainer import storage
 from trainer.errors import ConfigError, DataError, suggestion
-from trainer.sources import s3
-from trainer.sources.remote import open_remote
+from trainer.storage import s3
+from trainer.storage.file_systems import file_layer
+from trainer.storage.remote import open_remote
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -21,73 +21,73 @@ from trainer.sources.identity import KnownFile, identify
 
 
 class FileSource(Source):
-    """Its `_bind` sets `_cache` and `_is_weighted`."""
+    """Its `use_schema` sets `_cache` and `is_weighted`."""
 
-    _suffixes: tuple[str, ...] = ()
+    suffixes: tuple[str, ...] = ()
     # "train" or "eval" if it has only some of its files' rows, and the other source has the rest.
-    _split: str | None = None
+    split: str | None = None
     # Paths of evaluation data that it has been told of, whose files are never trained on.
-    _eval_patterns: tuple[str, ...] = ()
+    eval_patterns: tuple[str, ...] = ()
     _files_a_unit = 1  # how many consecutive files hold the same rows
     _cache: RowCache | ShardedRows | None = None
-    _is_weighted = False
+    is_weighted = False
     # How it is cut into shards: as a run has recorded, if it is large, or not at all.
     _index: Index | bool = False
     _chosen: list[File] | None = None
 
     def __init__(self, files: Paths, parts: str | None, exclude: Sequence[str]) -> None:
         name = type(self).__name__
-        self._patterns = data_files.patterns(f"{name}.files", files)
+        self.patterns = data_files.patterns(f"{name}.files", files)
         if parts is not None:
             checks.choice(f"{name}.parts", parts, ("file", "folder"))
-        self._parts = parts
-        self._exclude = checks.names(f"{name}.exclude", exclude)
+        self.parts = parts
+        self.exclude = checks.names(f"{name}.exclude", exclude)
 
     def __len__(self) -> int:
-        return len(self._opened())
+        return len(self.decoded())
 
-    def _find(self, *, required: bool = True) -> list[File]:
+    def find_files(self, *, required: bool = True) -> list[File]:
         """The files that its paths name just now."""
         return data_files.find(
-            self._patterns, self._suffixes, required=required, exclude=self._exclude
+            self.patterns, self.suffixes, required=required, exclude=self.exclude
         )
 
-    def _units(self, files: Sequence[File]) -> list[list[File]]:
+    def units(self, files: Sequence[File]) -> list[list[File]]:
         size = self._files_a_unit
         return [list(files[start : start + size]) for start in range(0, len(files), size)]
 
-    def _over(self, files: list[File], index: Index | bool, holds_out: bool) -> Self:
+    def over(self, files: list[File], index: Index | bool, holds_out: bool) -> Self:
         """The same source, reading just these files, in this order."""
         other = copy.copy(self)
-        other._chosen, other._index, other._cache = files, index, None
-        other._split = self._split if holds_out else None
+        vars(other).update(_chosen=files, _index=index, _cache=None)
+        other.split = self.split if holds_out else None
         return other
 
-    def _differences(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
+    def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
         """A sentence for each setting that a run's schema would overrule."""
         return ()
 
-    def _applied_to(self, schema: Schema) -> Schema:
+    def applied_to(self, schema: Schema) -> Schema:
         """A run's schema, with the settings in it that may change while the run goes on."""
         return schema
 
     @property
-    def _names_its_features(self) -> bool:
+    def names_its_features(self) -> bool:
         """Whether its user has chosen the features, so that any other column is no news."""
         return False
 
     def _files(self) -> list[File]:
-        return self._chosen or self._find()
+        return self._chosen or self.find_files()
 
-    def _describe(self) -> Schema:
+    def infer_schema(self) -> Schema:
         raise NotImplementedError
 
-    def _locality(self) -> Locality | None:
-        return rows.locality() if isinstance(rows := self._opened(), RowCache) else None
+    def read_locality(self) -> Locality | None:
+        return rows.locality() if isinstance(rows := self.decoded(), RowCache) else None
 
-    def _opened(self) -> RowCache | ShardedRows:
+    def decoded(self) -> RowCache | ShardedRows:
         if self._cache is None:
-            self._bind(self._describe())
+            self.use_schema(self.infer_schema())
         assert self._cache is not None
         return self._cache
 
@@ -105,7 +105,7 @@ class FileSource(Source):
     ) -> RowCache | ShardedRows:
         """`identity` is as for a RowCache. `count` may know the pieces without decoding them."""
         room.clean_hourly(entries.location())
-        index, units, name = self._index, self._units(files), entries.named(identity)
+        index, units, name = self._index, self.units(files), entries.named(identity)
         if index is True and (len(units) >= LEAST_PIECES or any(map(self._can_cut, files))):
             index = make_index(name, units, columns, decode, count) or False
         if isinstance(index, Index):
@@ -115,7 +115,7 @@ class FileSource(Source):
 
 def files_of(source: SourceLike, *, required: bool = True) -> list[File] | None:
     """None for a source that does not read files, or does not tell."""
-    return source._find(required=required) if isinstance(source, FileSource) else None
+    return source.find_files(required=required) if isinstance(source, FileSource) else None
 
 
 def over(
@@ -128,7 +128,7 @@ def over(
     """A file source afresh, held to any such files of its own. See its `_index`."""
     if not isinstance(source, FileSource):
         return source
-    return source._over(files or source._find(), index, holds_out)
+    return source.over(files or source.find_files(), index, holds_out)
 
 
 def continued(schema: Schema, training: SourceLike, evaluation: SourceLike | None) -> Schema:
@@ -137,43 +137,45 @@ def continued(schema: Schema, training: SourceLike, evaluation: SourceLike | Non
         difference
         for source in (training, evaluation)
         if isinstance(source, FileSource)
-        for difference in source._differences(schema, is_training=source is training)
+        for difference in source.conflicts_with(schema, is_training=source is training)
     ]
     if differences:
         raise ConfigError(
             f"{'. '.join(dict.fromkeys(differences))}. Restore that, or begin a new run in another "
             "--train_dir. Trainer.warm_start can carry the weights into it."
         )
-    return training._applied_to(schema) if isinstance(training, FileSource) else schema
+    return training.applied_to(schema) if isinstance(training, FileSource) else schema
 
 
 def findings_of(source: SourceLike) -> Findings:
     """For a source that has been bound."""
     if not isinstance(source, FileSource):
         return Findings()
-    found = Findings.of(source._opened().notes)
-    return dataclasses.replace(found, unused=[]) if source._names_its_features else found
+    found = Findings.of(source.decoded().notes)
+    return dataclasses.replace(found, unused=[]) if source.names_its_features else found
 
 
 def evaluation_files(training: FileSource, evaluation: SourceLike | None) -> FileSource | None:
     """A source of the files that are only for evaluation, if the job may have some."""
-    if training._eval_patterns:
+    if training.eval_patterns:
         own = copy.copy(training)
-        own._patterns, own._exclude = training._eval_patterns, []
+        own.patterns, own.exclude = training.eval_patterns, []
         evaluation = own
-    if not isinstance(evaluation, FileSource) or evaluation._split:
+    if not isinstance(evaluation, FileSource) or evaluation.split:
         return None
-    paths, others = ({*map(data_files.absolute, s._patterns)} for s in (training, evaluation))
+    paths, others = ({*map(data_files.absolute, s.patterns)} for s in (training, evaluation))
     # Given the same paths, each takes its own share of them, or the training rows are to be scored.
-    is_same = paths == others and set(evaluation._exclude) <= set(training._exclude)
+    is_same = paths == others and set(evaluation.exclude) <= set(training.exclude)
     return None if is_same else evaluation
 
 
 def is_held_out(source: SourceLike, training: SourceLike, known: Sequence[KnownFile]) -> bool:
     """Whether its rows are a share of the training files, of which these are some."""
-    if not (isinstance(source, FileSource) and source._split):
+    if not (isinstance(source, FileSource) and source.split):
         return False
-    if isinstance(training, FileSource) and training._patterns == source._patterns:
+    if isinstance(training, FileSource) and training.patterns == source.patterns:
         return True
     digests = {file.digest for file in known}
-    return bool(known) and not digests.isdisjoint(file.digest for file in identify(source._find()))
+    return bool(known) and not digests.isdisjoint(
+        file.digest for file in identify(source.find_files())
+    )

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from trainer.base import storage
+from trainer import storage
 from trainer.errors import DataError
 from trainer.sources.cache import entries
 from trainer.sources.files import File, absolute, find

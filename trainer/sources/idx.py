@@ -51,9 +51,9 @@ class IdxSource(CachedSource):
         super().__init__(given, parts, exclude, "label" if self._folder or labels else None, None)
         self._files_a_unit = 1 + len(self._labels)
 
-    def _find(self, *, required: bool = True) -> list[File]:
+    def find_files(self, *, required: bool = True) -> list[File]:
         if self._folder is None:
-            kinds = [data_files.find([pattern], required=required) for pattern in self._patterns]
+            kinds = [data_files.find([pattern], required=required) for pattern in self.patterns]
         else:
             kinds = [self._in_folder(self._folder, k, required) for k in ("images", "labels")]
         paired = kinds[0] if len(kinds) == 1 else self._paired(*kinds)
@@ -61,15 +61,15 @@ class IdxSource(CachedSource):
             raise DataError("IdxSource needs a file of labels for each of images. Name them alike.")
         return [
             file
-            for unit in self._units(paired)
-            if not any(data_files.is_matched(each, self._exclude) for each in unit)
+            for unit in self.units(paired)
+            if not any(data_files.is_matched(each, self.exclude) for each in unit)
             for file in unit
         ]
 
     def _paired(self, images: list[File], labels: list[File]) -> list[File]:
         """A file whose partner has not come, or has gone, is left out."""
         numbers = {re.sub(r"\D", "", _KIND.sub("", file.path)) for file in (*images, *labels)}
-        is_named = [file.path for file in (*images, *labels)] == list(self._patterns)
+        is_named = [file.path for file in (*images, *labels)] == list(self.patterns)
         if len(images) == len(labels) == 1 and (is_named or len(numbers) == 1):
             return [*images, *labels]
         partners = {_KIND.sub("", file.path): file for file in labels}
@@ -84,7 +84,7 @@ class IdxSource(CachedSource):
             for file in data_files.find([folder], required=False)
             if any(mark in os.path.basename(file.name).lower() for mark in marks)
         ]
-        if not self._parts:
+        if not self.parts:
             # A file that has been unpacked may still be there packed too.
             top = (file for file in reversed(found) if "/" not in file.name)
             found = [*{re.sub(r"\W|gz$", "", file.name): file for file in top}.values()][::-1]
@@ -107,7 +107,7 @@ class IdxSource(CachedSource):
     def _decode(
         self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
     ) -> Iterator[Marked]:
-        for unit in self._units(files):
+        for unit in self.units(files):
             yield from (Marked(chunk, unit[0].path) for chunk in self._decode_unit(unit, columns))
 
     def _decode_unit(self, files: list[File], columns: Mapping[str, Feature]) -> Iterator[Chunk]:

@@ -23,7 +23,7 @@ class NpzSource(CachedSource):
     `features` is a list of arrays, or a dict of feature name to array name; by default all.
     """
 
-    _suffixes = (".npz",)
+    suffixes = (".npz",)
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ class TableSource(FileSource):
     `eval_files` or, with none, a fixed fifth of the run's first part.
     """
 
-    _suffixes = (".csv", ".tsv", ".tab", ".data", ".jsonl", ".ndjson", ".parquet", ".pq")
+    suffixes = (".csv", ".tsv", ".tab", ".data", ".jsonl", ".ndjson", ".parquet", ".pq")
 
     def __init__(
         self,
@@ -60,13 +60,13 @@ class TableSource(FileSource):
         exclude: Sequence[str] = (),
     ) -> None:
         super().__init__(files, parts, exclude)
-        self._split = split and checks.choice("TableSource.split", split, ("train", "eval"))
+        self.split = split and checks.choice("TableSource.split", split, ("train", "eval"))
         if eval_files is not None:
-            self._eval_patterns = data_files.patterns("TableSource.eval_files", eval_files)
+            self.eval_patterns = data_files.patterns("TableSource.eval_files", eval_files)
             if split == "eval":
                 # `exclude` is about the training files.
-                self._patterns, self._exclude = self._eval_patterns, []
-            self._split = None
+                self.patterns, self.exclude = self.eval_patterns, []
+            self.split = None
         label = list(label) if isinstance(label, list | tuple) else label
         if label is not None and not all(
             map(_is_column, label if isinstance(label, list) else [label])
@@ -106,43 +106,43 @@ class TableSource(FileSource):
         )
 
     def read(self, indices: np.ndarray) -> Rows:
-        columns = self._opened().read(indices)
+        columns = self.decoded().read(indices)
         # The cache has fingerprints, so that it pads with the missing key.
         columns |= {name: columns[name] + MISSING_KEY for name in self._keyed}
         labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
         return as_rows(columns, labels, columns.pop(self._weight_key, None))
 
     @property
-    def _names_its_features(self) -> bool:
+    def names_its_features(self) -> bool:
         return self._choices.features is not None
 
-    def _find(self, *, required: bool = True) -> list[File]:
-        found = super()._find(required=required)
+    def find_files(self, *, required: bool = True) -> list[File]:
+        found = super().find_files(required=required)
         data_files.refuse_logged_tables(found)
         return found
 
-    def _describe(self) -> Schema:
+    def infer_schema(self) -> Schema:
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
         from trainer.sources.tables import inference, scanning
 
-        return inference.describe(self._files(), self._choices, scanning.Split(self._split))
+        return inference.describe(self._files(), self._choices, scanning.Split(self.split))
 
     def _can_cut(self, file: File) -> bool:
         return not data_files.is_packed(file)
 
-    def _differences(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
+    def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
         if schema.table is None:
             return ()
         return choices.differences(self._choices, schema, is_training=is_training)
 
-    def _applied_to(self, schema: Schema) -> Schema:
+    def applied_to(self, schema: Schema) -> Schema:
         if schema.table is None:
             return schema
         table = choices.with_missing(schema.table, self._choices.missing)
         table = dataclasses.replace(table, options=self._choices.options)
         return dataclasses.replace(schema, table=table)
 
-    def _bind(self, schema: Schema) -> None:
+    def use_schema(self, schema: Schema) -> None:
         import pyarrow
 
         from trainer.sources.tables import decoding, formats, scanning
@@ -160,22 +160,22 @@ class TableSource(FileSource):
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
         self._keyed = [name for name, feature in schema.features.items() if feature.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
-        decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self._split))
+        decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self.split))
         may_count = self._index is True and chosen.keys and all(map(formats.is_parquet, files))
-        self._is_weighted = bool(table.weight)
+        self.is_weighted = bool(table.weight)
         self._cache = cached = self._open_rows(
             files,
-            ["TableSource", 3, identities, self._split, chosen.weight, schema.to_json()],
+            ["TableSource", 3, identities, self.split, chosen.weight, schema.to_json()],
             decoding.stored_columns(schema),
             decoder.decode,
             decoder.count if may_count else None,
         )
         pyarrow.default_memory_pool().release_unused()
         # The training source has accounted for held-out rows.
-        if self._split != "eval":
+        if self.split != "eval":
             Findings.of(cached.notes).tell(files)
         if not len(cached):
-            purpose = " to hold out" if self._split else ""
+            purpose = " to hold out" if self.split else ""
             raise data_files.NoRows(
                 f"{files[0].path} has too few labelled rows{purpose}. Give more rows, or separate "
                 "evaluation data."

@@ -29,7 +29,7 @@ class TFRecordSource(CachedSource):
     Up to `max_corrupt_records` damaged records are skipped, with a warning.
     """
 
-    _suffixes = framing.SUFFIXES
+    suffixes = framing.SUFFIXES
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class TFRecordSource(CachedSource):
             if unlabelled:
                 chunk = _without(chunk, np.any(unlabelled, 0))
                 findings.count({UNLABELLED: int(np.any(unlabelled, 0).sum())})
-            if not (is_piece or self._names_its_features):
+            if not (is_piece or self.names_its_features):
                 findings.add_unused(sorted(inspection.keys(block) - columns.keys()))
             yield Marked(chunk, block.path, block.start)
         if block is not None and not is_piece:

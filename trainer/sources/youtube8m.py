@@ -48,7 +48,7 @@ class YouTube8MSource(TFRecordSource):
         self._classes = checks.whole("YouTube8MSource.classes", classes)
 
     def read(self, indices: np.ndarray) -> Rows:
-        features = self._opened().read(indices)
+        features = self.decoded().read(indices)
         ids, counts = features.pop(_LABEL), features.pop(_LABEL + LENGTH_SUFFIX)
         rows, places = np.nonzero(np.arange(ids.shape[1]) < counts[:, None])
         labels = np.zeros((len(ids), self._classes), np.uint8)
@@ -56,10 +56,10 @@ class YouTube8MSource(TFRecordSource):
         return features, labels
 
     @property
-    def _names_its_features(self) -> bool:
+    def names_its_features(self) -> bool:
         return True
 
-    def _differences(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
+    def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
         began = schema.label.shape[0] if schema.label and schema.label.shape else self._classes
         if began != self._classes and (is_training or self._classes != _CLASSES):
             yield f"YouTube8MSource.classes is {self._classes}, but the run began with {began}"
@@ -81,7 +81,7 @@ class YouTube8MSource(TFRecordSource):
         low, high = seen["range"] or (0, 0)
         if low < 0 or high >= self._classes:
             raise DataError(
-                f"{', '.join(self._patterns)} has labels from {low} to {high}, and the run has "
+                f"{', '.join(self.patterns)} has labels from {low} to {high}, and the run has "
                 f"{self._classes} classes. Start a run with YouTube8MSource.classes set to the "
                 "size of that release's vocabulary."
             )

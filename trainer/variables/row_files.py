@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import links
 from trainer.base.graphs import Session
 from trainer.checkpoints import bundle, deltas
 from trainer.checkpoints.bundle import Entry, Slice, TensorInfo
 from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.storage import links
 from trainer.variables.group import Group
 from trainer.variables.rows import scatter
 from trainer.variables.saving import Writing, in_checkpoint, not_finite

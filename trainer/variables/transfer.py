@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from trainer.base import links
 from trainer.base.graphs import ConfigProto, Node, Session
 from trainer.checkpoints import bundle
 from trainer.checkpoints.checkpoint import SLOTS_BEGAN, Damaged, bookkeeping
 from trainer.checkpoints.deltas import Chain
 from trainer.pipeline.plan import Position
+from trainer.storage import links
 from trainer.variables.saving import Copy, Origin, Permit, Saved, Writing, not_finite
 from trainer.variables.store import Store
 

@@ -14,10 +14,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainer.base import file_systems, storage
+from trainer import storage
 from trainer.errors import ConfigError
 from trainer.features.columns import output_name
 from trainer.schema import Schema
+from trainer.storage import file_systems
 
 # A spreadsheet would run a cell that starts like this.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)

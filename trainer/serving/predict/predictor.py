@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import checks, links, storage
+from trainer import storage
+from trainer.base import checks
 from trainer.base.graphs import on_host
 from trainer.cluster import gpus
 from trainer.devices import Devices
@@ -21,6 +22,7 @@ from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
 from trainer.sources.cache.rows import Chunk, Ragged
 from trainer.sources.cached import converted
 from trainer.sources.records import examples
+from trainer.storage import links
 
 v1 = tf.compat.v1
 # Bounds the model's activations, whatever the size of a read.

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import tqdm
 
-from trainer.doubts.unseen import Unseen, raw_values
+from trainer.diagnostics.unseen import Unseen, raw_values
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from trainer.base import storage
+from trainer import storage
 from trainer.schema import Feature
 from trainer.sources.cache import entries, room
 from trainer.sources.cache.index import Index, Piece

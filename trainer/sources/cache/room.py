@@ -9,7 +9,8 @@ import shutil
 import time
 from pathlib import Path
 
-from trainer.base import checks, storage
+from trainer import storage
+from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.sources.cache import entries
 

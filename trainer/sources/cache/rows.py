@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import google_crc32c
 import numpy as np
 
-from trainer.base import storage
+from trainer import storage
 from trainer.schema import LENGTH_SUFFIX, Feature
 from trainer.sources.base import Locality
 from trainer.sources.cache import entries, room

@@ -9,8 +9,9 @@ import pytest
 import trainer
 from tests.support import jobs
 from tests.support.marks import slow
-from trainer.base import file_systems, mounts, storage
+from trainer import storage
 from trainer.errors import StorageOutage
+from trainer.storage import file_systems, mounts
 
 
 def failing(monkeypatch, name, numbers):

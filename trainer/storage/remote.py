@@ -5,8 +5,8 @@ import io
 import os
 from typing import BinaryIO
 
-from trainer.base import storage
-from trainer.sources import s3
+from trainer import storage
+from trainer.storage import s3
 
 _LEAST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainer.doubts.sample import sample
+from trainer.diagnostics.sample import sample
 from trainer.features.columns import KEY_NAME, ids_name
 from trainer.schema import Column, Label
 from trainer.sources.bound import BoundSource

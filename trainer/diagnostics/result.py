@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trainer.doubts.sample import sample
-from trainer.doubts.unseen import Unseen
+from trainer.diagnostics.sample import sample
+from trainer.diagnostics.unseen import Unseen
 from trainer.features.columns import output_name
 from trainer.model import ModelLike
 from trainer.models.wide_and_deep import WideAndDeep

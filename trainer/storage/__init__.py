@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from trainer.base import fence, file_systems
-from trainer.base.file_systems import is_local
 from trainer.errors import ConfigError, StorageOutage
+from trainer.storage import fence, file_systems
+from trainer.storage.file_systems import is_local
 
 T = TypeVar("T")
 OUTAGE_SECS = 60.0

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trainer.doubts.sample import sample
+from trainer.diagnostics.sample import sample
 from trainer.features import encoding
 from trainer.features.columns import Column, ids_name
 from trainer.schema import Schema

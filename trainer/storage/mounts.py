@@ -8,7 +8,7 @@ import pathlib
 import signal
 import uuid
 
-from trainer.base import storage
+from trainer import storage
 
 _log = logging.getLogger(__name__)
 _TABLE = pathlib.Path("/proc/self/mounts")

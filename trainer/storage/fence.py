@@ -9,7 +9,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 
-from trainer.base import file_systems
+from trainer.storage import file_systems
 
 _standing: list["Fence"] = []
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 
-from trainer.base import storage
+from trainer import storage
 from trainer.errors import ConfigError
 
 # Not in the temporary folder, which each host may put somewhere else.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from trainer.base import storage
+from trainer import storage
 
 if TYPE_CHECKING:
     from pyarrow import fs
