@@ -280,7 +280,7 @@ def test_a_failed_export_is_an_error_and_a_rerun_mends_it(tmp_path):
 
 def test_the_best_stays_when_a_better_step_has_been_pruned(tmp_path):
     jobs.train(tmp_path, eval_data=jobs.Rows(), keep_best="mae")
-    catalog = Catalog(str(tmp_path), tf.compat.v1.ConfigProto())
+    catalog = Catalog(RunDir(str(tmp_path)).manifests())
     History(RunDir(str(tmp_path)), catalog, Criterion("", "mae")).add(9, Scores({"mae": 0.0}))
     assert catalog.choose("best").position.step == 16
 

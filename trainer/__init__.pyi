@@ -35,6 +35,8 @@ from .sources.arrays import ArraySource as ArraySource
 from .sources.base import Source as Source
 from .sources.dataset import DatasetSource as DatasetSource
 from .sources.digits import DigitsSource as DigitsSource
+from .sources.growing import GrowingSource as GrowingSource
+from .sources.growing import Part as Part
 from .sources.idx import IdxSource as IdxSource
 from .sources.npz import NpzSource as NpzSource
 from .sources.table import TableSource as TableSource

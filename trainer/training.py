@@ -12,6 +12,7 @@ from trainer.base import checks
 from trainer.base.criterion import Criterion
 from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.schedule import Cadence
 from trainer.cluster.topology import Cluster, TaskSpec, Topology
 from trainer.devices import Devices
 from trainer.errors import ConfigError
@@ -23,13 +24,14 @@ from trainer.optimizers import Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.result import Result
 from trainer.roles.task import TaskRunner
-from trainer.run.cadence import Cadence
 from trainer.run.directory import RunDir
 from trainer.run.hook_checks import sort_hooks
+from trainer.run.migrations import open_run
 from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
 from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
+from trainer.sources.growing import GrowingSource
 from trainer.updates.modes import choose
 from trainer.variables.inventory import Inventory
 from trainer.warm_start import WarmStart
@@ -48,7 +50,7 @@ class Trainer:
         train_dir: str | os.PathLike[str],
         *,
         model: ModelLike | None = None,
-        train_data: SourceLike | None = None,
+        train_data: SourceLike | GrowingSource | None = None,
         eval_data: SourceLike | None = None,
         optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
         batch_size: int = 128,
@@ -94,7 +96,10 @@ class Trainer:
         self._mode = choose(mode, topology)
         if self.task.type != "ps":
             checks.instance("Trainer.model", model, ("forward", "loss"), "MLP")
-            checks.instance("Trainer.train_data", train_data, ("__len__", "read"), "DigitsSource")
+            if not isinstance(train_data, GrowingSource):
+                checks.instance(
+                    "Trainer.train_data", train_data, ("__len__", "read"), "DigitsSource"
+                )
         if eval_data is not None:
             checks.instance("Trainer.eval_data", eval_data, ("__len__", "read"), "DigitsSource")
         if isinstance(warm_start, str | os.PathLike):
@@ -162,7 +167,7 @@ class Trainer:
             freeze=checks.patterns("Trainer.freeze", () if freeze is None else freeze),
             transfer_dtype=tf.as_dtype(transfer_dtype) if transfer_dtype else None,
             compute_dtype=tf.bfloat16 if compute_dtype == "bfloat16" else None,
-            steps_in_flight=steps_in_flight if topology.ps else 1,
+            steps_in_flight=steps_in_flight if self._mode.servers else 1,
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
             keep_exports=checks.optional_whole("Trainer.keep_exports", keep_exports),
@@ -174,7 +179,7 @@ class Trainer:
         if self.task.type != "ps":
             self._settings.check_effects(is_evaluator=self.task.type == "evaluator")
         # A long op must hold up neither a checkpoint nor, if it is the checkpoint's, a step.
-        saves = topology.ps and (topology.is_master or self.task.type == "ps")
+        saves = self._mode.servers and (topology.is_master or self.task.type == "ps")
         side_by_side = 2 if saves or self._settings.steps_in_flight > 1 else 1
         devices = self._settings.devices
         self.config = devices.config_for(self.task.type, topology.local_tasks(), side_by_side)
@@ -186,7 +191,7 @@ class Trainer:
     @property
     def runner(self) -> TaskRunner:
         """What the commands work with. It is no part of the public interface."""
-        run_dir = RunDir(self.train_dir)
+        run_dir = open_run(self.train_dir)
         return TaskRunner(self._topology, self._settings, self._mode, self.config, run_dir)
 
     def run(self) -> Result:
@@ -198,30 +203,30 @@ class Trainer:
 
         By default it is the one that the job's result is about, or else the latest.
         """
-        run_dir = RunDir(self.train_dir)
+        run_dir = open_run(self.train_dir)
         run_dir.require_record()
         with quiet_tensorflow():
             tower = self.runner.claim_devices()[0]
-            catalog = Catalog(run_dir.path, self.config)
+            catalog = Catalog(run_dir.manifests())
             chosen = catalog.choose(_named(checkpoint, run_dir))
-            scorer = StandaloneScorer(self._settings, run_dir, catalog, tower)
+            scorer = StandaloneScorer(self._settings, run_dir, catalog, self.config, tower)
             try:
-                return {"step": chosen.position.step, **scorer.score(chosen, lambda: None).metrics}
+                return {"step": chosen.step, **scorer.score(chosen, lambda: None).metrics}
             finally:
                 scorer.close()
 
     def export(self, checkpoint: str | int | None = None) -> str:
         """Writes a checkpoint, named as for `evaluate`, as a SavedModel. Returns its folder."""
-        run_dir, settings = RunDir(self.train_dir), self._settings
+        run_dir, settings = open_run(self.train_dir), self._settings
         schema = run_dir.require_record().schema
         with quiet_tensorflow():
             self.runner.claim_devices()
-            chosen = Catalog(run_dir.path, self.config).choose(_named(checkpoint, run_dir))
+            chosen = Catalog(run_dir.manifests()).choose(_named(checkpoint, run_dir))
             chosen.check_fits(Inventory(settings.model, schema, settings.seed).specs)
             folder = export_model(
                 model=settings.model,
                 schema=schema,
-                checkpoint=chosen,
+                chain=chosen,
                 config=self.config,
                 root=run_dir.export_root,
                 seed=settings.seed,
@@ -237,7 +242,9 @@ def _named(checkpoint: str | int | None, run_dir: RunDir) -> str | int:
 def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:
     optimizers = {}
     for text, optimizer in given.items() if isinstance(given, Mapping) else [("", given)]:
-        setting = "Trainer.optimizer" + f"[{text!r}]" * isinstance(given, Mapping)
+        setting = (
+            f"Trainer.optimizer[{text!r}]" if isinstance(given, Mapping) else "Trainer.optimizer"
+        )
         checks.of_class(setting, optimizer or "None", Optimizer, "SGD")
         if not hasattr(optimizer, "learning_rate"):
             raise ConfigError(f"{type(optimizer).__name__}.__init__ must call super().__init__.")

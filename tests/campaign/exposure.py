@@ -51,5 +51,5 @@ class Watcher:
             for name in os.listdir(self._train_dir) if self._train_dir.exists() else ():
                 if name.startswith(".saving-"):
                     self._drafts[name] = (self._drafts.get(name, [now])[0], now)
-                elif name.endswith(".index"):
-                    self._appeared.setdefault(int(name.removesuffix(".index").split("-")[1]), now)
+                elif name.startswith("model.") and name.endswith(".json"):
+                    self._appeared.setdefault(int(name.removesuffix(".json").split("-")[1]), now)

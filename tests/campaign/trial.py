@@ -155,7 +155,7 @@ class Trial:
         allowed += self._shape.mode == "async"
         self.at_stake = self._watcher.most_at_stake(self._entries(0))
         assert 0 < self.at_stake <= allowed
-        assert not list(self._shell.train_dir.glob("damaged/*.index"))
+        assert not list(self._shell.train_dir.glob("damaged/*.json"))
         if unbroken:
             jobs.assert_same_weights(jobs.weights(self._shell.train_dir), unbroken)
             return 0

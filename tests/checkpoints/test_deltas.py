@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import shutil
 
 import numpy as np
@@ -13,8 +12,10 @@ import trainer
 from tests.support import harness, jobs, keyed_job
 from tests.support.marks import slow_but
 from trainer import storage
-from trainer.run.cadence import Cadence
-from trainer.variables import row_files
+from trainer.checkpoints import bundle, saving
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.manifests import Manifests
+from trainer.checkpoints.reading import ChainReader
 
 STEPS, CRASH = 48, 30
 JOBS = {
@@ -44,7 +45,7 @@ def crash(folder, step=CRASH, **settings):
     """Gives the steps of the deltas that it leaves."""
     with pytest.raises(RuntimeError, match="crash"):
         jobs.train(folder, max_steps=STEPS, delta_secs=1e-6, hooks=[Crash(step)], **settings)
-    return sorted(int(path.stem.split("-")[1]) for path in folder.glob("model.delta-*.index"))
+    return sorted(int(path.stem.split("-")[1]) for path in folder.glob("model.delta-*.json"))
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,7 @@ def crashed(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(row_files, "_PIECE_BYTES", 600)
+    monkeypatch.setattr(saving, "_PIECE_BYTES", 600)
     monkeypatch.setattr(storage, "STALE_SECS", 0.1)
 
 
@@ -92,7 +93,7 @@ def test_a_chain_is_restored_exactly(tmp_path, messages, crashed, unbroken, job,
     jobs.assert_same_weights(jobs.weights(tmp_path / "run"), unbroken(job))
 
 
-@pytest.mark.parametrize("harm", ["a flipped byte", "a lost index", "all files lost"])
+@pytest.mark.parametrize("harm", ["a flipped byte", "no index", "no manifest", "no files"])
 @pytest.mark.slow
 def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, crashed, unbroken, harm):
     *_, good, bad, orphan = crashed(run := tmp_path / "run", "keyed")
@@ -101,7 +102,9 @@ def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, crashed, un
         content = bytearray(files[0].read_bytes())
         content[len(content) // 2] ^= 1
         files[0].write_bytes(content)
-    for path in {"a lost index": files[-1:], "all files lost": files}.get(harm, ()):
+    for path in {"no index": files[-2:-1], "no manifest": files[-1:], "no files": files}.get(
+        harm, ()
+    ):
         path.unlink()
     jobs.train(run, max_steps=STEPS, **JOBS["keyed"]())
     assert f"Using the checkpoint of step {good}." in messages.text
@@ -167,7 +170,7 @@ def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
         tasks = shell.cluster(1, ps).values()
         own = flags(**settings, **gate, At__action="wait", delta_secs=1e-6)
         started = [shell.start(*task, *own) for task in tasks]
-        last = shell.train_dir / f"model.delta-{step - 1}.index"
+        last = shell.train_dir / f"model.delta-{step - 1}.json"
         harness.wait_until(last.exists, explain=shell.logs)
         for command in started:
             command.kill()
@@ -180,34 +183,52 @@ def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
 def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(
     tmp_path, unbroken, monkeypatch
 ):
-    steps, save = [0], row_files.RowSaver._save
+    steps, save = [0], saving._Writing._write
 
     class Note(trainer.Hook):
         def after_step(self, report):
             steps.append(report.step)
 
-    def late(saver, writing, *arguments):
-        harness.wait_until(lambda: steps[-1] >= min(writing.step + 18, 39))
-        save(saver, writing, *arguments)
+    def late(writing, *arguments):
+        harness.wait_until(lambda: steps[-1] >= min(writing._step + 18, 39))
+        save(writing, *arguments)
 
     expected = unbroken("adam", 20)
-    monkeypatch.setattr(row_files.RowSaver, "_save", late)
+    monkeypatch.setattr(saving._Writing, "_write", late)
     settings = {"checkpoint_steps": 20, "delta_secs": 1000, "hooks": [Note()]}
     jobs.train(tmp_path / "run", max_steps=39, **settings, **JOBS["adam"]())
     jobs.assert_same_weights(jobs.weights(tmp_path / "run", 20), expected)
 
 
-@pytest.mark.parametrize(
-    ("checkpoint", "delta", "is_large", "periods"),
-    [
-        ("auto", "auto", False, (60, math.inf, 60)),
-        ("auto", "auto", True, (600, 10, 60)),
-        ("auto", None, True, (60, math.inf, 60)),
-        ("auto", 120, False, (600, 120, 120)),
-        (60, "auto", True, (60, 10, 60)),
-        (None, "auto", True, (math.inf,) * 3),
-        (None, 5, False, (math.inf, 5, math.inf)),
-    ],
-)
-def test_what_is_left_unset_follows_the_tables(checkpoint, delta, is_large, periods):
-    assert Cadence(checkpoint, delta).periods(has_large_tables=is_large) == periods
+@pytest.mark.parametrize("job", JOBS)
+def test_a_chain_reads_as_the_checkpoint_of_its_step(tmp_path, monkeypatch, crashed, unbroken, job):
+    last = crashed(tmp_path / "run", job, 12)[-1]
+    expected = unbroken(job, last)
+    monkeypatch.setattr(bundle, "SLICE_BYTES", 200)
+    reader = ChainReader(Catalog(Manifests(str(tmp_path / "run"))).require_newest())
+    unread = ("/last_steps", "/candidates")
+    for name in (name for name in expected if not name.endswith(unread)):
+        found = [reader.read(rows) for rows in reader.tensors[name].slices()]
+        found = np.concatenate(found) if len(found) > 1 else found[0]
+        np.testing.assert_array_equal(found, expected[name], name)
+
+
+@pytest.mark.parametrize("job", slow_but(["keyed"], ["adam", "keyed"]))
+def test_export_evaluate_and_warm_start_use_the_deltas_of_a_killed_run(tmp_path, crashed, job):
+    last = crashed(killed := tmp_path / "killed", job)[-1]
+    whole = tmp_path / "whole"
+    jobs.train(whole, max_steps=last, **JOBS[job]())
+    found = []
+    for run in (killed, whole):
+        settings = {"train_data": jobs.Rows(), **JOBS[job]()}
+        own = trainer.Trainer(
+            None, trainer.TaskSpec("worker"), run, eval_data=settings["train_data"], **settings
+        )
+        exported = tf.train.load_checkpoint(f"{own.export()}/variables/variables")
+        tensors = {name: exported.get_tensor(name) for name in exported.get_variable_to_shape_map()}
+        jobs.train(run / "warm", max_steps=0, warm_start=run, **JOBS[job]())
+        found.append((own.evaluate(), tensors, jobs.weights(run / "warm")))
+    (scores, exported, warm), expected = found
+    assert scores == expected[0] and scores["step"] == last
+    jobs.assert_same_weights(exported, expected[1])
+    jobs.assert_same_weights(warm, expected[2])

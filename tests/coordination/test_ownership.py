@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tests.support import jobs
 from trainer import storage
+from trainer.base.calls import open_session
 from trainer.checkpoints import bundle
 from trainer.coordination.ownership import Ownership
 from trainer.errors import Replaced
@@ -65,7 +66,7 @@ def test_a_process_that_froze_after_its_check_still_changes_nothing(tmp_path, mo
 
 @pytest.mark.parametrize("is_folder_made", [False, True])
 def test_a_checkpoint_begun_before_a_takeover_leaves_no_file(tmp_path, monkeypatch, is_folder_made):
-    run_dir, config = RunDir(str(tmp_path)), tf.compat.v1.ConfigProto()
+    run_dir = RunDir(str(tmp_path))
     makedirs = file_systems.Mounted.makedirs
 
     def make_late(files, path):
@@ -85,20 +86,22 @@ def test_a_checkpoint_begun_before_a_takeover_leaves_no_file(tmp_path, monkeypat
         with bundle.draft(str(tmp_path)) as draft:
             if is_folder_made:
                 take_over()
-            draft.write([bundle.number("late", 1)], config)
+            draft.add([bundle.integers("late", 1)])
+            draft.merge("model.ckpt-1")
     assert [path.name for path in contents(tmp_path)] == ["run.json"]
 
 
 def test_only_the_latest_master_can_change_a_ps():
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    with tf.Graph().as_default():
         ledger = Ledger(["/device:CPU:0"], 1)
-        ledger.claim(session)
-        ledger.open(session, 0)
+        session = open_session("", tf.compat.v1.ConfigProto())
+        ledger.claim()
+        ledger.open(0)
         session.run(ledger._shards[0].write(claimant=2))
-        for change in (ledger.pause, ledger.disown, lambda s: ledger.open(s, 5)):
+        for change in (ledger.pause, ledger.disown, lambda: ledger.open(5)):
             with pytest.raises(tf.errors.InvalidArgumentError, match=DEPOSED):
-                change(session)
-        assert ledger.is_open(session) and ledger.step(session) == 0
+                change()
+        assert ledger.is_open() and ledger.step() == 0
 
 
 @pytest.mark.parametrize("command", [[], ["launch", "--workers=2"]])

@@ -189,7 +189,7 @@ def test_sigterm_reaches_the_trainer_which_saves(image, tmp_path):
     endless = ["--gin.Trainer.epochs=1000000", "--gin.Trainer.checkpoint_steps=100"]
     run, log = image.workdir / "stopped", tmp_path / "log"
     with image.run(log, "--train_dir=stopped", *endless) as process:
-        wait_until(lambda: list(run.glob("*-[1-9]*.index")), explain=log.read_text)
+        wait_until(lambda: list(run.glob("*-[1-9]*.json")), explain=log.read_text)
         first = psutil.Process(process.pid)
         (first.children()[0] if first.name() == "unshare" else first).send_signal(signal.SIGTERM)
         assert process.wait(60) == 143, log.read_text()

@@ -13,7 +13,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 
 
 def saved_step(shell):
-    names = (path.stem for path in shell.train_dir.glob("model.ckpt-*.index"))
+    names = (path.stem for path in shell.train_dir.glob("model.ckpt-*.json"))
     return max((int(name.rpartition("-")[2]) for name in names), default=0)
 
 

@@ -49,7 +49,7 @@ def test_a_job_with_a_killed_worker_agrees_with_one_unbroken_process(
     flags = [*uneven.flags, *jobs.flags(**hold, mode=mode, checkpoint_steps=8)[1:]]
     job = shell.start("launch", f"--workers={workers}", f"--ps={ps}", *flags)
     shell.wait_for_step(11)
-    harness.wait_until((shell.train_dir / "model.ckpt-8.index").exists, explain=shell.logs)
+    harness.wait_until((shell.train_dir / "model.ckpt-8.json").exists, explain=shell.logs)
     os.kill(pid := shell.pids()[victim], signal.SIGKILL)
     harness.wait_until(lambda: not harness.is_alive(pid))
     gate.unlink()

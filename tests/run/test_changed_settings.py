@@ -148,7 +148,7 @@ def test_a_warm_start_that_comes_too_late_is_refused(tmp_path):
     ],
 )
 def test_a_setting_that_cannot_take_effect_is_refused(tmp_path, monkeypatch, settings, words):
-    monkeypatch.setattr("trainer.roles.intake._LEAST_FOLLOW_SETTLE_SECS", 0)
+    monkeypatch.setattr("trainer.sources.file_parts._LEAST_FOLLOW_SETTLE_SECS", 0)
     path = tables.save(tmp_path, tables.text())
     with pytest.raises(trainer.ConfigError, match=words):
         tables.job(tmp_path / "run", path, **settings).run()

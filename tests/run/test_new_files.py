@@ -14,10 +14,11 @@ import trainer
 from tests.support import settled_files, tables
 from trainer.cluster.topology import Topology
 from trainer.pipeline.plan import Position
-from trainer.roles import intake
-from trainer.roles.course import Course
-from trainer.roles.preparation import new_course, resume_job
+from trainer.roles import part_discovery
+from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.preparation import Preparation, resume_job
 from trainer.run.directory import RunDir
+from trainer.sources import file_parts
 
 
 class Zero(trainer.Model):
@@ -39,19 +40,20 @@ def take(folder, source, **settings):
         **settings,
     )
     runner, run_dir = job.runner, RunDir(str(folder / "run"))
-    arguments = Topology(None, job.task), runner.settings, ["/cpu:0"]
+    preparation = Preparation(Topology(None, job.task), runner.settings, ["/cpu:0"], run_dir)
     if record := run_dir.record():
         *_, last = before = run_dir.parts()
         position = Position(1, last.rows, part=last.number)
-        course = Course.resume(resume_job(*arguments, record), run_dir, position)
+        job = resume_job(Topology(None, job.task), runner.settings, ["/cpu:0"], record)
+        schedule = PartSchedule.resume(job, run_dir, position)
     else:
-        before, position = [], Position()
-        course, _ = new_course(*arguments, runner.config, None)
-    while plan := course.next_plan(position):
+        preparation.begin(wait=None)
+        before, position, schedule = [], Position(), preparation.schedule
+    while plan := schedule.next_plan(position):
         position = plan.position_at(plan.last_step)
-    course.write(run_dir)
-    run_dir.write_record(course.job.record)
-    return [(part.name, part.rows) for part in course.parts[len(before) :]]
+    schedule.write()
+    run_dir.write_record(schedule.job.record)
+    return [(part.name, part.rows) for part in schedule.parts[len(before) :]]
 
 
 def day(path, start, stop, **more):
@@ -238,12 +240,14 @@ def test_a_link_is_its_target(tmp_path, data):
 
 @pytest.mark.slow
 def test_a_first_run_waits_for_a_file_that_is_still_growing(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(intake, "_SETTLE_SECS", settled_files.SETTLE_SECS)
+    monkeypatch.setattr(file_parts, "_SETTLE_SECS", settled_files.SETTLE_SECS)
     lines = day(tmp_path / "whole.csv", 0, 30).read_text().splitlines(keepends=True)
     data.mkdir()
     (data / "a.csv").write_text("".join(lines[:20]))
-    looked, look = threading.Event(), intake.Intake._look
-    monkeypatch.setattr(intake.Intake, "_look", lambda self: (look(self), looked.set()))
+    looked, look = threading.Event(), part_discovery.PartDiscovery._look
+    monkeypatch.setattr(
+        part_discovery.PartDiscovery, "_look", lambda self: (look(self), looked.set())
+    )
 
     def finish():
         assert looked.wait(60)
@@ -257,8 +261,8 @@ def test_a_first_run_waits_for_a_file_that_is_still_growing(tmp_path, data, monk
 
 
 def test_a_file_that_does_not_settle_is_left(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(intake, "_SETTLE_SECS", 3600)
-    monkeypatch.setattr(intake, "_PATIENCE_SECS", 0)
+    monkeypatch.setattr(file_parts, "_SETTLE_SECS", 3600)
+    monkeypatch.setattr(part_discovery, "_PATIENCE_SECS", 0)
     old, new = day(data / "1.csv", 0, 10), day(data / "2.csv", 10, 20)
     with pytest.raises(trainer.DataError, match=r"1.csv is still being written"):
         take(tmp_path, trainer.TableSource(data))
@@ -271,7 +275,7 @@ def test_a_file_that_does_not_settle_is_left(tmp_path, data, monkeypatch):
 
 
 def test_temporary_files_and_unfinished_folders_are_left(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(intake, "_PATIENCE_SECS", 0)
+    monkeypatch.setattr(part_discovery, "_PATIENCE_SECS", 0)
     endings = [".tmp", ".part", ".crdownload", "._COPYING_", ".3fA9c0De", "_.gstmp", "~"]
     names = ["1/a.csv", "2/b.csv", "3/c.csv", "2/_temporary/0/d.csv", "1/.e.csv"]
     for index, name in enumerate([*names, *(f"1/f.csv{ending}" for ending in endings)]):

@@ -16,7 +16,7 @@ from tests.run.test_files import KINDS, write_csv
 from tests.support import events, harness, jobs, keyed_job, tables
 from tests.support.marks import slow_but
 from trainer.run.directory import RunDir
-from trainer.run.parts import Part
+from trainer.run.parts import PartRecord
 from trainer.sources import identity
 
 
@@ -53,7 +53,7 @@ def test_the_same_command_trains_only_new_files_and_old_ones_may_go(tmp_path, ki
     result, seen = train(tmp_path, source(data), epochs=2, export=True, eval_data=source(data))
     assert seen == runs(2, 2, 0, 2, 2) and (result.step, result.examples) == (8, 128)
     assert [(p["name"], p["rows"]) for p in result.parts] == [("a", 32), ("b and 1 more", 32)]
-    assert "New files, as part 2 of 2: b, c, with 32 rows." in messages.text
+    assert "New data, as part 2 of 2: b, c, with 32 rows." in messages.text
     assert result.metrics["examples"] == 32 and list(tmp_path.glob("run/export/*"))
     assert train(tmp_path, source(data), epochs=3)[1] == runs(3, 3, 0, 2, 2)
     shutil.rmtree(data)
@@ -163,7 +163,7 @@ def test_a_file_with_no_rows_takes_no_other_with_it(tmp_path, kind):
 
 def test_a_long_history_is_kept_whole(tmp_path):
     run_dir = RunDir(str(tmp_path))
-    parts = [Part(number=n, name=str(n), rows=1, locality=None, files=None) for n in range(200)]
+    parts = [PartRecord(number=n, name=str(n), rows=1) for n in range(200)]
     for written, count in itertools.pairwise([0, 63, 64, 65, 200, 128, 3]):
         run_dir.write_parts(parts[:count], parts[:written])
         assert run_dir.parts() == parts[:count]

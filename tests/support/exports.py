@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.checkpoints.bundle import Reader
-from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.checkpoint import Chain, Checkpoint
 from trainer.pipeline.plan import Position
 from trainer.serving.export import export_model
 
@@ -16,8 +16,6 @@ def export(folder, model, schema, weights, scheme=""):
         shape_and_slices=[""] * len(weights),
         tensors=[tf.constant(value) for value in weights.values()],
     )
-    checkpoint = Checkpoint(prefix, Position(7), Reader(prefix, config).tensors)
+    chain = Chain(Checkpoint(prefix, Position(7), Reader(prefix).tensors))
     root = f"{scheme}{folder}/export"
-    return export_model(
-        model=model, schema=schema, seed=0, checkpoint=checkpoint, config=config, root=root
-    )
+    return export_model(model=model, schema=schema, seed=0, chain=chain, config=config, root=root)

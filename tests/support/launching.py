@@ -69,7 +69,7 @@ class HeldJob:
         ]
 
     def is_under_way(self, train_dir):
-        return (train_dir / "model.ckpt-16.index").exists()
+        return (train_dir / "model.ckpt-16.json").exists()
 
     def release(self):
         self._gate.unlink()

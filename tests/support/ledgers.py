@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.calls import open_session
 from trainer.updates.ledger import Ledger
 
 v1 = tf.compat.v1
@@ -14,7 +15,7 @@ SHARDS = 2
 class Counting:
     def __init__(self, tickets):
         devices = [f"/device:CPU:{index}" for index in range(SHARDS)]
-        with tf.Graph().as_default() as graph:
+        with tf.Graph().as_default():
             self._ticket = v1.placeholder(tf.int64, [])
             self._counts = [v1.Variable(np.zeros(tickets, np.int64)) for _ in devices]
             self._reset = v1.global_variables_initializer()
@@ -23,12 +24,12 @@ class Counting:
                 self.ledger.commit(shard, self._ticket, [], functools.partial(self._count, shard))
                 for shard in range(SHARDS)
             ]
-        self.session = v1.Session(graph=graph, config=v1.ConfigProto(device_count={"CPU": SHARDS}))
+            self.session = open_session("", v1.ConfigProto(device_count={"CPU": SHARDS}))
 
     def open(self, step=0):
         self.session.run(self._reset)
-        self.ledger.claim(self.session)
-        self.ledger.open(self.session, step)
+        self.ledger.claim()
+        self.ledger.open(step)
 
     def commit(self, ticket, shards=SHARDS):
         """Whether the first shard admitted it. With fewer `shards`, the worker dies on its way."""
@@ -40,7 +41,7 @@ class Counting:
         return np.array(self.session.run(self._counts))
 
     def rings(self):
-        return [state.ring for state in self.ledger.states(self.session)]
+        return [state.ring for state in self.ledger.states()]
 
     def _count(self, shard, step):
         with tf.control_dependencies([step]):

@@ -1,6 +1,6 @@
 """Importing this spares jobs their wait for files that a test has only just written."""
 
-from trainer.roles import intake
+from trainer.sources import file_parts
 
-SETTLE_SECS = vars(intake)["_SETTLE_SECS"]
-vars(intake).update(_SETTLE_SECS=0.0)
+SETTLE_SECS = vars(file_parts)["_SETTLE_SECS"]
+vars(file_parts).update(_SETTLE_SECS=0.0)

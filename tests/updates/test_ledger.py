@@ -31,7 +31,7 @@ def test_repeated_late_and_torn_batches_count_once_and_the_rest_are_known(counti
     everywhere = expected.min(0)
     assert reached == np.flatnonzero(everywhere)[-1] + 1
     assert skipped.tolist() == [ticket for ticket in range(reached) if not everywhere[ticket]]
-    assert counting.ledger.step(counting.session) == 7 + expected.sum(1).min()
+    assert counting.ledger.step() == 7 + expected.sum(1).min()
 
 
 def test_workers_that_race_for_every_ticket_apply_each_once(counting):
@@ -42,15 +42,15 @@ def test_workers_that_race_for_every_ticket_apply_each_once(counting):
 
 
 def test_a_closed_gate_and_a_disowned_ledger_refuse_everything(counting):
-    ledger, session = counting.ledger, counting.session
+    ledger = counting.ledger
     counting.open()
-    ledger.pause(session)
-    assert not counting.commit(0) and not ledger.is_open(session)
-    ledger.resume(session)
-    assert counting.commit(1) and ledger.reserve(session, 0, 5, range(99))[0] == range(5)
-    ledger.disown(session)
-    assert not counting.commit(2) and not ledger.is_open(session)
-    assert [ledger.reserve(session, 0, 5, range(99))[0] for _ in range(2)] == [range(5, 5)] * 2
+    ledger.pause()
+    assert not counting.commit(0) and not ledger.is_open()
+    ledger.resume()
+    assert counting.commit(1) and ledger.reserve(0, 5, range(99))[0] == range(5)
+    ledger.disown()
+    assert not counting.commit(2) and not ledger.is_open()
+    assert [ledger.reserve(0, 5, range(99))[0] for _ in range(2)] == [range(5, 5)] * 2
     assert np.argwhere(counting.counts()).tolist() == [[0, 1], [1, 1]]
 
 

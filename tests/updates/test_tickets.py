@@ -23,7 +23,7 @@ class Groups(RowOrder):
 
 
 def worker(counting, rank=0, groups=1):
-    return Tickets(counting.session, counting.ledger, PLAN, Groups(groups), rank, 3), []
+    return Tickets(counting.ledger, PLAN, Groups(groups), rank, 3), []
 
 
 def test_even_workers_keep_to_their_own_groups(counting, monkeypatch):
@@ -69,6 +69,6 @@ def test_the_tickets_of_dead_and_stuck_workers_are_trained_by_the_others(
         elif held:
             ticket = held.pop(0)
             chooser.settle(ticket, retry=not counting.commit(ticket))
-        if counting.ledger.step(counting.session) == PLAN.last_step:
+        if counting.ledger.step() == PLAN.last_step:
             break
     assert deaths and (counting.counts() == 1).all()

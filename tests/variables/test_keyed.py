@@ -8,10 +8,10 @@ import trainer
 from tests.support import events, jobs, keyed_job
 from tests.support.keyed_job import Counter, Drift, counts, drifting, expected_counts, table
 from tests.support.marks import slow_but
-from trainer.base import memory
-from trainer.variables.keyed import loading, mixing
+from trainer.base import memory, mixing
+from trainer.base.graphs import scatter
+from trainer.variables.keyed import transfer
 from trainer.variables.keyed.shard import KeyedShard
-from trainer.variables.rows import scatter
 from trainer.variables.specs import Keying
 from trainer.variables.uses import upstream
 
@@ -58,7 +58,7 @@ def test_admission_and_forgetting_follow_the_rules_at_every_checkpoint(tmp_path,
 @pytest.mark.slow
 def test_a_table_grows_past_its_reserve(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_MODEST_BYTES", 0)
-    monkeypatch.setattr(loading, "_MARGIN_ROWS", 4)
+    monkeypatch.setattr(transfer, "_MARGIN_ROWS", 4)
     jobs.train(tmp_path, model=Counter(2, None), train_data=Drift())
     assert counts(tmp_path, "gated") == expected_counts(drifting(800), 2)[0]
 

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+import numpy.typing as npt
 import tensorflow as tf
 
 v1 = tf.compat.v1
@@ -41,6 +42,12 @@ def scratch_variable(
             collections=[],
             use_resource=True,
         )
+
+
+def scatter(variable: tf.Variable, rows: tf.Tensor, values: npt.ArrayLike) -> tf.Operation:
+    """Overwrites some of a variable's rows."""
+    updates = tf.convert_to_tensor(values, variable.dtype)
+    return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=updates)
 
 
 def new_mutex() -> tf.Tensor:

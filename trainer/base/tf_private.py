@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
@@ -37,6 +38,21 @@ def on_init_from_checkpoint(action: Callable[[], None]) -> None:
         original(*arguments)
 
     checkpoint_utils._init_from_checkpoint = intercepted
+
+
+def make_callable(
+    session: tf.compat.v1.Session,
+    fetches: Sequence[tf.Tensor | tf.Operation],
+    feeds: Sequence[tf.Tensor],
+) -> Callable[..., list[np.ndarray]]:
+    """Prepares a run now. The public `make_callable` leaves that to the first call with feeds."""
+    options = config_pb2.CallableOptions(
+        feed=[feed.name for feed in feeds],
+        fetch=[fetch.name for fetch in fetches if isinstance(fetch, tf.Tensor)],
+        target=[fetch.name for fetch in fetches if isinstance(fetch, tf.Operation)],
+    )
+    made: Callable[..., list[np.ndarray]] = session._make_callable_from_options(options)
+    return made
 
 
 def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -1,13 +1,14 @@
-"""Reads and writes TensorFlow checkpoint files a slice at a time."""
+"""Reads and writes TensorFlow's checkpoint files, which it calls bundles, a slice at a time."""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -27,6 +28,8 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's name, shape and type, without its values."""
+
     name: str
     shape: tuple[int, ...]
     dtype: tf.DType
@@ -39,11 +42,11 @@ class TensorInfo:
         return f"{self.dtype.name}{list(self.shape)}"
 
     def slices(self, rows: range | None = None) -> list["Slice"]:
-        """Cuts it, or some of its rows, into parts that are small enough to hold in memory."""
+        """Cuts the tensor, or some of its rows, into slices that are small enough for memory."""
         if rows is None:
-            rows = range(self.shape[0] if self.shape else 0)
             if self.bytes <= SLICE_BYTES:
-                return [Slice(self, rows)]
+                return [self.whole()]
+            rows = self.whole().rows
         row_bytes = max(math.prod(self.shape[1:]) * self.dtype.size, 1)
         count = max((SLICE_BYTES // row_bytes - 1) // ALIGNMENT, 1) * ALIGNMENT
         return [Slice(self, rows[start : start + count]) for start in range(0, len(rows), count)]
@@ -71,7 +74,7 @@ class Slice(NamedTuple):
 
     @property
     def spec(self) -> str:
-        """As SaveV2 and RestoreV2 write it."""
+        """The rows, in the notation of SaveV2 and RestoreV2."""
         if self.is_whole:
             return ""
         shape = self.tensor.shape
@@ -82,41 +85,152 @@ class Slice(NamedTuple):
         return Slice(TensorInfo(name, self.tensor.shape, self.tensor.dtype), self.rows)
 
 
-Entry = tuple[Slice, tf.Tensor | np.ndarray]
+# A slice and its values.
+Entry: TypeAlias = tuple[Slice, np.ndarray]
 
 
-def number(name: str, value: int | Sequence[int]) -> Entry:
-    array = np.array(value, np.int64)
+def integers(name: str, values: int | Sequence[int] | np.ndarray) -> Entry:
+    """An entry for a whole tensor of int64."""
+    array = np.asarray(values, np.int64)
     return TensorInfo(name, array.shape, tf.int64).whole(), array
 
 
-class Reader:
-    """Any checkpoint, TensorFlow 1's included. Reading a tensor checks its checksum."""
+def addresses(slices: Sequence[Slice]) -> tuple[list[str], list[str]]:
+    """The `tensor_names` and the `shape_and_slices` that SaveV2 and RestoreV2 take."""
+    return [each.tensor.name for each in slices], [each.spec for each in slices]
 
-    def __init__(self, prefix: str, config: ConfigProto) -> None:
+
+class Reader:
+    """Reads any checkpoint, TensorFlow 1's included. Reading a tensor checks its checksum."""
+
+    def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self._config = config
         self._reader = v1.train.NewCheckpointReader(links.plain_prefix(prefix))
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
         dtypes = self._reader.get_variable_to_dtype_map()
-        self.tensors = {
-            name: TensorInfo(name, tuple(shape), dtypes[name])
-            for name, shape in self._reader.get_variable_to_shape_map().items()
-        }
+        shapes = self._reader.get_variable_to_shape_map()
+        return {name: TensorInfo(name, tuple(shapes[name]), dtypes[name]) for name in shapes}
 
     def get(self, name: str) -> np.ndarray:
         return np.asarray(self._reader.get_tensor(name))
 
+    def read(self, wanted: Slice) -> np.ndarray:
+        """Reads a slice, and outlasts a passing failure of the storage."""
+        return on_files(os.path.dirname(self.prefix), lambda: self._read(wanted))
+
     def verify(self) -> None:
         """Reads every number, so that any damage raises."""
         for tensor in self.tensors.values():
-            for rows in tensor.slices() if tensor.dtype.is_numeric else ():
-                self.read(rows)
+            if tensor.dtype.is_numeric:
+                for rows in tensor.slices():
+                    self._read(rows)
 
-    def read(self, part: Slice) -> np.ndarray:
-        if part.is_whole:
-            return self.get(part.tensor.name)
-        with _side_session(self._config) as session:
-            return np.asarray(session.run(restore(links.plain_prefix(self.prefix), [part])[0]))
+    def _read(self, wanted: Slice) -> np.ndarray:
+        if wanted.is_whole:
+            return self.get(wanted.tensor.name)
+        names, specs = addresses([wanted])
+        with _file_session() as session:
+            (values,) = tf.raw_ops.RestoreV2(
+                prefix=links.plain_prefix(self.prefix),
+                tensor_names=names,
+                shape_and_slices=specs,
+                dtypes=[wanted.tensor.dtype],
+            )
+            return np.asarray(session.run(values))
+
+
+class Draft:
+    """A checkpoint that is being written: small bundles in a hidden folder, merged at the end."""
+
+    def __init__(self, parent: str) -> None:
+        self.parent = parent
+        # TensorFlow makes a file's folder, and no more. So two deep, a draft that a successor has
+        # cleared away cannot come back.
+        self._name = os.path.join(DRAFT_PREFIX + uuid.uuid4().hex[:8], "bundles")
+        self.folder = os.path.join(parent, self._name)
+        self.tensor_names: set[str] = set()
+        # Listing the folder would not do: what a ps has written may not show here yet.
+        self._bundles: list[str] = []
+        self._unwritten: list[Entry] = []
+        self._unwritten_bytes = 0
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        """Adds values that this task has in memory. Only a few are held at a time."""
+        for rows, values in entries:
+            self.tensor_names.add(rows.tensor.name)
+            self._unwritten.append((rows, values))
+            self._unwritten_bytes += values.nbytes
+            if self._unwritten_bytes > SLICE_BYTES // 2:
+                self._flush()
+
+    def new_bundle(self, slices: Iterable[Slice]) -> str:
+        """Returns the prefix at which any task may save these slices."""
+        self.tensor_names.update(each.tensor.name for each in slices)
+        self._bundles.append(f"{len(self._bundles):05d}")
+        return self._prefix(self._bundles[-1])
+
+    def merge(self, stem: str) -> list[str]:
+        """Makes the bundles one checkpoint in `parent`, and returns the names of its files."""
+        self._flush()
+        for name, suffix in itertools.product(self._bundles, (".index", ".data-00000-of-00001")):
+            storage.sync(os.path.join(self.folder, name + suffix))
+        with _file_session() as session:
+            merge = tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=[self._prefix(name) for name in self._bundles],
+                destination_prefix=self._prefix(stem),
+                delete_old_dirs=False,
+            )
+            try:
+                on_files(self.parent, lambda: session.run(merge))
+            except FileNotFoundError:
+                # A merge renames the files, so one that was cut short cannot be repeated.
+                raise StorageOutage(
+                    f"{self.parent} failed while a checkpoint was completed. Restart this task."
+                ) from None
+        storage.sync(os.path.join(self.folder, f"{stem}.index"))
+        # In this order the index comes last, and TensorFlow sees no checkpoint before it.
+        names = [name for name in storage.listdir(self.folder) if name.startswith(stem)]
+        for name in names:
+            storage.rename(os.path.join(self.folder, name), os.path.join(self.parent, name))
+        return names
+
+    def _prefix(self, name: str) -> str:
+        return os.path.join(links.plain(self.parent), self._name, name)
+
+    def _flush(self) -> None:
+        if not self._unwritten:
+            return
+        slices = [rows for rows, _ in self._unwritten]
+        names, specs = addresses(slices)
+        with _file_session() as session:
+            feed = {v1.placeholder(rows.tensor.dtype): values for rows, values in self._unwritten}
+            save = tf.raw_ops.SaveV2(
+                prefix=self.new_bundle(slices),
+                tensor_names=names,
+                shape_and_slices=specs,
+                tensors=list(feed),
+            )
+            on_files(self.parent, lambda: session.run(save, feed))
+        self._unwritten, self._unwritten_bytes = [], 0
+
+
+@contextlib.contextmanager
+def draft(parent: str) -> Iterator[Draft]:
+    """Gives a Draft in a folder, and clears away whatever is left of it afterwards."""
+    made = Draft(parent)
+    try:
+        storage.makedirs(made.folder)
+        yield made
+    except OSError as error:
+        raise ConfigError(
+            f"A checkpoint could not be written in {parent}: {error.strerror or error}. "
+            "Free some space or fix the permissions, then run again to resume from the last one."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            storage.remove(os.path.dirname(made.folder))
 
 
 def on_files(folder: str, action: Callable[[], T]) -> T:
@@ -134,110 +248,8 @@ def on_files(folder: str, action: Callable[[], T]) -> T:
     return storage.retried(folder, attempt, is_there=True)
 
 
-def restore(prefix: tf.Tensor | str, parts: Sequence[Slice]) -> list[tf.Tensor]:
-    if not parts:
-        return []
-    dtypes = [part.tensor.dtype for part in parts]
-    return list(tf.raw_ops.RestoreV2(prefix=prefix, dtypes=dtypes, **addresses(parts)))
-
-
-def save(prefix: tf.Tensor | str, entries: Sequence[Entry]) -> tf.Operation:
-    parts, values = zip(*entries, strict=True)
-    return tf.raw_ops.SaveV2(prefix=prefix, tensors=list(values), **addresses(parts))
-
-
-class Draft:
-    """A hidden folder in `parent` for the parts of one checkpoint."""
-
-    def __init__(self, parent: str) -> None:
-        self.parent = parent
-        # TensorFlow makes a file's folder, and no more. So two deep, a draft that a successor has
-        # cleared away cannot come back.
-        self._name = os.path.join(DRAFT_PREFIX + uuid.uuid4().hex[:8], "parts")
-        self.folder = os.path.join(parent, self._name)
-        # Listing the folder would not do: what a ps has written may not show here yet.
-        self._parts: list[str] = []
-        self.names: set[str] = set()
-
-    def __len__(self) -> int:
-        return len(self._parts)
-
-    def new_part(self, parts: Iterable[Slice]) -> str:
-        """A prefix to save these at."""
-        self.names.update(part.tensor.name for part in parts)
-        self._parts.append(f"part-{len(self._parts):05d}")
-        return self._prefixes()[-1]
-
-    def write(self, entries: Iterable[Entry], config: ConfigProto) -> None:
-        """Writes arrays, holding few of them at a time."""
-        held: list[Entry] = []
-        for entry in entries:
-            held.append(entry)
-            if sum(value.nbytes for _, value in held) > SLICE_BYTES // 2:
-                self._write_part(held, config)
-                held = []
-        if held:
-            self._write_part(held, config)
-
-    def merge(self, stem: str, config: ConfigProto) -> None:
-        """Joins the parts in `parent`. The index, which makes a checkpoint real, appears last."""
-        for part, suffix in itertools.product(self._parts, (".index", ".data-00000-of-00001")):
-            storage.sync(os.path.join(self.folder, part + suffix))
-        merged = os.path.join(links.plain(self.parent), self._name, stem)
-        with _side_session(config) as session:
-            merge = tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=self._prefixes(),
-                destination_prefix=merged,
-                delete_old_dirs=False,
-            )
-            try:
-                on_files(self.parent, lambda: session.run(merge))
-            except FileNotFoundError:
-                # It renames the parts, so one that was cut short cannot be repeated.
-                raise StorageOutage(
-                    f"{self.parent} failed while a checkpoint was completed. Restart this task."
-                ) from None
-        storage.sync(os.path.join(self.folder, f"{stem}.index"))
-        for name in storage.listdir(self.folder):
-            if name.startswith(stem):
-                storage.rename(os.path.join(self.folder, name), os.path.join(self.parent, name))
-
-    def _prefixes(self) -> list[str]:
-        return [os.path.join(links.plain(self.parent), self._name, part) for part in self._parts]
-
-    def _write_part(self, held: Sequence[Entry], config: ConfigProto) -> None:
-        with _side_session(config) as session:
-            feed = {v1.placeholder(part.tensor.dtype): value for part, value in held}
-            parts = [part for part, _ in held]
-            saving = save(self.new_part(parts), list(zip(parts, feed, strict=True)))
-            on_files(self.parent, lambda: session.run(saving, feed))
-
-
 @contextlib.contextmanager
-def draft(parent: str) -> Iterator[Draft]:
-    made = Draft(parent)
-    try:
-        storage.makedirs(made.folder)
-        yield made
-    except OSError as error:
-        raise ConfigError(
-            f"A checkpoint could not be written in {parent}: {error.strerror or error}. "
-            "Free some space or fix the permissions, then run again to resume from the last one."
-        ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            storage.remove(os.path.dirname(made.folder))
-
-
-def addresses(parts: Sequence[Slice]) -> dict[str, list[str]]:
-    return {
-        "tensor_names": [part.tensor.name for part in parts],
-        "shape_and_slices": [part.spec for part in parts],
-    }
-
-
-@contextlib.contextmanager
-def _side_session(config: ConfigProto) -> Iterator[Session]:
-    """A session for a few ops, whose empty graph is the default."""
-    with tf.Graph().as_default(), v1.Session(config=without_gpus(config)) as session:
+def _file_session() -> Iterator[Session]:
+    """A session that only moves tensors between files and memory. Its graph is the default."""
+    with tf.Graph().as_default(), v1.Session(config=without_gpus(ConfigProto())) as session:
         yield session

@@ -1,78 +1,61 @@
-"""Which checkpoints and deltas a folder has, and the newest that can be trusted."""
+"""Publishes and prunes a folder's checkpoints, and finds the newest that can be trusted."""
 
 import logging
 import math
 import os
-import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
 
 from trainer import storage
-from trainer.base.graphs import ConfigProto
-from trainer.checkpoints import bundle, checkpoint
-from trainer.checkpoints.checkpoint import Checkpoint, Damaged
-from trainer.checkpoints.deltas import PARENT_DIGEST, PARENT_STEP, Chain
+from trainer.checkpoints import bundle, checkpoint, contents
+from trainer.checkpoints.checkpoint import Chain, Checkpoint, Damaged
+from trainer.checkpoints.manifests import Manifests, Stem
 from trainer.errors import ConfigError
+from trainer.pipeline.plan import Position
 
 _log = logging.getLogger(__name__)
-_FILE = re.compile(r"model\.(ckpt|delta)-(\d+)\.(.+)")
-
-
-class _Stem(NamedTuple):
-    """What a checkpoint's files are named after. The greater is the better to resume from."""
-
-    step: int
-    is_ordinary: bool = True
-
-    def __str__(self) -> str:
-        return f"model.{'ckpt' if self.is_ordinary else 'delta'}-{self.step}"
 
 
 class Catalog:
-    """The files are the truth. The `checkpoint` file is written for other tools, and never read.
+    """One folder's checkpoints. It remembers which it has verified, and which are damaged.
 
-    A step stands for an ordinary checkpoint, unless a Chain is spoken of.
+    The manifests say what there is. The `checkpoint` file is written for other tools, never read.
     """
 
-    def __init__(self, folder: str, config: ConfigProto) -> None:
-        self.folder = folder
-        self.config = config
-        self._verified: dict[_Stem, Checkpoint] = {}
-        self._written: set[int] = set()  # digests
-        self._damaged: dict[_Stem, Damaged] = {}
+    def __init__(self, manifests: Manifests) -> None:
+        self.folder = manifests.folder
+        self._manifests = manifests
+        self._verified: dict[Stem, Checkpoint] = {}
+        self._published: set[int] = set()  # digests
+        self._damaged: dict[Stem, Damaged] = {}
         self._warned: set[str] = set()
 
-    def steps(self) -> list[int]:
-        """The steps of the checkpoints that were completed, oldest first."""
-        done = (stem for stem, name in self._files() if name.endswith(".index"))
-        return sorted(stem.step for stem in done if stem.is_ordinary)
+    def best(self) -> "Catalog":
+        """The catalog of best/, which keeps a copy of the checkpoint that scored best."""
+        return Catalog(self._manifests.subfolder("best"))
 
-    def age(self, saved: Checkpoint) -> float:
-        """The seconds since the first of a checkpoint's files was written."""
-        own = os.path.basename(saved.prefix)
-        paths = [os.path.join(self.folder, name) for s, name in self._files() if str(s) == own]
+    def steps(self) -> list[int]:
+        """The steps of the ordinary checkpoints, oldest first."""
+        return [stem.step for stem in self._manifests.finished() if stem.is_ordinary]
+
+    def age(self, chain: Chain) -> float:
+        """The seconds since the first file of a chain's tip was written."""
+        names = self._manifests.on_disk().get(Stem(chain.step, not chain.deltas), ())
+        paths = [os.path.join(self.folder, name) for name in names]
         return storage.age(*paths) if paths else math.inf
 
-    def files(self, step: int) -> list[str]:
-        """The names of a checkpoint's files, the index last."""
-        return self._names(_Stem(step))
+    def open(self, step: int, *, verify: bool = False) -> Chain:
+        """Opens what was saved at a step. To `verify` is to read every value."""
+        return self._chain(self._stem_at(step), verify=verify)
 
-    def open(self, step: int, *, verify: bool = True) -> Checkpoint:
-        return self._open(_Stem(step), verify)
-
-    def open_chain(self, step: int) -> Chain:
-        """The one that the master has chosen, and verified."""
-        return self._chain(self._best_at(step), verify=False)
-
-    def require_newest(self, *, deltas: bool = True) -> Chain:
-        """The newest chain that reads whole. What was published here is taken on trust."""
-        stems = {stem for stem, _ in self._files() if deltas or stem.is_ordinary}
-        for stem in sorted(stems, reverse=True):
+    def require_newest(self) -> Chain:
+        """Opens the newest chain that reads whole. What this process published is trusted."""
+        for stem in sorted(self._manifests.on_disk(), reverse=True):
             try:
                 chain = self._chain(stem, verify=True)
-            except Damaged:
+            except Damaged as error:
+                self._damaged[stem] = error
                 continue
-            if not chain.position.step and max(self.steps()):
+            if not chain.step and max(self.steps()):
                 # Going back from a completed checkpoint to the first values is a fresh start.
                 break
             for cause in sorted(self._causes() - self._warned):
@@ -85,18 +68,19 @@ class Catalog:
             "Restore the files from a backup, or start over with --start_new_model."
         )
 
-    def doubt(self) -> bool:
-        """Has every value read again. Returns whether any had been taken on trust."""
-        trusted, self._written, self._verified = self._written, set(), {}
-        return bool(trusted)
+    def distrust(self) -> bool:
+        """Has every value read again from now on. Returns whether any had been trusted unread."""
+        had_trusted = bool(self._published)
+        self._published, self._verified = set(), {}
+        return had_trusted
 
-    def choose(self, which: str | int) -> Checkpoint:
-        """The checkpoint that a user names: "latest", "best" or a step."""
+    def choose(self, which: str | int) -> Chain:
+        """Opens the checkpoint that a user names: "latest", "best" or a step."""
         if which == "latest":
-            return self.require_newest(deltas=False).base
+            return self.require_newest()
         catalog = self
         if which == "best":
-            catalog = Catalog(os.path.join(self.folder, "best"), self.config)
+            catalog = self.best()
             best = storage.read_json(os.path.join(catalog.folder, "metrics.json"))
             if not best:
                 raise ConfigError(f"{self.folder} has no best checkpoint. Set Trainer.keep_best.")
@@ -107,103 +91,135 @@ class Catalog:
                 f"{catalog.steps()}."
             )
         try:
-            return catalog.open(int(which))
+            return catalog.open(int(which), verify=True)
         except Damaged as error:
             raise ConfigError(f"{error} Use another.") from None
 
     def tidy(self) -> None:
-        """Sets aside what was found damaged or rests on that, and clears abandoned drafts."""
-        for stem, name in self._files():
+        """Sets aside what `require_newest` passed over, and clears abandoned drafts."""
+        aside = os.path.join(self.folder, "damaged")
+        for stem, names in self._manifests.on_disk().items():
             if stem in self._damaged:
-                storage.makedirs(os.path.join(self.folder, "damaged"))
-                storage.rename(
-                    os.path.join(self.folder, name), os.path.join(self.folder, "damaged", name)
-                )
+                storage.makedirs(aside)
+                for name in reversed(names):
+                    storage.rename(os.path.join(self.folder, name), os.path.join(aside, name))
         self._damaged, self._warned = {}, set()
         for name in storage.listdir(self.folder):
             if name.startswith(bundle.DRAFT_PREFIX):
                 storage.remove(os.path.join(self.folder, name))
-        self.announce(self.steps())
+        self._announce(self.steps())
 
     def publish(
-        self, draft: bundle.Draft, step: int, keep: int, spare: Collection[int] = ()
-    ) -> Checkpoint:
+        self, draft: bundle.Draft, position: Position, keep: int, spare: Collection[int] = ()
+    ) -> Chain:
         """Makes a draft the newest checkpoint, then prunes all but `keep` and those to `spare`."""
-        published = self._merge(draft, _Stem(step))
-        steps = [found for found in self.steps() if found or not step]
-        self.prune([found for found in steps if found in (*steps[-keep:], *spare, step)])
-        return published
+        published = self._finish(draft, position, Stem(position.step))
+        # The first values are worth nothing once there are trained ones.
+        steps = [step for step in self.steps() if step or not position.step]
+        self.prune([step for step in steps if step in (*steps[-keep:], *spare, position.step)])
+        return Chain(published)
 
-    def publish_delta(self, draft: bundle.Draft, step: int) -> Checkpoint:
-        return self._merge(draft, _Stem(step, is_ordinary=False))
+    def publish_delta(self, draft: bundle.Draft, position: Position, parent: Chain) -> Chain:
+        link = {contents.PARENT_STEP: parent.step, contents.PARENT_DIGEST: parent.tip.digest}
+        draft.add(bundle.integers(name, value) for name, value in link.items())
+        stem = Stem(position.step, is_ordinary=False)
+        return parent.followed_by(self._finish(draft, position, stem))
 
     def prune(self, kept: Sequence[int]) -> None:
-        """The last but one keeps its deltas, in case the last is damaged."""
-        self.announce(kept)
-        self._remove(lambda s: s.step not in kept if s.is_ordinary else s.step <= kept[-2:][0])
+        """Removes all other checkpoints. The last but one keeps its deltas, as a fallback."""
+        self._announce(kept)
+        fallback = kept[-2:][0]
+        self.remove(lambda s: s.step not in kept if s.is_ordinary else s.step <= fallback)
 
-    def remove_files(self, is_doomed: Callable[[int], bool]) -> None:
-        self._remove(lambda stem: is_doomed(stem.step))
+    def remove(self, is_doomed: Callable[[Stem], bool]) -> None:
+        for stem, names in self._manifests.on_disk().items():
+            if is_doomed(stem):
+                # The manifest goes first, so what a kill leaves behind is no checkpoint.
+                for name in reversed(names):
+                    storage.remove(os.path.join(self.folder, name))
 
-    def announce(self, steps: Iterable[int]) -> None:
-        # Relative names let the folder be moved or copied.
-        names = [_Stem(step) for step in steps]
-        lines = [f'model_checkpoint_path: "{names[-1]}"']
-        lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
+    def copy_from(self, source: "Catalog", step: int) -> None:
+        """Copies in another folder's ordinary checkpoint."""
+        names = source.files(Stem(step))
+        storage.makedirs(self.folder)
+        for name in names:
+            storage.copy(os.path.join(source.folder, name), os.path.join(self.folder, name))
+        storage.sync(self.folder)
+        self._manifests.write(Stem(step), names)
+
+    def return_to_best(self, position: Position) -> None:
+        """Puts the best checkpoint's values into the one at `position`, the run's newest.
+
+        The run keeps its place in the data. If this is cut short, it can be done again.
+        """
+        best = self.choose("best")
+        if best.step not in self.steps():
+            # The run then has a checkpoint at every moment.
+            self.copy_from(self.best(), best.step)
+        reader = bundle.Reader(best.base.prefix)
+        with bundle.draft(self.folder) as draft:
+            for name, tensor in reader.tensors.items():
+                if name not in contents.BOOKKEEPING:
+                    draft.add((rows, reader.read(rows)) for rows in tensor.slices())
+            self.remove(lambda stem: stem.step == position.step)
+            self.publish(draft, position, keep=1, spare=self.steps())
+
+    def _finish(self, draft: bundle.Draft, position: Position, stem: Stem) -> Checkpoint:
+        self._verified = {}
+        draft.add(contents.bookkeeping(position, draft.tensor_names))
+        self._manifests.write(stem, draft.merge(str(stem)))
+        published = self._open(stem, verify=False)
+        self._published.add(published.digest)
+        return published
+
+    def _announce(self, steps: Sequence[int]) -> None:
+        """Writes the `checkpoint` file. Its names are relative, so the folder may be moved."""
+        lines = [f'model_checkpoint_path: "{Stem(steps[-1])}"']
+        lines += [f'all_model_checkpoint_paths: "{Stem(step)}"' for step in steps]
         storage.write_text(os.path.join(self.folder, "checkpoint"), "\n".join(lines) + "\n")
 
-    def _merge(self, draft: bundle.Draft, stem: _Stem) -> Checkpoint:
-        self._verified = {}
-        draft.merge(str(stem), self.config)
-        merged = self._open(stem, verify=False)
-        self._written.add(merged.digest)
-        return merged
+    def _chain(self, stem: Stem, *, verify: bool) -> Chain:
+        tip = self._open(stem, verify=verify)
+        if stem.is_ordinary:
+            return Chain(tip)
+        step = tip.numbers[contents.PARENT_STEP]
+        parent = self.open(step, verify=verify)
+        if parent.tip.digest != tip.numbers[contents.PARENT_DIGEST]:
+            raise Damaged(f"{tip.prefix} follows a step {step} that is gone or replaced.")
+        return parent.followed_by(tip)
 
-    def _open(self, stem: _Stem, verify: bool) -> Checkpoint:
+    def _open(self, stem: Stem, *, verify: bool) -> Checkpoint:
+        if stem in self._damaged:
+            raise self._damaged[stem]
         if stem in self._verified:
             return self._verified[stem]
-        place = os.path.join(self.folder, str(stem)), stem.step, self._names(stem), self.config
-        opened = checkpoint.read(*place, verify=False)
+        try:
+            prefix, files = self._manifests.prefix(stem), self.files(stem)
+            opened = checkpoint.read(prefix, stem.step, files, verify=False)
+            if verify and opened.digest not in self._published:
+                checkpoint.read(prefix, stem.step, files, verify=True)
+        except Damaged as error:
+            if verify:
+                self._damaged[stem] = error
+            raise
         if verify:
-            if opened.digest not in self._written:
-                checkpoint.read(*place, verify=True)
             self._verified[stem] = opened
         return opened
 
-    def _chain(self, stem: _Stem, *, verify: bool) -> Chain:
-        if stem in self._damaged:
-            raise self._damaged[stem]
-        try:
-            tip = self._open(stem, verify)
-            if stem.is_ordinary:
-                return Chain(tip)
-            step = tip.numbers[PARENT_STEP]
-            chain = self._chain(self._best_at(step), verify=verify)
-            if chain.tip.digest != tip.numbers[PARENT_DIGEST]:
-                raise Damaged(f"{tip.prefix} follows a step {step} that is gone or replaced.")
-            return chain.followed_by(tip)
-        except Damaged as error:
-            self._damaged[stem] = error
-            raise
-
-    def _best_at(self, step: int) -> _Stem:
-        """A cached listing may lack both."""
+    def files(self, stem: Stem) -> list[str]:
+        """Reads the names in a manifest, and allows a cache its time to show one."""
         for _ in storage.pauses(storage.STALE_SECS):
-            if stems := [stem for stem, _ in self._files() if stem.step == step]:
+            if files := self._manifests.read(stem):
+                return files
+        prefix = self._manifests.prefix(stem)
+        raise Damaged(f"{prefix} is damaged or incomplete (it has no manifest).")
+
+    def _stem_at(self, step: int) -> Stem:
+        """Finds a step's checkpoint, or else its delta, and allows a cache its time likewise."""
+        for _ in storage.pauses(storage.STALE_SECS):
+            if stems := [stem for stem in self._manifests.finished() if stem.step == step]:
                 return max(stems)
         raise Damaged(f"{self.folder} has lost the checkpoint or delta of step {step}.")
 
     def _causes(self) -> set[str]:
-        return set(map(str, self._damaged.values()))
-
-    def _remove(self, is_doomed: Callable[[_Stem], bool]) -> None:
-        for stem, name in reversed(self._files()):
-            if is_doomed(stem):
-                storage.remove(os.path.join(self.folder, name))
-
-    def _names(self, stem: _Stem) -> list[str]:
-        return [name for found, name in self._files() if found == stem]
-
-    def _files(self) -> list[tuple[_Stem, str]]:
-        matches = filter(None, map(_FILE.fullmatch, storage.listdir(self.folder)))
-        return [(_Stem(int(match[2]), match[1] == "ckpt"), match[0]) for match in matches]
+        return {str(error) for error in self._damaged.values()}

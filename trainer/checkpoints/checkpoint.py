@@ -1,48 +1,35 @@
-"""One checkpoint: what the trainer notes in it, and whether its files can be trusted."""
+"""A checkpoint that has been opened, a chain of them, and whether their files can be trusted."""
 
 import dataclasses
 import errno
 import hashlib
 import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from trainer import storage
-from trainer.base.graphs import ConfigProto
-from trainer.checkpoints import bundle
+from trainer.checkpoints import bundle, contents
 from trainer.checkpoints.bundle import TensorInfo
-from trainer.checkpoints.keyed import describe_keyed, is_keyed
 from trainer.errors import ConfigError, TrainerError
 from trainer.pipeline.plan import Position
 
-_STEP, _POSITION, _PART, _COUNT = BOOKKEEPING = (
-    "global_step",
-    "trainer/position",  # the frontier, and then each gap's start and stop
-    "trainer/part",  # its number, and the examples before it. Format 1 lacks this
-    "trainer/tensors",  # how many, because a reader silently skips a damaged block of the index
-)
-# Followed by a variable's name: the step at which its slots began, on weights trained before.
-SLOTS_BEGAN = "trainer/slots_began/"
 _NO_DAMAGE = (TrainerError, MemoryError, tf.errors.ResourceExhaustedError)
+_MOST_DELTAS = 100
+_LEAST_ROOM_FOR_DELTAS = 64 << 20
 
 
 class Damaged(ConfigError):
     """A checkpoint's files could be read, and were found wrong or incomplete."""
 
 
-def bookkeeping(position: Position, names: Collection[str]) -> list[bundle.Entry]:
-    """The trainer's own entries in a checkpoint that has tensors of these names."""
-    places = [position.frontier, *(edge for gap in position.gaps for edge in gap)]
-    part, count = [position.part, position.earlier], len({*names, *BOOKKEEPING})
-    values: tuple[int | list[int], ...] = (position.step, places, part, count)
-    return list(map(bundle.number, BOOKKEEPING, values))
-
-
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """`numbers` are the trainer's own. The `digest` is of its index, which has every checksum."""
+    """An ordinary checkpoint or a delta.
+
+    `numbers` are the trainer's own scalars. The `digest` is of the index, which has every checksum.
+    """
 
     prefix: str
     position: Position
@@ -54,18 +41,61 @@ class Checkpoint:
     def bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.tensors.values())
 
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """All that one step has saved: an ordinary checkpoint, and any deltas that follow it."""
+
+    base: Checkpoint
+    deltas: tuple[Checkpoint, ...] = ()
+
+    @property
+    def tip(self) -> Checkpoint:
+        """The newest, which has the position and the dense variables."""
+        return self.deltas[-1] if self.deltas else self.base
+
+    @property
+    def position(self) -> Position:
+        return self.tip.position
+
+    @property
+    def step(self) -> int:
+        return self.tip.position.step
+
     @property
     def slots_began(self) -> dict[str, int]:
-        began = (name for name in self.numbers if name.startswith(SLOTS_BEGAN))
-        return {name.removeprefix(SLOTS_BEGAN): self.numbers[name] for name in began}
-
-    def check_fits(self, specs: Sequence[TensorInfo]) -> None:
-        wanted = {spec.name: spec.describe() for spec in specs}
-        saved = {
-            name: describe_keyed(tensor) if is_keyed(name, self.tensors) else tensor.describe()
-            for name, tensor in self.tensors.items()
-            if name in wanted or not self._is_state(name)
+        """For each variable whose optimizer slots began on trained weights: at which step."""
+        return {
+            name.removeprefix(contents.SLOTS_BEGAN): step
+            for name, step in self.tip.numbers.items()
+            if name.startswith(contents.SLOTS_BEGAN)
         }
+
+    def is_scattered(self, name: str) -> bool:
+        """Whether a tensor's rows are spread over the chain. Otherwise the tip has them all."""
+        return bool(self.deltas) and name in self.tip.tensors and not self.tip.tensors[name].bytes
+
+    def followed_by(self, delta: Checkpoint) -> "Chain":
+        return Chain(self.base, (*self.deltas, delta))
+
+    def may_grow(self, layout_hash: int | None) -> bool:
+        """Whether another delta may follow. Restoring deltas must not take longer than the base."""
+        if layout_hash is None or self.tip.numbers.get(contents.LAYOUT_HASH) != layout_hash:
+            return False
+        room = max(self.base.bytes, _LEAST_ROOM_FOR_DELTAS)
+        return sum(delta.bytes for delta in self.deltas) < room and len(self.deltas) < _MOST_DELTAS
+
+    def check_fits(self, variables: Sequence[TensorInfo]) -> None:
+        """Raises unless the chain has just these variables, with the same shapes and types."""
+        tensors = self.base.tensors
+        wanted = {variable.name: variable.describe() for variable in variables}
+        saved = {}
+        for name, tensor in tensors.items():
+            is_slot = name.rpartition("/")[0] in tensors
+            if contents.is_keyed(name, tensors):
+                saved[name] = contents.describe_keyed(tensor)
+            elif name in wanted or not (is_slot or contents.is_own(name)):
+                saved[name] = tensor.describe()
         differences = [
             f"{name} is {saved.get(name, 'absent')} in the checkpoint and "
             f"{wanted.get(name, 'absent')} in the model"
@@ -74,26 +104,22 @@ class Checkpoint:
         ]
         if differences:
             raise ConfigError(
-                f"The model differs from the one in {self.prefix}: {'; '.join(differences)}. "
+                f"The model differs from the one in {self.base.prefix}: {'; '.join(differences)}. "
                 "Restore the model's settings, or use another --train_dir or --start_new_model. "
                 "Trainer.warm_start can carry the variables that match into a new run."
             )
 
-    def _is_state(self, name: str) -> bool:
-        """Whether a tensor is the trainer's own, or an optimizer's slot."""
-        is_own = name == _STEP or name.startswith("trainer/")
-        return is_own or name.rpartition("/")[0] in self.tensors
 
+def read(prefix: str, step: int, files: Sequence[str], *, verify: bool) -> Checkpoint:
+    """Opens a checkpoint, or raises Damaged. To `verify` is to read every value.
 
-def read(
-    prefix: str, step: int, files: Sequence[str], config: ConfigProto, *, verify: bool
-) -> Checkpoint:
-    """`files` are its files' names. To `verify` is to read every value."""
+    Storage that fails is no damage, so it must be told apart from contents that are wrong.
+    """
     folder = os.path.dirname(prefix)
 
     def attempt() -> Checkpoint:
         try:
-            return _parse(bundle.Reader(prefix, config), step, verify)
+            return _parse(bundle.Reader(prefix), step, verify)
         except tf.errors.OpError as error:
             if any(words in error.message for words in storage.PASSING_WORDS):
                 raise OSError(errno.EIO, error.message) from None
@@ -131,18 +157,15 @@ def _read_plainly(path: str) -> None:
 
 
 def _parse(reader: bundle.Reader, step: int, verify: bool) -> Checkpoint:
-    if reader.get(_COUNT) != len(reader.tensors) or reader.get(_STEP) != step:
+    position = contents.read_position(reader)
+    if position.step != step:
         raise ValueError("its index does not match its contents")
-    frontier, *edges = reader.get(_POSITION).tolist()
-    gaps = tuple(zip(edges[::2], edges[1::2], strict=True))
-    part = reader.get(_PART).tolist() if _PART in reader.tensors else ()
     if verify:
         reader.verify()
     numbers = {
         name: int(reader.get(name))
         for name, tensor in reader.tensors.items()
-        if name.startswith("trainer/") and not tensor.shape
+        if contents.is_own(name) and not tensor.shape
     }
     index = hashlib.blake2b(storage.read_bytes(f"{reader.prefix}.index"), digest_size=7)
-    position = Position(step, frontier, gaps, *part)
     return Checkpoint(reader.prefix, position, reader.tensors, numbers, int(index.hexdigest(), 16))

@@ -40,21 +40,25 @@ def _follow(trainer: "Trainer") -> None:
     from trainer.evaluation.standalone import StandaloneScorer
 
     run_dir, settings = trainer.runner.run_dir, trainer.runner.settings
-    catalog = Catalog(run_dir.path, trainer.config)
+    catalog = Catalog(run_dir.manifests())
     patience = settings.startup_timeout_secs
-    scored, progress, heard = None, None, time.monotonic()
+    scored, heard = None, time.monotonic()
+    progress: Progress | None = None
     with quiet_tensorflow():
-        scorer = StandaloneScorer(settings, run_dir, catalog, trainer.runner.claim_devices()[0])
+        tower = trainer.runner.claim_devices()[0]
+        scorer = StandaloneScorer(settings, run_dir, catalog, trainer.config, tower)
         while True:
             finished = run_dir.final_result()
             step = max(catalog.steps(), default=0)
             is_new = step != scored and (step or finished)
-            if is_new and (scores := scorer.try_score(step, lambda: None)):
+            scores = scorer.try_score(step, lambda: None) if is_new else None
+            if scores:
                 scored = step
                 _print({"step": step, **scores.metrics})
             if finished:
                 return
-            if progress != (progress := Progress.read(run_dir)):
+            earlier, progress = progress, Progress.read(run_dir)
+            if progress != earlier:
                 heard = time.monotonic()
             if time.monotonic() - heard > patience:
                 raise PeerLost(

@@ -16,14 +16,14 @@ from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.generation import Generation
 from trainer.errors import DataError
 from trainer.loop.session_hooks import SessionHooks
-from trainer.pipeline.plan import Plan, Position
-from trainer.roles.course import Course
-from trainer.roles.intake import Intake
-from trainer.roles.preparation import check_data, check_model, new_course, resume_job
+from trainer.pipeline.plan import Plan
+from trainer.roles.part_discovery import PartDiscovery
+from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.preparation import Preparation
 from trainer.roles.task import TaskRunner
 from trainer.run.data import NothingHeldOut
 from trainer.run.job import Job
-from trainer.run.parts import Part
+from trainer.run.parts import PartRecord
 from trainer.sources.identity import Gone
 from trainer.storage import mounts
 from trainer.updates.modes import OneProcess
@@ -47,22 +47,20 @@ def inspect(
     record = None if starts_over else run_dir.record()
     with quiet_tensorflow():
         alone = Topology(None, TaskSpec("worker"))
-        position = Position()
+        preparation = Preparation(alone, settings, towers, run_dir)
         if record:
-            job = resume_job(alone, settings, towers, record)
-            chain = Catalog(run_dir.path, config).require_newest()
-            position = chain.position
-            course = Course.resume(job, run_dir, position)
-            chain.base.check_fits(job.inventory.specs)
+            preparation.resume(record, Catalog(run_dir.manifests()))
         else:
-            course, _ = new_course(alone, settings, towers, config, _wait_briefly)
-        check_model(course.job, runner.mode)
-        if plan := check_data(course, position):
-            yield "data", _check_rows(course, course.parts[plan.origin.part])
-            _check_graph(course, plan)
+            preparation.begin(_wait_briefly)
+        preparation.check_model(runner.mode)
+        schedule, position = preparation.schedule, preparation.position
+        plan = preparation.check_data()
+        if plan:
+            yield "data", _check_rows(schedule, schedule.parts[plan.origin.part])
+            _check_graph(schedule, plan)
         else:
             yield "data", "nothing is left to train"
-        yield "model", _describe_model(course.job)
+        yield "model", _describe_model(schedule.job)
         yield "batch", _describe_batch(runner, len(towers))
         check_bindings()
         yield "config", "every binding is used"
@@ -70,29 +68,32 @@ def inspect(
     yield "storage", f"{run_dir.path} is writable; {steps}"
 
 
-def _wait_briefly(intake: Intake) -> None:
-    if not intake.arrivals.unsettled:
+def _wait_briefly(discovery: PartDiscovery) -> None:
+    if not discovery.source.unfinished():
         raise DataError("There is no training file yet. Check again once the first has come.")
-    intake.wait(lambda: None, lambda _: None)
+    discovery.wait(lambda: None, lambda _: None)
 
 
-def _check_rows(course: Course, part: Part) -> str:
-    data, settings, held_out = course.job.data, course.job.settings, "no"
+def _check_rows(schedule: PartSchedule, part: PartRecord) -> str:
+    data, settings, held_out = schedule.job.data, schedule.job.settings, "no"
     data.open(part).source.read(np.arange(min(part.rows, settings.batch_size)))
     if settings.eval_data is not None:
         with contextlib.suppress(NothingHeldOut, Gone):
-            held_out = f"{data.evaluation(course.parts[: part.number + 1]).rows:,}"
+            held_out = f"{data.evaluation(schedule.parts[: part.number + 1]).rows:,}"
     rows = f"{part.rows:,} training rows, {held_out} evaluation rows"
-    return f"{which}: {rows}" if (which := course.describe(part.number)) else rows
+    which = schedule.describe(part.number)
+    return f"{which}: {rows}" if which else rows
 
 
-def _check_graph(course: Course, plan: Plan) -> None:
-    part = course.parts[plan.origin.part]
+def _check_graph(schedule: PartSchedule, plan: Plan) -> None:
+    part = schedule.parts[plan.origin.part]
     generation = Generation(
-        id=0, ancestors=(), plan=plan, part=part, members={}, checkpoint_step=0, fingerprint=""
+        id=0, plan=plan, part=part, members={}, checkpoint_step=0, fingerprint=""
     )
+    job, mode = schedule.job, OneProcess(schedule.job.topology)
     with tf.Graph().as_default():
-        SessionHooks(OneProcess(course.job.topology).build(course.job, generation))
+        placement = mode.place(job.layout, generation, job.towers[0], reservable=0)
+        SessionHooks(mode.build(job, generation, placement))
 
 
 def _describe_model(job: Job) -> str:
@@ -103,10 +104,10 @@ def _describe_model(job: Job) -> str:
 
 
 def _describe_batch(runner: TaskRunner, towers: int) -> str:
-    """Batch statistics, and losses that couple a batch's rows, see one part at a time."""
+    """Batch statistics, and losses that couple a batch's rows, see one micro-batch at a time."""
     size, turns = runner.settings.batch_size, runner.settings.accumulation_steps
-    parts = runner.mode.workers_a_batch() * towers * turns
-    return f"{size:,} rows an update; the model sees {-(-size // parts):,} at a time"
+    micro_batches = runner.mode.workers_a_batch() * towers * turns
+    return f"{size:,} rows an update; the model sees {-(-size // micro_batches):,} at a time"
 
 
 def _check_writable(path: str) -> None:

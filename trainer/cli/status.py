@@ -14,9 +14,11 @@ from trainer.errors import ConfigError
 from trainer.result import describe_metrics
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.failure import Failure
+from trainer.run.migrations import open_run
 from trainer.run.progress import Progress
 from trainer.sources.files import named_folders, some
 from trainer.sources.identity import is_unchanged
+from trainer.sources.taken import PartFiles
 
 SHARED = (flags.TRAIN_DIR,)
 DELETABLE = absl_flags.DEFINE_bool(
@@ -25,7 +27,7 @@ DELETABLE = absl_flags.DEFINE_bool(
 
 
 def run() -> None:
-    run_dir = RunDir(flags.train_dir())
+    run_dir = open_run(flags.train_dir())
     run_dir.check_format()
     if DELETABLE.value:
         run_dir.require_record()
@@ -45,7 +47,8 @@ def run() -> None:
     beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
     alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
     print(f"{run_dir.path}: {_verdict(run_dir, [b for b in beats if b.task in alive])}")
-    if progress := Progress.read(run_dir):
+    progress = Progress.read(run_dir)
+    if progress:
         result, speed = run_dir.result(), ""
         if result and result.step == progress.step:
             progress.steps_per_second = 0
@@ -59,13 +62,15 @@ def run() -> None:
             print(describe_metrics(result.metrics))
         for name, counts in progress.tables.items():
             print(f"table {name}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items()))
-        if left := result.parts_left if run_dir.final_result() and result else progress.parts_left:
+        left = result.parts_left if result and run_dir.final_result() else progress.parts_left
+        if left:
             print(f"Not yet trained in full: {some(left, 20)}")
-        if paths := _deletable(run_dir):
+        paths = _deletable(run_dir)
+        if paths:
             print(f"May be deleted, as --deletable lists them: {some(paths, 20)}")
     print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
     for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
-        name = beat.task + " (master)" * beat.is_master
+        name = f"{beat.task} (master)" if beat.is_master else beat.task
         step = "" if beat.step is None else f"{beat.step:,}"
         health = _health(run_dir, beat, beat.task in alive)
         print(f"{name:<22}{beat.pid:>8}{step:>12}{beat.restarts:>10}  {health}")
@@ -80,19 +85,20 @@ def _deletable(run_dir: RunDir) -> list[str]:
         last = len(result.parts) - 1
         is_whole = run_dir.final_result() and parts[last].name not in result.parts_left
         done = max(done, last + 1 if is_whole else last)
+    files = [PartFiles.of(part.part).files for part in parts]
     # A file that was rewritten may be in a later part as well.
-    needed = {file.path for part in parts[done:] for file in part.files or ()}
+    needed = {file.path for held in files[done:] for file in held}
     # A folder such as country=NO gets more files, which would look like a rewrite without these.
-    newest = {
-        folder: part
-        for part in parts
-        for file in part.files or ()
-        if "/" in file.digest and _is_open_partition(folder := os.path.dirname(file.path))
-    }
-    for folder, part in newest.items():
-        needed |= {file.path for file in part.files or () if os.path.dirname(file.path) == folder}
-    files = (file for part in parts[:done] for file in part.files or ())
-    return [file.path for file in files if file.path not in needed and is_unchanged(file)]
+    newest = {}
+    for held in files:
+        for file in held:
+            folder = os.path.dirname(file.path)
+            if "/" in file.digest and _is_open_partition(folder):
+                newest[folder] = held
+    for folder, held in newest.items():
+        needed |= {file.path for file in held if os.path.dirname(file.path) == folder}
+    trained = (file for held in files[:done] for file in held)
+    return [file.path for file in trained if file.path not in needed and is_unchanged(file)]
 
 
 def _is_open_partition(folder: str) -> bool:

@@ -24,6 +24,8 @@ from trainer.training import Trainer
 _NOT_CONFIGURABLE = {
     *(
         "BatchQueue",
+        "GrowingSource",
+        "Part",
         "Context",
         "Feature",
         "Hook",

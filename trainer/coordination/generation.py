@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from trainer.pipeline.plan import Plan
 from trainer.run.computation import Computation
 from trainer.run.directory import RunDir, StateFile
-from trainer.run.parts import Part
+from trainer.run.parts import PartRecord
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,9 +18,9 @@ class Generation:
 
     id: int
     # Earlier generations whose weights this one took over on the ps tasks, with no restore.
-    ancestors: Sequence[int]
+    ancestors: Sequence[int] = ()
     plan: Plan
-    part: Part
+    part: PartRecord
     is_weighted: bool = False
     is_last_plan: bool = True
     # Each task that it cannot do without, and that task's incarnation.
@@ -39,9 +39,11 @@ class Generation:
 
     @classmethod
     def read(cls, run_dir: RunDir) -> "Generation | None":
-        """None too for one of format 1, whose weights no ps holds any longer."""
         saved = run_dir.state(StateFile.GENERATION).read()
-        if not saved or "part" not in saved:
+        if not saved:
             return None
-        nested = {"plan": Plan.from_json(saved["plan"]), "part": Part.from_json(saved["part"])}
+        nested = {
+            "plan": Plan.from_json(saved["plan"]),
+            "part": PartRecord.from_json(saved["part"]),
+        }
         return cls(**saved | nested)

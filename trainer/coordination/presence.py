@@ -11,12 +11,12 @@ from typing import TypeVar
 
 from trainer import storage
 from trainer.base import memory
+from trainer.base.threads import CancellableThread, Interrupted
 from trainer.cluster.firewall import Firewall
 from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts, replacement_secs
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination import claim
 from trainer.coordination.admission import Admission
-from trainer.coordination.cancellable import CancellableThread, Interrupted
 from trainer.coordination.heartbeat import (
     Beat,
     Heartbeat,
@@ -25,9 +25,9 @@ from trainer.coordination.heartbeat import (
     read_beat,
     read_beats,
 )
+from trainer.coordination.job_status import JobStatus
 from trainer.coordination.ownership import Ownership
 from trainer.coordination.peers import Peers
-from trainer.coordination.verdicts import Verdicts
 from trainer.errors import PeerLost, Stopped, TrainerError
 from trainer.run.directory import RunDir
 from trainer.run.progress import Stall
@@ -58,7 +58,7 @@ class TaskPresence:
     """Every method but `heartbeat`'s belongs to the thread that runs the task."""
 
     heartbeat: Heartbeat
-    verdicts: Verdicts
+    job_status: JobStatus
     peers: Peers
 
     def __init__(
@@ -76,6 +76,7 @@ class TaskPresence:
         self.ownership = Ownership(run_dir, self._name)
         self._admission: Admission | None = None
         self._tick_secs = period_secs(run_dir) * 0.4
+        self._next_tick = 0.0
 
     @contextlib.contextmanager
     def present(self, probed: Sequence[TaskSpec], followed: Sequence[TaskSpec]) -> Iterator[None]:
@@ -97,7 +98,7 @@ class TaskPresence:
                 self.ownership.check()
                 if code < 128:
                     own = isinstance(error, TrainerError)
-                    self.verdicts.fail(code, str(error) if own else repr(error))
+                    self.job_status.fail(code, str(error) if own else repr(error))
                 raise
             finally:
                 self.peers.close()
@@ -115,9 +116,9 @@ class TaskPresence:
         self.ownership.check()
         if self.signal and not self.heartbeat.beat.leaving:
             self.heartbeat.announce(leaving=True)
-        if not self.topology.is_master and self.verdicts.finished_step() is not None:
+        if not self.topology.is_master and self.job_status.finished_step() is not None:
             raise Finished
-        self.verdicts.check_failure()
+        self.job_status.check_failure()
         self.peers.refresh()
         self.peers.check_shared()
         if self._admission:
@@ -143,15 +144,16 @@ class TaskPresence:
             now = time.monotonic()
             if not any(self.peers.problem(task) for task in reasons):
                 all_alive = now
-            if (master := self._master_beat()) and master.state == TaskState.IDLE:
+            master = self._master_beat()
+            if master and master.state == TaskState.IDLE:
                 began, notice = now, now + _FIRST_NOTICE_SECS
             text = "; ".join(f"{self.topology.name(t)}, which {why}" for t, why in reasons.items())
             is_blocked = any("timed out" in why for why in reasons.values())
             advice = _ALLOW_HOSTS_ADVICE if is_blocked else ""
             if now - all_alive > limit or now - began > limit + _BUSY_PEER_SECS:
                 message = f"Gave up after {now - began:.0f} s of waiting for {text}."
-                self.verdicts.check_old_failure(message)
-                if self.verdicts.is_finish_in_doubt():
+                self.job_status.check_old_failure(message)
+                if self.job_status.is_finish_in_doubt():
                     _log.info("%s The job stays finished.", message)
                     raise Finished
                 raise PeerLost(
@@ -162,19 +164,15 @@ class TaskPresence:
                 notice = now + _NOTICE_SECS
             self.pause()
 
-    def await_data(self, obstacle: str) -> None:
-        """On the master, from any thread."""
-        if self.heartbeat.beat.state != TaskState.IDLE:
-            _log.info("Waiting for data.")
-        self.heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
-
-    def least_reservable(self) -> int:
-        """In bytes, of the tasks that hold this worker's variables."""
-        beats = filter(None, map(self.peers.beat, self.topology.ps))
+    def least_reservable(self, servers: Sequence[TaskSpec]) -> int:
+        """The bytes of address space that the `servers` all have, or without any, this task."""
+        beats = filter(None, map(self.peers.beat, servers))
         return min((beat.reservable for beat in beats), default=self.heartbeat.beat.reservable)
 
     def absent(self, tasks: Sequence[TaskSpec]) -> dict[TaskSpec, str]:
-        return {task: problem for task in tasks if (problem := self.peers.problem(task))}
+        """Gives the reason for each of these tasks that cannot be counted on."""
+        problems = {task: self.peers.problem(task) for task in tasks}
+        return {task: problem for task, problem in problems.items() if problem}
 
     def supervise(
         self,
@@ -184,13 +182,18 @@ class TaskPresence:
     ) -> T:
         """Waits for work, and gives it up on `trouble`, or on a signal unless told to `linger`."""
         try:
-            while not work.done.wait(self._tick_secs):
-                self.tick()
-                if reason := trouble():
-                    raise Interrupted(reason)
-                if self.signal and not linger():
-                    raise self.stopped()
-            return work.result()
+            while True:
+                # By the clock, since many short pieces of work may follow one another.
+                if time.monotonic() >= self._next_tick:
+                    self._next_tick = time.monotonic() + self._tick_secs
+                    self.tick()
+                    reason = trouble()
+                    if reason:
+                        raise Interrupted(reason)
+                    if self.signal and not linger():
+                        raise self.stopped()
+                if work.done.wait(self._next_tick - time.monotonic()):
+                    return work.result()
         finally:
             work.cancel()
 
@@ -252,9 +255,11 @@ class TaskPresence:
     def _first_beat(self, locked: bool) -> Beat:
         topology, run_dir = self.topology, self.run_dir
         previous = read_beat(run_dir, topology.task)
-        self.verdicts = Verdicts(topology, self.settings.ending, run_dir, self.invocation, previous)
+        self.job_status = JobStatus(
+            topology, self.settings.ending, run_dir, self.invocation, previous
+        )
         restarts, stall = 0, Stall()
-        if previous and not self.verdicts.starts_over:
+        if previous and not self.job_status.starts_over:
             restarts = previous.restarts + (not previous.ended_for_good)
             if previous.code == 128 + signal.SIGTERM:
                 stall = previous.stall

@@ -56,24 +56,22 @@ class History:
                 self._run_dir.entry(StateFolder.EVALUATIONS, later).remove()
 
     def keep_if_best(self, step: int, metrics: Mapping[str, float]) -> None:
-        if not (criterion := self._keep_best):
+        """Copies a step's checkpoint to best/, if it beats the one that is there."""
+        criterion, best = self._keep_best, self._catalog.best()
+        if not criterion:
             return
-        best = Catalog(self._run_dir.join("best"), self._catalog.config)
         path = os.path.join(best.folder, "metrics.json")
         saved = storage.read_json(path)
         to_beat = criterion.score(metrics_from_json(saved["metrics"])) if saved else -math.inf
         if criterion.score(metrics) <= to_beat:
             return
-        storage.makedirs(best.folder)
         try:
-            for name in self._catalog.files(step):
-                storage.copy(self._run_dir.join(name), os.path.join(best.folder, name))
-            best.open(step)
+            best.copy_from(self._catalog, step)
+            best.open(step, verify=True)
         except (FileNotFoundError, Damaged):
             _log.warning("Step %d scored best, but its checkpoint is gone, so best/ stays.", step)
-            best.remove_files(lambda found: not saved or found != saved["step"])
+            best.remove(lambda stem: not saved or stem.step != saved["step"])
             return
-        storage.sync(best.folder)
         # This file says which checkpoint is the best, so a kill at any point leaves a whole one.
         storage.write_json(path, _record(step, metrics))
         best.prune([step])

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable
 
+from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.checkpoint import Checkpoint, Damaged
+from trainer.checkpoints.checkpoint import Chain, Damaged
 from trainer.evaluation.scorer import Scorer
 from trainer.evaluation.scoring import Scores
 from trainer.run.data import RunData
@@ -19,32 +20,41 @@ _log = logging.getLogger(__name__)
 
 
 class StandaloneScorer:
-    def __init__(self, settings: Settings, run_dir: RunDir, catalog: Catalog, tower: str) -> None:
+    """Scores one run's checkpoints in this process, each on the evaluation set of its part."""
+
+    def __init__(
+        self, settings: Settings, run_dir: RunDir, catalog: Catalog, config: ConfigProto, tower: str
+    ) -> None:
         record = run_dir.require_record()
         continued(record.schema, settings.train_data, settings.eval_data)
         self._settings, self._run_dir = settings, run_dir
-        self._catalog, self._tower = catalog, tower
-        self._data = RunData(settings, record)
+        self._catalog, self._config, self._tower = catalog, config, tower
+        self._data = RunData(settings, record, settings.growing_source())
         self._inventory = Inventory(settings.model, record.schema, settings.seed)
         self._scorer: Scorer | None = None
         self._unreadable: set[int] = set()
         self._without_rows: set[int] = set()
 
-    def score(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Scores:
-        number = checkpoint.position.part
+    def score(self, chain: Chain, check: Callable[[], None]) -> Scores:
+        number = chain.position.part
         source = self._data.evaluation(self._run_dir.parts(number + 1)[: number + 1])
-        checkpoint.check_fits(self._inventory.specs)
+        chain.check_fits(self._inventory.specs)
         if not self._scorer or self._scorer.source is not source:
             self.close()
-            config = self._catalog.config
-            self._scorer = Scorer(self._settings, source, self._inventory, config, self._tower)
-        return self._scorer.score(checkpoint, check)
+            self._scorer = Scorer(
+                self._settings, source, self._inventory, self._config, self._tower
+            )
+        # A scorer that has failed cannot be used again.
+        scorer, self._scorer = self._scorer, None
+        scores = scorer.score(chain, check)
+        self._scorer = scorer
+        return scores
 
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
         """None for a checkpoint that is damaged or pruned, or has no held-out rows left."""
         try:
             if step not in self._without_rows:
-                return self.score(self._catalog.open(step, verify=False), check)
+                return self.score(self._catalog.open(step), check)
         except (NoRows, Gone):
             self._without_rows.add(step)
         except Damaged as error:

@@ -1,4 +1,4 @@
-"""MonitoredSession and Supervisor behind one interface."""
+"""MonitoredSession and Supervisor behind one interface, around a session that is already open."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 import tensorflow as tf
 
-from trainer.base.graphs import ConfigProto, Session
+from trainer.base.graphs import Session
 
 T = TypeVar("T")
 
@@ -14,26 +14,30 @@ _STOP_GRACE_SECS = 1
 
 
 class Driver(Protocol):
+    """Runs the steps. It has started the queue runners, and says when one has failed."""
+
     def should_stop(self) -> bool: ...
 
     def run(self, action: Callable[[Session], T]) -> T: ...
 
 
-class _Once(tf.compat.v1.train.SessionCreator):
-    """MonitoredSession retries a lost peer for ever, in a graph whose queue is by then stale.
+class _OneSession(tf.compat.v1.train.SessionCreator):
+    """Hands out a session, once, as the creator or the manager that each loop asks for.
 
+    MonitoredSession would retry a lost peer for ever, in a graph whose queue is by then stale.
     Refusing it a second session hands recovery to the caller, which has deadlines.
     """
 
-    def __init__(self, creator: tf.compat.v1.train.SessionCreator) -> None:
-        self._creator = creator
-        self._used = False
+    def __init__(self, session: Session) -> None:
+        self._unused = [session]
 
     def create_session(self) -> Session:
-        if self._used:
+        if not self._unused:
             raise tf.errors.CancelledError(None, None, "The connection to a peer was lost.")
-        self._used = True
-        return self._creator.create_session()
+        return self._unused.pop()
+
+    def prepare_session(self, master: str, **unused: object) -> Session:
+        return self.create_session()
 
 
 class _Monitored:
@@ -58,36 +62,24 @@ class _Supervised:
 
 
 @contextlib.contextmanager
-def _monitored(
-    target: str, config: ConfigProto, prepare: Callable[[Session], None]
-) -> Iterator[Driver]:
-    nothing_missing = tf.constant([], tf.string)
-    scaffold = tf.compat.v1.train.Scaffold(
-        init_op=tf.compat.v1.tables_initializer(),
-        init_fn=lambda _, session: prepare(session),
-        ready_op=nothing_missing,
-        ready_for_local_init_op=nothing_missing,
-        # There is nothing to do, and TensorFlow optimizes the graph anew for each distinct fetch.
-        local_init_op=nothing_missing,
-        saver=tf.compat.v1.train.Saver([], allow_empty=True),
+def _monitored(session: Session) -> Iterator[Driver]:
+    monitored = tf.compat.v1.train.MonitoredSession(
+        _OneSession(session), stop_grace_period_secs=_STOP_GRACE_SECS
     )
-    creator = _Once(tf.compat.v1.train.ChiefSessionCreator(scaffold, target, config))
-    session = tf.compat.v1.train.MonitoredSession(creator, stop_grace_period_secs=_STOP_GRACE_SECS)
     try:
-        yield _Monitored(session)
+        yield _Monitored(monitored)
     finally:
         # Its own __exit__ would swallow an OutOfRangeError.
         with contextlib.suppress(tf.errors.OpError, RuntimeError):
-            session.close()
+            monitored.close()
 
 
 @contextlib.contextmanager
-def _supervised(
-    target: str, config: ConfigProto, prepare: Callable[[Session], None]
-) -> Iterator[Driver]:
+def _supervised(session: Session) -> Iterator[Driver]:
     supervisor = tf.compat.v1.train.Supervisor(
-        init_op=tf.compat.v1.tables_initializer(),
-        init_fn=prepare,
+        session.graph,
+        session_manager=_OneSession(session),
+        init_op=None,
         ready_op=None,
         ready_for_local_init_op=None,
         local_init_op=None,
@@ -97,7 +89,7 @@ def _supervised(
         global_step=None,
         stop_grace_secs=_STOP_GRACE_SECS,
     )
-    session = supervisor.prepare_or_wait_for_session(target, config, start_standard_services=False)
+    supervisor.prepare_or_wait_for_session(start_standard_services=False)
     try:
         supervisor.start_queue_runners(session)
         yield _Supervised(supervisor, session)
@@ -108,6 +100,6 @@ def _supervised(
             session.close()
 
 
-# Each finalizes the default graph, calls `prepare` on a new session, then starts queue runners.
+# Each starts the queue runners of a finished graph, and closes the session at its end.
 # Checkpoints and summaries are the trainer's own, so that both loops keep the same promises.
 LOOPS = {"monitored": _monitored, "supervisor": _supervised}

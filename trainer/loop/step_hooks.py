@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from trainer.coordination.heartbeat import TaskState
-from trainer.coordination.presence import TaskPresence
+from trainer.coordination.heartbeat import Heartbeat, TaskState
 from trainer.hooks import Report
 from trainer.loop.steps import Every, Observer, Tick
 from trainer.updates.base import Updates
@@ -15,18 +14,18 @@ class StepHooks(Observer):
 
     def __init__(
         self,
-        presence: TaskPresence,
         updates: Updates,
+        heartbeat: Heartbeat,
         check: Callable[[], None],
         stop: Callable[[object, int], None],
     ) -> None:
-        self._presence = presence
+        self._heartbeat = heartbeat
         self._updates = updates
         self._check = check
         self._stop = stop
         self._hooks = [
             (hook, Every(updates.step, getattr(hook, "every_steps", 1), None))
-            for hook in presence.settings.hooks_with("after_step")
+            for hook in updates.job.settings.hooks_with("after_step")
         ]
 
     def limit(self, step: int) -> int | None:
@@ -36,7 +35,7 @@ class StepHooks(Observer):
         self._check()
         if not tick.batches:
             return
-        self._presence.heartbeat.note(
+        self._heartbeat.note(
             state=TaskState.TRAINING, step=tick.step, trained=self._updates.generation_id
         )
         for hook, every in self._hooks:
@@ -46,7 +45,7 @@ class StepHooks(Observer):
                     step=tick.step,
                     examples=self._updates.examples(tick.step),
                     loss=tick.loss,
-                    is_master=self._presence.topology.is_master,
+                    is_master=self._updates.job.topology.is_master,
                     on_stop=functools.partial(self._stop, hook, tick.step),
                 )
                 hook.after_step(report)

@@ -7,7 +7,7 @@ import time
 import tensorflow as tf
 
 from trainer.base.graphs import Session
-from trainer.loop.accounts import Accounts
+from trainer.loop.progress_tracker import ProgressTracker
 from trainer.loop.steps import Every, Observer, Tick
 from trainer.run.events import Events
 from trainer.updates.base import Updates
@@ -58,13 +58,13 @@ class Summaries(Observer):
         ops: SummaryOps,
         session: Session,
         events: Events,
-        accounts: Accounts,
+        tracker: ProgressTracker,
     ) -> None:
         self._updates = updates
         self._ops = ops
         self._session = session
         self._events = events
-        self._accounts = accounts
+        self._tracker = tracker
         self._every = Every(updates.step, updates.job.settings.summary_steps, None)
         self._flushes = Every(updates.step, None, _FLUSH_SECS)
         self._sampled = False
@@ -99,7 +99,7 @@ class Summaries(Observer):
                 "examples_per_second": examples / secs,
                 "input/queue_fill": self._fill / self._batches,
                 "input/wait_fraction": self._starved / secs,
-                **{f"faults/{name}": value for name, value in self._accounts.faults().items()},
+                **{f"faults/{name}": value for name, value in self._tracker.faults().items()},
             }
             self._events.scalars(tick.step, scalars)
             self._every.restart(tick.step)

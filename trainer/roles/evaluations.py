@@ -9,22 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainer import hooks, storage
-from trainer.checkpoints.bundle import SLICE_BYTES
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.cluster.topology import EVALUATOR, cpu_of, device_of
-from trainer.coordination.heartbeat import TaskState
-from trainer.coordination.presence import TaskPresence
+from trainer.checkpoints.checkpoint import Chain
+from trainer.checkpoints.saver import Saver
+from trainer.cluster.topology import cpu_of, device_of
+from trainer.coordination.heartbeat import Beat
 from trainer.diagnostics import result as result_doubts
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
-from trainer.loop.accounts import Meter
-from trainer.loop.saver import Saver
+from trainer.loop.progress_tracker import Meter
 from trainer.loop.steps import Every, Observer, Tick
 from trainer.pipeline.plan import Position
 from trainer.result import describe_metrics
-from trainer.roles.course import Course
+from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.runtime import Runtime
+from trainer.run.directory import RunDir
 from trainer.run.progress import Progress
 from trainer.sources.bound import BoundSource
 from trainer.sources.files import NoRows
@@ -36,44 +35,56 @@ _DELIVERY_SECS = 0.5
 
 
 class Outcome(NamedTuple):
-    checkpoint: Checkpoint
+    """The weights that a result is about, and their scores."""
+
+    chain: Chain
     metrics: Mapping[str, float]
     is_chosen: bool  # by those metrics
-    doubts: list[str]
+    warnings: list[str]
 
 
 class Evaluations:
+    """Scores checkpoints, or waits for the evaluator to, and passes the scores to hooks.
+
+    `evaluator` gives that task's heartbeat while it is alive. `on_start` is called whenever this
+    task begins to score, and `stop` ends the job for a hook.
+    """
+
     def __init__(
         self,
-        presence: TaskPresence,
+        *,
+        schedule: PartSchedule,
         runtime: Runtime,
-        course: Course,
+        run_dir: RunDir,
         catalog: Catalog,
         progress: Progress,
+        evaluator: Callable[[], Beat | None],
+        on_start: Callable[[], None],
         stop: Callable[[object, int], None],
     ) -> None:
-        job = course.job
-        self._course = course
+        job = schedule.job
         self.catalog = catalog
-        self.history = History(presence.run_dir, catalog, job.settings.best_by)
-        self._presence = presence
+        self.history = History(run_dir, catalog, job.settings.best_by)
+        self.plateau = schedule.plateau
+        self.reserved: list[int] = []
+        # Large tables are scored where they are trained, so that no worker holds them.
+        is_remote = job.layout.is_large and schedule.has_evaluation_rows
+        self.servers = runtime.mode.servers if is_remote else []
+        self._schedule = schedule
         self._runtime = runtime
         self._job = job
         self._progress = progress
+        self._evaluator = evaluator
+        self._on_start = on_start
         self._stop = stop
         self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
-        self.plateau = course.plateau
-        self.reserved: list[int] = []
-        tables = [spec for spec in job.inventory.specs if spec.is_embedding]
-        large = sum(spec.bytes for spec in tables) > SLICE_BYTES or any(s.keying for s in tables)
-        # Large embeddings are scored where they are trained, so that no worker holds them.
-        self.ps = job.topology.ps if large and course.has_evaluation_rows else []
 
     def cadence(self) -> tuple[int | None, float | None]:
+        """The steps and the seconds between evaluations."""
         settings = self._job.settings
-        if not self._course.has_evaluation_rows:
+        if not self._schedule.has_evaluation_rows:
             return None, None
         if self.plateau:
             return settings.eval_steps or self.plateau.period(self._epoch_steps), settings.eval_secs
@@ -84,70 +95,71 @@ class Evaluations:
         return None, _DEFAULT_SECS
 
     def has_evaluator(self) -> bool:
-        return self._presence.peers.beat(EVALUATOR) is not None
+        return self._evaluator() is not None
 
     def in_use(self) -> list[int]:
         """The steps of the checkpoints that this task or the evaluator may be reading."""
-        beat = self._presence.peers.beat(EVALUATOR)
+        beat = self._evaluator()
         theirs = [*self.catalog.steps()[-1:], *filter(None, [beat.step])] if beat else []
         return [*self.reserved, *theirs]
 
-    def evaluate(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
-        step = checkpoint.position.step
-        self._presence.heartbeat.announce(state=TaskState.EVALUATING)
-        source = self._source(checkpoint)
+    def evaluate(self, chain: Chain, check: Callable[[], None]) -> Mapping[str, float]:
+        step = chain.step
+        self._on_start()
+        source = self._source(chain)
         if self._scorer and self._scorer.source is not source:
             self.close()
         # An evaluation that is given up on may never return its scorer.
         scorer, self._scorer = self._scorer or self._new_scorer(source), None
-        scores = scorer.score(checkpoint, check)
+        scores = scorer.score(chain, check)
         check()
-        if self.ps:
+        if self.servers:
             scorer.close()
         else:
             self._scorer = scorer
         # Hooks come first: a master killed between the two evaluates again, and misses no stop.
-        self._deliver(step, checkpoint.position.examples, scores.metrics)
+        self._deliver(step, chain.position.examples, scores.metrics)
         self.history.add(step, scores)
         return scores.metrics
 
     def deliver_news(self) -> None:
         """Passes on what the evaluator has scored since the last call."""
         for step in sorted(set(self.history.steps()) - self._delivered):
-            if metrics := self.history.metrics(step):
+            metrics = self.history.metrics(step)
+            if metrics:
                 self._deliver(step, self._progress.examples, metrics)
 
     def deliver_part_scores(self, position: Position) -> None:
         """Where no rows are held out, the scores of each new part are the run's evaluations."""
         is_wanted = self._hooks and self._job.settings.eval_data is not None
-        if is_wanted and not self._course.has_evaluation_rows:
-            parts = self._course.parts[: position.part + 1]
+        if is_wanted and not self._schedule.has_evaluation_rows:
+            parts = self._schedule.parts[: position.part + 1]
             history = [part.metrics for part in parts if part.metrics]
             self._call_hooks(position.step, position.examples, history)
 
-    def final(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Outcome:
-        """The weights that the job ends with."""
-        metrics = self.scores_of(checkpoint, check)
-        if best := self.plateau and self.history.best():
-            checkpoint, metrics = self.catalog.choose("best"), best
-        model = self._job.settings.model
-        doubts: list[str] = []
-        with contextlib.suppress(Gone):
-            doubts += (
-                result_doubts.doubts(metrics, self._source(checkpoint), model) if metrics else ()
-            )
-        return Outcome(checkpoint, metrics, bool(best), doubts)
+    def final(self, chain: Chain, check: Callable[[], None]) -> Outcome:
+        """Scores the last checkpoint, and chooses between it and any best one."""
+        metrics = self.scores_of(chain, check)
+        best = self.history.best() if self.plateau else None
+        if best:
+            chain, metrics = self.catalog.choose("best"), best
+        warnings: list[str] = []
+        if metrics:
+            with contextlib.suppress(Gone):
+                source, model = self._source(chain), self._job.settings.model
+                warnings += result_doubts.doubts(metrics, source, model)
+        return Outcome(chain, metrics, bool(best), warnings)
 
-    def scores_of(self, checkpoint: Checkpoint, check: Callable[[], None]) -> Mapping[str, float]:
-        """From the evaluator, if it is there and quick enough."""
-        step, settings = checkpoint.position.step, self._job.settings
-        if not self._course.has_evaluation_rows:
+    def scores_of(self, chain: Chain, check: Callable[[], None]) -> Mapping[str, float]:
+        """Gets a checkpoint's scores from the evaluator, if it is there and quick enough."""
+        step, settings = chain.step, self._job.settings
+        if not self._schedule.has_evaluation_rows:
             return {}
         try:
             if not self.history.metrics(step):
-                self._source(checkpoint)
+                self._source(chain)
         except (NoRows, Gone) as error:
-            if not checkpoint.position.part:
+            if not chain.position.part:
                 _log.warning("Step %s is not evaluated: %s", f"{step:,}", error)
             return {}
         deadline = time.monotonic() + settings.startup_timeout_secs
@@ -158,7 +170,7 @@ class Evaluations:
                 break
             time.sleep(0.05)
         self.deliver_news()
-        return self.history.metrics(step) or self.evaluate(checkpoint, check)
+        return self.history.metrics(step) or self.evaluate(chain, check)
 
     def close(self) -> None:
         scorer, self._scorer = self._scorer, None
@@ -167,17 +179,17 @@ class Evaluations:
 
     @property
     def _epoch_steps(self) -> int:
-        return -(-self._course.parts[-1].rows // self._job.settings.batch_size)
+        return -(-self._schedule.parts[-1].rows // self._job.settings.batch_size)
 
-    def _source(self, checkpoint: Checkpoint) -> BoundSource:
-        return self._job.data.evaluation(self._course.parts[: checkpoint.position.part + 1])
+    def _source(self, chain: Chain) -> BoundSource:
+        return self._job.data.evaluation(self._schedule.parts[: chain.position.part + 1])
 
     def _new_scorer(self, source: BoundSource) -> Scorer:
         job, runtime = self._job, self._runtime
         scorer = functools.partial(Scorer, job.settings, source, job.inventory, runtime.config)
         tower = runtime.towers[0]
-        if self.ps:
-            return scorer(tower, target=runtime.target, shards=[*map(cpu_of, self.ps)])
+        if self.servers:
+            return scorer(tower, target=runtime.target, shards=[*map(cpu_of, self.servers)])
         return scorer(tower.removeprefix(device_of(job.topology.task)))
 
     def _deliver(self, step: int, examples: int, metrics: Mapping[str, float]) -> None:
@@ -224,12 +236,13 @@ class PeriodicEvaluation(Observer):
         self._every = Every(step, *evaluations.cadence())
         self._news = Every(step, None, _DELIVERY_SECS)
         period, _ = evaluations.cadence()
-        if evaluations.plateau and (metrics := evaluations.history.metrics(step)):
+        metrics = evaluations.history.metrics(step)
+        if evaluations.plateau and metrics:
             # The run may have come this far with a target, and so with no best/.
             with storage.writing(evaluations.catalog.folder):
                 evaluations.history.keep_if_best(step, metrics)
         # The master was killed between this checkpoint and its evaluation.
-        if period and step and step % period == 0 and not evaluations.history.metrics(step):
+        if period and step and step % period == 0 and not metrics:
             self._evaluate()
 
     def limit(self, step: int) -> int | None:
@@ -246,11 +259,11 @@ class PeriodicEvaluation(Observer):
         evaluations = self._evaluations
         # A small table would be trained far past its best in the time that one evaluation takes.
         with self._saver.holding() if evaluations.plateau else contextlib.nullcontext():
-            step = self._saver.save(last=False).step
+            step = self._saver.save().step
             if evaluations.plateau or not evaluations.has_evaluator():
                 evaluations.reserved = [step]
-                with self._meter.paused():
-                    self._saver.wait()
-                    evaluations.scores_of(evaluations.catalog.open(step, verify=False), self._check)
+                self._saver.wait()
+                evaluations.scores_of(evaluations.catalog.open(step), self._check)
+                self._meter.restart()
                 evaluations.reserved = []
         return step

@@ -3,8 +3,8 @@
 import functools
 import logging
 
+from trainer.base.threads import CancellableThread
 from trainer.checkpoints.catalog import Catalog
-from trainer.coordination.cancellable import CancellableThread
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
 from trainer.evaluation.history import History
@@ -20,10 +20,12 @@ _log = logging.getLogger(__name__)
 def follow(presence: TaskPresence, runtime: Runtime) -> None:
     settings, recovery = presence.settings, FaultRecovery(presence, runtime.mode)
     agreed_record(presence)
-    catalog = Catalog(presence.run_dir.path, runtime.config)
+    catalog = Catalog(presence.run_dir.manifests())
     history = History(presence.run_dir, catalog, settings.best_by)
     scorer = recovery.attempt(
-        lambda _: StandaloneScorer(settings, presence.run_dir, catalog, runtime.towers[0])
+        lambda _: StandaloneScorer(
+            settings, presence.run_dir, catalog, runtime.config, runtime.towers[0]
+        )
     )
 
     def evaluate(step: int, work: CancellableThread[None]) -> None:
@@ -37,6 +39,7 @@ def follow(presence: TaskPresence, runtime: Runtime) -> None:
         step = max(catalog.steps(), default=0)
         if (step or settings.goal.max_steps == 0) and not history.metrics(step):
             presence.heartbeat.announce(state=TaskState.EVALUATING, step=step)
+            recovery.release_memory()
             recovery.attempt(functools.partial(evaluate, step))
             presence.heartbeat.announce(state=TaskState.WAITING)
         presence.pause()

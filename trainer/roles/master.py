@@ -1,234 +1,424 @@
-"""The master's life: it begins the run, starts a generation after each fault, and finishes."""
+"""The master: the one worker that plans the training, saves it, and recovers it from faults.
+
+It is a state machine. `states.py` has the table of moves, and each state is a method here.
+"""
 
 import contextlib
 import functools
 import logging
 import math
 import secrets
-import time
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import TypeVar
 
+from trainer import storage
+from trainer.base.threads import CancellableThread, Interrupted
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.cluster.topology import TaskSpec
-from trainer.coordination.cancellable import CancellableThread, Interrupted
+from trainer.checkpoints.checkpoint import Chain
+from trainer.cluster.topology import EVALUATOR, TaskSpec
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import STEP_SECS, TaskPresence
 from trainer.errors import ConfigError, Replaced, Stopped, TrainerError
-from trainer.pipeline.plan import Position
+from trainer.hooks import EarlyStopping
+from trainer.loop.progress_tracker import ProgressTracker
+from trainer.pipeline.plan import Plan, Position
 from trainer.result import Result
-from trainer.roles.finishing import tell_parts_left
-from trainer.roles.leader import Leader
-from trainer.roles.office import Office
-from trainer.roles.preparation import prepare
+from trainer.roles import states
+from trainer.roles.emergency_save import emergency_save
+from trainer.roles.evaluations import Evaluations
+from trainer.roles.master_generation import MasterGeneration, SaveFirst
+from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.preparation import Preparation
 from trainer.roles.recovery import FaultRecovery
+from trainer.roles.reporting import Reporter, tell_parts_left
 from trainer.roles.runtime import Runtime
-from trainer.roles.salvage import salvage
+from trainer.roles.states import Event, Membership, Over, State
 from trainer.run.directory import StateFile
 from trainer.run.layout import Layout
 from trainer.run.progress import Progress
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
-# Where weights can be saved without this task's step, a longer one is not waited for.
-_SHORT_STEP_SECS = 2.0
 
 
 class Master:
+    """Each state's long work runs in a thread, while this one watches the other tasks."""
+
+    # From PREPARING on.
+    _schedule: PartSchedule
+    _tracker: ProgressTracker
+    _evaluations: Evaluations
+    _reporter: Reporter
+    # The newest that was found or made outside a generation, or at its end.
+    _saved: Chain
+    _membership: Membership
+    _fault: Interrupted
+
     def __init__(self, presence: TaskPresence, runtime: Runtime) -> None:
         self._presence = presence
         self._runtime = runtime
+        self._settings = presence.settings
         self._run_dir = presence.run_dir
-        self._catalog = Catalog(presence.run_dir.path, runtime.config)
+        self._announce = presence.heartbeat.announce
+        self._servers = runtime.mode.servers
+        self._catalog = Catalog(self._run_dir.manifests())
         self._recovery = FaultRecovery(presence, runtime.mode)
-        self._needs = runtime.mode.needs()
         self._layout: Layout | None = None
-        self._warned = False
+        self._generation: MasterGeneration | None = None
+        self._next_plan: Plan | None = None
+        self._stop_step = math.inf
+        self._has_described_graph = False
+        self._has_warned_of_stop = False
 
     def run(self) -> None:
-        presence = self._presence
+        """Goes from state to state until the job is done."""
+        work = {
+            State.PREPARING: self._prepare,
+            State.PLANNING: self._plan,
+            State.GATHERING: self._gather,
+            State.OPENING: self._open,
+            State.TRAINING: self._train,
+            State.REPORTING: self._report,
+            State.AWAITING_DATA: self._await_data,
+            State.SAVING: self._save,
+            State.RECOVERING: self._recover,
+            State.FINISHING: self._finish,
+        }
+        state = State.PREPARING
         try:
-            self._run()
-        except TrainerError as error:
-            # Exit code 1 casts doubt on the weights themselves.
-            if not (error.exit_code == 1 or presence.is_hurried or isinstance(error, Replaced)):
-                self._salvage()
-            if isinstance(error, Stopped) and not presence.is_hurried:
-                raise presence.stopped(self._what_is_saved()) from None
+            while state is not State.DONE:
+                try:
+                    event = work[state]()
+                except SaveFirst:
+                    event = Event.TASK_STOPPING
+                except Interrupted as fault:
+                    self._fault, event = fault, Event.FAULT
+                state = states.MOVES[state][event]
+        except BaseException as error:
+            self._leave(error)
+            if isinstance(error, Stopped) and not self._presence.is_hurried:
+                raise self._presence.stopped(self._describe_saved()) from None
             raise
 
-    def _salvage(self) -> None:
-        if self._presence.heartbeat.beat.unsaved or not self._presence.heartbeat.beat.record:
+    def _prepare(self) -> Event:
+        presence, run_dir, settings = self._presence, self._run_dir, self._settings
+        preparation = Preparation(presence.topology, settings, self._runtime.towers, run_dir)
+        prepare = functools.partial(
+            preparation.run,
+            mode=self._runtime.mode,
+            catalog=self._catalog,
+            job_status=presence.job_status,
+            invocation=presence.invocation,
+            on_wait=self._note_waiting,
+        )
+        schedule = self._recovery.attempt(lambda work: prepare(check=work.check))
+        if not schedule:
+            _log.info("The job is already finished. Raise Trainer.epochs or max_steps to go on.")
+            return Event.ALREADY_FINISHED
+        run_dir.state(StateFile.FINISHED).remove()
+        if not settings.follow_secs:
+            run_dir.result_file.remove()
+        record = schedule.job.record.digest
+        self._announce(record=record, state=TaskState.WAITING, unsaved=bool(self._servers))
+        started, longest_gap = presence.invocation.started, settings.startup_timeout_secs
+        self._tracker = ProgressTracker(run_dir, started, longest_gap)
+        self._evaluations = Evaluations(
+            schedule=schedule,
+            runtime=self._runtime,
+            run_dir=run_dir,
+            catalog=self._catalog,
+            progress=self._tracker.progress,
+            evaluator=functools.partial(presence.peers.beat, EVALUATOR),
+            on_start=functools.partial(self._announce, state=TaskState.EVALUATING),
+            stop=self._request_stop,
+        )
+        self._reporter = Reporter(schedule, run_dir, self._tracker, self._runtime.config)
+        self._schedule, self._layout = schedule, schedule.job.layout
+        self._read_stop_request()
+        return Event.COMPLETED
+
+    def _plan(self) -> Event:
+        if not self._generation:
+            self._saved = self._catalog.require_newest()
+        position, first_ticket = self._place()
+        plan = None
+        if not self._why_over(position.step):
+            plan = self._attempt(lambda _: self._schedule.next_plan(position, first_ticket))
+        event = states.after_planning(
+            self._why_over(position.step, has_rows=bool(plan)),
+            has_rows=bool(plan),
+            has_generation=bool(self._generation),
+            ends_in_delta=bool(self._saved.deltas),
+        )
+        self._next_plan = plan
+        if not self._generation and event is not Event.NEEDS_GENERATION:
+            self._discard_after_saved()
+            self._announce(unsaved=False)
+        return event
+
+    def _gather(self) -> Event:
+        presence = self._presence
+        self._announce(state=TaskState.WAITING)
+        presence.wait_for(self._why_not_ready)
+        self._membership = self._watch(self._runtime.mode.needs())
+        return Event.COMPLETED
+
+    def _open(self) -> Event:
+        presence, membership = self._presence, self._membership
+        self._announce(
+            state=TaskState.JOINING,
+            generation=membership.generation_id,
+            unsaved=bool(self._servers),
+        )
+        self._recovery.release_memory()
+        self._next_plan = None
+        self._generation = generation = MasterGeneration(
+            schedule=self._schedule,
+            runtime=self._runtime,
+            run_dir=self._run_dir,
+            catalog=self._catalog,
+            heartbeat=presence.heartbeat,
+            peers=presence.peers,
+            tracker=self._tracker,
+            evaluations=self._evaluations,
+            must_save=lambda: bool(presence.signal or membership.is_anyone_stopping),
+            request_stop=self._request_stop,
+        )
+
+        def open_generation(work: CancellableThread[None]) -> None:
+            # An emergency save may have added a checkpoint while the tasks gathered.
+            self._saved = self._catalog.require_newest()
+            self._discard_after_saved()
+            generation.open(
+                self._saved,
+                membership.generation_id,
+                membership.members,
+                presence.least_reservable(self._servers),
+                presence.ownership.check,
+            )
+            presence.job_status.forget_old_failure()
+            if not self._has_described_graph:
+                self._has_described_graph = True
+                generation.describe(presence.invocation.operative_config())
+
+        self._attempt(open_generation, is_step=True)
+        return Event.COMPLETED
+
+    def _train(self) -> Event:
+        generation, plan = self._generation, self._next_plan
+        assert generation
+        self._attempt(lambda _: generation.train(plan, lambda: self._stop_step), is_step=True)
+        return Event.TASK_STOPPING if generation.must_save() else Event.COMPLETED
+
+    def _report(self) -> Event:
+        generation = self._generation
+        if generation:
+            self._saved = self._attempt(lambda _: generation.save(last=False), is_step=True)
+        if not self._reporter.has_reported(self._saved.step):
+            self._reporter.report(*self._conclude(), is_final=False)
+        return Event.OVER if self._why_over(self._saved.step) else Event.COMPLETED
+
+    def _await_data(self) -> Event:
+        position, first_ticket = self._place()
+
+        def await_plan(work: CancellableThread[None]) -> None:
+            while True:
+                with self._tracker.idling():
+                    self._schedule.wait(work.check, self._note_waiting)
+                if self._schedule.next_plan(position, first_ticket):
+                    return
+
+        self._attempt(await_plan)
+        self._announce(state=TaskState.PREPARING)
+        return Event.COMPLETED
+
+    def _save(self) -> Event:
+        generation = self._generation
+        if not generation:
+            return Event.COMPLETED
+        self._saved = self._attempt(lambda _: generation.finish(), is_step=True)
+        self._generation = None
+        self._announce(unsaved=False)
+        if self._presence.signal:
+            raise self._presence.stopped()
+        if self._membership.is_anyone_stopping:
+            raise Interrupted(f"Saved step {self._saved.step:,}, since a task is stopping.")
+        self._announce(state=TaskState.FINISHING, generation=0)
+        return Event.COMPLETED
+
+    def _recover(self) -> Event:
+        self._abandon_generation()
+        self._announce(state=TaskState.WAITING, generation=0)
+        self._recovery.recover(self._fault)
+        # Its traceback holds the generation's graph.
+        del self._fault
+        return Event.COMPLETED
+
+    def _finish(self) -> Event:
+        result, warnings = self._conclude()
+        self._tracker.close(interrupted=False)
+        self._evaluations.close()
+        self._reporter.report(result, warnings, is_final=True)
+        with storage.writing(self._run_dir.path):
+            self._presence.job_status.finish(result.step, self._schedule.listing)
+        return Event.COMPLETED
+
+    def _leave(self, error: BaseException) -> None:
+        """Before an error ends the job: records its progress, and saves what the ps tasks hold."""
+        code = getattr(error, "exit_code", 1)
+        self._abandon_generation()
+        if self._layout:
+            progress, plan = self._tracker.progress, self._schedule.current
+            if plan and self._schedule.has_many_parts:
+                progress.parts_left = self._schedule.left(plan.position_at(progress.step))
+                tell_parts_left(progress.parts_left)
+            self._tracker.close(interrupted=code > 130)
+            self._evaluations.close()
+        # Exit code 1 casts doubt on the weights themselves.
+        if not (code == 1 or self._presence.is_hurried or isinstance(error, Replaced)):
+            self._save_from_servers()
+
+    def _attempt(self, action: Callable[[CancellableThread[T]], T], *, is_step: bool = False) -> T:
+        """Runs work until it ends, or a fault or a signal ends it.
+
+        A task that is stopping wants a checkpoint at once. Only work that `is_step` is waited for.
+        """
+        generation = self._generation
+        if not generation:
+            self._recovery.release_memory()
+            return self._recovery.attempt(action, self._tracker.publish)
+
+        def guarded(work: CancellableThread[T]) -> T:
+            with generation.saving_on_error(work.check):
+                return action(work)
+
+        def fault() -> str | None:
+            self._tracker.publish()
+            self._read_stop_request()
+            reason = self._membership.fault(is_saving=self._is_saving)
+            is_waited_for = is_step or self._is_saving or not generation.is_open
+            if generation.must_save() and not (reason or is_waited_for):
+                raise SaveFirst
+            return reason
+
+        return self._recovery.attempt(guarded, fault, self._may_linger)
+
+    def _conclude(self) -> tuple[Result, list[str]]:
+        """Evaluates and exports what was saved last. Returns the result, and warnings about it."""
+        presence, saved = self._presence, self._saved
+        evaluate = functools.partial(self._evaluations.final, saved)
+        if self._generation:
+            self._announce(state=TaskState.EVALUATING)
+            outcome = self._attempt(lambda work: evaluate(work.check))
+        else:
+            self._tracker.resume(saved.step, saved.step, saved.position.examples)
+            servers = self._evaluations.servers
+            presence.wait_for(lambda: presence.absent(servers))
+            fault = functools.partial(self._watch(servers).fault, is_saving=True)
+            self._recovery.release_memory()
+            outcome = self._recovery.attempt(lambda work: evaluate(work.check), fault)
+        self._announce(state=TaskState.FINISHING)
+        self._attempt(lambda _: self._reporter.export(outcome.chain))
+        return self._reporter.result(outcome, saved.position), outcome.warnings
+
+    def _place(self) -> tuple[Position, int]:
+        """Where training stands, and the first ticket of any further plan."""
+        return self._generation.place() if self._generation else (self._saved.position, 0)
+
+    def _why_over(self, step: int, *, has_rows: bool = True) -> Over | None:
+        return states.why_over(
+            step,
+            max_steps=self._settings.goal.max_steps,
+            stop_step=self._stop_step,
+            has_rows=has_rows,
+            follows=bool(self._settings.follow_secs),
+        )
+
+    def _request_stop(self, hook: object, step: int) -> None:
+        """Ends the job at a step, for a hook or for a plateau."""
+        schedule, plan = self._schedule, self._schedule.current
+        if isinstance(hook, EarlyStopping) and schedule.has_many_parts:
+            # A plateau ends a part, once its epoch is over, and never skips a later one.
+            if not plan:
+                return
+            schedule.amend(plan.origin.part, was_stopped=True)
+            schedule.write()
+            if schedule.has_successor(plan.origin.part) or self._settings.follow_secs:
+                return
+            step = max(step, plan.last_step)
+        self._presence.job_status.request_stop(hook, step)
+        self._stop_step = min(self._stop_step, step)
+
+    def _read_stop_request(self) -> None:
+        """Takes in a stop that a hook has asked for on another worker, or before a restart."""
+        self._stop_step = min(self._stop_step, self._presence.job_status.stop_step() or math.inf)
+
+    def _watch(self, needs: list[TaskSpec]) -> Membership:
+        own, peers = self._presence.heartbeat.beat, self._presence.peers
+        servers = [task for task in self._servers if task in needs]
+        return Membership(secrets.randbits(62) + 1, own, peers, needs, servers)
+
+    def _why_not_ready(self) -> dict[TaskSpec, str]:
+        self._tracker.publish()
+        peers, path = self._presence.peers, self._run_dir.path
+        reasons = states.why_not_ready(peers, self._runtime.mode.needs())
+        for beat in filter(None, map(peers.beat, self._servers)):
+            if beat.leaving:
+                self._save_from_servers()
+            elif self._schedule.job.layout.tables and beat.train_dir != path:
+                raise ConfigError(
+                    f"{beat.task} has the train_dir at {beat.train_dir}, and the master at {path}. "
+                    "It must be shared under one path, since each ps saves its own rows."
+                )
+        return reasons
+
+    def _discard_after_saved(self) -> None:
+        """Forgets whatever came after the checkpoint that the run goes on from."""
+        with storage.writing(self._run_dir.path):
+            self._catalog.tidy()
+            self._evaluations.history.roll_back_to(self._saved.step)
+
+    def _abandon_generation(self) -> None:
+        if self._generation:
+            self._generation.abandon()
+            self._generation = None
+
+    def _save_from_servers(self) -> None:
+        beat = self._presence.heartbeat.beat
+        if beat.unsaved or not beat.record:
             # The reason to leave matters more than one that would follow from it.
             with contextlib.suppress(TrainerError, OSError):
-                salvage(self._presence, self._runtime, self._catalog, self._layout)
+                self._announce(state=TaskState.SAVING, generation=0, unsaved=bool(self._servers))
+                emergency_save(self._presence, self._runtime, self._catalog, self._layout)
+            self._announce(state=beat.state, unsaved=False)
 
-    def _what_is_saved(self) -> str:
-        saved, step = self._run_dir.saved_step(), (Progress.read(self._run_dir) or Progress()).step
-        if step > saved:
-            return f" before it could save, so steps {saved + 1:,} to {step:,} were dropped"
-        return f" after saving step {saved:,}" if saved else ""
+    def _note_waiting(self, obstacle: str) -> None:
+        """Tells the log and `status` that the job waits for data, and what holds that up."""
+        heartbeat = self._presence.heartbeat
+        if heartbeat.beat.state != TaskState.IDLE:
+            _log.info("Waiting for data.")
+        heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
 
-    def _run(self) -> None:
-        presence = self._presence
-        course = self._recovery.attempt(
-            functools.partial(prepare, presence, self._runtime, self._catalog)
-        )
-        if not course:
-            _log.info("The job is already finished. Raise Trainer.epochs or max_steps to go on.")
-            return
-        self._layout = course.job.layout
-        self._run_dir.state(StateFile.FINISHED).remove()
-        if not presence.settings.follow_secs:
-            self._run_dir.result_file.remove()
-        presence.heartbeat.announce(
-            record=course.job.record.digest,
-            state=TaskState.WAITING,
-            unsaved=bool(presence.topology.ps),
-        )
-        self._office = office = Office(presence, self._runtime, self._catalog, course)
-        code = 0
-        try:
-            result, doubts = self._conclude(self._train())
-        except BaseException as error:
-            code = getattr(error, "exit_code", 1)
-            if office.plan and course.has_many_parts:
-                progress = office.accounts.progress
-                progress.parts_left = course.left(office.plan.position_at(progress.step))
-                tell_parts_left(progress.parts_left)
-            raise
-        finally:
-            office.accounts.close(interrupted=code > 130)
-            office.evaluations.close()
-        office.finisher.report(result, doubts, is_final=True)
-
-    def _train(self) -> Checkpoint:
-        """Runs generations until a checkpoint has reached the goal, and returns that checkpoint."""
-        presence, office = self._presence, self._office
-        office.read_stop_request()
-        # A job ends with an ordinary checkpoint, even if a delta has reached the goal.
-        while (chain := self._catalog.require_newest()).deltas or self._has_work(chain.base):
-            presence.heartbeat.announce(state=TaskState.WAITING)
-            presence.wait_for(self._unready)
-            members = self._members(self._needs)
-            number = secrets.randbits(62) + 1
-            office.someone_left = None
-            presence.heartbeat.announce(
-                state=TaskState.JOINING, generation=number, unsaved=bool(presence.topology.ps)
-            )
-            try:
-                position = self._recovery.attempt(
-                    functools.partial(self._lead, number, members),
-                    functools.partial(self._trouble, number, members),
-                    self._may_linger,
-                )
-                presence.heartbeat.announce(unsaved=False)
-                if presence.signal:
-                    raise presence.stopped()
-                if office.someone_left:
-                    raise Interrupted(f"Saved step {position.step:,}, since a task is stopping.")
-            except Interrupted as reason:
-                presence.heartbeat.announce(state=TaskState.WAITING, generation=0)
-                self._recovery.recover(reason)
-                continue
-            presence.heartbeat.announce(state=TaskState.FINISHING, generation=0)
-            return self._catalog.open(position.step, verify=False)
-        return chain.base
-
-    def _lead(
-        self, number: int, members: Mapping[str, str], work: CancellableThread[Position]
-    ) -> Position:
-        return Leader(self._office, work).lead(number, members)
-
-    def _has_work(self, checkpoint: Checkpoint) -> bool:
-        """A job that follows its data waits here for some, unless a generation does."""
-        office, position = self._office, checkpoint.position
-        if not office.is_over(position.step) and self._recovery.attempt(
-            lambda _: office.course.next_plan(position)
-        ):
-            return True
-        office.roll_back(checkpoint)
-        self._presence.heartbeat.announce(unsaved=False)
-        if not self._presence.settings.follow_secs or office.is_over(position.step):
-            return False
-        if not office.finisher.has_reported(position.step):
-            office.finisher.report(*self._conclude(checkpoint), is_final=False)
-        if office.is_over(position.step):
-            return False
-        self._recovery.attempt(
-            lambda work: office.await_plan(position, 0, work.check), office.accounts.publish
-        )
-        return True
+    @property
+    def _is_saving(self) -> bool:
+        return self._presence.heartbeat.beat.state == TaskState.SAVING
 
     def _may_linger(self) -> bool:
-        """After a signal. The platform may not wait, so this says what is then lost."""
+        """After a signal: whether to go on waiting for the step and the checkpoint."""
         presence = self._presence
-        saving = presence.heartbeat.beat.state == TaskState.SAVING
-        if not (self._warned or presence.may_linger(False, 1.0)):
-            self._warned = True
+        if not (self._has_warned_of_stop or presence.may_linger(False, 1.0)):
+            self._has_warned_of_stop = True
             _log.info(
                 "Stopping, once the step and a checkpoint are done. If this task is killed first, "
                 "training after step %s may be dropped.",
                 f"{self._run_dir.saved_step():,}",
             )
-        return presence.may_linger(saving, _SHORT_STEP_SECS if presence.topology.ps else STEP_SECS)
+        step_secs = states.SHORT_STEP_SECS if self._servers else STEP_SECS
+        return presence.may_linger(self._is_saving, step_secs)
 
-    def _conclude(self, checkpoint: Checkpoint) -> tuple[Result, list[str]]:
-        """Evaluates and exports."""
-        presence, office, position = self._presence, self._office, checkpoint.position
-        office.accounts.resume(position.step, position.step, position.examples)
-        ps = office.evaluations.ps
-        while True:
-            presence.wait_for(lambda: presence.absent(ps))
-            try:
-                outcome = self._recovery.attempt(
-                    lambda work: office.evaluations.final(checkpoint, work.check),
-                    functools.partial(presence.peers.missing, self._members(ps), ps),
-                )
-                break
-            except Interrupted as reason:
-                self._recovery.recover(reason)
-        presence.heartbeat.announce(state=TaskState.FINISHING)
-        self._recovery.attempt(lambda _: office.finisher.export(outcome.checkpoint))
-        return office.finisher.result(outcome, position), outcome.doubts
-
-    def _members(self, tasks: list[TaskSpec]) -> dict[str, str]:
-        beats = [self._presence.heartbeat.beat, *map(self._presence.peers.beat, tasks)]
-        return {beat.task: beat.incarnation for beat in beats if beat}
-
-    def _unready(self) -> dict[TaskSpec, str]:
-        self._office.accounts.publish()
-        reasons = self._presence.absent(self._needs)
-        has_embeddings = any(spec.is_embedding for spec in self._office.job.inventory.specs)
-        for task in self._needs:
-            if not (beat := self._presence.peers.beat(task)):
-                continue
-            if beat.leaving:
-                reasons[task] = "is stopping"
-                if task.type == "ps":
-                    self._salvage()
-            elif task.type != "ps" and beat.state != TaskState.WAITING:
-                reasons[task] = f"is {beat.state}"
-            elif has_embeddings and task.type == "ps" and beat.train_dir != self._run_dir.path:
-                raise ConfigError(
-                    f"{task} has the train_dir at {beat.train_dir}, and the master at "
-                    f"{self._run_dir.path}. It must be shared under one path, since each ps "
-                    "saves its own rows."
-                )
-        return reasons
-
-    def _trouble(self, number: int, members: Mapping[str, str]) -> str | None:
-        self._office.accounts.publish()
-        self._office.read_stop_request()
-        beats = [beat for beat in map(self._presence.peers.beat, self._needs) if beat]
-        if any(beat.leaving for beat in beats):
-            self._office.someone_left = self._office.someone_left or time.monotonic()
-        if self._presence.heartbeat.beat.state == TaskState.SAVING:
-            # Workers have no part in a checkpoint.
-            return self._presence.peers.missing(members, self._presence.topology.ps)
-        is_slow = time.monotonic() - (self._office.someone_left or math.inf) > _SHORT_STEP_SECS
-        for beat in beats:
-            if beat.leaving and is_slow and self._presence.topology.ps:
-                return f"{beat.task} is stopping."
-            if beat.abandoned == number:
-                return f"{beat.task} lost touch with a peer."
-        return self._presence.peers.missing(members, self._needs)
+    def _describe_saved(self) -> str:
+        saved = self._run_dir.saved_step()
+        step = (Progress.read(self._run_dir) or Progress()).step
+        if step > saved:
+            return f" before it could save, so steps {saved + 1:,} to {step:,} were dropped"
+        return f" after saving step {saved:,}" if saved else ""

@@ -2,38 +2,36 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Sequence
 
 from trainer import storage
-from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.matching import Match
-from trainer.checkpoints.rewinding import rewind
+from trainer.checkpoints.warm_start import Match
 from trainer.cluster.topology import TaskSpec, Topology
-from trainer.coordination.cancellable import CancellableThread
-from trainer.coordination.heartbeat import TaskState
+from trainer.coordination.job_status import JobStatus
 from trainer.coordination.presence import TaskPresence
 from trainer.diagnostics import data as data_doubts
 from trainer.errors import ConfigError
 from trainer.features.columns import REVISION
 from trainer.hooks import EarlyStopping
 from trainer.pipeline.plan import Plan, Position
-from trainer.roles.course import Course
-from trainer.roles.finishing import tell_parts_left
-from trainer.roles.intake import Intake
-from trainer.roles.runtime import Runtime
-from trainer.run.directory import FORMAT, RunDir, RunRecord, StateFile, StateFolder
+from trainer.roles.part_discovery import PartDiscovery
+from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.reporting import tell_parts_left
+from trainer.run import migrations
+from trainer.run.data import holds_out
+from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
 from trainer.run.job import Job
-from trainer.run.settings import Settings
+from trainer.run.parts import PartRecord
+from trainer.run.settings import Invocation, Settings
 from trainer.run.warm_start import open_warm_start
 from trainer.schema import Schema
 from trainer.serving.export import check_signatures
-from trainer.sources.arrivals import Arrival
 from trainer.sources.bound import describe
 from trainer.sources.files import NoRows
-from trainer.sources.from_files import continued, over
+from trainer.sources.from_files import arranged, continued
+from trainer.sources.growing import Decoded, Part, SinglePart, calling
 from trainer.sources.identity import REMEDY, Gone
 from trainer.updates.modes import Mode
 from trainer.variables.inheritance import inherit
@@ -43,10 +41,223 @@ from trainer.variables.inventory import Inventory
 _log = logging.getLogger(__name__)
 
 
+class Preparation:
+    """Makes a job ready to train. `resume` or `begin` sets its schedule, and changes no file."""
+
+    schedule: PartSchedule
+
+    def __init__(
+        self, topology: Topology, settings: Settings, towers: Sequence[str], run_dir: RunDir
+    ) -> None:
+        self.position = Position()
+        self._topology = topology
+        self._settings = settings
+        self._towers = towers
+        self._run_dir = run_dir
+        self._warm_start: Match | None = None
+
+    def run(
+        self,
+        *,
+        mode: Mode,
+        catalog: Catalog,
+        job_status: JobStatus,
+        invocation: Invocation,
+        on_wait: Callable[[str], None],
+        check: Callable[[], None],
+    ) -> PartSchedule | None:
+        """Prepares on the master. Nothing of an existing run changes until every check has passed.
+
+        Returns None for a job that is finished, and has no new data.
+        """
+        run_dir, settings = self._run_dir, self._settings
+        record = None if job_status.starts_over else run_dir.record()
+        if record:
+            self.resume(record, catalog)
+        else:
+            self.begin(lambda discovery: discovery.wait(check, on_wait))
+        schedule, step = self.schedule, self.position.step
+        self.check_model(mode)
+        was_finished = bool(record and job_status.finished_step() == step and run_dir.result())
+        has_news = self._has_new_data() and not job_status.is_late
+        # A stop was about the data that the run had then.
+        overrules_stop = has_news and bool(was_finished or settings.plateau or settings.stops_early)
+        if overrules_stop and job_status.stop_step() is not None:
+            schedule.amend(self.position.part, was_stopped=True)
+        is_finished = was_finished and not has_news
+        if not is_finished:
+            self.check_data()
+        config = invocation.operative_config()
+        check()
+        with storage.writing(run_dir.path):
+            if record:
+                self._update_run(record)
+                if schedule.has_many_parts and not is_finished:
+                    self._return_to_chosen(catalog)
+            else:
+                self._create_run(catalog, job_status)
+            if invocation.start_new_model and record:
+                _log.info("Resuming, because this command has already started the run over once.")
+            if config is not None:
+                storage.write_text(run_dir.config_path, config)
+                run_dir.state(StateFile.FOLDERS).write(list(invocation.folders))
+            if schedule.unfinished and not settings.follow_secs:
+                _log.warning(
+                    "%s is still being written, so it is left for later.", schedule.unfinished
+                )
+            if is_finished:
+                self._note_parts_left()
+                # For the tasks that could not tell whether there is new data.
+                job_status.finish(step, schedule.listing)
+                return None
+            if overrules_stop:
+                run_dir.state(StateFile.STOPPING).remove()
+        return schedule
+
+    def resume(self, record: RunRecord, catalog: Catalog) -> None:
+        """Goes on from a run's newest good checkpoint."""
+        job = resume_job(self._topology, self._settings, self._towers, record)
+        chain = catalog.require_newest()
+        self.position = chain.position
+        self.schedule = PartSchedule.resume(job, self._run_dir, chain.position)
+        chain.check_fits(job.inventory.specs)
+
+    def begin(self, wait: Callable[[PartDiscovery], None]) -> None:
+        """Takes a new run's first part, and infers its schema. It may have to `wait` for data."""
+        settings, source = self._settings, self._settings.growing_source()
+        discovery, jobs = PartDiscovery(source, settings.follow_secs), []
+
+        def decode(part: Part) -> tuple[PartRecord, Decoded]:
+            # A part that turns out to hold copies comes again, and may then have another schema.
+            with calling(source, "open_part"):
+                rows = arranged(source.open_part(part), holds_out=holds_out(settings, source, 0))
+            record = self._new_record(describe(rows))
+            jobs.append(Job(self._topology, settings, self._towers, record, source))
+            return jobs[-1].data.decode(0, part)
+
+        first = discovery.first(decode)
+        while not first:
+            if not settings.follow_secs:
+                raise discovery.nothing_ready()
+            wait(discovery)
+            first = discovery.first(decode)
+        discovery.take(first)
+        job = jobs[-1]
+        if self._warm_start:
+            specs = job.inventory.specs
+            self._warm_start.confirm(specs, {spec.name for spec in specs if spec.keying})
+        for doubt in data_doubts.doubts(job.data.open(first).source):
+            _log.warning("%s", doubt)
+        self.schedule = PartSchedule(job, self._run_dir, [first], discovery)
+
+    def check_model(self, mode: Mode) -> None:
+        """Finds now what would otherwise fail after hours of training."""
+        job, settings = self.schedule.job, self._settings
+        mode.check_fits(job.inventory.specs, settings.transfer_dtype)
+        stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
+        for criterion in filter(None, [settings.keep_best, *stoppers]):
+            criterion.check(job.inventory.metric_names)
+        if settings.export:
+            check_signatures(settings.model, job.schema, settings.seed)
+        for warning in (*job.inventory.warnings, *job.assignment.warnings):
+            _log.warning("%s", warning)
+
+    def check_data(self) -> Plan | None:
+        """Opens what will be trained and evaluated first, and returns the plan for it."""
+        schedule, data = self.schedule, self.schedule.job.data
+        plan = schedule.next_plan(self.position)
+        parts = schedule.parts[: (plan.origin if plan else self.position).part + 1]
+        has_rows = schedule.has_evaluation_rows
+        if has_rows and (plan or isinstance(data.source, SinglePart)):
+            try:
+                data.evaluation(parts)
+            except (NoRows, Gone):
+                # The files that rows were held out of may be deleted once a later part has begun.
+                if len(parts) == 1 or not data.is_split(parts):
+                    raise
+                has_rows = False
+        if self._settings.evaluation_settings and not has_rows:
+            raise ConfigError(
+                f"{self._settings.evaluation_settings[0]} needs rows to evaluate on. Rows are held "
+                "out only of a run's first files, and not in a job that has parts or follows its "
+                "data. Give evaluation files, as EVAL_DATA in tabular.gin, or remove the setting."
+            )
+        return plan
+
+    def _has_new_data(self) -> bool:
+        schedule, settings = self.schedule, self._settings
+        if settings.ending.is_out_of_steps(self.position.step):
+            return False
+        is_coming = bool(settings.follow_secs and schedule.unfinished)
+        return is_coming or schedule.has_successor(self.position.part)
+
+    def _new_record(self, schema: Schema) -> RunRecord:
+        settings, start = self._settings, self._settings.warm_start
+        schema = dataclasses.replace(schema, revision=REVISION)
+        if start:
+            inventory = Inventory(settings.model, schema, settings.seed)
+            names = [spec.name for spec in inventory.specs]
+            self._warm_start = Match(start, names, open_warm_start(start.checkpoint))
+            schema = inherit(schema, inventory, self._warm_start)
+        schema = continued(schema, settings.train_data, settings.eval_data)
+        began = start.descriptions() if start else []
+        return RunRecord(schema=schema, seed=settings.seed, warm_start=began)
+
+    def _update_run(self, stored: RunRecord) -> None:
+        record = self.schedule.job.record
+        is_upgraded = migrations.write_upgrades(self._run_dir)
+        self.schedule.write()
+        if is_upgraded or record.digest != stored.digest:
+            self._run_dir.write_record(record)
+
+    def _create_run(self, catalog: Catalog, job_status: JobStatus) -> None:
+        run_dir, job, loaded = self._run_dir, self.schedule.job, self._warm_start
+        if job_status.starts_over:
+            self._set_earlier_run_aside()
+            job_status.record_start_over()
+        run_dir.state(StateFile.BEGINNING).write({})
+        notes = job.layout.notes(dict.fromkeys(loaded.sources if loaded else (), 0))
+        write_initial(catalog, job.inventory, job.settings.seed, loaded, notes)
+        self.schedule.write()
+        run_dir.write_record(job.record)
+        run_dir.state(StateFile.BEGINNING).remove()
+
+    def _set_earlier_run_aside(self) -> None:
+        run_dir = self._run_dir
+        if self._warm_start and self._warm_start.reader.prefix.startswith(run_dir.join("")):
+            raise ConfigError(
+                "Trainer.warm_start reads the run that --start_new_model would set aside. Give "
+                "the new run a --train_dir of its own."
+            )
+        folder = run_dir.set_aside()
+        if folder:
+            _log.info("Moved the earlier run to %s.", folder)
+        # Their restarts belong to the earlier run. A live task writes its heartbeat again.
+        for task in run_dir.keys(StateFolder.TASKS):
+            if task != str(self._topology.task):
+                run_dir.entry(StateFolder.TASKS, task).remove()
+
+    def _return_to_chosen(self, catalog: Catalog) -> None:
+        """Has later parts go on from the weights that were exported, not from overfitted ones."""
+        result, position = self._run_dir.result(), self.position
+        if not (result and result.chosen_step) or position.part:
+            return
+        if result.chosen_step < position.step <= result.step:
+            catalog.return_to_best(position)
+            self._run_dir.entry(StateFolder.EVALUATIONS, position.step).remove()
+            _log.info("Going on from the best weights, of step %s.", f"{result.chosen_step:,}")
+
+    def _note_parts_left(self) -> None:
+        result, left = self._run_dir.result(), self.schedule.left(self.position)
+        if result and list(result.parts_left) != left:
+            self._run_dir.result_file.write(dataclasses.replace(result, parts_left=left).to_json())
+        tell_parts_left(left)
+
+
 def resume_job(
     topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord
 ) -> Job:
-    """The job that the settings describe, which must be able to continue `record`'s run."""
+    """Makes the job that the settings describe, which must be able to continue `record`'s run."""
     if record.seed != settings.seed:
         raise ConfigError(
             f"Trainer.seed is {settings.seed}, but the run began with {record.seed}, which fixes "
@@ -60,163 +271,8 @@ def resume_job(
             "the setting to go on, or use another --train_dir or --start_new_model."
         )
     schema = continued(record.schema, settings.train_data, settings.eval_data)
-    return Job(topology, settings, towers, dataclasses.replace(record, schema=schema))
-
-
-def new_course(
-    topology: Topology,
-    settings: Settings,
-    towers: Sequence[str],
-    config: ConfigProto,
-    wait: Callable[[Intake], None],
-) -> tuple[Course, Match | None]:
-    """What begins a run, and what any warm start gives it. It may have to `wait` for files."""
-    data, selection = settings.train_data, settings.selection
-    intake = Intake(selection, settings.follow_secs) if selection else None
-    while True:
-        arrival, schema = _first_files(intake, settings, wait) if intake else (None, describe(data))
-        record, warm = _new_record(settings, schema, config)
-        job = Job(topology, settings, towers, record)
-        part = job.data.new_part(0, *arrival or (type(data).__name__, None, None))
-        source = job.data.open(part).source
-        if not (intake and arrival):
-            break
-        # Only decoded files show their rows. Without any copies, the schema may be another.
-        arrival = arrival._replace(known=list(part.files or ()))
-        if not intake.arrivals.skip_copies(arrival, job.data.evaluated_rows):
-            intake.check(arrival, source.findings)
-            intake.take(arrival, part)
-            break
-    if warm:
-        specs = job.inventory.specs
-        warm.confirm(specs, {spec.name for spec in specs if spec.keying})
-    for doubt in data_doubts.doubts(source):
-        _log.warning("%s", doubt)
-    return Course(job, [part], intake), warm
-
-
-def _first_files(
-    intake: Intake, settings: Settings, wait: Callable[[Intake], None]
-) -> tuple[Arrival, Schema]:
-    def schema_of(arrival: Arrival) -> Schema:
-        return describe(over(settings.train_data, arrival.files, holds_out=settings.holds_out(0)))
-
-    while not (found := intake.first(schema_of)):
-        if not settings.follow_secs:
-            raise intake.nothing_ready()
-        wait(intake)
-    return found
-
-
-def _new_record(
-    settings: Settings, schema: Schema, config: ConfigProto
-) -> tuple[RunRecord, Match | None]:
-    schema, start, warm = dataclasses.replace(schema, revision=REVISION), settings.warm_start, None
-    if start:
-        inventory = Inventory(settings.model, schema, settings.seed)
-        reader = open_warm_start(start.checkpoint, config)
-        warm = Match(start, [spec.name for spec in inventory.specs], reader)
-        schema = inherit(schema, inventory, warm)
-    schema = continued(schema, settings.train_data, settings.eval_data)
-    began = start.descriptions() if start else []
-    return RunRecord(schema=schema, seed=settings.seed, warm_start=began), warm
-
-
-def check_model(job: Job, mode: Mode) -> None:
-    """Finds now what would otherwise fail after hours of training."""
-    settings = job.settings
-    mode.check_fits(job.inventory.specs, settings.transfer_dtype)
-    stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
-    for criterion in filter(None, [settings.keep_best, *stoppers]):
-        criterion.check(job.inventory.metric_names)
-    if settings.export:
-        check_signatures(settings.model, job.schema, settings.seed)
-    for warning in (*job.inventory.warnings, *job.assignment.warnings):
-        _log.warning("%s", warning)
-
-
-def check_data(course: Course, position: Position) -> Plan | None:
-    """Opens what will be trained and evaluated first, and returns the plan for it."""
-    job, plan = course.job, course.next_plan(position)
-    parts = course.parts[: (plan.origin if plan else position).part + 1]
-    has_rows = course.has_evaluation_rows
-    if has_rows and (plan or not parts[-1].files):
-        try:
-            job.data.evaluation(parts)
-        except (NoRows, Gone):
-            # The files that rows were held out of may be deleted once a later part has begun.
-            if len(parts) == 1 or not job.data.is_split(parts):
-                raise
-            has_rows = False
-    if job.settings.evaluation_settings and not has_rows:
-        raise ConfigError(
-            f"{job.settings.evaluation_settings[0]} needs rows to evaluate on. Rows are held out "
-            "only of a run's first files, and not in a job that has parts or follows its data. "
-            "Give evaluation files, as EVAL_DATA in tabular.gin, or remove the setting."
-        )
-    return plan
-
-
-def prepare(
-    presence: TaskPresence,
-    runtime: Runtime,
-    catalog: Catalog,
-    work: CancellableThread[Course | None],
-) -> Course | None:
-    """On the master. Nothing of an existing run changes until every check has passed.
-
-    Gives None for a job that is finished, and has no new data.
-    """
-    run_dir, settings, verdicts = presence.run_dir, presence.settings, presence.verdicts
-    record = None if verdicts.starts_over else run_dir.record()
-    warm, position = None, Position()
-    if record:
-        job = resume_job(presence.topology, settings, runtime.towers, record)
-        chain = catalog.require_newest()
-        position = chain.position
-        course = Course.resume(job, run_dir, position)
-        chain.base.check_fits(job.inventory.specs)
-    else:
-        wait = functools.partial(Intake.wait, check=work.check, tell=presence.await_data)
-        course, warm = new_course(presence.topology, settings, runtime.towers, catalog.config, wait)
-        presence.heartbeat.announce(state=TaskState.PREPARING)
-    check_model(course.job, runtime.mode)
-    was_finished = bool(record and verdicts.finished_step() == position.step and run_dir.result())
-    has_news = not (verdicts.is_late or settings.ending.is_out_of_steps(position.step)) and bool(
-        course.has_successor(position.part) or (settings.follow_secs and course.unsettled)
-    )
-    overrules_stop = has_news and bool(was_finished or settings.plateau or settings.stops_early)
-    if overrules_stop and verdicts.stop_step() is not None:
-        course.settle_for_one_pass(position.part)
-    is_finished = was_finished and not has_news
-    if not is_finished:
-        check_data(course, position)
-    config = presence.invocation.operative_config()
-    work.check()
-    with storage.writing(run_dir.path):
-        if record:
-            course.write(run_dir)
-            if run_dir.check_format() != FORMAT or course.job.record.digest != record.digest:
-                run_dir.write_record(course.job.record)
-            if course.has_many_parts and not is_finished:
-                _return_to_chosen(run_dir, catalog, position)
-        else:
-            _begin(presence, course, catalog, warm)
-        if presence.invocation.start_new_model and record:
-            _log.info("Resuming, because this command has already started the run over once.")
-        if config is not None:
-            storage.write_text(run_dir.config_path, config)
-            run_dir.state(StateFile.FOLDERS).write(list(presence.invocation.folders))
-        if course.unsettled and not settings.follow_secs:
-            _log.warning("%s is still being written, so it is left for later.", course.unsettled)
-        if is_finished:
-            _note_parts_left(run_dir, course.left(position))
-            # For the tasks that could not tell whether there is new data.
-            verdicts.finish(position.step, course.listing)
-            return None
-        if overrules_stop:
-            run_dir.state(StateFile.STOPPING).remove()
-    return course
+    record = dataclasses.replace(record, schema=schema)
+    return Job(topology, settings, towers, record, settings.growing_source())
 
 
 def agreed_record(presence: TaskPresence) -> RunRecord:
@@ -232,53 +288,10 @@ def agreed_record(presence: TaskPresence) -> RunRecord:
         presence.wait_for(unprepared)
         beat = presence.peers.beat(master)
         with contextlib.suppress(ConfigError):
-            if beat and (record := presence.run_dir.require_record()).digest == beat.record:
+            record = presence.run_dir.require_record()
+            if beat and record.digest == beat.record:
                 return record
     raise ConfigError(
         f"{presence.topology.task} reads another record in {presence.run_dir.path} than the master "
         "does. Give every task the same release, and storage that shows changes within seconds."
     )
-
-
-def _return_to_chosen(run_dir: RunDir, catalog: Catalog, position: Position) -> None:
-    """Later parts go on from the weights that were exported, and not from overfitted ones."""
-    result = run_dir.result()
-    if not (result and result.chosen_step) or position.part:
-        return
-    if result.chosen_step < position.step <= result.step:
-        rewind(catalog, position, catalog.choose("best"))
-        run_dir.entry(StateFolder.EVALUATIONS, position.step).remove()
-        _log.info("Going on from the best weights, of step %s.", f"{result.chosen_step:,}")
-
-
-def _note_parts_left(run_dir: RunDir, left: list[str]) -> None:
-    result = run_dir.result()
-    if result and list(result.parts_left) != left:
-        run_dir.result_file.write(dataclasses.replace(result, parts_left=left).to_json())
-    tell_parts_left(left)
-
-
-def _begin(presence: TaskPresence, course: Course, catalog: Catalog, loaded: Match | None) -> None:
-    run_dir, job = presence.run_dir, course.job
-    if presence.verdicts.starts_over:
-        if loaded and loaded.reader.prefix.startswith(run_dir.join("")):
-            raise ConfigError(
-                "Trainer.warm_start reads the run that --start_new_model would set aside. Give "
-                "the new run a --train_dir of its own."
-            )
-        if folder := run_dir.set_aside():
-            _log.info("Moved the earlier run to %s.", folder)
-        _forget_other_tasks(run_dir, presence.topology)
-        presence.verdicts.record_start_over()
-    run_dir.state(StateFile.BEGINNING).write({})
-    write_initial(catalog, job.inventory, job.settings.seed, loaded, job.layout.notes)
-    course.write(run_dir)
-    run_dir.write_record(job.record)
-    run_dir.state(StateFile.BEGINNING).remove()
-
-
-def _forget_other_tasks(run_dir: RunDir, topology: Topology) -> None:
-    """Their restarts belong to the earlier run. A live task writes its heartbeat again."""
-    for task in run_dir.keys(StateFolder.TASKS):
-        if task != str(topology.task):
-            run_dir.entry(StateFolder.TASKS, task).remove()

@@ -23,7 +23,9 @@ def serve(presence: TaskPresence) -> None:
             if presence.absent(master):
                 presence.wait_for(lambda: presence.absent(master))
             presence.pause()
-            if (beat := presence.peers.beat(*master)) and opened != (opened := beat.opened):
+            beat = presence.peers.beat(*master)
+            if beat and beat.opened != opened:
+                opened = beat.opened
                 memory.release()
                 memory.use_huge_pages()
     except ConfigError:

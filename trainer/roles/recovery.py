@@ -4,12 +4,12 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import tensorflow as tf
 
 from trainer.base import memory
-from trainer.coordination.cancellable import CancellableThread, Interrupted
+from trainer.base.threads import CancellableThread, Interrupted
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import PeerLost, TrainerError
 from trainer.updates.ledger import DEPOSED
@@ -30,12 +30,12 @@ _LOST_PEER_ERRORS = (
 
 
 class FaultRecovery:
-    """It also bounds how often a task may recover without taking a step."""
+    """Tells a lost peer from a real error, and bounds how often a task recovers in vain."""
 
     def __init__(self, presence: TaskPresence, mode: Mode) -> None:
         self._presence = presence
         self._mode = mode
-        self._last: CancellableThread[Any] | None = None
+        self._last: CancellableThread[object] | None = None
         self._fruitless = 0
         self._step: int | None = None
 
@@ -45,16 +45,21 @@ class FaultRecovery:
         trouble: Callable[[], str | None] = lambda: None,
         linger: Callable[[], bool] = lambda: False,
     ) -> T:
+        """Runs `action` in a thread. See `TaskPresence.supervise` for the rest."""
+        work = CancellableThread("attempt", action)
+        self._last = cast(CancellableThread[object], work)
+        try:
+            return self._presence.supervise(work, trouble, linger)
+        except tf.errors.OpError as error:
+            raise self._diagnose(error, trouble) from None
+
+    def release_memory(self) -> None:
+        """Frees what earlier attempts have built. Call it before building another graph."""
         if self._last:
             # Calls that were stuck on a peer end soon after it is back.
             self._last.done.wait(_DIAGNOSIS_SECS)
             self._last = None
             memory.release()
-        self._last = work = CancellableThread("attempt", action)
-        try:
-            return self._presence.supervise(work, trouble, linger)
-        except tf.errors.OpError as error:
-            raise self._diagnose(error, trouble) from None
 
     def recover(self, reason: Interrupted) -> None:
         """Returns if this process can try again."""
@@ -62,7 +67,8 @@ class FaultRecovery:
         if presence.signal:
             raise presence.stopped()
         step = presence.heartbeat.beat.step
-        self._fruitless, self._step = (self._fruitless + 1) * (step == self._step), step
+        self._fruitless = self._fruitless + 1 if step == self._step else 0
+        self._step = step
         self._mode.check_can_recover(str(reason))
         if self._fruitless > _MOST_FRUITLESS_ATTEMPTS:
             raise PeerLost.restart(str(reason))
@@ -76,7 +82,8 @@ class FaultRecovery:
         deadline = time.monotonic() + _DIAGNOSIS_SECS
         while time.monotonic() < deadline:
             self._presence.pause()
-            if reason := trouble():
+            reason = trouble()
+            if reason:
                 return Interrupted(reason)
         if isinstance(error, _LOST_PEER_ERRORS):
             return Interrupted(f"A call to another task failed: {_gist(error)}.")

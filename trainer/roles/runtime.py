@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import ConfigProto
+from trainer.coordination.generation import Generation
+from trainer.run.layout import Layout
 from trainer.updates.modes import Mode
+from trainer.updates.placement import Placement
 
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """`device` is the task's CPU, and `towers` are the devices that it computes on."""
+    """A task's sessions and devices. `device` is its CPU, and it computes on the `towers`."""
 
     mode: Mode
     config: ConfigProto
@@ -22,7 +25,11 @@ class Runtime:
 
     @contextlib.contextmanager
     def graph(self, seed: int) -> Iterator[tf.Graph]:
+        """Makes a new graph the default, with its ops on this task."""
         graph = tf.Graph()
         graph.seed = seed
         with graph.as_default(), tf.device(self.device):
             yield graph
+
+    def place(self, layout: Layout, generation: Generation, reservable: int) -> Placement:
+        return self.mode.place(layout, generation, self.towers[0], reservable)

@@ -19,7 +19,7 @@ from trainer.roles.worker import Worker
 from trainer.run.directory import RunDir
 from trainer.run.progress import log_to_stderr
 from trainer.run.settings import Invocation, Settings
-from trainer.sources.from_files import files_of
+from trainer.sources.growing import calling
 from trainer.storage import STALE_SECS, pauses
 from trainer.updates.modes import Mode
 
@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class TaskRunner:
+    """One task of a job, with its validated settings."""
+
     topology: Topology
     settings: Settings
     mode: Mode
@@ -38,13 +40,14 @@ class TaskRunner:
         log_to_stderr()
         topology, task = self.topology, self.topology.task
         presence = TaskPresence(topology, self.settings, self.run_dir, invocation)
-        is_worker = task in topology.workers
-        probed = self.mode.needs() if is_worker else [topology.master] * (task.type == "ps")
+        probed = self.mode.needs() if task in topology.workers else []
+        if task.type == "ps":
+            probed = [topology.master]
         followed = [*topology.workers[1:], EVALUATOR] if topology.is_master else [topology.master]
         with quiet_tensorflow(), presence.present(probed, followed):
             if not topology.is_master:
-                presence.verdicts.doubt_finish(self._listing)
-            if not topology.is_master and presence.verdicts.finished_step() is not None:
+                presence.job_status.doubt_finish(self._listing)
+            if not topology.is_master and presence.job_status.finished_step() is not None:
                 _log.info("The job is already finished, so %s has nothing to do.", task)
             else:
                 self._play(presence)
@@ -71,12 +74,11 @@ class TaskRunner:
         return [f"/device:{kind}:{index}" for index in range(towers)]
 
     def _listing(self) -> str | None:
-        """None where this task cannot see the data, as a ps need not."""
-        selection = self.settings.selection
-        if not selection:
-            return ""
+        """A digest of the data. None where this task cannot see it, as a ps need not."""
+        source = self.settings.growing_source()
         try:
-            return selection.listing(files_of(selection.source, required=False) or [])
+            with calling(source, "new_parts"):
+                return source.listing()
         except TrainerError:
             return None
 

@@ -6,10 +6,10 @@ import logging
 import time
 
 from trainer import storage
-from trainer.base.graphs import Session
+from trainer.base.calls import finish_graph, open_session
+from trainer.base.threads import CancellableThread, Interrupted, apart
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster.topology import TaskSpec
-from trainer.coordination.cancellable import CancellableThread, Interrupted, apart
 from trainer.coordination.generation import Generation
 from trainer.coordination.heartbeat import TaskState, period_secs
 from trainer.coordination.presence import TaskPresence
@@ -49,11 +49,13 @@ class Worker:
                 job = self._open_job()
             self._check_agrees(job, generation)
             presence.heartbeat.announce(state=TaskState.JOINING, generation=generation.id)
+            self._recovery.release_memory()
             try:
                 self._recovery.attempt(
                     functools.partial(self._follow, job, generation),
                     functools.partial(self._trouble, generation),
-                    functools.partial(self._mode.stays_for_save, presence),
+                    # In an exact mode, the master cannot reach a checkpoint without this worker.
+                    lambda: self._mode.is_exact and presence.master_needs_me(),
                 )
             except Interrupted as reason:
                 presence.heartbeat.announce(abandoned=generation.id)
@@ -73,7 +75,8 @@ class Worker:
         """Empty once there is a generation to join, which is then `_generation`."""
         presence = self._presence
         needs = self._mode.needs()
-        if reasons := presence.absent(needs):
+        reasons = presence.absent(needs)
+        if reasons:
             return reasons
         master = presence.peers.beat(self._master)
         generation = Generation.read(presence.run_dir)
@@ -82,7 +85,7 @@ class Worker:
             or generation is None
             or not generation.id == master.generation == master.opened
             or presence.peers.missing(generation.members, needs)
-            or not self._mode.may_join(presence, generation)
+            or not self._mode.may_join(presence.heartbeat.beat, generation)
             or self._is_saved(generation)
         ):
             return {self._master: f"is {master.state if master else 'starting'}"}
@@ -100,7 +103,7 @@ class Worker:
                 return None
             if master.generation not in (0, generation.id) and master.generation == master.opened:
                 return "The master has begun a new generation."
-        return self._mode.trouble(presence, generation)
+        return self._mode.trouble(presence.peers, generation)
 
     def _check_agrees(self, job: Job, generation: Generation) -> None:
         """Refuses to train with a master that stores or computes anything differently."""
@@ -150,25 +153,23 @@ class Worker:
         while not self._open_part(job, generation, work):
             generation = self._next_plan(generation, work)
         with runtime.graph(settings.seed):
-            updates = runtime.mode.build(job, generation)
-            hooks = SessionHooks(updates)
-            catalog, saved = (
-                Catalog(presence.run_dir.path, runtime.config),
-                generation.checkpoint_step,
-            )
-            updates.prepare_restore(lambda: catalog.open_chain(saved), presence.least_reservable())
-
-            def begin(session: Session) -> None:
-                work.use(session)
-                updates.join(session, generation)
-
-            with LOOPS[settings.loop](runtime.target, runtime.config, begin) as driver:
+            reservable = presence.least_reservable(runtime.mode.servers)
+            placement = runtime.place(job.layout, generation, reservable)
+            session = open_session(runtime.target, runtime.config, work.use)
+            with contextlib.closing(session), contextlib.ExitStack() as stack:
+                updates = runtime.mode.build(job, generation, placement)
+                hooks = SessionHooks(updates)
+                finish_graph(session)
+                if placement.restores:
+                    catalog = Catalog(presence.run_dir.manifests())
+                    placement.restore(session, catalog.open(generation.checkpoint_step))
+                updates.join(generation)
+                driver = stack.enter_context(LOOPS[settings.loop](session))
                 _log.info("Training from step %s.", f"{updates.step:,}")
-                task = presence.topology.task
-                session, stop = driver.run(lambda session: session), presence.verdicts.request_stop
+                task, stop = presence.topology.task, presence.job_status.request_stop
                 observers = [
                     Timelines(settings.trace_steps, updates.step, presence.run_dir, task, None),
-                    StepHooks(presence, updates, work.check, stop),
+                    StepHooks(updates, presence.heartbeat, work.check, stop),
                     *hooks.start(session, updates.step, stop),
                 ]
                 # The session stays to the end, since peers may still be receiving from it.
@@ -184,10 +185,10 @@ class Worker:
                     generation = self._next_plan(generation, work)
                     while not self._open_part(job, generation, work):
                         generation = self._next_plan(generation, work)
-                    updates.take_up(session, generation)
+                    updates.take_up(generation)
 
     def _next_plan(self, generation: Generation, work: CancellableThread[None]) -> Generation:
-        """This ends with the generation, or with the job, if there is none."""
+        """Waits for the master to publish another plan. The generation or the job may end first."""
         run_dir, began = self._presence.run_dir, time.monotonic()
         self._presence.heartbeat.note(state=TaskState.IDLE)
         while True:

@@ -8,28 +8,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer.base.hashing import stable_seed
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError
 from trainer.pipeline.feeder import PartRows
 from trainer.pipeline.lanes import LaneOrder, Lanes
 from trainer.pipeline.order import Order, RowOrder
 from trainer.run.directory import RunRecord
-from trainer.run.parts import Part
+from trainer.run.parts import PartRecord, PlaceLost
 from trainer.run.settings import Settings
 from trainer.sources.base import SourceLike
 from trainer.sources.bound import BoundSource
 from trainer.sources.cache import room
 from trainer.sources.cache.index import Index
 from trainer.sources.dataset import DatasetSource
+from trainer.sources.file_parts import FileParts
 from trainer.sources.files import File, NoRows
-from trainer.sources.findings import Findings
-from trainer.sources.from_files import FileSource, files_of, is_held_out, over
-from trainer.sources.identity import REMEDY, KnownFile, locate
+from trainer.sources.from_files import FileSource, arranged, files_of, is_held_out
+from trainer.sources.growing import Decoded, GrowingSource, Part, calling, digest_of
+from trainer.sources.identity import REMEDY, FileLocator
+from trainer.sources.taken import PartFiles
 
 _log = logging.getLogger(__name__)
-
-
-class PlaceLost(DataError):
-    """A part's rows are not those that the run counted, so no position in them holds."""
 
 
 class NothingHeldOut(NoRows):
@@ -44,56 +42,57 @@ class _OwnOrder(Order):
 
 
 class RunData:
-    """It keeps the part that it opened last. `neighbours` are the tasks on this host."""
+    """Opens parts through their `source`, and keeps the last. `neighbours` share this host."""
 
-    def __init__(self, settings: Settings, record: RunRecord, neighbours: int = 1) -> None:
+    def __init__(
+        self, settings: Settings, record: RunRecord, source: GrowingSource, neighbours: int = 1
+    ) -> None:
+        self.source = source
         self._neighbours = neighbours
         self._settings = settings
         self._record = record
-        self._found: dict[str, File] = {}  # by stamp
+        self._locator = FileLocator()
         self._latest: tuple[object, PartRows] | None = None
         self._evaluation: tuple[list[File] | None, BoundSource] | None = None
         self._evaluated_part: object = None  # the identity of the part that it was opened for
 
-    def new_part(
-        self,
-        number: int,
-        name: str,
-        files: list[File] | None,
-        known: Sequence[KnownFile] | None,
-        *,
-        may_shard: bool = True,
-    ) -> Part:
+    def decode(self, number: int, part: Part) -> tuple[PartRecord, Decoded]:
+        """Opens a new part for the first time, and fixes the order of its rows."""
         settings = self._settings
-        part = Part(number=number, name=name, rows=0, locality=None, files=known)
-        # Format 1 held rows out whatever the settings.
-        part = dataclasses.replace(part, holds_out=settings.holds_out(number) or not may_shard)
-        if isinstance(settings.train_data, DatasetSource):
-            digest = settings.train_data.digest(self._record.seed)
-            part = dataclasses.replace(part, stream_digest=digest)
-        source = self._bound(part, files, may_shard)
-        part = _with_findings(part, source.findings)
-        if source.shards:
-            index = source.shards.index
+        record = PartRecord(
+            number=number,
+            name=part.name,
+            contents=part.contents,
+            digest=digest_of(part.contents),
+            holds_out=holds_out(settings, self.source, number),
+        )
+        rows = self.rows_of(part)
+        if isinstance(rows, DatasetSource):
+            record = dataclasses.replace(record, stream_digest=rows.digest(self._record.seed))
+        bound = self._bind(record, rows, index=True)
+        if bound.shards:
+            index = bound.shards.index
             lanes = Lanes.choose(index, settings.readers, self._neighbours, settings.batch_size)
             index = dataclasses.replace(index, is_spread=not lanes.are_long_in(index))
-            part = dataclasses.replace(part, index=index.to_json(), lanes=list(lanes))
+            record = dataclasses.replace(record, index=index.to_json(), lanes=list(lanes))
             if lanes.is_cramped:
                 _log.warning(
                     "%s leaves room to mix only %d shards of %s at a time. Raise it, if the rows "
                     "are sorted.",
-                    *(room.LIMIT_VARIABLE, lanes.width, name),
+                    *(room.LIMIT_VARIABLE, lanes.width, part.name),
                 )
-        self._latest = part.identity, self._ordered(part, source)
-        return _measured(part, source)
+        self._latest = record.identity, self._ordered(record, bound)
+        return _measured(record, bound), Decoded(bound.findings, self._evaluated_rows)
 
-    def open(self, part: Part) -> PartRows:
+    def open(self, part: PartRecord) -> PartRows:
+        """Opens a part that the run has taken, and checks that its rows are still as many."""
         identity, rows = self._latest or (None, None)
         if rows is None or identity != part.identity:
             index = Index(**part.index) if part.index else False
-            rows = self._ordered(part, self._bound(part, self.files(part), index))
+            rows = self._ordered(part, self._bind(part, self.rows_of(part.part), index))
             self._latest = part.identity, rows
-        if (now := _measured(part, rows.source)) != part:
+        now = _measured(part, rows.source)
+        if now != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"
             raise PlaceLost(
                 f"The training data now has {change}, but the run began with {part.rows:,} rows, "
@@ -101,10 +100,15 @@ class RunData:
             )
         return rows
 
-    def files(self, part: Part) -> list[File] | None:
-        return self._files(self._settings.train_data, part)
+    def count_rows(self, part: PartRecord) -> int:
+        return self._bind(part, self.rows_of(part.part), index=False).rows
 
-    def evaluation(self, parts: Sequence[Part]) -> BoundSource:
+    def rows_of(self, part: Part) -> SourceLike:
+        """Has the source find a part's rows, which are not yet decoded."""
+        with calling(self.source, "open_part"):
+            return self.source.open_part(part)
+
+    def evaluation(self, parts: Sequence[PartRecord]) -> BoundSource:
         """The evaluation set once these parts have begun. New rows may have come with the last."""
         source, part = self._settings.eval_data, parts[-1]
         if source is None:
@@ -120,41 +124,46 @@ class RunData:
             part = holders[-1]
         if self._evaluation and self._evaluated_part == part.identity:
             return self._evaluation[1]
-        files = self._files(source, part) if is_split else files_of(source)
+        known = PartFiles.of(part.part).files
+        if is_split and known and isinstance(source, FileSource):
+            files: list[File] | None = self._locator.find(known, source.find_files)
+        else:
+            files = files_of(source)
         bound, self._evaluated_part = self._evaluation_over(source, files), part.identity
         return bound
 
+    def is_split(self, parts: Sequence[PartRecord]) -> bool:
+        """Whether the evaluation set is the rows that are held out of the training files."""
+        source, training = self._settings.eval_data, self._settings.train_data
+        known = PartFiles.of(parts[0].part).files
+        return source is not None and is_held_out(source, training, known)
+
     @functools.cached_property
-    def evaluated_rows(self) -> set[int]:
+    def _evaluated_rows(self) -> set[int]:
         """The row digests of the files that are only for evaluation, as they first were."""
-        source, selection = self._settings.eval_data, self._settings.selection
-        if not (isinstance(source, FileSource) and selection) or selection.evaluation is None:
+        source = self._settings.eval_data
+        has_own_files = isinstance(self.source, FileParts) and self.source.evaluation is not None
+        if not (has_own_files and isinstance(source, FileSource)):
             return set()
-        bound = self._evaluation_over(source, files_of(source))
-        return set(bound.findings.row_digests.values())
+        return set(self._evaluation_over(source, files_of(source)).findings.row_digests.values())
 
     def _evaluation_over(self, source: SourceLike, files: list[File] | None) -> BoundSource:
-        """Opened anew, unless these are the files that it has open."""
+        """Opens the evaluation set anew, unless these are the files that it has open."""
         opened, bound = self._evaluation or (None, None)
         if bound is None or files is None or opened != files:
-            bound = BoundSource(over(source, files), self._record.schema)
+            if files and isinstance(source, FileSource):
+                source = source.only(files)
+            bound = BoundSource(arranged(source), self._record.schema)
             self._evaluation, self._evaluated_part = (files, bound), None
         return bound
 
-    def is_split(self, parts: Sequence[Part]) -> bool:
-        """Whether the evaluation set is the rows that are held out of the training files."""
-        source, training = self._settings.eval_data, self._settings.train_data
-        return source is not None and is_held_out(source, training, parts[0].files or ())
-
-    def _bound(self, part: Part, files: list[File] | None, index: Index | bool) -> BoundSource:
-        source = self._settings.train_data
+    def _bind(self, part: PartRecord, source: SourceLike, index: Index | bool) -> BoundSource:
         if isinstance(source, DatasetSource):
             source = source.in_run(self._record.seed, part.stream_digest)
-        source = over(source, files, index, holds_out=part.holds_out)
-        return BoundSource(source, self._record.schema)
+        return BoundSource(arranged(source, index, holds_out=part.holds_out), self._record.schema)
 
-    def _ordered(self, part: Part, source: BoundSource) -> PartRows:
-        if isinstance(self._settings.train_data, DatasetSource):
+    def _ordered(self, part: PartRecord, source: BoundSource) -> PartRows:
+        if isinstance(source.unchecked, DatasetSource):
             return PartRows(source, _OwnOrder())
         seed = self._record.seed
         seed = stable_seed(seed, f"part {part.number}") if part.number else seed
@@ -164,25 +173,12 @@ class RunData:
         source.shards.arrange(Index(**part.index), lanes.width, lanes.groups)
         return PartRows(source, LaneOrder(source.shards.index, lanes, seed))
 
-    def _files(self, source: SourceLike, part: Part) -> list[File] | None:
-        if not (part.files and isinstance(source, FileSource)):
-            return None
-        if all(file.stamp in self._found for file in part.files):
-            return [self._found[file.stamp] for file in part.files]
-        found = files_of(source, required=False) or []
-        self._found = {file.stamp: file for file in found}
-        return locate(part.files, found)
+
+def holds_out(settings: Settings, source: GrowingSource, number: int) -> bool:
+    """Whether a split source keeps rows of a new part for evaluation, never to be trained."""
+    return not (number or settings.follow_secs or source.expects_many_parts)
 
 
-def _with_findings(part: Part, findings: Findings) -> Part:
-    digests = findings.row_digests
-    files = part.files and [
-        dataclasses.replace(file, row_digest=digests.get(file.stamp)) for file in part.files
-    ]
-    unused = tuple(findings.unused)
-    return dataclasses.replace(part, files=files, greatest=findings.greatest(), unused=unused)
-
-
-def _measured(part: Part, source: BoundSource) -> Part:
+def _measured(part: PartRecord, source: BoundSource) -> PartRecord:
     locality = dataclasses.asdict(source.locality) if source.locality else None
     return dataclasses.replace(part, rows=source.rows, locality=locality)

@@ -12,20 +12,20 @@ import time
 from collections.abc import Sequence
 
 from trainer import storage
+from trainer.checkpoints import manifests
 from trainer.errors import ConfigError
 from trainer.result import Result
-from trainer.run.parts import Part
+from trainer.run.parts import PartRecord
 from trainer.schema import Schema
 from trainer.storage import JsonFile
 
 FORMAT = 3
 _PAGE_PARTS = 64
 _OWN_FILES = re.compile(
-    r"checkpoint|model\.(ckpt|delta)-\d+\.(index|data-\d+-of-\d+)"
+    f"checkpoint|{manifests.FILE.pattern}"
     r"|events\.out\.tfevents\..*\.trainer"
     r"|config\.gin|result\.json|eval|export|best|damaged|timelines|\.saving-.*"
 )
-_INDEX = re.compile(r"model\.(?:ckpt|delta)-(\d+)\.index")
 _FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
 
 
@@ -75,6 +75,8 @@ class RunRecord:
 
 
 class RunDir:
+    """The files of a run in the current format. Open one with `migrations.open_run`."""
+
     def __init__(self, path: str) -> None:
         # Parameter servers open this path too, from working directories of their own.
         self.path = os.path.abspath(path) if storage.is_local(path) else path.rstrip("/")
@@ -99,6 +101,9 @@ class RunDir:
         """Among the heartbeats, where each live task also has its lock and its scratch folder."""
         return self.join("state", StateFolder.TASKS.value, *name)
 
+    def manifests(self) -> manifests.Manifests:
+        return manifests.Manifests(self.path)
+
     def record(self) -> RunRecord | None:
         """None for a directory in which no run has begun."""
         saved = self.state(StateFile.RUN).read()
@@ -109,16 +114,12 @@ class RunDir:
         schema = Schema.from_json(saved["schema"])
         return RunRecord(schema=schema, seed=saved["seed"], warm_start=saved.get("warm_start"))
 
-    def parts(self, at_least: int = 1) -> list[Part]:
-        """Those that have begun. Format 1 has one, which its record describes."""
-        saved = self.state(StateFile.RUN).read()
-        if saved and saved["format"] == 1:
-            facts = {key: saved[key] for key in ("rows", "locality")}
-            return [Part(number=0, name="", files=None, **facts)]
+    def parts(self, at_least: int = 1) -> list[PartRecord]:
+        """Reads the parts that the run has taken, and waits for a cache that shows too few."""
         for _ in storage.pauses(storage.STALE_SECS):
-            parts: list[Part] = []
+            parts: list[PartRecord] = []
             for page in itertools.count():
-                parts += map(Part.from_json, self.entry(StateFolder.PARTS, page).read() or ())
+                parts += map(PartRecord.from_json, self.entry(StateFolder.PARTS, page).read() or ())
                 if len(parts) < (page + 1) * _PAGE_PARTS:
                     break
             if len(parts) >= at_least and str(page + 1) not in self.keys(StateFolder.PARTS):
@@ -141,24 +142,25 @@ class RunDir:
             {"format": FORMAT, **facts, "warm_start": record.warm_start}
         )
 
-    def write_parts(self, parts: Sequence[Part], written: Sequence[Part]) -> None:
+    def write_parts(self, parts: Sequence[PartRecord], written: Sequence[PartRecord]) -> None:
         """Only the pages that differ from those `written`. Any that are dropped go first."""
         starts = range(0, max(len(parts), len(written)), _PAGE_PARTS)
         for start in reversed(starts) if len(parts) < len(written) else starts:
             file = self.entry(StateFolder.PARTS, start // _PAGE_PARTS)
-            if not (page := parts[start : start + _PAGE_PARTS]):
+            page = parts[start : start + _PAGE_PARTS]
+            if not page:
                 file.remove()
             elif page != written[start : start + _PAGE_PARTS]:
                 file.write([part.to_json() for part in page])
 
     def saved_step(self) -> int:
-        """That of the newest checkpoint or delta, whole or not."""
-        found = map(_INDEX.fullmatch, storage.listdir(self.path))
-        return max((int(match[1]) for match in found if match), default=0)
+        """The step of the newest checkpoint or delta, whether or not it is damaged."""
+        return self.manifests().newest_step()
 
     def require_record(self) -> RunRecord:
         storage.check_scheme(self.path)
-        if record := self.record():
+        record = self.record()
+        if record:
             return record
         raise ConfigError(f"{self.path} holds no run. Give the --train_dir of one that has begun.")
 

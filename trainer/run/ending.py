@@ -25,10 +25,11 @@ class Ending:
         return goal == self.goal or (self._is_open and is_enough)
 
     def is_out_of_steps(self, step: int) -> bool:
-        return (most := self.goal["max_steps"]) is not None and step >= most
+        most = self.goal["max_steps"]
+        return most is not None and step >= most
 
     def has(self, hooks: Iterable[str]) -> bool:
-        """Whether all of these are still there, unchanged. Format 1 has their classes alone."""
+        """Whether all these hooks are still there, unchanged. A bare class name fits any of it."""
         known = self._descriptions.values()
         return set(hooks) <= {*known, *(text.partition("(")[0] for text in known)}
 

@@ -8,20 +8,26 @@ from trainer.run.data import RunData
 from trainer.run.directory import RunRecord
 from trainer.run.layout import Layout
 from trainer.run.settings import Settings
+from trainer.sources.growing import GrowingSource
 
 
 class Job:
-    """`towers` are this task's devices."""
+    """Everything that a worker needs to build a step. `towers` are the devices that it uses."""
 
     def __init__(
-        self, topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord
+        self,
+        topology: Topology,
+        settings: Settings,
+        towers: Sequence[str],
+        record: RunRecord,
+        source: GrowingSource,
     ) -> None:
         self.topology = topology
         self.settings = settings
         self.towers = towers
         self.record = record
         self.schema = record.schema
-        self.data = RunData(settings, record, topology.local_tasks())
+        self.data = RunData(settings, record, source, topology.local_tasks())
         self.layout = Layout(topology, settings, self.schema)
         self.inventory, self.assignment = self.layout.inventory, self.layout.assignment
         # Tasks can train together only when this is the same for all of them.

@@ -1,27 +1,26 @@
-"""A run's variables and how they are stored, which its data has no part in."""
+"""A run's variables and how they are stored, whatever its data."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from trainer.base.hashing import stable_seed
-from trainer.checkpoints import meaning
-from trainer.checkpoints.bundle import Entry, number
-from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.checkpoints.deltas import KINSHIP
+from trainer.checkpoints import contents
+from trainer.checkpoints.bundle import Entry, integers
+from trainer.checkpoints.checkpoint import Chain
 from trainer.cluster.topology import Topology
 from trainer.run.settings import Settings
 from trainer.schema import Schema
 from trainer.variables.group import Home
 from trainer.variables.inventory import Inventory
 from trainer.variables.optimization import Assignment
-from trainer.variables.rows import MOST_ROWS
+from trainer.variables.specs import VariableSpec
 from trainer.variables.store import SMALL_EMBEDDING_BYTES, Store
 
 
 class Layout:
-    """Builds the model once. Tasks whose `name` is the same can share weights."""
+    """Builds the model once, to learn its variables. Tasks with one `name` can share weights."""
 
     def __init__(self, topology: Topology, settings: Settings, schema: Schema) -> None:
         self.schema = schema
@@ -29,18 +28,18 @@ class Layout:
         self.assignment = Assignment(self.inventory.specs, settings.optimizers)
         # An optimizer that changes every row of a table makes it dense.
         self.inventory.specs = self.assignment.specs
-        self._wire_dtype = settings.transfer_dtype if topology.is_distributed else None
-        self._has_ps = bool(topology.ps)
-        tables = [spec for spec in self.inventory.specs if spec.is_embedding]
-        is_wanted = settings.cadence.asks_for_deltas or any(spec.keying for spec in tables)
-        is_wanted |= sum(spec.bytes for spec in tables) > SMALL_EMBEDDING_BYTES
-        rows = sum(spec.shape[0] for spec in tables) // max(len(topology.ps), 1)
-        # None where there can be no deltas. See KINSHIP.
-        self.kinship = None
-        if is_wanted and rows < MOST_ROWS:
-            self.kinship = stable_seed(0, repr((self.inventory.specs, self.assignment.slots)))
+        self.wire_dtype = settings.transfer_dtype if topology.is_distributed else None
+        self.tables = [spec for spec in self.inventory.specs if spec.is_embedding]
+        # Keyed tables have no size until they have been trained, so they count as large.
+        self.is_large = any(spec.keying for spec in self.tables) or (
+            sum(spec.bytes for spec in self.tables) > SMALL_EMBEDDING_BYTES
+        )
+        # What a delta must share with its parent. None where changed rows are not tracked.
+        self.layout_hash = None
+        if self.is_large or settings.cadence.asks_for_deltas:
+            self.layout_hash = stable_seed(0, repr((self.inventory.specs, self.assignment.slots)))
         shared = [
-            self.kinship,
+            self.layout_hash,
             repr(self.inventory.specs),
             repr((self.assignment.patterns, self.assignment.slots)),
             settings.mode,
@@ -50,17 +49,25 @@ class Layout:
         ]
         self.name = hashlib.blake2b(json.dumps(shared).encode(), digest_size=8).hexdigest()
 
-    @functools.cached_property
-    def notes(self) -> list[Entry]:
+    def notes(self, slots_began: Mapping[str, int]) -> list[Entry]:
         """What each checkpoint holds besides its values and its position."""
-        kinship = [] if self.kinship is None else [number(KINSHIP, self.kinship)]
-        return [*meaning.entries(self.schema), *kinship]
+        numbers = {contents.SLOTS_BEGAN + name: step for name, step in slots_began.items()}
+        if self.layout_hash is not None:
+            numbers[contents.LAYOUT_HASH] = self.layout_hash
+        return [*self._schema_entries, *(integers(name, value) for name, value in numbers.items())]
 
-    def has_large_tables(self, checkpoint: Checkpoint) -> bool:
-        names = (spec.name for spec in self.inventory.specs if spec.is_embedding)
-        return sum(checkpoint.tensors[name].bytes for name in names) > SMALL_EMBEDDING_BYTES
+    def has_large_tables(self, chain: Chain) -> bool:
+        saved = (chain.base.tensors[spec.name] for spec in self.tables)
+        return sum(table.bytes for table in saved) > SMALL_EMBEDDING_BYTES
 
-    def store(self, devices: Sequence[str], slots_began: Mapping[str, int]) -> Store:
-        home = Home(f"store_{self.name}", devices, self._wire_dtype, self._has_ps)
+    def store(
+        self, home_of: Callable[[VariableSpec], Home], slots_began: Mapping[str, int]
+    ) -> Store:
+        """Adds the variables to the default graph, with their optimizers."""
         optimizations = self.assignment.optimizations(slots_began)
-        return Store(self.inventory.specs, home, optimizations, tracks=self.kinship is not None)
+        tracks = self.layout_hash is not None
+        return Store(self.inventory.specs, home_of, optimizations, tracks=tracks)
+
+    @functools.cached_property
+    def _schema_entries(self) -> list[Entry]:
+        return contents.schema_entries(self.schema)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from trainer.base.criterion import Criterion
+from trainer.checkpoints.schedule import Cadence
 from trainer.devices import Devices
 from trainer.errors import ConfigError
 from trainer.hooks import EarlyStopping, Hook
@@ -16,19 +17,19 @@ from trainer.model import ModelLike
 from trainer.models.compiled import CompiledModel
 from trainer.optimizers import Adam, Optimizer
 from trainer.pipeline.plan import Goal
-from trainer.run.cadence import Cadence
 from trainer.run.ending import Ending
 from trainer.run.plateau import Plateau
-from trainer.sources.arrivals import Selection
 from trainer.sources.base import SourceLike
+from trainer.sources.file_parts import FileParts
 from trainer.sources.from_files import FileSource, evaluation_files
+from trainer.sources.growing import GrowingSource, SinglePart
 from trainer.warm_start import WarmStart
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelLike
-    train_data: SourceLike
+    train_data: SourceLike | GrowingSource
     eval_data: SourceLike | None
     given_optimizers: Mapping[re.Pattern[str], Optimizer] | None
     batch_size: int
@@ -82,17 +83,15 @@ class Settings:
         own = self.model.compiled_optimizer() if isinstance(self.model, CompiledModel) else None
         return {re.compile(""): own or Adam()}
 
-    @property
-    def selection(self) -> Selection | None:
-        """Which files the job trains on. None for a source that reads none."""
-        if not isinstance(self.train_data, FileSource):
-            return None
-        evaluation = evaluation_files(self.train_data, self.eval_data)
-        return Selection(self.train_data, evaluation, self.accept_parts)
-
-    def holds_out(self, part: int) -> bool:
-        """Whether a split source keeps rows of a new part for evaluation, never to be trained."""
-        return not (part or self.follow_secs or (self.selection and self.selection.has_parts))
+    def growing_source(self) -> GrowingSource:
+        """The training data as parts. The built-in kinds are made anew for each caller."""
+        data = self.train_data
+        if isinstance(data, GrowingSource):
+            return data
+        if isinstance(data, FileSource):
+            evaluation = evaluation_files(data, self.eval_data)
+            return FileParts(data, evaluation, self.accept_parts, self.follow_secs)
+        return SinglePart(data)
 
     @property
     def evaluation_settings(self) -> list[str]:
@@ -115,12 +114,17 @@ class Settings:
         needy = [*self.evaluation_settings, *(name for name in users if users[name])]
         if needy and self.eval_data is None:
             raise ConfigError(f"{needy[0]} needs an evaluation set. Set Trainer.eval_data.")
-        for name in ("follow_secs", "accept_parts"):
-            if getattr(self, name) and not isinstance(self.train_data, FileSource):
-                raise ConfigError(
-                    f"Trainer.{name} is about new files, and {type(self.train_data).__name__} "
-                    "reads none. Use a source such as TableSource."
-                )
+        name = type(self.train_data).__name__
+        if self.follow_secs and not isinstance(self.train_data, FileSource | GrowingSource):
+            raise ConfigError(
+                f"Trainer.follow_secs is about new data, and {name} reads none. Use a source of "
+                "files such as TableSource, or a GrowingSource."
+            )
+        if self.accept_parts and not isinstance(self.train_data, FileSource):
+            raise ConfigError(
+                f"Trainer.accept_parts is about new files, and {name} reads none. Use a source "
+                "such as TableSource."
+            )
 
     def hooks_with(self, method: str) -> list[Hook]:
         """The hooks, of any class, that do anything in `method`."""

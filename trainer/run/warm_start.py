@@ -6,25 +6,27 @@ import os
 import tensorflow as tf
 
 from trainer import storage
-from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.bundle import Reader
 from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.reading import ChainReader
 from trainer.errors import ConfigError
 from trainer.run.directory import RunDir, StateFile
+from trainer.run.migrations import open_run
 from trainer.storage import links
 
 _log = logging.getLogger(__name__)
 
 
-def open_warm_start(path: str, config: ConfigProto) -> Reader:
+def open_warm_start(path: str) -> Reader:
     """A run gives the weights that its result is about, and a folder its newest good ones."""
     storage.check_scheme(path)
-    run_dir, causes = RunDir(path), []
-    if storage.is_folder(path) and storage.exists(run_dir.state(StateFile.RUN).path):
-        return Reader(Catalog(run_dir.path, config).choose(run_dir.chosen()).prefix, config)
+    causes = []
+    if storage.is_folder(path) and storage.exists(RunDir(path).state(StateFile.RUN).path):
+        run_dir = open_run(path)
+        return ChainReader(Catalog(run_dir.manifests()).choose(run_dir.chosen()))
     for prefix in _prefixes(path):
         try:
-            reader = Reader(prefix, config)
+            reader = Reader(prefix)
             reader.verify()
         except Exception as error:  # A damaged file raises anything.
             causes.append(str(getattr(error, "message", error)))

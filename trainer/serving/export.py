@@ -10,8 +10,9 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer import storage
 from trainer.base.graphs import ConfigProto, scratch_variable
-from trainer.checkpoints import bundle, keyed
-from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints import bundle, contents
+from trainer.checkpoints.checkpoint import Chain
+from trainer.checkpoints.reading import ChainReader
 from trainer.errors import ConfigError
 from trainer.model import Context, ModelLike
 from trainer.schema import Schema
@@ -32,11 +33,12 @@ def export_model(
     model: ModelLike,
     schema: Schema,
     seed: int,
-    checkpoint: Checkpoint,
+    chain: Chain,
     config: ConfigProto,
     root: str,
 ) -> str:
     """Exports a checkpoint that fits the model into a new folder in `root`, which it returns."""
+    reader = ChainReader(chain)
     variables: dict[str, tf.Variable] = {}
     # What the model was given: a variable's value, or the variable itself.
     reads: list[tf.Tensor] = []
@@ -61,11 +63,11 @@ def export_model(
 
     def supply(request: Request) -> tf.Tensor | tf.Variable | KeyedTable:
         name = request.name
-        if name not in checkpoint.tensors:
+        if name not in reader.tensors:
             raise unknown_variable(name)
-        value = variable(name, checkpoint.tensors[name], request.trainable)
+        value = variable(name, reader.tensors[name], request.trainable)
         if request.keying:
-            index = variable(name + keyed.INDEX, checkpoint.tensors[name + keyed.KEYS], False)
+            index = variable(name + contents.INDEX, reader.tensors[name + contents.KEYS], False)
             return exported_table(read(index), read(value))
         return read(value) if request.trainable else writable.setdefault(name, value)
 
@@ -73,7 +75,7 @@ def export_model(
         for made in (variables, reads, writable):
             made.clear()
         with tf.Graph().as_default():
-            step = tf.constant(checkpoint.position.step, tf.int64)
+            step = tf.constant(chain.step, tf.int64)
             context = Context(training=False, step=step, schema=schema, run_seed=seed)
             built = build_signatures(model, context, supply)
             with dry_run(reads, writable.values(), built.blank_row, config) as trial:
@@ -96,7 +98,7 @@ def export_model(
                     assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
                     main_op=v1.tables_initializer(),
                     clear_devices=True,
-                    saver=_CopyingSaver(variables, checkpoint.prefix, config),
+                    saver=_CopyingSaver(variables, reader),
                 )
                 builder.save()
         for name, new in built.renamed_inputs.items():
@@ -109,7 +111,7 @@ def export_model(
         return bundle.on_files(os.path.dirname(root), write)
     except (OSError, tf.errors.OpError) as error:
         raise ConfigError(
-            f"Cannot export {checkpoint.prefix}: {getattr(error, 'message', error)}. Check that "
+            f"Cannot export {reader.prefix}: {getattr(error, 'message', error)}. Check that "
             f"{root} is writable and has room for the weights, then run `export` again."
         ) from error
 
@@ -152,21 +154,19 @@ def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
 class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
     """Restores as any Saver does, but saves from a checkpoint, so no variable is ever loaded."""
 
-    def __init__(
-        self, variables: Mapping[str, tf.Variable], checkpoint: str, config: ConfigProto
-    ) -> None:
+    def __init__(self, variables: Mapping[str, tf.Variable], reader: bundle.Reader) -> None:
         super().__init__(dict(variables), allow_empty=True)
         self._names = list(variables)
-        self._reader = bundle.Reader(checkpoint, config)
-        self._config = config
+        self._reader = reader
 
     def save(self, session: None, prefix: str, **unused: object) -> None:
         reader = self._reader
-        tables = [name for name in self._names if keyed.is_keyed(name, reader.tensors)]
-        copied = [name for name in self._names if name not in {t + keyed.INDEX for t in tables}]
-        parts = [part for name in copied for part in reader.tensors[name].slices()]
-        indexes = (entry for name in tables for entry in index_entries(reader, name))
+        tables = [name for name in self._names if contents.is_keyed(name, reader.tensors)]
+        indexes = {table + contents.INDEX for table in tables}
         with bundle.draft(os.path.dirname(prefix)) as draft:
-            values = ((part, reader.read(part)) for part in parts)
-            draft.write(itertools.chain(values, indexes), self._config)
-            draft.merge(os.path.basename(prefix), self._config)
+            for name in self._names:
+                if name not in indexes:
+                    draft.add((rows, reader.read(rows)) for rows in reader.tensors[name].slices())
+            for table in tables:
+                draft.add(index_entries(reader, table))
+            draft.merge(os.path.basename(prefix))

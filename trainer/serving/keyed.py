@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from trainer.checkpoints import bundle, keyed
-from trainer.variables.keyed import mixing
+from trainer.base import mixing
+from trainer.checkpoints import bundle, contents
 from trainer.variables.keyed.access import KeyedTable
 
 
@@ -27,8 +27,8 @@ def exported_table(index: tf.Tensor, vectors: tf.Tensor) -> KeyedTable:
 
 
 def index_entries(reader: bundle.Reader, name: str) -> Iterator[bundle.Entry]:
-    """With what a warm start needs to know the table again."""
-    for part in reader.tensors[name + keyed.KEYS].slices():
-        keys = reader.read(part)
-        yield from ((part, keys), (part.named(name + keyed.INDEX), mixing.mix(keys)))
-    yield reader.tensors[keyed.ADDED + name].whole(), reader.get(keyed.ADDED + name)
+    """Gives a table's index, and what a warm start needs to know the table again."""
+    for rows in reader.tensors[name + contents.KEYS].slices():
+        keys = reader.read(rows)
+        yield from ((rows, keys), (rows.named(name + contents.INDEX), mixing.mix(keys)))
+    yield reader.tensors[contents.ADDED + name].whole(), reader.get(contents.ADDED + name)

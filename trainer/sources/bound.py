@@ -60,7 +60,7 @@ class BoundSource:
     def __init__(self, source: SourceLike, schema: Schema) -> None:
         self.name = type(source).__name__
         self.schema = schema
-        self._source = source
+        self.unchecked = source
         self._lock = threading.Lock()
         if isinstance(source, Source):
             source.use_schema(schema)
@@ -81,7 +81,7 @@ class BoundSource:
         """Arrays of exactly the schema's types and shapes, with sequences padded."""
         # A part may be scored while it is read for training.
         with self._lock:
-            return self._conformed(_read(self._source, indices), indices)
+            return self._conformed(_read(self.unchecked, indices), indices)
 
     @property
     def row_bytes(self) -> int:

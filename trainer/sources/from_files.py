@@ -56,11 +56,16 @@ class FileSource(Source):
         size = self._files_a_unit
         return [list(files[start : start + size]) for start in range(0, len(files), size)]
 
-    def over(self, files: list[File], index: Index | bool, holds_out: bool) -> Self:
+    def only(self, files: list[File]) -> Self:
         """The same source, reading just these files, in this order."""
         other = copy.copy(self)
-        vars(other).update(_chosen=files, _index=index, _cache=None)
-        other.split = self.split if holds_out else None
+        vars(other).update(_chosen=files, _cache=None)
+        return other
+
+    def arranged(self, index: Index | bool, *, holds_out: bool) -> Self:
+        """The same source afresh, held to the files that it has now. See `_index`."""
+        other = self.only(self._files())
+        vars(other).update(_index=index, split=self.split if holds_out else None)
         return other
 
     def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
@@ -83,7 +88,8 @@ class FileSource(Source):
         raise NotImplementedError
 
     def read_locality(self) -> Locality | None:
-        return rows.locality() if isinstance(rows := self.decoded(), RowCache) else None
+        rows = self.decoded()
+        return rows.locality() if isinstance(rows, RowCache) else None
 
     def decoded(self) -> RowCache | ShardedRows:
         if self._cache is None:
@@ -118,20 +124,14 @@ def files_of(source: SourceLike, *, required: bool = True) -> list[File] | None:
     return source.find_files(required=required) if isinstance(source, FileSource) else None
 
 
-def over(
-    source: SourceLike,
-    files: list[File] | None,
-    index: Index | bool = True,
-    *,
-    holds_out: bool = True,
+def arranged(
+    source: SourceLike, index: Index | bool = True, *, holds_out: bool = True
 ) -> SourceLike:
-    """A file source afresh, held to any such files of its own. See its `_index`."""
-    if not isinstance(source, FileSource):
-        return source
-    return source.over(files or source.find_files(), index, holds_out)
+    """Applies `FileSource.arranged` to any source that reads files."""
+    return source.arranged(index, holds_out=holds_out) if isinstance(source, FileSource) else source
 
 
-def continued(schema: Schema, training: SourceLike, evaluation: SourceLike | None) -> Schema:
+def continued(schema: Schema, training: object, evaluation: SourceLike | None) -> Schema:
     """The schema with which a run goes on. Each setting takes effect in it, or is refused."""
     differences = [
         difference
@@ -169,7 +169,7 @@ def evaluation_files(training: FileSource, evaluation: SourceLike | None) -> Fil
     return None if is_same else evaluation
 
 
-def is_held_out(source: SourceLike, training: SourceLike, known: Sequence[KnownFile]) -> bool:
+def is_held_out(source: SourceLike, training: object, known: Sequence[KnownFile]) -> bool:
     """Whether its rows are a share of the training files, of which these are some."""
     if not (isinstance(source, FileSource) and source.split):
         return False

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trainer import storage
@@ -55,7 +55,24 @@ def identify(files: Sequence[File]) -> list[KnownFile]:
         return list(pool.map(identified, files))
 
 
-def locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
+class FileLocator:
+    """Finds the files that a run has taken. It lists them again only when one is not in place."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, File] = {}  # by stamp
+
+    def remember(self, files: Sequence[File]) -> None:
+        self._found = {file.stamp: file for file in files}
+
+    def find(self, known: Sequence[KnownFile], list_files: Callable[..., list[File]]) -> list[File]:
+        if all(file.stamp in self._found for file in known):
+            return [self._found[file.stamp] for file in known]
+        found = list_files(required=False)
+        self.remember(found)
+        return _locate(known, found)
+
+
+def _locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
     """The file among those `found` that holds each one's contents, wherever it has moved."""
     stamps, digests = {file.stamp: file for file in found}, {file.digest for file in known}
     places = {file.digest: stamps[file.stamp] for file in known if file.stamp in stamps}
@@ -90,7 +107,8 @@ def is_unchanged(file: KnownFile) -> bool:
 def _digest(file: File) -> str:
     """Each host remembers its own, since it may have a copy of the data with other stamps."""
     note = entries.note(file.stamp)
-    if not (digest := storage.read_json(note, patient=False)):
+    digest = storage.read_json(note, patient=False)
+    if not digest:
         with file.open() as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
         with contextlib.suppress(OSError):

@@ -1,18 +1,53 @@
 """The files that a run has taken, by which it knows rows that come a second time."""
 
 import collections
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trainer.sources import files as data_files
+from trainer.sources.growing import Json, Part
 from trainer.sources.identity import KnownFile
 
 # How many files back a merged file's rows are looked for.
 _MOST_MERGED = 2_000
+_KEY = "known_files"
+
+
+@dataclasses.dataclass(frozen=True)
+class PartFiles:
+    """The contents of a part that is made of files."""
+
+    files: Sequence[KnownFile]  # in the order of their rows
+    # Files that were skipped after it, since they hold a taken file's rows.
+    copies: Sequence[KnownFile] = ()
+    # From its Findings: the highest exponent of each kind of value, and the columns left unused.
+    greatest: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    unused: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, part: Part) -> "PartFiles":
+        """Any other kind of part has no files."""
+        if not (isinstance(part.contents, Mapping) and _KEY in part.contents):
+            return cls([])
+        return cls._from_json(part.contents)
+
+    def to_json(self) -> Json:
+        files, copies = ([vars(file) for file in each] for each in (self.files, self.copies))
+        return {_KEY: files, "copies": copies, "greatest": self.greatest, "unused": [*self.unused]}
+
+    @classmethod
+    def _from_json(cls, saved: Mapping) -> "PartFiles":  # type: ignore[type-arg]
+        files, copies = ([KnownFile(**file) for file in saved[key]] for key in (_KEY, "copies"))
+        return cls(files, copies, saved["greatest"], saved["unused"])
 
 
 class TakenFiles:
+    """An index of the files in a run's parts, by path, by folder and by contents."""
+
     def __init__(self) -> None:
+        self.parts = 0
+        self.greatest: dict[str, int] = {}
         self.paths: set[str] = set()
         self._by_contents: dict[str | int, list[KnownFile]] = collections.defaultdict(list)
         # For each folder, its files in the latest part that had any.
@@ -25,7 +60,10 @@ class TakenFiles:
     def __bool__(self) -> bool:
         return bool(self.paths)
 
-    def add_part(self, files: Sequence[KnownFile]) -> None:
+    def add_part(self, files: Sequence[KnownFile], greatest: Mapping[str, int]) -> None:
+        self.parts += 1
+        for what, exponent in greatest.items():
+            self.greatest[what] = max(exponent, self.greatest.get(what, exponent))
         self._index(files)
         for file in files:
             self.paths.add(file.path)

@@ -1,41 +1,36 @@
-"""Every worker holds every variable, and TensorFlow's collectives sum their changes."""
+"""Sums the changes to groups that every worker holds, with TensorFlow's collectives."""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import Session, clock_after, on_host
-from trainer.coordination.generation import Generation
+from trainer.base.graphs import clock_after, on_host
 from trainer.pipeline.feeder import Replica
-from trainer.run.job import Job
 from trainer.updates.gradients import Contribution
-from trainer.updates.local import Local
 from trainer.variables.store import Changes
 
 # A gather has an instance key for each power of two of rows, because a key's shape is fixed.
 _KEYS_A_COLLECTIVE = 64
 
 
-class AllReduce(Local):
-    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
+class AllReduce:
+    """Builds one graph's collectives. Every worker must build the same ones, in the same order."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
         self._collectives = 0
         self._previous: list[tf.Tensor] = []
-        super().__init__(job, generation, replica)
 
-    def join(self, session: Session, generation: Generation) -> None:
-        if not self.replica.leads:
-            self.restore(session)
-        super().join(session, generation)
-
-    def _agree(self, steps: tf.Tensor) -> tf.Tensor:
-        """The master's count, so that it alone decides where calls end."""
+    def agree(self, steps: tf.Tensor) -> tf.Tensor:
+        """Gives every worker the master's count, so that it alone decides where calls end."""
         agreed = self._collective(
             tf.reshape(tf.cast(steps, tf.int64), [1]) * int(self.replica.leads)
         )
         self._previous = []
         return tf.cast(agreed[0], tf.int32)
 
-    def _combine(self, own: Contribution) -> tuple[Contribution, tf.Tensor]:
+    def sum(self, own: Contribution) -> tuple[Contribution, tf.Tensor]:
+        """Gives the whole update, and the seconds spent getting it from the other workers."""
         started = clock_after(own.tensors())
         # The watched step has the same keys as the loop's, since other workers may be in either.
         self._previous, self._collectives = [started], 1

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import Node, Session
-from trainer.coordination.cancellable import Interrupted
+from trainer.base.threads import Interrupted
+from trainer.checkpoints.saving import Snapshot
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Stamp
 from trainer.pipeline.feeder import Replica
@@ -20,43 +21,48 @@ from trainer.updates.base import Advance, Watch
 from trainer.updates.gradients import Contribution, clip
 from trainer.updates.ledger import outstanding
 from trainer.updates.packing import PackedChanges
+from trainer.updates.placement import Placement
 from trainer.updates.served import Pushed, Served
 from trainer.updates.tickets import Tickets
+from trainer.variables import store
 
 _GATE_POLL_SECS = 0.005
 
 
 class Asynchronous(Served):
-    is_exact = False
+    """Steps that wait for no other worker. The ledger has each ticket applied once."""
 
-    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
-        super().__init__(job, generation, replica)
+    def __init__(
+        self, job: Job, generation: Generation, placement: Placement, replica: Replica
+    ) -> None:
+        super().__init__(job, generation, placement, replica)
         self._is_held = self._refused = False
         # Any thread may cut, and must read the ledger by the plan that it is in.
         self._turning = threading.Lock()
 
-    def open(self, session: Session, generation: Generation) -> None:
-        self.ledger.open(session, generation.plan.origin.step, secs=0)
+    def open(self, generation: Generation) -> None:
+        self.ledger.open(generation.plan.origin.step, secs=0)
 
-    def allow(self, session: Session, secs: float) -> int:
-        return self.ledger.allow(session, secs)
+    def allow(self, secs: float) -> int:
+        return self.ledger.allow(secs)
 
-    def join(self, session: Session, generation: Generation) -> None:
-        if any(state.generation != generation.id for state in self.ledger.states(session)):
+    def join(self, generation: Generation) -> None:
+        if any(state.generation != generation.id for state in self.ledger.states()):
             raise Interrupted("A ps holds other weights than this task expected.")
-        super().join(session, generation)
+        super().join(generation)
 
-    def take_up(self, session: Session, generation: Generation) -> None:
+    def take_up(self, generation: Generation) -> None:
         self.job.data.open(generation.part)
         with self._turning:
-            super().take_up(session, generation)
+            super().take_up(generation)
 
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if self._refused:
-            self._refused = not self.ledger.is_open(session)
-            time.sleep(_GATE_POLL_SECS * self._refused)
+            self._refused = not self.ledger.is_open()
+        if self._refused:
+            time.sleep(_GATE_POLL_SECS)
         if not self._can_take(steps):
-            self.step = self.ledger.step(session)
+            self.step = self.ledger.step()
             return Advance(self.step)
         taken, advance = self._take(session, steps, watch)
         for result in taken:
@@ -66,40 +72,39 @@ class Asynchronous(Served):
         return dataclasses.replace(advance, step=self.step)
 
     @contextlib.contextmanager
-    def holding(self, session: Session) -> Iterator[None]:
+    def holding(self) -> Iterator[None]:
         self._is_held = True
         yield
         self._is_held = False
-        self.ledger.resume(session)
+        self.ledger.resume()
 
-    def cut(self, session: Session, *, last: bool) -> Position:
-        assert self.snapshot
+    def cut(self, snapshot: Snapshot, *, last: bool) -> Position:
         with self._turning:
-            self.ledger.pause(session)
-            reached, skipped = outstanding([state.ring for state in self.ledger.states(session)])
+            self.ledger.pause()
+            reached, skipped = outstanding([state.ring for state in self.ledger.states()])
             position = self.plan.position(reached, skipped.tolist())
-        session.run(self.snapshot.take)
+        snapshot.take()
         if not (last or self._is_held):
-            self.ledger.resume(session)
+            self.ledger.resume()
         self.step = max(self.step, position.step)
         return position
 
     def _can_take(self, steps: int) -> bool:
         return bool(steps) and not self._refused
 
-    def _ticket_supply(self, session: Session, order: Order) -> Callable[[int], Sequence[int]]:
+    def _ticket_supply(self, order: Order) -> Callable[[int], Sequence[int]]:
         workers = self.job.topology.workers
         rank = workers.index(self.job.topology.task)
-        self._tickets = Tickets(session, self.ledger, self.plan, order, rank, len(workers))
+        self._tickets = Tickets(self.ledger, self.plan, order, rank, len(workers))
         return self._tickets.take
 
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         with tf.device(self.job.towers[0]):
             (changes,) = clip([own.changes])
         received = []
-        for shard, part in enumerate(self.store.split(changes)):
-            packed = PackedChanges(part, [] if shard else [stamp.ticket], values_only=True)
-            with self.store.home.on(shard):
+        for shard, own_changes in enumerate(store.split(changes, len(self.servers.devices))):
+            packed = PackedChanges(own_changes, [] if shard else [stamp.ticket], values_only=True)
+            with self.servers.on(shard):
                 received.append(packed.unpack(packed.data))
         _, (ticket,) = received[0]
-        return self._commit(own.loss, ticket, [part for part, _ in received])
+        return self._commit(own.loss, ticket, [changes for changes, _ in received])

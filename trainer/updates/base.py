@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.base.graphs import Node, RunMetadata, Session
-from trainer.checkpoints.deltas import Chain
+from trainer.checkpoints.saving import Snapshot
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Batch, Stamp
 from trainer.pipeline.feeder import Feeder, Replica
@@ -17,9 +17,9 @@ from trainer.pipeline.order import Order
 from trainer.pipeline.plan import Plan, Position
 from trainer.run.job import Job
 from trainer.updates.gradients import Contribution, compute
+from trainer.updates.placement import Placement
 from trainer.variables.group import Pull
 from trainer.variables.readonly import ReadOnlyVariable
-from trainer.variables.transfer import Restorer, Snapshot
 
 v1 = tf.compat.v1
 # The placeholder without which no batch can be taken, in a graph that hooks can reach.
@@ -49,10 +49,10 @@ class Advance:
 
 
 class Updates:
-    """One task's training graph for one generation. Build it with that graph as the default.
+    """One worker's training step in one generation. It adds to the graph of its `placement`.
 
-    Every step pulls weights from the store, computes a contribution, and pushes it. `devices` hold
-    the store, and `replica` is this task's place among the workers that share each batch.
+    Every step pulls the weights, computes a contribution, and pushes it. `replica` is this task's
+    place among the workers that share each batch. The master's Saver sees this as its `Training`.
     """
 
     queue_batches = 128
@@ -60,13 +60,13 @@ class Updates:
     step: int
 
     def __init__(
-        self, job: Job, generation: Generation, devices: Sequence[str], replica: Replica
+        self, job: Job, generation: Generation, placement: Placement, replica: Replica
     ) -> None:
         self.job = job
         self.generation_id = generation.id
         self.replica = replica
-        topology, settings = job.topology, job.settings
-        self.store = job.layout.store(devices, generation.slots_began)
+        self.store = placement.store
+        settings = job.settings
         self.feeder = Feeder(
             source=job.data.open(generation.part).source,
             towers=job.towers,
@@ -76,41 +76,24 @@ class Updates:
             synthetic=settings.synthetic_input,
             overlaps=settings.steps_in_flight > 1,
         )
-        self.snapshot = (
-            Snapshot(self.store, job.layout.notes, self._permit) if topology.is_master else None
-        )
         self._calls: dict[int, Callable[[], Any]] = {}
         self.summaries: list[tf.Tensor] = []
         self._gate = v1.placeholder(tf.bool, [], STEP_GATE) if settings.session_hooks else None
         # Kept for `expose`, whatever the model calls its own ops.
         v1.get_default_graph().unique_name(_LOSS)
 
-    def prepare_restore(self, open_chain: Callable[[], Chain], reservable: int) -> None:
-        """Builds the ops for `restore`, if this task is one that restores. See `Restorer`."""
-        self._chain = open_chain()
-        self._restorer = Restorer(self.store, self._chain, self._permit, reservable)
-
-    def restore(self, session: Session) -> None:
-        self._restorer.restore(session, self._chain)
-
-    def claim(self, session: Session) -> None:
-        """On the master, first of all: from now on no earlier master can change the store."""
-
-    def live_position(self, session: Session, previous: Generation) -> Position | None:
-        """On the master: ends the previous generation, and says where it left usable weights."""
-        return None
-
-    def open(self, session: Session, generation: Generation) -> None:
+    def open(self, generation: Generation) -> None:
         """On the master: lets the published generation train."""
 
-    def join(self, session: Session, generation: Generation) -> None:
-        self.take_up(session, generation)
+    def join(self, generation: Generation) -> None:
+        """Begins the generation's first plan."""
+        self.take_up(generation)
 
-    def take_up(self, session: Session, generation: Generation) -> None:
+    def take_up(self, generation: Generation) -> None:
         """Turns to the generation's plan. Every batch of any earlier one has been trained."""
         plan, rows = generation.plan, self.job.data.open(generation.part)
         self.plan, self.step = plan, plan.origin.step
-        self.feeder.assign(plan, rows, self._ticket_supply(session, rows.order))
+        self.feeder.assign(plan, rows, self._ticket_supply(rows.order))
 
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         """Takes up to `steps` steps, for which the queue holds batches. It may be asked for 0.
@@ -119,22 +102,15 @@ class Updates:
         """
         raise NotImplementedError
 
-    def cut(self, session: Session, *, last: bool) -> Position:
-        """On the master: takes the snapshot, and returns the position that matches it."""
-        assert self.snapshot
-        session.run(self.snapshot.take)
+    def cut(self, snapshot: Snapshot, *, last: bool) -> Position:
+        snapshot.take()
         return self.plan.position_at(self.step)
 
-    def allow(self, session: Session, secs: float) -> int | None:
-        """On the master, from any thread: lets the others train for this much longer without it.
-
-        Returns the step, or None where they cannot. Where they can, any thread may `cut`.
-        """
+    def allow(self, secs: float) -> int | None:
         return None
 
     @contextlib.contextmanager
-    def holding(self, session: Session) -> Iterator[None]:
-        """On the master: after a `cut` in this block, nobody trains until the block has ended."""
+    def holding(self) -> Iterator[None]:
         yield
 
     def expose(self) -> None:
@@ -164,22 +140,19 @@ class Updates:
         """The rows trained by `step`, if batches were taken in their order."""
         return self.plan.position_at(step).examples
 
-    def _ticket_supply(self, session: Session, order: Order) -> Callable[[int], Sequence[int]]:
+    def _ticket_supply(self, order: Order) -> Callable[[int], Sequence[int]]:
         tickets = iter(self.plan.tickets)
         return lambda count: list(itertools.islice(tickets, count))
-
-    def _permit(self, shard: int) -> Node:
-        return tf.no_op()
 
     def _gated(self, *after: Node) -> contextlib.AbstractContextManager[object]:
         return tf.control_dependencies([*after, *([] if self._gate is None else [self._gate])])
 
     def _compute(
-        self, pull: Pull, stamp: Stamp, parts: Sequence[Batch], *, watched: bool
+        self, pull: Pull, stamp: Stamp, batches: Sequence[Batch], *, watched: bool
     ) -> Contribution:
-        """Build the `watched` step first, so that it has the names that the model gives its ops."""
+        """Adds the model. Build the `watched` step first, so that its ops have their own names."""
         summarize = watched and self.job.topology.is_master
-        own = compute(self.job, pull, parts, leads=self.replica.leads, summarize=summarize)
+        own = compute(self.job, pull, batches, leads=self.replica.leads, summarize=summarize)
         if watched and own.built:
             self._watched, self.summaries = (own, stamp), own.built.summaries
         return own

@@ -20,7 +20,7 @@ from trainer.variables.repeatable import Draws
 from trainer.variables.store import Changes, build_on
 
 # Gives the context that places ops beside a shard.
-Placement: TypeAlias = Callable[[int], contextlib.AbstractContextManager[object]]
+Beside: TypeAlias = Callable[[int], contextlib.AbstractContextManager[object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,19 +37,19 @@ class Contribution:
 
 
 def compute(
-    job: Job, pull: Pull, parts: Sequence[Batch], *, leads: bool, summarize: bool
+    job: Job, pull: Pull, batches: Sequence[Batch], *, leads: bool, summarize: bool
 ) -> Contribution:
     """Runs the model on this worker's rows: on each tower at once, and in turns on each tower."""
     turns = job.settings.accumulation_steps
     totals: list[Contribution] = []
-    for device, part in zip(job.towers, parts, strict=True):
+    for device, batch in zip(job.towers, batches, strict=True):
         total: Contribution | None = None
         for turn in range(turns):
             # Waiting for the previous turn is what keeps one turn's activations in memory.
             waits = total.tensors() if total else []
             is_first = not (totals or turn)
             with tf.device(device), tf.control_dependencies(waits):
-                rows = part.part(turn, turns)
+                rows = batch.part(turn, turns)
                 latest = _differentiate(job, pull, rows, leads and is_first, summarize and is_first)
                 total = add([total, latest]) if total else latest
         assert total
@@ -67,32 +67,35 @@ def add(contributions: Sequence[Contribution]) -> Contribution:
     return Contribution(ordered_sum([each.loss for each in contributions]), changes, first.built)
 
 
-def clip(parts: Sequence[Changes], on: Placement = contextlib.nullcontext) -> list[Changes]:
-    """Clips each optimizer's gradient, which may be held in a part for each shard."""
-    clipped = [dict(part) for part in parts]
-    for optimizer in dict.fromkeys(group.optimizer for part in parts for group in part):
+def clip(shards: Sequence[Changes], on: Beside = contextlib.nullcontext) -> list[Changes]:
+    """Clips each optimizer's gradient, which may be held in several shards."""
+    clipped = [dict(changes) for changes in shards]
+    for optimizer in dict.fromkeys(group.optimizer for changes in shards for group in changes):
         if optimizer:
             _clip(optimizer, clipped, on)
     return clipped
 
 
-def _clip(optimizer: Optimizer, parts: Sequence[Changes], on: Placement) -> None:
-    places = [(s, g) for s, part in enumerate(parts) for g in part if g.optimizer is optimizer]
+def _clip(optimizer: Optimizer, shards: Sequence[Changes], on: Beside) -> None:
+    places = [
+        (s, g) for s, changes in enumerate(shards) for g in changes if g.optimizer is optimizer
+    ]
 
     def each(function: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
         results = []
         for shard, group in places:
             with on(shard):
-                results.append(function(parts[shard][group].values))
+                results.append(function(shards[shard][group].values))
         return results
 
     def replace(function: Callable[[tf.Tensor], tf.Tensor]) -> None:
         for (shard, group), values in zip(places, each(function), strict=True):
-            parts[shard][group] = parts[shard][group].with_values(values)
+            shards[shard][group] = shards[shard][group].with_values(values)
 
-    if limit := optimizer.clip_value:
+    limit, norm = optimizer.clip_value, optimizer.clip_norm
+    if limit:
         replace(lambda values: tf.clip_by_value(values, -limit, limit))
-    if norm := optimizer.clip_norm:
+    if norm:
         squares = each(lambda values: tf.cast(tf.reduce_sum(tf.square(values)), tf.float32))
         with on(0):
             scale = norm / tf.maximum(tf.sqrt(ordered_sum(squares)), norm)

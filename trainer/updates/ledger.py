@@ -16,7 +16,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import Node, Session, exclusively, locked, scratch_variable
+from trainer.base.calls import Call
+from trainer.base.graphs import Node, exclusively, locked, scratch_variable
 from trainer.pipeline.lanes import MOST_GROUPS
 
 v1 = tf.compat.v1
@@ -54,6 +55,8 @@ def _arrived(*tensors: tf.Tensor) -> contextlib.AbstractContextManager[object]:
 
 
 class _Shard:
+    """The ledger of one ps."""
+
     def __init__(self, index: int, generation_id: int) -> None:
         def variable(name: str, shape: list[int], dtype: tf.DType = tf.int64) -> tf.Variable:
             with tf.name_scope(f"ledger/{index}/"):
@@ -84,51 +87,58 @@ class _Shard:
         with _arrived(*filter(tf.is_tensor, values.values())):
             return exclusively(self.mutex, assign)
 
+    def open(self, step: tf.Tensor, secs: tf.Tensor) -> tf.Operation:
+        return self.write(
+            generation=self._id,
+            step=step,
+            begun=step,
+            ring=tf.range(RING, dtype=tf.int64) - RING,
+            reserved=tf.zeros([MOST_GROUPS], tf.int64),
+            is_open=True,
+            open_until=tf.timestamp() + secs,
+        )
+
     def read(self) -> list[tf.Tensor]:
         fields = dataclasses.fields(LedgerState)
         return locked(self.mutex, lambda: [getattr(self, f.name).read_value() for f in fields])
 
 
 class Ledger:
+    """One generation's handle on the ledgers of all the ps tasks."""
+
     def __init__(self, devices: Sequence[str], generation_id: int) -> None:
         self._devices = devices
         self._id = generation_id
-        self._number, self._request = v1.placeholder(tf.int64, []), v1.placeholder(tf.int64, [4])
-        self._shards, self._states, self._steps, self._exists = [], [], [], []
-        self._secs = v1.placeholder(tf.float64, [])
-        self._claim, self._disown, self._open = [], [], []
+        step, secs = v1.placeholder(tf.int64, []), v1.placeholder(tf.float64, [])
+        self._shards = []
+        states, steps, exists, claims, disowns, opens = [], [], [], [], [], []
         for index, device in enumerate(devices):
             with tf.device(device):
                 shard = _Shard(index, generation_id)
                 self._shards.append(shard)
-                self._states.append(shard.read())
-                self._steps.append(shard.step.read_value())
-                self._exists.append(shard.ring.is_initialized())
-                self._claim.append(shard.write(claimant=generation_id))
-                self._disown.append(shard.write(generation=0))
-                self._open.append(
-                    shard.write(
-                        generation=generation_id,
-                        step=self._number,
-                        begun=self._number,
-                        ring=tf.range(RING, dtype=tf.int64) - RING,
-                        reserved=tf.zeros([MOST_GROUPS], tf.int64),
-                        is_open=True,
-                        open_until=tf.timestamp() + self._secs,
-                    )
-                )
-        first = self._shards[0]
+                states += shard.read()
+                steps.append(shard.step.read_value())
+                exists.append(shard.ring.is_initialized())
+                claims.append(shard.write(claimant=generation_id))
+                disowns.append(shard.write(generation=0))
+                opens.append(shard.open(step, secs))
+        self._states, self._steps, self._exists = Call(states), Call(steps), Call(exists)
+        self._claim, self._disown = Call(claims), Call(disowns)
+        # The first ps admits batches, so it opens last.
+        self._open = [Call(ops, [step, secs]) for ops in (opens[1:], opens[:1]) if ops]
+        first, request = self._shards[0], v1.placeholder(tf.int64, [4])
         with tf.device(devices[0]):
-            self._close_gate = first.write(is_open=False)
-            self._open_gate = first.write(is_open=True)
-            self._allow = first.write(open_until=tf.timestamp() + self._secs)
-            self._is_open = first.admits() & tf.equal(first.generation, generation_id)
-            with _arrived(self._request):
-                self._reserve = locked(first.mutex, self._take_tickets)
+            self._close_gate = Call([first.write(is_open=False)])
+            self._open_gate = Call([first.write(is_open=True)])
+            self._allow = Call([*steps, first.write(open_until=tf.timestamp() + secs)], [secs])
+            self._is_open = Call([first.admits() & tf.equal(first.generation, generation_id)])
+            with _arrived(request):
+                reserved = locked(first.mutex, lambda: self._take_tickets(request))
+            self._reserve = Call(reserved, [request])
 
-    def _take_tickets(self) -> list[tf.Tensor]:
+    def _take_tickets(self, request: tf.Tensor) -> list[tf.Tensor]:
         first = self._shards[0]
-        group, count, start, stop = tf.unstack(self._request)
+        group, count, start, stop = tf.unstack(request)
         # A worker of an older generation must not use up this one's tickets.
         is_current = tf.cast(tf.equal(first.generation, self._id), tf.int64)
         before = tf.maximum(first.reserved, start * is_current)
@@ -177,55 +187,55 @@ class Ledger:
         return passed, step
 
     def permit(self, index: int) -> tf.Operation:
+        """Builds an op that fails if another master has claimed a ps."""
         with tf.device(self._devices[index]):
             return self._shards[index].permit()
 
-    def claim(self, session: Session) -> None:
-        session.run(self._claim)
+    def claim(self) -> None:
+        self._claim()
 
-    def allow(self, session: Session, secs: float) -> int:
+    def allow(self, secs: float) -> int:
         """Admits batches for this much longer. Returns the step."""
-        return int(min(session.run([self._steps, self._allow], {self._secs: secs})[0]))
+        return int(np.min(self._allow(secs)))
 
-    def states(self, session: Session) -> list[LedgerState]:
-        return [LedgerState(*values) for values in session.run(self._states)]
+    def states(self) -> list[LedgerState]:
+        values, size = self._states(), len(dataclasses.fields(LedgerState))
+        by_shard = (values[start : start + size] for start in range(0, len(values), size))
+        return [
+            LedgerState(int(g), int(step), int(begun), ring) for g, step, begun, ring in by_shard
+        ]
 
-    def step(self, session: Session) -> int:
-        return int(min(session.run(self._steps)))
+    def step(self) -> int:
+        """The step that every ps has reached."""
+        return int(np.min(self._steps()))
 
-    def exists(self, session: Session) -> bool:
-        return all(session.run(self._exists))
+    def exists(self) -> bool:
+        """Whether every ps has been in a generation since it started."""
+        return all(self._exists())
 
-    def is_open(self, session: Session) -> bool:
-        return bool(session.run(self._is_open))
+    def is_open(self) -> bool:
+        return all(self._is_open())
 
-    def reserve(
-        self, session: Session, group: int, count: int, tickets: range
-    ) -> tuple[range, np.ndarray]:
-        """Up to `count` of the tickets that nobody has been given for a group, and each's next."""
-        request = [group, count, tickets.start, tickets.stop]
-        following, given = session.run(self._reserve, {self._request: request})
+    def reserve(self, group: int, count: int, tickets: range) -> tuple[range, np.ndarray]:
+        """Takes up to `count` tickets that nobody has had for a group. Also gives each's next."""
+        following, given = self._reserve([group, count, tickets.start, tickets.stop])
         return range(following[group] - given, following[group]), following
 
-    def pause(self, session: Session) -> None:
+    def pause(self) -> None:
         """Closes the gate, and waits briefly for batches that have reached only some ps tasks."""
-        session.run(self._close_gate)
+        self._close_gate()
         deadline = time.monotonic() + _SETTLE_SECS
-        while len(self._shards) > 1 and time.monotonic() < deadline:
-            if len(set(session.run(self._steps))) == 1:
-                break
+        while len(self._shards) > 1 and np.ptp(self._steps()) and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def resume(self, session: Session) -> None:
-        session.run(self._open_gate)
+    def resume(self) -> None:
+        self._open_gate()
 
-    def disown(self, session: Session) -> None:
+    def disown(self) -> None:
         """Refuses every batch from now on, and marks the weights as nobody's."""
-        session.run(self._disown)
+        self._disown()
 
-    def open(self, session: Session, step: int, secs: float = math.inf) -> None:
+    def open(self, step: int, secs: float = math.inf) -> None:
         """Begins this generation at `step`, with no ticket applied, and allows it `secs`."""
-        feed = {self._number: step, self._secs: secs}
-        # The first ps admits batches, so it opens last.
-        session.run(self._open[1:], feed)
-        session.run(self._open[0], feed)
+        for open_shards in self._open:
+            open_shards(step, secs)

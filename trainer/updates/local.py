@@ -1,16 +1,18 @@
-"""Every variable on this task, and many steps in one call."""
+"""Training where every variable is on each worker, with many steps in one call."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.base import memory
 from trainer.base.graphs import Session
 from trainer.coordination.generation import Generation
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
+from trainer.updates.allreduce import AllReduce
 from trainer.updates.base import STEP_GATE, Advance, Updates, Watch
 from trainer.updates.gradients import Contribution, clip
+from trainer.updates.placement import Placement
+from trainer.variables import store
 
 
 class _Totals(NamedTuple):
@@ -28,10 +30,14 @@ class Local(Updates):
     What needs only its batch, such as finding its distinct ids, overlaps the step before.
     """
 
-    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
-        super().__init__(job, generation, [job.towers[0]], replica)
+    def __init__(
+        self, job: Job, generation: Generation, placement: Placement, replica: Replica
+    ) -> None:
+        super().__init__(job, generation, placement, replica)
+        self._all_reduce = AllReduce(replica) if replica.workers > 1 else None
         self._wanted = tf.compat.v1.placeholder(tf.int32, [], f"{STEP_GATE}_count")
-        steps, zero = self._agree(self._wanted), _Totals(0, 0.0, tf.constant(0, tf.float64), 0)
+        steps = self._all_reduce.agree(self._wanted) if self._all_reduce else self._wanted
+        zero = _Totals(0, 0.0, tf.constant(0, tf.float64), 0)
         # A lookup table cannot be initialised inside a loop, and hooks watch every step.
         loops = not (job.inventory.has_lookup_tables or job.settings.session_hooks)
         self._single = self._loop = None
@@ -47,11 +53,6 @@ class Local(Updates):
                 parallel_iterations=2,
             )
 
-    def restore(self, session: Session) -> None:
-        super().restore(session)
-        if self.job.layout.kinship is not None:
-            memory.use_huge_pages()
-
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if not steps:
             return Advance(self.step)
@@ -65,20 +66,14 @@ class Local(Updates):
             self.step, done, float(totals.loss / done), float(totals.waited_secs), fetched
         )
 
-    def _agree(self, steps: tf.Tensor) -> tf.Tensor:
-        return steps
-
-    def _combine(self, own: Contribution) -> tuple[Contribution, tf.Tensor | float]:
-        """The whole update, and the seconds spent getting it from other workers."""
-        return own, 0.0
-
     def _step(self, totals: _Totals, *, watched: bool) -> _Totals:
         with tf.control_dependencies([totals.steps]):
-            stamp, parts = self.feeder.input.take()
+            stamp, batches = self.feeder.input.take()
         # Outside a loop, a hook may read the weights between steps.
         with tf.device(self.job.towers[0]):
             pull = self.store.pull([] if watched else [totals.pushed])
-        update, secs = self._combine(self._compute(pull, stamp, parts, watched=watched))
+        own = self._compute(pull, stamp, batches, watched=watched)
+        update, secs = self._all_reduce.sum(own) if self._all_reduce else (own, 0.0)
         with tf.control_dependencies(self._push(update, stamp.step)):
             pushed = totals.pushed + 1
         loss = tf.ensure_shape(totals.loss + update.loss, [])
@@ -90,4 +85,4 @@ class Local(Updates):
             (changes,) = clip([update.changes])
         # While anything still reads the weights, updating them would copy them first.
         with tf.control_dependencies(update.tensors()):
-            return self.store.apply(0, changes, step)
+            return store.apply(0, changes, step)

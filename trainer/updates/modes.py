@@ -8,35 +8,60 @@ from trainer.base import checks
 from trainer.base.graphs import ConfigProto
 from trainer.cluster.topology import TaskSpec, Topology, cpu_of, device_of
 from trainer.coordination.generation import Generation
-from trainer.coordination.presence import TaskPresence
+from trainer.coordination.heartbeat import Beat
+from trainer.coordination.peers import Peers
 from trainer.errors import ConfigError, PeerLost
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
 from trainer.run.layout import Layout
-from trainer.updates.allreduce import AllReduce
 from trainer.updates.asynchronous import Asynchronous
 from trainer.updates.base import Updates
 from trainer.updates.local import Local
 from trainer.updates.overlapping import Overlapping
+from trainer.updates.placement import Placement
 from trainer.updates.synchronous import SyncFollower, SyncLeader
-from trainer.updates.takeover import Salvage
 from trainer.variables.specs import Kind, VariableSpec
 
 _MESSAGE_BYTES = 2_100_000_000
 
 
 class Mode:
-    """One task's view of the mode. Unless a subclass says so, every worker is in every step."""
+    """One task's view of the mode. It chooses where each variable lives, and how changes meet.
+
+    Unless a subclass says so, every worker is in every step.
+    """
 
     name: str
+    # Whether a run's weights repeat bit for bit.
     is_exact = True
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
+        # The tasks whose variables outlive the workers.
+        self.servers = topology.ps
 
-    def build(self, job: Job, generation: Generation) -> Updates:
-        """Adds this worker's training ops to the default graph."""
-        raise NotImplementedError
+    def is_served(self, spec: VariableSpec) -> bool:
+        """Whether a variable is cut over the `servers`. Otherwise each worker has a copy."""
+        return bool(self.servers)
+
+    def place(
+        self, layout: Layout, generation: Generation, tower: str, reservable: int
+    ) -> Placement:
+        """Adds the variables to the default graph."""
+        return Placement(
+            layout,
+            generation_id=generation.id,
+            slots_began=generation.slots_began,
+            is_served=self.is_served,
+            servers=[cpu_of(task) for task in self.servers],
+            tower=tower,
+            reservable=reservable,
+            is_master=self._topology.is_master,
+        )
+
+    def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
+        """Adds this worker's training step to the same graph."""
+        return Local(job, generation, placement, self._replica())
 
     def configure(self, config: ConfigProto) -> None:
         """Adds to a worker's ConfigProto. Without filters, one absent worker blocks the others."""
@@ -51,29 +76,19 @@ class Mode:
     def workers_a_batch(self) -> int:
         return len(self._topology.workers)
 
-    def may_join(self, presence: TaskPresence, generation: Generation) -> bool:
-        own = presence.heartbeat.beat
-        return (
-            generation.members.get(own.task) == own.incarnation and generation.id != own.abandoned
-        )
+    def may_join(self, own: Beat, generation: Generation) -> bool:
+        is_member = generation.members.get(own.task) == own.incarnation
+        return is_member and generation.id != own.abandoned
 
-    def trouble(self, presence: TaskPresence, generation: Generation) -> str | None:
-        """Why a worker other than the master must leave the generation that it is in."""
-        master = presence.peers.beat(self._topology.master)
+    def trouble(self, peers: Peers, generation: Generation) -> str | None:
+        """Says why a worker other than the master must leave the generation that it is in."""
+        master = peers.beat(self._topology.master)
         if master and master.generation != generation.id:
             return "The master has paused training."
-        return presence.peers.missing(generation.members, self.needs())
-
-    def stays_for_save(self, presence: TaskPresence) -> bool:
-        """Whether such a worker, told to stop, should train on until the master has saved."""
-        return presence.master_needs_me()
+        return peers.missing(generation.members, self.needs())
 
     def check_can_recover(self, reason: str) -> None:
         """Raises unless this process can join another generation."""
-
-    def salvage(self, layout: Layout, previous: Generation) -> Salvage:
-        """Adds to the default graph. Only for a cluster that has ps tasks."""
-        return Salvage(layout, previous, [*map(cpu_of, self._topology.ps)], exact=self.is_exact)
 
     def check_fits(self, specs: Sequence[VariableSpec], wire_dtype: tf.DType | None) -> None:
         """Refuses dense variables whose share would not fit in one of TensorFlow's messages."""
@@ -100,20 +115,17 @@ class Mode:
 class OneProcess(Mode):
     name = "one process"
 
-    def build(self, job: Job, generation: Generation) -> Updates:
-        return Local(job, generation, Replica())
-
     def configure(self, config: ConfigProto) -> None:
         pass
 
 
 class _Async(Mode):
     name = "async"
-    is_exact = Asynchronous.is_exact
+    is_exact = False
 
-    def build(self, job: Job, generation: Generation) -> Updates:
+    def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
         kind = Overlapping if job.settings.steps_in_flight > 1 else Asynchronous
-        return kind(job, generation, Replica())
+        return kind(job, generation, placement, Replica())
 
     def needs(self) -> list[TaskSpec]:
         return self._topology.ps
@@ -121,29 +133,23 @@ class _Async(Mode):
     def workers_a_batch(self) -> int:
         return 1
 
-    def may_join(self, presence: TaskPresence, generation: Generation) -> bool:
+    def may_join(self, own: Beat, generation: Generation) -> bool:
         return True
 
-    def trouble(self, presence: TaskPresence, generation: Generation) -> str | None:
-        return presence.peers.missing(generation.members, self.needs())
-
-    def stays_for_save(self, presence: TaskPresence) -> bool:
-        return False
+    def trouble(self, peers: Peers, generation: Generation) -> str | None:
+        return peers.missing(generation.members, self.needs())
 
 
 class _Sync(Mode):
     name = "sync"
 
-    def build(self, job: Job, generation: Generation) -> Updates:
+    def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
         role = SyncLeader if self._topology.is_master else SyncFollower
-        return role(job, generation, self._replica())
+        return role(job, generation, placement, self._replica())
 
 
 class _AllReduce(Mode):
     name = "allreduce"
-
-    def build(self, job: Job, generation: Generation) -> Updates:
-        return AllReduce(job, generation, self._replica())
 
     def configure(self, config: ConfigProto) -> None:
         master = self._topology.master

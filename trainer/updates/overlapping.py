@@ -4,20 +4,23 @@ import collections
 import time
 
 from trainer.base.graphs import Session
-from trainer.coordination.cancellable import CancellableThread
+from trainer.base.threads import CancellableThread
 from trainer.coordination.generation import Generation
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
 from trainer.updates.asynchronous import Asynchronous
 from trainer.updates.base import Advance, Watch
+from trainer.updates.placement import Placement
 from trainer.updates.served import StepResult
 
 
 class Overlapping(Asynchronous):
     """Each step is a call of its own, and some are still under way when `advance` returns."""
 
-    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
-        super().__init__(job, generation, replica)
+    def __init__(
+        self, job: Job, generation: Generation, placement: Placement, replica: Replica
+    ) -> None:
+        super().__init__(job, generation, placement, replica)
         self._flying: collections.deque[CancellableThread[list[StepResult]]] = collections.deque()
 
     def _can_take(self, steps: int) -> bool:

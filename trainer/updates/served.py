@@ -2,24 +2,20 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from trainer.base.graphs import Node, Session, clock_after, new_mutex
-from trainer.checkpoints.deltas import Chain
-from trainer.cluster.topology import cpu_of
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Stamp
 from trainer.pipeline.feeder import Replica
-from trainer.pipeline.plan import Position
 from trainer.run.job import Job
 from trainer.updates.base import Advance, Updates, Watch
 from trainer.updates.gradients import Contribution
-from trainer.updates.ledger import Ledger
-from trainer.updates.stale_stores import free_stale_stores
-from trainer.updates.takeover import live_position
+from trainer.updates.placement import Placement
+from trainer.variables import store
 from trainer.variables.store import Changes
 
 # Starting and ending a call costs two messages to each ps, which steps that share a call share.
@@ -43,14 +39,16 @@ class StepResult(NamedTuple):
 
 
 class Served(Updates):
-    queue_batches = 32
-    # Whether a run's weights must repeat bit for bit.
-    is_exact = True
+    """A step that reads its weights from the ps tasks, and commits its changes there."""
 
-    def __init__(self, job: Job, generation: Generation, replica: Replica) -> None:
-        devices = [cpu_of(task) for task in job.topology.ps]
-        self.ledger = Ledger(devices, generation.id)
-        super().__init__(job, generation, devices, replica)
+    queue_batches = 32
+
+    def __init__(
+        self, job: Job, generation: Generation, placement: Placement, replica: Replica
+    ) -> None:
+        super().__init__(job, generation, placement, replica)
+        assert placement.ledger
+        self.ledger, self.servers = placement.ledger, placement.served
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
         self._single = [self._step(None)]
@@ -62,26 +60,8 @@ class Served(Updates):
             while len(self._several) < _STEPS_A_CALL:
                 self._several.append(self._step(self._several[-1]))
 
-    def prepare_restore(self, open_chain: Callable[[], Chain], reservable: int) -> None:
-        if self.job.topology.is_master:
-            super().prepare_restore(open_chain, reservable)
-
-    def restore(self, session: Session) -> None:
-        self.ledger.disown(session)
-        free_stale_stores(session, self.store.home, self.generation_id)
-        super().restore(session)
-
-    def claim(self, session: Session) -> None:
-        self.ledger.claim(session)
-
-    def live_position(self, session: Session, previous: Generation) -> Position | None:
-        return live_position(self.ledger, session, previous, exact=self.is_exact)
-
-    def open(self, session: Session, generation: Generation) -> None:
-        self.ledger.open(session, generation.plan.origin.step)
-
-    def _permit(self, shard: int) -> Node:
-        return self.ledger.permit(shard)
+    def open(self, generation: Generation) -> None:
+        self.ledger.open(generation.plan.origin.step)
 
     def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
         """For each ps, what a step must wait for there before it reads the weights."""
@@ -93,13 +73,13 @@ class Served(Updates):
     def _step(self, previous: StepResult | None) -> StepResult:
         overlaps = self.job.settings.steps_in_flight > 1
         with self._gated(*([previous.compute_secs] if previous else [])):
-            stamp, parts = self.feeder.input.take()
+            stamp, batches = self.feeder.input.take()
         after = self._ready(previous.pushed.reached if previous else [])
         with tf.device(self.job.towers[0]):
             pull = self.store.pull(after, timed=True)
         # Steps that overlap take turns to compute, or they would also wait at the same time.
         turn = pull.lock(new_mutex()) if overlaps else None
-        own = self._compute(pull, stamp, parts, watched=not previous)
+        own = self._compute(pull, stamp, batches, watched=not previous)
         ended = clock_after(own.tensors())
         with tf.control_dependencies([ended]):
             unlocked = [] if turn is None else [tf.raw_ops.ConsumeMutexLock(mutex_lock=turn)]
@@ -107,15 +87,15 @@ class Served(Updates):
             compute_secs = ended - tf.reduce_max(pull.arrivals)
         return StepResult(stamp.ticket, self._push(own, stamp, after), compute_secs)
 
-    def _commit(self, loss: tf.Tensor, ticket: tf.Tensor, parts: Sequence[Changes]) -> Pushed:
-        """Applies each ps task's part, once the first ps has admitted the batch."""
+    def _commit(self, loss: tf.Tensor, ticket: tf.Tensor, shards: Sequence[Changes]) -> Pushed:
+        """Applies each ps task's changes, once the first ps has admitted the batch."""
         reached = []
-        for shard, part in enumerate(parts):
-            inputs = [tensor for change in part.values() for tensor in change.tensors()]
-            with self.store.home.on(shard):
+        for shard, changes in enumerate(shards):
+            inputs = [tensor for change in changes.values() for tensor in change.tensors()]
+            with self.servers.on(shard):
                 # A control edge from another task says only that the tensor exists there.
                 own_ticket, *arrived = [tf.identity(tensor) for tensor in (ticket, *inputs)]
-            apply = functools.partial(self.store.apply, shard, part)
+            apply = functools.partial(store.apply, shard, changes)
             admitted, step = self.ledger.commit(shard, own_ticket, arrived, apply)
             ticket = ticket if shard else admitted
             reached.append(step)

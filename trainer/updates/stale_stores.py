@@ -37,6 +37,7 @@ def free_stale_stores(session: Session, home: Home, generation_id: int) -> None:
     }
     # The session's own graph is final, and the names to free are not known before it runs.
     config = ConfigProto(device_filters=["/job:ps"])
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default(), v1.Session(session.sess_str, config=config) as side:
         ledger = Ledger(home.devices, generation_id)
         for shard, device in enumerate(home.devices):

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import Node, Session
-from trainer.coordination.cancellable import Interrupted
+from trainer.base.threads import Interrupted
 from trainer.pipeline.batches import Stamp
 from trainer.updates.base import Advance, Watch
 from trainer.updates.gradients import Contribution, add, clip
 from trainer.updates.packing import PackedChanges
 from trainer.updates.served import Pushed, Served
+from trainer.variables import store
 
 
 class _Synchronous(Served):
@@ -37,22 +38,22 @@ class _Synchronous(Served):
 
     def _packed(self, own: Contribution, stamp: Stamp) -> list[PackedChanges]:
         notes = [stamp.ticket, own.loss]
-        parts = self.store.split(own.changes)
-        return [PackedChanges(part, notes, values_only=False) for part in parts]
+        shards = store.split(own.changes, len(self.servers.devices))
+        return [PackedChanges(changes, notes, values_only=False) for changes in shards]
 
 
 class SyncFollower(_Synchronous):
     def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
         signals = []
-        for shard in range(len(self.store.home.devices)):
-            with self.store.home.on(shard, after), self._gated():
+        for shard in range(len(self.servers.devices)):
+            with self.servers.on(shard, after), self._gated():
                 signals.append(self._signals(self.replica.rank).dequeue())
         return signals
 
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         sent = []
         for shard, packed in enumerate(self._packed(own, stamp)):
-            with self.store.home.on(shard, after):
+            with self.servers.on(shard, after):
                 sent.append(self._inbox(self.replica.rank).enqueue(packed.data))
         whole = tf.cast(stamp.all_rows / tf.maximum(stamp.own_rows, 1), tf.float32)
         return Pushed(own.loss * whole, stamp.ticket, sent)
@@ -62,14 +63,14 @@ class SyncLeader(_Synchronous):
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         totals, tickets = [], []
         for shard, packed in enumerate(self._packed(own, stamp)):
-            with self.store.home.on(shard, after):
+            with self.servers.on(shard, after):
                 sent = [packed.data, *map(self._collect, range(1, self.replica.workers))]
                 received = [packed.unpack(data) for data in sent]
-                totals.append(add([Contribution(loss, part) for part, (_, loss) in received]))
+                totals.append(add([Contribution(loss, each) for each, (_, loss) in received]))
             _, (ticket, _) = received[0]
             tickets.append(ticket)
-        parts = clip([total.changes for total in totals], self.store.home.on)
-        return self._commit(totals[0].loss, tickets[0], parts)
+        clipped = clip([total.changes for total in totals], self.servers.on)
+        return self._commit(totals[0].loss, tickets[0], clipped)
 
     def _collect(self, rank: int) -> tf.Tensor:
         with tf.control_dependencies([self._signals(rank).enqueue(True)]):

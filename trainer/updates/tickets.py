@@ -7,7 +7,6 @@ import time
 
 import numpy as np
 
-from trainer.base.graphs import Session
 from trainer.pipeline.order import Order
 from trainer.pipeline.plan import Plan
 from trainer.updates.ledger import RING, Ledger
@@ -25,14 +24,11 @@ class Tickets:
     has groups, a worker keeps to its own for as long as it can, since others' must be decoded.
     """
 
-    def __init__(
-        self, session: Session, ledger: Ledger, plan: Plan, order: Order, rank: int, workers: int
-    ) -> None:
+    def __init__(self, ledger: Ledger, plan: Plan, order: Order, rank: int, workers: int) -> None:
         self._order = order
         self._own = list(range(rank % order.groups, order.groups, workers))
         self._helped = rank % order.groups
         self._next = np.full(order.groups, plan.tickets.start)
-        self._session = session
         self._ledger = ledger
         self._plan = plan
         # A short job is still shared out, and all reservations together fit well in the ring.
@@ -54,16 +50,17 @@ class Tickets:
 
     def take(self, count: int) -> list[int]:
         # Polling the rings would be wasted on a job that waits for data.
-        if self._exhausted and self._ledger.step(self._session) >= self._plan.last_step:
+        if self._exhausted and self._ledger.step() >= self._plan.last_step:
             return []
         count = min(count, self._most)
         with self._lock:
             tickets = [self._again.popleft() for _ in range(min(count, len(self._again)))]
         if not tickets and time.monotonic() - self._swept > _SWEEP_SECS:
             tickets = self._abandoned(count)
-        if not tickets and (group := self._choose_group()) is not None:
+        group = None if tickets else self._choose_group()
+        if group is not None:
             reserved, following = self._ledger.reserve(
-                self._session, group, count * len(self._next), self._plan.tickets
+                group, count * len(self._next), self._plan.tickets
             )
             self._next = following[: len(self._next)]
             tickets = [ticket for ticket in reserved if self._group_of(ticket) == group]
@@ -108,7 +105,7 @@ class Tickets:
         """The next tickets due in the ring that this worker lacks, and the first ps's ring."""
         with self._lock:
             held = set(self._held)
-        rings = [state.ring for state in self._ledger.states(self._session)]
+        rings = [state.ring for state in self._ledger.states()]
         due = np.min(rings, axis=0) + RING
         stop = self._plan.tickets.stop
         due = np.sort(due[due < (stop if self._exhausted else min(rings[0].max() + 1, stop))])

@@ -5,7 +5,6 @@ then cut out of the graph and fused, so a model written with plain `embedding_lo
 sharding, sparse updates and one call a ps, and no worker holds an embedding.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,22 +12,22 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base import tf_private
-from trainer.base.graphs import Node, Session, host_of, on_host
-from trainer.checkpoints import bundle
-from trainer.checkpoints.bundle import ALIGNMENT, Entry, Slice
-from trainer.checkpoints.deltas import Chain
+from trainer.base.calls import Call
+from trainer.base.graphs import Node, on_host
+from trainer.checkpoints.bundle import ALIGNMENT, Slice
+from trainer.checkpoints.groups import GroupLoader, RowReader
+from trainer.checkpoints.reading import ChainReader, Piece
 from trainer.variables.changes import Change, RowChange, combine
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
 from trainer.variables.lookups import JoinedIds
 from trainer.variables.routing import Router
-from trainer.variables.row_files import RowLoader, SliceReader, changes_in
-from trainer.variables.saving import Saved, in_checkpoint
+from trainer.variables.rows import MOST_ROWS, destroy
 from trainer.variables.specs import Optimization, VariableSpec
 from trainer.variables.uses import uses_of
 
 
 class EmbeddingGroup(Group):
-    """Each shard holds a run of consecutive rows from every member, and saves its own.
+    """Tables of a fixed size. Each shard holds a run of consecutive rows from every member.
 
     A row's key is its place in the shards laid end to end. Runs, unlike rows dealt out in turn,
     are slices that a checkpoint can hold, so the number of shards can change between runs.
@@ -43,6 +42,7 @@ class EmbeddingGroup(Group):
         *offsets, self._shard_rows = itertools.accumulate(padded, initial=0)
         self._offsets = dict(zip(members, offsets, strict=True))
         self._key_dtype = tf.int32 if self._shard_rows * shards < 2**31 else tf.int64
+        self.row_dtype = tf.int32 if self._shard_rows < MOST_ROWS else tf.int64
         self._router = Router(shards, lambda k: (k // self._shard_rows, k % self._shard_rows))
         # An update of the rows that were looked up need not wait to read them and their slots.
         self._known: dict[object, list[tf.Tensor]] = {}
@@ -74,15 +74,15 @@ class EmbeddingGroup(Group):
 
     def gather(self, keys: tf.Tensor, pull: Pull) -> tf.Tensor:
         """The rows with these keys, fetched in one call to each shard."""
-        parts = []
+        fetched = []
         for shard, rows in enumerate(self._router.keys(keys)):
             with self.home.on(shard, pull.after):
-                state = self._live[shard][: 1 if self.home.is_shared else None]
+                state = self.live[shard][: 1 if self.home.is_shared else None]
                 values = [variable.sparse_read(rows) for variable in state]
-                parts.append(self.narrowed(values[0]))
+                fetched.append(self.narrowed(values[0]))
             if not self.home.is_shared:
                 self._known[rows.ref()] = values
-        return self.widened(pull.arrived(self._router.collect(parts, keys)))
+        return self.widened(pull.arrived(self._router.collect(fetched, keys)))
 
     def split(self, change: RowChange) -> list[RowChange]:  # type: ignore[override]
         values, keys = change.values, change.keys
@@ -92,73 +92,63 @@ class EmbeddingGroup(Group):
         known = self._known.get(change.keys.ref(), ())
         return self._optimize(shard, change.values, change.keys, step, known)
 
-    def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
-        """The weights and each slot side by side, and of each only one slice at a time."""
-        last = list(after)
-        for shard in self.shards:
-            with self.home.on(shard, last):
-                last[shard] = tf.group(
-                    [self._fill(saved, shard, i) for i in range(len(self.parts))]
-                )
-        if saved.has_deltas:
-            loaders = []
-            for shard in self.shards:
-                with self.home.on(shard), on_host(), tf.control_dependencies([saved.permit(shard)]):
-                    loaders.append(RowLoader(self, self._live[shard]))
-            saved.loaders.append(functools.partial(self._catch_up, SliceReader(tf.int64), loaders))
-        return last
+    def loader(self) -> GroupLoader:
+        return _Loader(self)
 
-    def _catch_up(
-        self, reader: SliceReader, loaders: Sequence[RowLoader], session: Session, chain: Chain
-    ) -> None:
-        members = {member.name: member for member in self.members}
-        for delta in chain.deltas:
-            for values, tables in changes_in(session, reader, delta, members):
-                columns = []
-                for name, (places, ids) in tables.items():
-                    owners, rows = np.divmod(ids, self._run_rows[members[name]])
-                    columns.append((places, owners, rows + self._offsets[members[name]]))
-                places, owners, rows = map(np.concatenate, zip(*columns, strict=True))
-                for shard, loader in enumerate(loaders):
-                    if (own := owners == shard).any():
-                        loader.load(session, delta, values, places[own], rows[own])
+    def reset(self, shard: int, step: tf.Tensor) -> list[Node]:
+        """Builds the ops that make a shard ready to be filled with the rows of a step."""
+        ops = []
+        for slot, variable in zip(self.slots, self.live[shard], strict=True):
+            with tf.control_dependencies([destroy(variable)]):
+                # A constant shape would have the tensor computed while the graph is prepared.
+                with on_host():
+                    shape = tf.constant(self.shape_of(slot), tf.int64) + tf.minimum(step, 0)
+                first = np.array(slot.first, self.dtype.as_numpy_dtype)
+                ops.append(variable.assign(tf.fill(shape, first), read_value=False))
+        return ops
 
-    def _fill(self, saved: Saved, shard: int, index: int) -> tf.Operation:
-        variable, slot = self._live[shard][index], self.parts[index]
-        freed = tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
-        with tf.control_dependencies([freed]):
-            # Graph optimisers would compute a constant one too, only to find it too large to keep.
-            with on_host():
-                shape = tf.constant(self._shape(slot), tf.int64) + saved.zero
-            first = np.array(slot.first, self.dtype.as_numpy_dtype)
-            done = variable.assign(tf.fill(shape, first), read_value=False)
-        for weights, offset in self._slices(shard):
-            part, origin = in_checkpoint(weights, slot), saved.whole_in(weights.tensor)
-            if not slot.name or part.tensor.name in origin.names:
-                with on_host(), tf.control_dependencies([done]):
-                    (rows,) = bundle.restore(origin.prefix, [part])
-                    places = tf.range(tf.shape(rows, self._key_dtype)[0]) + offset
-                done = tf.raw_ops.ResourceScatterUpdate(
-                    resource=variable.handle, indices=places, updates=rows
-                )
-        return done
-
-    def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
-        for shard, packed in enumerate(shards):
-            with tf.device(packed.device):
-                entries = [(p, packed[at : at + len(p.rows)]) for p, at in self._slices(shard)]
-            yield from ((host_of(self.home.devices[shard]), entry) for entry in entries)
-
-    def _slices(self, shard: int) -> Iterator[tuple[Slice, int]]:
-        """The members' rows that a shard holds, and where each slice starts in it."""
-        for run, offset in self._runs(shard):
-            for part in run.tensor.slices(run.rows):
-                yield part, offset + part.rows.start - run.rows.start
-
-    def _runs(self, shard: int) -> Iterator[tuple[Slice, int]]:
+    def members_in(self, shards: Sequence[np.ndarray]) -> Iterator[tuple[VariableSpec, np.ndarray]]:
         for member, count in self._run_rows.items():
-            if run := range(member.shape[0])[shard * count : (shard + 1) * count]:
-                yield Slice(member, run), self._offsets[member]
+            start = self._offsets[member]
+            runs = [shard[start : start + count] for shard in shards]
+            yield member, np.concatenate(runs)[: member.shape[0]]
+
+    def runs(self, shard: int) -> Iterator[tuple[Slice, int]]:
+        """The rows of each member that a shard holds, and where they start in it."""
+        for member, count in self._run_rows.items():
+            rows = range(member.shape[0])[shard * count : (shard + 1) * count]
+            if rows:
+                yield Slice(member, rows), self._offsets[member]
+
+
+class _Loader(GroupLoader):
+    def __init__(self, group: EmbeddingGroup) -> None:
+        self.tables, self.shards = [member.name for member in group.members], len(group.shards)
+        self._group = group
+        self._readers = []
+        step, resets = tf.compat.v1.placeholder(tf.int64, []), []
+        for shard, state in enumerate(group.live):
+            with group.home.permitted(shard):
+                resets += group.reset(shard, step)
+                self._readers.append(
+                    RowReader(group.slots, group.row_dtype, state, is_prefilled=True)
+                )
+        self._reset = Call(resets, [step])
+
+    def begin(self, reader: ChainReader) -> None:
+        self._reset(reader.chain.step)
+
+    def load(self, piece: Piece) -> None:
+        for shard, reader in enumerate(self._readers):
+            places, rows = [], []
+            for run, offset in self._group.runs(shard):
+                saved = piece.tables.get(run.tensor.name)
+                if saved:
+                    own = slice(*np.searchsorted(saved.ids, [run.rows.start, run.rows.stop]))
+                    places.append(saved.places[own])
+                    rows.append(saved.ids[own] + (offset - run.rows.start))
+            if any(map(len, rows)):
+                reader.read(piece, np.concatenate(places), np.concatenate(rows))
 
 
 class _Lookups(Binding):

@@ -1,26 +1,30 @@
-"""Variables that are alike, packed together and cut into equal shards.
+"""A group is variables that are alike, packed together and cut into equal shards.
 
 A step then moves and updates one tensor for each group and shard, however many variables the
-model has, and every ps task holds the same amount. A group reads, applies, saves and restores
-itself, so a new kind of variable is a new Group, with its Binding, and a line in `Store`.
+model has, and every ps task holds the same amount. A new kind of variable is a new Group, with its
+Binding, and a line in `Store`.
 """
 
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from trainer.base.calls import Call
 from trainer.base.graphs import Node, clock_after, host_of, on_host, scratch_variable
 from trainer.base.hashing import stable_seed
+from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import Entry
+from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
 from trainer.optimizers import Constraint, Slot
 from trainer.variables.changes import Change
 from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.repeatable import Draws
-from trainer.variables.saving import SAMPLED, Copy, Saved, in_checkpoint
+from trainer.variables.rows import destroy
 from trainer.variables.specs import Kind, Optimization, VariableSpec
 
 
@@ -34,11 +38,21 @@ class Home:
     wire_dtype: tf.DType | None = None
     # Whether another step's update may come between a step's reading and its own.
     is_shared: bool = False
+    # The bytes of address space that a keyed table may set aside on each shard, to grow into.
+    reservable: int = 0
+    # Builds an op beside a shard, which fails unless this task may overwrite what the shard holds.
+    permit: Callable[[int], Node] = lambda shard: tf.no_op()
 
     @contextlib.contextmanager
     def on(self, shard: int, after: Sequence[Node] = ()) -> Iterator[None]:
         """Places ops beside a shard, once that shard's entry of `after` has run."""
         with tf.device(self.devices[shard]), tf.control_dependencies(after[shard : shard + 1]):
+            yield
+
+    @contextlib.contextmanager
+    def permitted(self, shard: int) -> Iterator[None]:
+        """Places ops beside a shard, where they run only if this task may overwrite it."""
+        with self.on(shard), tf.control_dependencies([self.permit(shard)]):
             yield
 
     def hosts(self) -> "Home":
@@ -80,7 +94,7 @@ class Pull:
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """The part of an update's rows that one building of the model sees.
+    """The fraction of an update's rows that one building of the model sees.
 
     Exactly one share of an update `leads`.
     """
@@ -90,7 +104,7 @@ class Share:
 
 
 class Binding(abc.ABC):
-    """A group's part in one building of the model, which runs once `loaded` has."""
+    """Ties a group to one building of the model, which runs once the ops in `loaded` have."""
 
     loaded: Sequence[Node] = ()
 
@@ -119,7 +133,9 @@ class Binding(abc.ABC):
         """None when the step leaves the group as it is."""
 
 
-class Census(NamedTuple):
+class TableStats(NamedTuple):
+    """How many rows a keyed table has, and how many it has ever been given."""
+
     rows: tf.Tensor
     added: tf.Tensor
 
@@ -130,7 +146,7 @@ _FIXED = (Kind.FROZEN, Kind.HELD)
 
 
 class Group(abc.ABC):
-    """Each shard has its weights, and then the optimizer's slots."""
+    """Each shard has a variable for each of `slots`: the weights, and then the optimizer's."""
 
     def __init__(
         self,
@@ -148,8 +164,8 @@ class Group(abc.ABC):
         self.shards = range(len(home.devices))
         self._shard_shape = shard_shape
         slots = optimizer.slots_for(is_embedding=members[0].is_embedding) if optimizer else []
-        self.parts = [_WEIGHTS, *slots]
-        self._live = self._allocate(home, "live")
+        self.slots = [_WEIGHTS, *slots]
+        self.live = self.allocate(home, "live")
 
     def read(self, pull: Pull) -> tf.Tensor | None:
         """What a step takes before it has seen its batch."""
@@ -160,39 +176,21 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def split(self, change: Change) -> Sequence[Change]:
-        """Each shard's part of a change."""
+        """Cuts a change into each shard's."""
 
     @abc.abstractmethod
     def apply(self, shard: int, change: Change, step: tf.Tensor) -> tf.Operation: ...
 
     @abc.abstractmethod
-    def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
-        """An op for each shard, which follows its entry of `after`. Absent slots start afresh."""
+    def loader(self) -> GroupLoader:
+        """Builds the ops that fill the group from a checkpoint."""
 
-    def snapshot(self, copy: Copy) -> None:
-        """Adds this group. On a CPU, a copy shares its buffer until a whole shard is updated."""
-        hosts, copies = self.home.hosts(), self._allocate(self.home.hosts(), "snapshot")
-        for index, part in enumerate(self.parts):
-            values = []
-            for shard in self.shards:
-                with self.home.on(shard, copy.after):
-                    live, kept = self._live[shard][index].read_value(), copies[shard][index]
-                with hosts.on(shard, copy.after):
-                    copy.take.append(kept.assign(live, read_value=False))
-                    copy.release.append(tf.raw_ops.DestroyResourceOp(resource=kept.handle))
-                with hosts.on(shard):
-                    values.append(kept.read_value())
-            for device, (rows, value) in self._entries(values):
-                copy.entries.setdefault(device, []).append((in_checkpoint(rows, part), value))
-                if part is _WEIGHTS:
-                    with tf.device(value.device):
-                        if self.may_diverge:
-                            copy.finite[rows] = tf.reduce_all(tf.math.is_finite(value))
-                        if not rows.rows.start:
-                            copy.samples[rows.tensor.name] = tf.reshape(value, [-1])[:SAMPLED]
+    def snapshot(self) -> GroupSnapshot:
+        """Builds the ops that hand the group over to a checkpoint."""
+        return _Copy(self)
 
-    def census(self) -> dict[str, Census]:
-        """For each member that grows."""
+    def table_stats(self) -> dict[str, TableStats]:
+        """Builds the counts of each member that grows."""
         return {}
 
     def beside_model(self) -> contextlib.AbstractContextManager[None]:
@@ -201,10 +199,10 @@ class Group(abc.ABC):
 
     def free(self) -> list[tf.Operation]:
         """Ops that give back the group's memory, which a ps would otherwise keep for ever."""
-        ops = []
-        for shard, state in enumerate(self._live):
+        ops: list[tf.Operation] = []
+        for shard, state in enumerate(self.live):
             with self.home.on(shard):
-                ops += [tf.raw_ops.DestroyResourceOp(resource=v.handle) for v in state]
+                ops += map(destroy, state)
         return ops
 
     def narrowed(self, values: tf.Tensor) -> tf.Tensor:
@@ -215,8 +213,8 @@ class Group(abc.ABC):
     def widened(self, values: tf.Tensor) -> tf.Tensor:
         return tf.cast(values, self.dtype)
 
-    def _entries(self, shards: Sequence[tf.Tensor]) -> Iterator[tuple[str | None, Entry]]:
-        """For `snapshot`: the members' values within these, each with the device that writes it."""
+    def members_in(self, shards: Sequence[np.ndarray]) -> Iterator[tuple[VariableSpec, np.ndarray]]:
+        """Takes each member's values out of a copy of the shards' weights, or of one slot."""
         raise NotImplementedError
 
     def _optimize(
@@ -237,23 +235,52 @@ class Group(abc.ABC):
 
         with self.home.on(shard):
             # An optimizer may add noise, which must be the same on each worker that applies it.
-            draws, state = Draws(), self._live[shard]
+            draws, state = Draws(), self.live[shard]
             done = optimizer.apply(state, gradient, rows, step, first_step, known, constraint)
             draws.make_repeatable([done], seed)
         return done
 
-    def _shape(self, part: Slot) -> tuple[int | None, ...]:
-        return self._shard_shape[:1] if part.per_row else self._shard_shape
+    def shape_of(self, slot: Slot) -> tuple[int | None, ...]:
+        """The shape of a slot on one shard."""
+        return self._shard_shape[:1] if slot.per_row else self._shard_shape
 
-    def _allocate(self, home: Home, label: str) -> list[list[tf.Variable]]:
+    def allocate(self, home: Home, label: str) -> list[list[tf.Variable]]:
+        """Makes a variable for each shard and slot."""
+
         def state(shard: int) -> list[tf.Variable]:
             with home.on(shard), tf.name_scope(f"{home.name}/{label}/{shard}/"):
                 return [
-                    scratch_variable(self._shape(part), self.dtype, f"part_{index}")
-                    for index, part in enumerate(self.parts)
+                    scratch_variable(self.shape_of(slot), self.dtype, f"part_{index}")
+                    for index, slot in enumerate(self.slots)
                 ]
 
         return [state(shard) for shard in self.shards]
+
+
+class _Copy(GroupSnapshot):
+    """A snapshot that copies the group. On a CPU, a copy shares its buffer until an update."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.members, group.slots, may_diverge=group.may_diverge)
+        self._group = group
+        hosts = group.home.hosts()
+        copies = group.allocate(hosts, "snapshot")
+        values: list[list[tf.Tensor]] = []
+        for shard in group.shards:
+            with group.home.permitted(shard):
+                live = [variable.read_value() for variable in group.live[shard]]
+            with hosts.permitted(shard):
+                for copy, value in zip(copies[shard], live, strict=True):
+                    self.take.append(copy.assign(value, read_value=False))
+                    self.release.append(destroy(copy))
+            with hosts.on(shard):
+                values.append([copy.read_value() for copy in copies[shard]])
+        self._read_slots = [Call(shards) for shards in zip(*values, strict=True)]
+
+    def entries(self, step: int, since: int | None) -> Iterator[Entry]:
+        for slot, read in zip(self.slots, self._read_slots, strict=True):
+            for member, values in self._group.members_in(read()):
+                yield contents.slot_of(member.whole(), slot), values
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -9,14 +9,13 @@ import logging
 
 import numpy as np
 
-from trainer.checkpoints import meaning
-from trainer.checkpoints.matching import Match
+from trainer.base.mixing import mix
+from trainer.checkpoints.warm_start import Match
 from trainer.errors import ConfigError
 from trainer.features import encoding
 from trainer.features.columns import Column, Label, ids_name, is_named, words_name
 from trainer.schema import Schema
 from trainer.variables.inventory import Inventory
-from trainer.variables.keyed.mixing import mix
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ _READING = (
 
 def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
     """The schema to train with, in place of the data's own. It also fills `match.rows`."""
-    old = meaning.schema_of(match.reader)
+    old = match.schema()
     if old is None:
         if schema.table:
             _log.warning(
@@ -97,7 +96,8 @@ class _Heir:
         if ids in self._tables:
             self._match.rows.update(dict.fromkeys(self._tables[ids], rows))
             return grown
-        if count := len(grown.vocabulary) - len(old.vocabulary) + grown.limit - old.limit:
+        count = len(grown.vocabulary) - len(old.vocabulary) + grown.limit - old.limit
+        if count:
             _log.warning(
                 "%s new values of %r get no rows of their own, because the model computes with "
                 "that column's ids, which must stay as they were for the warm start.",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import scratch_variable
-from trainer.checkpoints import keyed
+from trainer.checkpoints import contents
 from trainer.errors import ConfigError, suggestion
 from trainer.model import Context, ModelLike
 from trainer.optimizers import Constraint
@@ -161,7 +161,7 @@ class Inventory:
         stand_in = self._stand_ins[name]
         frozen = any(pattern.search(name) for pattern in self._freeze)
         table, slash, last = name.rpartition("/")
-        if table in self._keyed and slash + last in (*keyed.SUFFIXES, keyed.INDEX):
+        if table in self._keyed and slash + last in (*contents.KEYED_COLUMNS, contents.INDEX):
             raise ConfigError(f"A checkpoint needs the name {name!r} for a keyed table. Rename it.")
         if request := self._keyed.get(name):
             kind, shape = Kind.FROZEN if frozen else Kind.TRAINED, (0, request.shape[1])

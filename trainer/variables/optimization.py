@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
-from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.checkpoint import Chain
 from trainer.errors import ConfigError
 from trainer.optimizers import Adagrad, Optimizer
 from trainer.variables.specs import LARGE_BYTES, Kind, Optimization, VariableSpec
@@ -66,11 +66,11 @@ class Assignment:
                     "Name it with letters and digits, and unlike any variable."
                 )
 
-    def slots_began(self, checkpoint: Checkpoint) -> dict[str, int]:
-        """For training on from a checkpoint. Slots that it lacks begin at its step."""
-        began, step = dict(checkpoint.slots_began), checkpoint.position.step
+    def slots_began(self, chain: Chain) -> dict[str, int]:
+        """The step at which each variable's slots began. Those that a chain lacks begin now."""
+        began, step = chain.slots_began, chain.step
         for name, slots in self.slots.items():
-            if step and not all(f"{name}/{slot.name}" in checkpoint.tensors for slot in slots):
+            if step and not all(f"{name}/{slot.name}" in chain.tip.tensors for slot in slots):
                 began[name] = step
         return began
 

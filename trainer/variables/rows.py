@@ -1,9 +1,8 @@
 """Ops on variables that are read and written only a few rows at a time."""
 
-import numpy.typing as npt
 import tensorflow as tf
 
-# Row numbers are int32.
+# The most that int32 can number, with some to spare.
 MOST_ROWS = 2**31 - 2**21
 
 
@@ -29,11 +28,6 @@ def lengthen(variable: tf.Variable, rows: tf.Tensor) -> tf.Operation:
 
 def destroy(variable: tf.Variable) -> tf.Operation:
     return tf.raw_ops.DestroyResourceOp(resource=variable.handle)
-
-
-def scatter(variable: tf.Variable, rows: tf.Tensor, values: npt.ArrayLike) -> tf.Operation:
-    updates = tf.convert_to_tensor(values, variable.dtype)
-    return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=updates)
 
 
 def chosen(mask: tf.Tensor) -> tf.Tensor:

@@ -5,7 +5,7 @@ import enum
 from typing import NamedTuple
 
 from trainer.checkpoints.bundle import TensorInfo
-from trainer.checkpoints.keyed import describe_keyed
+from trainer.checkpoints.contents import describe_keyed
 from trainer.optimizers import Constraint, Optimizer
 
 # A variable of this size is worth a warning if it looks like a table, and is dense.

@@ -19,7 +19,7 @@ from trainer.variables.specs import VariableSpec
 class HeldGroup(DenseGroup):
     """The copies are written, and forgotten."""
 
-    def __init__(self, members: Sequence[VariableSpec], home: Home) -> None:
+    def __init__(self, members: Sequence[VariableSpec], home: Home, optimization: None) -> None:
         # They are small, and not worth a call to every ps.
         super().__init__(members, dataclasses.replace(home, devices=home.devices[:1]), None)
 
@@ -37,7 +37,7 @@ class SummedGroup(HeldGroup):
 
     def apply(self, shard: int, change: Change, step: tf.Tensor) -> tf.Operation:
         with self.home.on(shard):
-            return self._live[shard][0].assign_add(change.values, read_value=False)
+            return self.live[shard][0].assign_add(change.values, read_value=False)
 
 
 class TickedGroup(SummedGroup):
@@ -53,7 +53,7 @@ class AveragedGroup(HeldGroup):
 
     def apply(self, shard: int, change: Change, step: tf.Tensor) -> tf.Operation:
         with self.home.on(shard):
-            return self._live[shard][0].assign(change.values, read_value=False)
+            return self.live[shard][0].assign(change.values, read_value=False)
 
 
 class _Copies(Binding):

@@ -1,7 +1,7 @@
 """All of a model's variables in one graph, as groups on the devices that hold them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ from trainer.variables.building import BuiltModel, Request, build_model, unknown
 from trainer.variables.changes import Change
 from trainer.variables.dense import ConstrainedGroup, DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
-from trainer.variables.group import Binding, Census, Group, Home, Pull
+from trainer.variables.group import Binding, Group, Home, Pull, TableStats
 from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.keyed.group import KeyedGroup
 from trainer.variables.precision import narrow_products
@@ -36,67 +36,73 @@ SMALL_EMBEDDING_BYTES = 64 << 20
 
 
 class Store:
-    """`optimizations` has one for each variable to train, and is empty in evaluation.
+    """Sorts variables into groups, each in the home that `home_of` chooses for its members.
 
-    Only a store that `tracks` its embeddings can write deltas.
+    `optimizations` has one for each variable to train, and is empty in evaluation. Only a store
+    that `tracks` its embeddings can write deltas.
     """
 
     def __init__(
         self,
         specs: Sequence[VariableSpec],
-        home: Home,
+        home_of: Callable[[VariableSpec], Home],
         optimizations: Mapping[str, Optimization],
         *,
         tracks: bool = False,
     ) -> None:
-        self.home = home
         alike: dict[object, list[VariableSpec]] = {}
         for spec in specs:
             width = spec.shape[1:] if spec.is_embedding else None
             rules = spec.keying and spec.keying._replace(stddev=0.0)
             is_free = spec.constraint is None
             key = (spec.kind, spec.dtype, width, rules, is_free, optimizations.get(spec.name))
-            alike.setdefault(key, []).append(spec)
-        large = sum(spec.bytes for spec in specs if spec.is_embedding) > SMALL_EMBEDDING_BYTES
-        embeddings = TrackedEmbeddings if tracks else EmbeddingGroup
+            alike.setdefault((*key, home_of(spec).is_shared), []).append(spec)
+        is_large = sum(spec.bytes for spec in specs if spec.is_embedding) > SMALL_EMBEDDING_BYTES
         self.groups: list[Group] = []
         for index, members in enumerate(alike.values()):
-            first, own = members[0], dataclasses.replace(home, name=f"{home.name}/{index}")
-            if (
-                (first.is_embedding and (large or tracks))
-                or first.keying
-                or not first.dtype.is_floating
-            ):
-                own = own.hosts()
-            if first.kind in _STATISTICS:
-                self.groups.append(_STATISTICS[first.kind](members, own))
-            elif first.keying:
-                self.groups.append(KeyedGroup(members, own, optimizations.get(first.name)))
-            elif first.constraint:
-                self.groups.append(ConstrainedGroup(members, own, optimizations.get(first.name)))
-            else:
-                kind = embeddings if first.is_embedding else DenseGroup
-                self.groups.append(kind(members, own, optimizations.get(first.name)))
+            first = members[0]
+            home = home_of(first)
+            home = dataclasses.replace(home, name=f"{home.name}/{index}")
+            stays_off_gpu = first.is_embedding and (is_large or tracks or first.keying)
+            if stays_off_gpu or not first.dtype.is_floating:
+                home = home.hosts()
+            self.groups.append(
+                _kind_of(first, tracks)(members, home, optimizations.get(first.name))
+            )
 
     def pull(self, after: Sequence[Node] = (), *, timed: bool = False) -> Pull:
         return Pull(self.groups, after, timed)
 
-    def split(self, changes: Changes) -> list[Changes]:
-        """Each shard's part of the changes."""
-        parts: list[Changes] = [{} for _ in self.home.devices]
-        for group, change in changes.items():
-            for part, piece in zip(parts, group.split(change), strict=False):
-                part[group] = piece
-        return parts
-
-    def apply(self, shard: int, changes: Changes, step: tf.Tensor) -> list[tf.Operation]:
-        return [group.apply(shard, change, step) for group, change in changes.items()]
-
-    def census(self) -> dict[str, Census]:
-        return {name: each for group in self.groups for name, each in group.census().items()}
+    def table_stats(self) -> dict[str, TableStats]:
+        return {name: each for group in self.groups for name, each in group.table_stats().items()}
 
     def free(self) -> list[tf.Operation]:
         return [op for group in self.groups for op in group.free()]
+
+
+def _kind_of(spec: VariableSpec, tracks: bool) -> Callable[..., Group]:
+    if spec.kind in _STATISTICS:
+        return _STATISTICS[spec.kind]
+    if spec.keying:
+        return KeyedGroup
+    if spec.constraint:
+        return ConstrainedGroup
+    if spec.is_embedding:
+        return TrackedEmbeddings if tracks else EmbeddingGroup
+    return DenseGroup
+
+
+def split(changes: Changes, shards: int) -> list[Changes]:
+    """Cuts the changes into each shard's."""
+    by_shard: list[Changes] = [{} for _ in range(shards)]
+    for group, change in changes.items():
+        for own, piece in zip(by_shard, group.split(change), strict=False):
+            own[group] = piece
+    return by_shard
+
+
+def apply(shard: int, changes: Changes, step: tf.Tensor) -> list[tf.Operation]:
+    return [group.apply(shard, change, step) for group, change in changes.items()]
 
 
 def build_on(

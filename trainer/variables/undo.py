@@ -4,21 +4,26 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import scratch_variable
-from trainer.variables.rows import chosen, destroy, reserve, scatter
+from trainer.base.graphs import scatter, scratch_variable
+from trainer.variables.rows import MOST_ROWS, chosen, destroy, reserve
 
 # For rows that are kept twice, when a step is abandoned half-way and repeated.
 _SPARE_ROWS = 1 << 17
 
 
 class UndoLog:
-    """`begin`, `keep` and `end` must not overlap. `read` and `drop` may overlap with `keep`."""
+    """Keeps the old value of each row that changes between `begin` and `end`.
 
-    def __init__(self, name: str, state: Sequence[tf.Variable]) -> None:
+    `begin`, `keep` and `end` must not overlap. `read` and `drop` may overlap with `keep`.
+    """
+
+    def __init__(
+        self, name: str, state: Sequence[tf.Variable], row_dtype: tf.DType = tf.int32
+    ) -> None:
         self._state = state
         with tf.name_scope(f"{name}/undo/"):
-            self._start = scratch_variable([], tf.int32, "start")
-            self._stop = scratch_variable([], tf.int32, "stop")  # 0 while there is no snapshot
+            self._start = scratch_variable([], row_dtype, "start")
+            self._stop = scratch_variable([], row_dtype, "stop")  # 0 while there is no snapshot
             self._length = scratch_variable([], tf.int32, "length")
             self._places = scratch_variable([None], tf.int32, "places")  # 0 for an unchanged row
             self._kept = [
@@ -28,8 +33,10 @@ class UndoLog:
 
     def begin(self, start: int, stop: tf.Tensor | int) -> tf.Operation:
         """Takes the snapshot of these rows."""
+        stop = tf.convert_to_tensor(stop, self._stop.dtype)
         with tf.control_dependencies([self.end()]):
-            ready = [reserve(kept, stop + _SPARE_ROWS) for kept in self._kept]
+            room = tf.cast(tf.minimum(stop, MOST_ROWS), tf.int32) + _SPARE_ROWS
+            ready = [reserve(kept, room) for kept in self._kept]
             ready += [
                 self._places.assign(tf.zeros([stop], tf.int32), read_value=False),
                 self._length.assign(1, read_value=False),
@@ -42,12 +49,12 @@ class UndoLog:
         with tf.control_dependencies([self._stop.assign(0, read_value=False)]):
             return tf.group([destroy(each) for each in (self._places, *self._kept)])
 
-    def drop(self, stop: tf.Tensor) -> tf.Operation:
-        """The rows before this one will not be read again."""
-        return self._start.assign(stop, read_value=False)
+    def drop(self, rows: tf.Tensor) -> tf.Operation:
+        """Stops keeping these rows and all before them, since they will not be read again."""
+        return self._start.assign(tf.reduce_max(rows) + 1, read_value=False)
 
     def keep(self, rows: tf.Tensor) -> tf.Tensor:
-        """Must run before these rows are written. None of the snapshot's may come twice."""
+        """Logs these rows, before they are written. None of the snapshot's may come twice."""
         with tf.control_dependencies([rows]):
             stop = self._stop.read_value()
 

@@ -7,20 +7,19 @@ from typing import Self
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, on_host
+from trainer.base import mixing
+from trainer.base.graphs import on_host
+from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
 from trainer.features.encoding import MISSING_KEY
 from trainer.variables.changes import Change, RowChange, combine
-from trainer.variables.group import Binding, Census, Group, Home, Pull, Share
-from trainer.variables.keyed import mixing
+from trainer.variables.group import Binding, Group, Home, Pull, Share, TableStats
 from trainer.variables.keyed.access import KeyedTable
-from trainer.variables.keyed.loading import Loader
 from trainer.variables.keyed.register import FIRST, TABLES
-from trainer.variables.keyed.saving import Writer
 from trainer.variables.keyed.shard import KeyedShard
+from trainer.variables.keyed.transfer import KeyedLoader, KeyedSnapshot
 from trainer.variables.lookups import JoinedIds
 from trainer.variables.routing import Router
 from trainer.variables.rows import chosen
-from trainer.variables.saving import Copy, Saved
 from trainer.variables.specs import Keying, Optimization, VariableSpec
 
 
@@ -48,9 +47,9 @@ class KeyedGroup(Group):
         keyings = [member.keying or Keying() for member in members]
         # Where nothing trains them, tables stay as they are.
         self.keying = keyings[0] if optimization else Keying()
-        slots, deviations = [s.first for s in self.parts[1:]], [each.stddev for each in keyings]
+        slots, deviations = [s.first for s in self.slots[1:]], [each.stddev for each in keyings]
         self._shards = []
-        for shard, state in enumerate(self._live):
+        for shard, state in enumerate(self.live):
             with home.on(shard):
                 name = f"{home.name}/keyed/{shard}"
                 self._shards.append(KeyedShard(name, state, slots, self.keying, deviations))
@@ -63,13 +62,13 @@ class KeyedGroup(Group):
     def look_up(
         self, keys: tf.Tensor, pull: Pull, *, training: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        parts, masks = [], []
+        fetched, masks = [], []
         for shard, own in enumerate(self._router.keys(keys)):
             with self.home.on(shard, pull.after):
                 vectors, is_trained = self._shards[shard].look_up(own, training=training)
-                parts.append(self.narrowed(vectors))
+                fetched.append(self.narrowed(vectors))
                 masks.append(is_trained)
-        vectors = self.widened(pull.arrived(self._router.collect(parts, keys)))
+        vectors = self.widened(pull.arrived(self._router.collect(fetched, keys)))
         return tf.ensure_shape(vectors, [None, self.width]), self._router.collect(masks, keys)
 
     def rows(self, member: VariableSpec) -> tuple[tf.Tensor, tf.Tensor]:
@@ -96,14 +95,13 @@ class KeyedGroup(Group):
         with self.home.on(shard), tf.control_dependencies([change.values]):
             return self._shards[shard].apply(change.keys, step, optimize)
 
-    def restore(self, saved: Saved, after: Sequence[Node]) -> list[Node]:
-        saved.loaders.append(Loader(self, self._shards, saved).load)
-        return list(after)
+    def loader(self) -> GroupLoader:
+        return KeyedLoader(self, self._shards)
 
-    def snapshot(self, copy: Copy) -> None:
-        copy.writers.append(Writer(self, self._shards, self.keying, copy).write)
+    def snapshot(self) -> GroupSnapshot:
+        return KeyedSnapshot(self, self._shards, self.keying)
 
-    def census(self) -> dict[str, Census]:
+    def table_stats(self) -> dict[str, TableStats]:
         rows, added = [], []
         for index, shard in enumerate(self._shards):
             with self.home.on(index):
@@ -111,7 +109,9 @@ class KeyedGroup(Group):
                 added.append(shard.added.sparse_read(tf.range(len(self.members)) + 1))
         with on_host():
             totals = (tf.unstack(tf.add_n(each), len(self.members)) for each in (rows, added))
-            return {m.name: Census(*each) for m, *each in zip(self.members, *totals, strict=True)}
+            return {
+                m.name: TableStats(*each) for m, *each in zip(self.members, *totals, strict=True)
+            }
 
     def free(self) -> list[tf.Operation]:
         ops = []

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, scratch_variable
-from trainer.variables.rows import chosen, destroy, lengthen, reserve, scatter
+from trainer.base.graphs import Node, scatter, scratch_variable
+from trainer.variables.rows import chosen, destroy, lengthen, reserve
 
 # Reads of an absent code go to one row, and writes that must have no effect to another.
 ABSENT, SPARE, FIRST = range(3)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import Node, exclusively, scratch_variable
-from trainer.variables.keyed import mixing
+from trainer.base import mixing
+from trainer.base.graphs import Node, exclusively, scatter, scratch_variable
 from trainer.variables.keyed.register import ABSENT, FIRST, SPARE, TABLES, Found, Register
-from trainer.variables.rows import chosen, destroy, reserve, scatter
+from trainer.variables.rows import chosen, destroy, reserve
 from trainer.variables.specs import Keying
 from trainer.variables.undo import UndoLog
 

@@ -18,7 +18,7 @@ from trainer.run.settings import Invocation
 _CLOCK_GRAIN_SECS = 1.0
 
 
-class Verdicts:
+class JobStatus:
     """Tells this job's notices from those that an earlier job left in the directory."""
 
     def __init__(

@@ -7,82 +7,81 @@ from collections.abc import Sequence
 
 from trainer import storage
 from trainer.base.graphs import ConfigProto
-from trainer.checkpoints.checkpoint import Checkpoint
-from trainer.coordination.heartbeat import TaskState
-from trainer.coordination.presence import TaskPresence
+from trainer.checkpoints.checkpoint import Chain
 from trainer.errors import ConfigError
-from trainer.loop.accounts import Accounts
+from trainer.loop.progress_tracker import ProgressTracker
 from trainer.pipeline.plan import Position
 from trainer.result import PartResult, Result, describe_metrics
-from trainer.roles.course import Course
 from trainer.roles.evaluations import Outcome
+from trainer.roles.part_schedule import PartSchedule
+from trainer.run.directory import RunDir
 from trainer.serving.export import export_model
 from trainer.sources.files import some
 
 _log = logging.getLogger(__name__)
 
 
-class Finisher:
+class Reporter:
+    """Writes the export and result.json, and tells the user."""
+
     def __init__(
-        self, presence: TaskPresence, course: Course, accounts: Accounts, config: ConfigProto
+        self, schedule: PartSchedule, run_dir: RunDir, tracker: ProgressTracker, config: ConfigProto
     ) -> None:
-        self._presence = presence
-        self._course = course
-        self._accounts = accounts
+        self._schedule = schedule
+        self._run_dir = run_dir
+        self._tracker = tracker
         self._config = config
         self._exported: int | None = None
         # A thread that was given up on may still be exporting.
         self._lock = threading.Lock()
 
-    def export(self, checkpoint: Checkpoint) -> None:
-        job, run_dir = self._course.job, self._presence.run_dir
+    def export(self, chain: Chain) -> None:
+        job, run_dir = self._schedule.job, self._run_dir
         with self._lock:
-            if not job.settings.export or self._exported == checkpoint.position.step:
+            if not job.settings.export or self._exported == chain.step:
                 return
-            self._presence.heartbeat.announce(state=TaskState.FINISHING)
             try:
                 folder = export_model(
                     model=job.settings.model,
                     schema=job.schema,
-                    checkpoint=checkpoint,
+                    chain=chain,
                     config=self._config,
                     root=run_dir.export_root,
                     seed=job.settings.seed,
                 )
             except ConfigError as error:
                 raise ConfigError(f"{error} The training itself is done and saved.") from None
-            self._exported = checkpoint.position.step
+            self._exported = chain.step
             with storage.writing(run_dir.path):
                 run_dir.prune_exports(job.settings.keep_exports)
         _log.info("Exported %s.", folder)
 
     def result(self, outcome: Outcome, position: Position) -> Result:
-        chosen = outcome.checkpoint.position.step if outcome.is_chosen else None
+        chosen = outcome.chain.step if outcome.is_chosen else None
         parts = [
             PartResult(name=part.name, rows=part.rows, metrics=part.metrics)
-            for part in self._course.parts[: position.part + 1]
+            for part in self._schedule.parts[: position.part + 1]
         ]
         # The first part was scored before there was a model.
         metrics = outcome.metrics
-        if not metrics and position.part and self._course.job.settings.eval_data is not None:
+        if not metrics and position.part and self._schedule.job.settings.eval_data is not None:
             metrics = parts[-1]["metrics"]
-        result = self._accounts.result(metrics, chosen)
-        return dataclasses.replace(result, parts=parts, parts_left=self._course.left(position))
+        result = self._tracker.result(metrics, chosen)
+        return dataclasses.replace(result, parts=parts, parts_left=self._schedule.left(position))
 
     def has_reported(self, step: int) -> bool:
-        return (result := self._presence.run_dir.result()) is not None and result.step == step
+        result = self._run_dir.result()
+        return result is not None and result.step == step
 
-    def report(self, result: Result, doubts: Sequence[str], *, is_final: bool) -> None:
-        """With `is_final`, this ends the job for every task."""
-        run_dir = self._presence.run_dir
+    def report(self, result: Result, warnings: Sequence[str], *, is_final: bool) -> None:
+        """Writes and logs a result. A job that follows its data has many that are not final."""
+        run_dir = self._run_dir
         run_dir.require_record()
         with storage.writing(run_dir.path):
             run_dir.result_file.write(result.to_json())
-            if is_final:
-                self._presence.verdicts.finish(result.step, self._course.listing)
         _log.info("%s", _describe(result, "Finished" if is_final else "Trained all the data"))
-        for doubt in doubts:
-            _log.warning("%s", doubt)
+        for warning in warnings:
+            _log.warning("%s", warning)
         tell_parts_left(result.parts_left if is_final else ())
 
 

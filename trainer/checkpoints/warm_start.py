@@ -1,22 +1,27 @@
 """Finds a model's variables in the checkpoint that a warm start names."""
 
 import logging
+import os
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
-from trainer.checkpoints import keyed
+from trainer import storage
+from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import Reader, Slice, TensorInfo
 from trainer.errors import ConfigError, suggestion
+from trainer.schema import Schema
 from trainer.warm_start import WarmStart
 
 _log = logging.getLogger(__name__)
 _OBJECT_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_RUN = "state/run.json"
 
 
 class Match:
-    """`sources` has the checkpoint's tensor for each of the model's variables that it supplies.
+    """Pairs a model's variables with a checkpoint's tensors, and reads their values.
 
+    `sources` has the checkpoint's tensor for each of the model's variables that it supplies.
     `rows` has, for a variable whose rows are to be rearranged, the checkpoint's row for each.
     `keys` has their keys, for a keyed table that takes over the rows of a vocabulary.
     """
@@ -41,7 +46,9 @@ class Match:
                 self._report[name] = f"fresh   {name} (left out)"
             elif source in saved:
                 self.sources[name] = saved[source]
-                self._report[name] = f"loaded  {name}" + f" (from {source})" * (source != name)
+                self._report[name] = f"loaded  {name}"
+                if source != name:
+                    self._report[name] += f" (from {source})"
             elif name in start.name_map:
                 raise ConfigError(
                     f"WarmStart.name_map names {source!r}, which {reader.prefix} lacks."
@@ -59,7 +66,7 @@ class Match:
         """Checks the shapes, and logs what is loaded and what is fresh."""
         for spec in (spec for spec in specs if spec.name in self.sources):
             source, shape = self.sources[spec.name], spec.shape
-            has_keys = spec.name in self.keys or keyed.is_keyed(source.name, self.reader.tensors)
+            has_keys = spec.name in self.keys or contents.is_keyed(source.name, self.reader.tensors)
             if has_keys != (spec.name in keyed_names):
                 raise ConfigError(
                     f"Only one of {spec.name!r} and {source.name!r} in {self.reader.prefix} is a "
@@ -77,6 +84,20 @@ class Match:
         lines = (self._report.get(spec.name, f"fresh   {spec.name}") for spec in specs)
         _log.info("Warm start from %s:\n  %s", self.reader.prefix, "\n  ".join(lines))
 
+    def schema(self) -> Schema | None:
+        """How the data was encoded for these weights, if the checkpoint or its folder says."""
+        stored = contents.read_schema(self.reader)
+        if stored:
+            return stored
+        folder = os.path.dirname(self.reader.prefix)
+        above = os.path.dirname(folder)
+        # In a run, in that run's best/, and in an export.
+        for path in (f"{folder}/{_RUN}", f"{above}/{_RUN}", f"{above}/assets.extra/schema.json"):
+            saved = storage.read_json(path)
+            if saved:
+                return Schema.from_json(saved.get("schema", saved))
+        return None
+
     def count_keys(self, name: str) -> int:
         return len(self.keys[name]) if name in self.keys else self.sources[name].shape[0]
 
@@ -84,18 +105,19 @@ class Match:
         if name in self.keys:
             return self.keys[name][rows.start : rows.stop]
         return self.reader.read(
-            Slice(self.reader.tensors[self.sources[name].name + keyed.KEYS], rows)
+            Slice(self.reader.tensors[self.sources[name].name + contents.KEYS], rows)
         )
 
-    def read(self, part: Slice) -> np.ndarray:
-        source = self.sources[part.tensor.name]
-        if part.tensor.name not in self.rows:
-            return self.reader.read(Slice(source, part.rows))
-        wanted = self.rows[part.tensor.name][part.rows.start : part.rows.stop]
-        values = np.empty(part.shape, source.dtype.as_numpy_dtype)
+    def read(self, wanted: Slice) -> np.ndarray:
+        source = self.sources[wanted.tensor.name]
+        if wanted.tensor.name not in self.rows:
+            return self.reader.read(Slice(source, wanted.rows))
+        rows = self.rows[wanted.tensor.name][wanted.rows.start : wanted.rows.stop]
+        values = np.empty(wanted.shape, source.dtype.as_numpy_dtype)
         for held in source.slices():
-            if (inside := (wanted >= held.rows.start) & (wanted < held.rows.stop)).any():
-                values[inside] = self.reader.read(held)[wanted[inside] - held.rows.start]
+            inside = (rows >= held.rows.start) & (rows < held.rows.stop)
+            if inside.any():
+                values[inside] = self.reader.read(held)[rows[inside] - held.rows.start]
         return values
 
 

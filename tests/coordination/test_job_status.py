@@ -6,7 +6,7 @@ import pytest
 
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.heartbeat import Beat
-from trainer.coordination.verdicts import Verdicts
+from trainer.coordination.job_status import JobStatus
 from trainer.errors import ConfigError, TrainerError
 from trainer.hooks import EarlyStopping
 from trainer.run.directory import RunDir
@@ -21,7 +21,7 @@ def task(folder, index=0, *, launch="", epochs=1, previous=None, **invocation):
     topology, environ = Topology(CLUSTER, TaskSpec("worker", index)), {"TRAINER_LAUNCH_ID": launch}
     started = Invocation(environ=environ, **invocation)
     ending = Ending({"epochs": epochs, "max_steps": None}, [HOOK])
-    return Verdicts(topology, ending, RunDir(str(folder)), started, previous)
+    return JobStatus(topology, ending, RunDir(str(folder)), started, previous)
 
 
 @pytest.mark.parametrize("has_launch_ids", [False, True])
@@ -51,14 +51,14 @@ def test_a_finish_and_the_first_stop_hold_only_for_the_ending_that_they_had(tmp_
     choose, finished, stopped = random.Random(seed), (None, None), (None, None)
     for step in range(1, 30):
         epochs = choose.randint(1, 3)
-        verdicts = task(tmp_path, choose.randrange(3), epochs=epochs)
-        assert verdicts.finished_step() == (finished[1] if finished[0] == epochs else None)
-        assert verdicts.stop_step() == (stopped[1] if stopped[0] == epochs else None)
+        job_status = task(tmp_path, choose.randrange(3), epochs=epochs)
+        assert job_status.finished_step() == (finished[1] if finished[0] == epochs else None)
+        assert job_status.stop_step() == (stopped[1] if stopped[0] == epochs else None)
         if choose.random() < 0.5:
-            verdicts.finish(step)
+            job_status.finish(step)
             finished = (epochs, step)
         else:
-            verdicts.request_stop(HOOK, step)
+            job_status.request_stop(HOOK, step)
             stopped = stopped if stopped[0] == epochs else (epochs, step)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from trainer.base.graphs import Session
@@ -64,3 +64,12 @@ def apart(action: Callable[[], T], check: Callable[[], None]) -> T:
     while not thread.done.wait(0.05):
         check()
     return thread.result()
+
+
+def side_by_side(actions: Sequence[Callable[[], None]]) -> None:
+    """Runs each action in a thread, and raises the first one's error once all have ended."""
+    threads = [CancellableThread("side by side", lambda _, run=run: run()) for run in actions]  # type: ignore[misc]
+    for thread in threads:
+        thread.done.wait()
+    for thread in threads:
+        thread.result()

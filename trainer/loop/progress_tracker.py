@@ -1,4 +1,4 @@
-"""The master's accounts of speed and of what faults cost, carried across its restarts."""
+"""The master's record of speed and of what faults cost, carried across its restarts."""
 
 import contextlib
 import math
@@ -19,8 +19,11 @@ _COUNT_SECS = 5.0
 _STALL_FACTOR = 10
 
 
-class Accounts:
-    """A pause longer than `longest_gap` is taken for a new submission, and not for a fault."""
+class ProgressTracker:
+    """Keeps state/progress.json up to date, and shows it.
+
+    A pause longer than `longest_gap` is taken for a new submission, and not for a fault.
+    """
 
     def __init__(self, run_dir: RunDir, started: float, longest_gap: float) -> None:
         self._run_dir = run_dir
@@ -108,16 +111,16 @@ class Accounts:
 
 
 class Meter(Observer):
-    """Enters one generation's steps in the accounts.
+    """Enters one generation's steps in the run's progress.
 
     The steady state leaves out the first call, in which TensorFlow optimises the graph, the time
     until `everyone_trains`, and evaluations.
     """
 
     def __init__(
-        self, accounts: Accounts, updates: Updates, everyone_trains: Callable[[], bool]
+        self, tracker: ProgressTracker, updates: Updates, everyone_trains: Callable[[], bool]
     ) -> None:
-        self._progress = accounts.progress
+        self._progress = tracker.progress
         self._updates = updates
         self._everyone_trains = everyone_trains
         self._warm = self._steady = False
@@ -136,8 +139,8 @@ class Meter(Observer):
             progress.steady_secs += secs
             progress.steady_examples += examples - self._counted
             waits = {"input": tick.input_secs, "communication": tick.communication_secs}
-            for name, part in {**waits, "compute": secs - sum(waits.values())}.items():
-                progress.secs[name] = progress.secs.get(name, 0.0) + part
+            for name, spent in {**waits, "compute": secs - sum(waits.values())}.items():
+                progress.secs[name] = progress.secs.get(name, 0.0) + spent
         elif self._warm and self._everyone_trains():
             self._steady = True
         self._counted = examples
@@ -149,7 +152,8 @@ class Meter(Observer):
         """From any thread. Of a wait that is out of all proportion, only a part was training."""
         progress = self._progress
         with self._lock:
-            if (steps := step - progress.step) <= 0:
+            steps = step - progress.step
+            if steps <= 0:
                 return
             now = time.monotonic()
             secs = min(now - self._moved, max(_STALL_FACTOR * steps * self._step_secs, 1.0))
@@ -159,9 +163,8 @@ class Meter(Observer):
             progress.step, progress.examples = step, self._updates.examples(step)
             self._moved = now
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        yield
+    def restart(self) -> None:
+        """Leaves out the time since the last step, in which something else was done."""
         self._time = self._moved = time.monotonic()
         self._steady = False
 

@@ -1,0 +1,158 @@
+"""Turns a snapshot of the variables into the files of a checkpoint or a delta."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from trainer.base.calls import Call
+from trainer.checkpoints import bundle, contents
+from trainer.checkpoints.bundle import Draft, Entry, Slice, TensorInfo
+from trainer.checkpoints.groups import SAMPLED, GroupSnapshot, Rows, RowWriter
+from trainer.errors import TrainerError
+
+# A piece is in memory while it is written. A huge shard has larger ones, since each is a file, and
+# TensorFlow compares every two slices of a tensor.
+_PIECE_BYTES = 16 << 20
+_MOST_PIECES = 64
+
+
+class Snapshot:
+    """All the variables as they were when `take` was called, until `release` is.
+
+    Each checkpoint of it also gets the `notes`.
+    """
+
+    def __init__(self, groups: Sequence[GroupSnapshot], notes: Sequence[Entry]) -> None:
+        self._groups = groups
+        self._notes = notes
+        self.take = Call([op for group in groups for op in group.take])
+        self.release = Call([op for group in groups for op in group.release])
+
+    def write(
+        self,
+        draft: Draft,
+        step: int,
+        since: int | None = None,
+        rest: Callable[[float], None] = lambda secs: None,
+    ) -> dict[str, np.ndarray]:
+        """Adds the values to a draft, and returns some of each variable's, for its histogram.
+
+        With `since`, tables get only the rows that changed after that step. `rest` is told the
+        seconds that each piece took, and may leave the cores to training for a while.
+        """
+        writing = _Writing(draft, step, since, rest)
+        for group in self._groups:
+            writing.add(group)
+        draft.add(self._notes)
+        return writing.samples
+
+
+class _Writing:
+    """One checkpoint on its way into a draft."""
+
+    def __init__(
+        self, draft: Draft, step: int, since: int | None, rest: Callable[[float], None]
+    ) -> None:
+        self._draft = draft
+        self._step = step
+        self._since = since
+        self._rest = rest
+        self._piece_numbers = itertools.count()
+        self.samples: dict[str, np.ndarray] = {}
+
+    def add(self, group: GroupSnapshot) -> None:
+        variables = {member.name for member in group.members}
+        for rows, values in group.entries(self._step, self._since):
+            if rows.tensor.name in variables:
+                is_finite = not group.may_diverge or bool(np.isfinite(values).all())
+                self._inspect(group, [rows.tensor.name], is_finite, values.ravel()[:SAMPLED])
+            self._draft.add([(rows, values)])
+        if not group.writers:
+            return
+        if self._since is None:
+            counts = group.count_rows()
+            tables = [member.with_rows(counts[member.name]) for member in group.members]
+            self._add_tables(group, tables)
+        else:
+            tables = [member.with_rows(0) for member in group.members]
+            for shard, writer in enumerate(group.writers):
+                self._add_changes(group, writer, list(group.rows(shard, self._step, self._since)))
+        for table in tables:
+            if not table.shape[0]:
+                self._add_empty(group, table)
+
+    def _add_tables(self, group: GroupSnapshot, tables: Sequence[TensorInfo]) -> None:
+        """Writes tables whole. Each shard's rows follow those of the shard before."""
+        by_name = {table.name: table for table in tables}
+        written = dict.fromkeys(by_name, 0)
+        for shard, writer in enumerate(group.writers):
+            for name, rows, ids in group.rows(shard, self._step, None):
+                table = by_name[name]
+                span = range(written[name], written[name] + len(rows))
+                written[name] = span.stop
+                for piece in _cut(len(rows), writer):
+                    self._write(group, writer, Slice(table, span[piece]), rows[piece], [name])
+                if ids is not None:
+                    for index, suffix in enumerate((contents.KEYS, contents.LAST_STEPS)):
+                        column = contents.keyed_column(name, suffix, table.shape[0])
+                        self._draft.add(sliced(column, span.start, ids[:, index]))
+
+    def _add_changes(self, group: GroupSnapshot, writer: RowWriter, changes: list[Rows]) -> None:
+        """Writes one shard's changed rows as a delta's pieces."""
+        starts = [0, *itertools.accumulate(len(changed.rows) for changed in changes)]
+        for piece in _cut(starts[-1], writer):
+            number, held = next(self._piece_numbers), {}
+            for (table, rows, ids), start in zip(changes, starts, strict=False):
+                own = slice(max(piece.start - start, 0), max(piece.stop - start, 0))
+                if ids is not None and len(ids[own]):
+                    held[table] = rows[own]
+                    self._draft.add([bundle.integers(contents.piece_ids(number, table), ids[own])])
+            rows = np.concatenate([held[table] for table in sorted(held)])
+            weights = group.members[0].with_rows(len(rows)).whole()
+            self._write(group, writer, weights.named(contents.piece_values(number)), rows, [*held])
+
+    def _add_empty(self, group: GroupSnapshot, table: TensorInfo) -> None:
+        """Writes a table that has no rows, or whose rows a delta has in its pieces."""
+        slices = [contents.slot_of(table.whole(), slot) for slot in group.slots]
+        if contents.is_keyed(table.name, self._draft.tensor_names):
+            for suffix in (contents.KEYS, contents.LAST_STEPS):
+                slices.append(contents.keyed_column(table.name, suffix, 0).whole())
+        self._draft.add((s, np.empty(s.shape, s.tensor.dtype.as_numpy_dtype)) for s in slices)
+
+    def _write(
+        self,
+        group: GroupSnapshot,
+        writer: RowWriter,
+        weights: Slice,
+        rows: np.ndarray,
+        tables: Sequence[str],
+    ) -> None:
+        began = time.monotonic()
+        self._inspect(group, tables, *writer.write(self._draft, weights, rows))
+        self._rest(time.monotonic() - began)
+
+    def _inspect(
+        self, group: GroupSnapshot, names: Sequence[str], is_finite: bool, sample: np.ndarray
+    ) -> None:
+        """Refuses to save weights that have diverged, and keeps a sample of the others."""
+        if group.may_diverge and not is_finite:
+            raise TrainerError(
+                f"The variable {' or '.join(names)!r} is not finite at step {self._step}, so "
+                "nothing was saved. Lower the learning rate or set the optimizer's clip_norm, then "
+                "run again to resume from the last checkpoint."
+            )
+        if self._since is None:
+            self.samples.setdefault(names[0], sample.copy())
+
+
+def sliced(tensor: TensorInfo, start: int, values: np.ndarray) -> Iterator[Entry]:
+    """Entries for the rows of a tensor from `start` on."""
+    for each in tensor.slices(range(start, start + len(values))):
+        yield each, np.ascontiguousarray(values[each.rows.start - start : each.rows.stop - start])
+
+
+def _cut(rows: int, writer: RowWriter) -> list[slice]:
+    size = max(_PIECE_BYTES // writer.row_bytes, rows // _MOST_PIECES, 1)
+    return [slice(start, start + size) for start in range(0, rows, size)]

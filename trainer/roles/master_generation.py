@@ -1,0 +1,417 @@
+"""The master's side of one generation: its graph and session, its steps, and its checkpoints."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from trainer import storage
+from trainer.base.calls import finish_graph, open_session
+from trainer.base.graphs import Session
+from trainer.base.threads import CancellableThread, Interrupted
+from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Chain, Damaged
+from trainer.checkpoints.saver import SavePolicy, Saver
+from trainer.checkpoints.schedule import Backlog
+from trainer.coordination.generation import Generation
+from trainer.coordination.heartbeat import Heartbeat, TaskState, read_beats
+from trainer.coordination.peers import Peers
+from trainer.errors import DataError
+from trainer.evaluation.scoring import Scoring
+from trainer.loop.progress_tracker import Meter, ProgressTracker
+from trainer.loop.session_hooks import SessionHooks
+from trainer.loop.sessions import LOOPS
+from trainer.loop.step_hooks import StepHooks
+from trainer.loop.steps import Every, Observer, Tick, train
+from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
+from trainer.loop.table_stats import TableStatsReporter
+from trainer.loop.timelines import Timelines
+from trainer.pipeline.plan import Plan, Position
+from trainer.result import describe_metrics
+from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
+from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.runtime import Runtime
+from trainer.run.directory import RunDir
+from trainer.run.events import Events
+
+_log = logging.getLogger(__name__)
+_ANCESTORS_KEPT = 32
+
+
+class SaveFirst(Exception):
+    """Ends an evaluation or a wait, so that a task that was told to stop need not wait for it."""
+
+
+class MasterGeneration:
+    """Call `open`, then `train` for each plan, and `finish`. Any thread may `abandon` it.
+
+    `must_save` says whether some task was told to stop. `request_stop` ends the job for a hook.
+    """
+
+    def __init__(
+        self,
+        *,
+        schedule: PartSchedule,
+        runtime: Runtime,
+        run_dir: RunDir,
+        catalog: Catalog,
+        heartbeat: Heartbeat,
+        peers: Peers,
+        tracker: ProgressTracker,
+        evaluations: Evaluations,
+        must_save: Callable[[], bool],
+        request_stop: Callable[[object, int], None],
+    ) -> None:
+        self.must_save = must_save
+        self._schedule = schedule
+        self._job = schedule.job
+        self._runtime = runtime
+        self._run_dir = run_dir
+        self._catalog = catalog
+        self._heartbeat = heartbeat
+        self._peers = peers
+        self._tracker = tracker
+        self._evaluations = evaluations
+        self._request_stop = request_stop
+        self._session: Session | None = None
+        self._saver: Saver | None = None
+        self._observers: list[Observer] = []
+        self._resources = contextlib.ExitStack()
+        self.is_open = True
+
+    def open(
+        self,
+        saved: Chain,
+        generation_id: int,
+        members: Mapping[str, str],
+        reservable: int,
+        check_ownership: Callable[[], None],
+    ) -> None:
+        """Builds the graph, gets the weights, and publishes the generation for others to join."""
+        job, schedule, runtime = self._job, self._schedule, self._runtime
+        plan = schedule.next_plan(saved.position) or schedule.plan(saved.position)
+        part = schedule.parts[plan.origin.part]
+        source = job.data.open(part).source
+        self._generation = Generation(
+            id=generation_id,
+            plan=plan,
+            part=part,
+            is_weighted=source.is_weighted,
+            members=members,
+            checkpoint_step=saved.step,
+            fingerprint=job.fingerprint,
+            layout=job.layout.name,
+            computation=job.computation,
+            slots_began=job.assignment.slots_began(saved),
+        )
+        with runtime.graph(job.settings.seed):
+            self._placement = runtime.place(job.layout, self._generation, reservable)
+            session = open_session(runtime.target, runtime.config, self._adopt)
+            self._updates = updates = runtime.mode.build(job, self._generation, self._placement)
+            self._summary_ops, self._hooks = SummaryOps(updates), SessionHooks(updates)
+            self._scoring = None
+            if schedule.scores_parts:
+                tower = job.towers[0]
+                self._scoring = Scoring(job.settings, source, updates.store, tower, resident=False)
+            finish_graph(session)
+            check_ownership()
+            self._placement.claim()
+            check_ownership()
+            backlog = self._begin(session, saved)
+            self._driver = self._resources.enter_context(LOOPS[job.settings.loop](session))
+        self._events = self._resources.enter_context(Events(self._run_dir.path, updates.step + 1))
+        self._saver = self._new_saver(saved, backlog)
+        self._meter = Meter(self._tracker, updates, self._everyone_trains)
+        every, progress = (
+            Every(updates.step, job.settings.summary_steps, None),
+            self._tracker.progress,
+        )
+        self._table_stats = TableStatsReporter(
+            self._placement.table_stats, every, self._events, progress
+        )
+        self._check()
+
+    def describe(self, config: str | None) -> None:
+        """Shows the graph and the config in TensorBoard."""
+        assert self._session
+        self._events.graph(self._session.graph)
+        if config is not None:
+            self._events.text(self._updates.step + 1, "config", config)
+
+    def train(self, plan: Plan | None, stop_step: Callable[[], float]) -> None:
+        """Trains a further plan, or with None the one that the generation opened with.
+
+        It returns at the plan's end, at the `stop_step`, or once it `must_save`.
+        """
+        assert self._session
+        updates = self._updates
+
+        def end() -> int:
+            self._check()
+            return 0 if self.must_save() else int(min(updates.plan.last_step, stop_step()))
+
+        with self._session.graph.as_default():
+            if plan:
+                self._turn_to(plan)
+                self._score_part(again=True)
+                # No checkpoint may speak of a part before the run has recorded it.
+                self._schedule.write()
+                updates.take_up(self._generation)
+                self._publish()
+                self._meter.restart()
+            else:
+                # Until the saver has started, no other worker can train.
+                self._score_part(again=False)
+                self._start_observers(self._session)
+            train(updates, self._driver, self._observers, end)
+
+    def place(self) -> tuple[Position, int]:
+        """Where the last plan has ended, and the first ticket of any that follows."""
+        plan = self._updates.plan
+        return plan.position_at(self._updates.step), plan.tickets.stop
+
+    def save(self, *, last: bool) -> Chain:
+        """Writes an ordinary checkpoint, and waits for it."""
+        assert self._saver
+        self._heartbeat.announce(state=TaskState.SAVING)
+        position = self._saver.save(last=last)
+        self._saver.wait()
+        self._table_stats.report(position.step)
+        self._events.flush()
+        self._tracker.resume(position.step, self._updates.plan.last_step, position.examples)
+        return self._saver.chain
+
+    def finish(self) -> Chain:
+        """Writes the last checkpoint, and closes the session."""
+        assert self._session
+        saved = self.save(last=True)
+        if not self.must_save():
+            with self._session.graph.as_default():
+                self._hooks.end()
+        self._resources.close()
+        return saved
+
+    def abandon(self) -> None:
+        """Gives the generation up without waiting, since a call to a lost task may never return."""
+
+        def close(_: object) -> None:
+            with self._resources:
+                if self._session:
+                    self._session.close()
+
+        self.is_open = False
+        if self._saver:
+            self._saver.stop()
+        CancellableThread("closer", close)
+
+    @contextlib.contextmanager
+    def saving_on_error(self, check: Callable[[], None]) -> Iterator[None]:
+        """Keeps what was trained before an error, and closes. `check` raises for work given up."""
+        try:
+            yield
+        except SaveFirst:
+            raise
+        except Exception as error:
+            if self.is_open:
+                check()
+            with self._resources:
+                if self._saver and self.is_open:
+                    self._keep_trained(self._saver, error)
+                self.is_open = False
+            raise
+
+    def _keep_trained(self, saver: Saver, error: Exception) -> None:
+        if isinstance(error, DataError):
+            self.save(last=True)
+            return
+        # The weights are in doubt, but a snapshot that is being written is from before the error.
+        saver.stop()
+        with contextlib.suppress(Exception):
+            saver.wait()
+
+    def _check_not_stopping(self) -> None:
+        """Raises SaveFirst once a task is stopping, or whatever a checkpoint has raised."""
+        self._check()
+        if self._saver:
+            self._saver.raise_errors()
+        if self.must_save():
+            raise SaveFirst
+
+    def _adopt(self, session: Session) -> None:
+        self._session = session
+        self._resources.callback(session.close)
+        self._check()
+
+    def _check(self) -> None:
+        if not self.is_open:
+            raise Interrupted("The generation was given up.")
+
+    def _begin(self, session: Session, saved: Chain) -> Backlog:
+        """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
+        previous, plan = Generation.read(self._run_dir), self._generation.plan
+        position = self._take_over(previous) if previous else None
+        if not position:
+            self._restore(session, saved)
+        elif position.step != saved.step:
+            # Otherwise the plan stays, since a part that is saved whole may have been deleted.
+            plan = self._schedule.plan(position)
+        self._turn_to(plan)
+        self._publish()
+        self._updates.open(self._generation)
+        self._updates.join(self._generation)
+        self._heartbeat.announce(opened=self._generation.id)
+        # In `async` the workers may have trained on while there was no master to count.
+        beats = read_beats(self._run_dir) if previous else []
+        reached = [beat.step or 0 for beat in beats if previous and beat.trained == previous.id]
+        step, examples = plan.origin.step, plan.origin.examples
+        lost_secs = self._tracker.resume(step, plan.last_step, examples, max(reached, default=0))
+        self._log_start(plan)
+        unsaved_secs = self._catalog.age(saved) if step > saved.step else 0.0
+        return Backlog(
+            step=step, deltas=len(saved.deltas), unsaved_secs=unsaved_secs, lost_secs=lost_secs
+        )
+
+    def _take_over(self, previous: Generation) -> Position | None:
+        own = self._generation
+        if (previous.fingerprint, previous.slots_began) != (own.fingerprint, own.slots_began):
+            return None
+        if all(part.identity != previous.part.identity for part in self._schedule.parts):
+            return None
+        position = self._placement.take_over(previous, exact=self._runtime.mode.is_exact)
+        if position:
+            ancestors = [previous.id, *previous.ancestors][:_ANCESTORS_KEPT]
+            self._generation = dataclasses.replace(own, ancestors=ancestors)
+        return position
+
+    def _restore(self, session: Session, saved: Chain) -> None:
+        """Restoring checks each checksum, so this master's own files were not read first."""
+        self._check()
+        try:
+            self._placement.restore(session, saved)
+        except Damaged as error:
+            if self._catalog.distrust():
+                raise Interrupted(f"{saved.tip.prefix} was not restored.") from error
+            raise
+
+    def _log_start(self, plan: Plan) -> None:
+        what = "Training"
+        if plan.origin.step:
+            is_live = self._generation.ancestors
+            source = "the weights on the ps tasks" if is_live else "its checkpoint"
+            what = f"Resuming step {plan.origin.step:,} from {source}"
+        goal = f"step {plan.last_step:,}"
+        if self._evaluations.plateau:
+            goal = "it stops improving"
+        elif not self._generation.is_last_plan:
+            goal += " and the next part"
+        _log.info(
+            "%s: %s rows, %s, until %s.", what, f"{plan.rows:,}", self._runtime.mode.name, goal
+        )
+
+    def _turn_to(self, plan: Plan) -> None:
+        schedule, progress = self._schedule, self._tracker.progress
+        schedule.begin(plan)
+        part, is_last = schedule.parts[plan.origin.part], schedule.is_last(plan)
+        self._generation = dataclasses.replace(
+            self._generation, plan=plan, part=part, is_last_plan=is_last
+        )
+        progress.last_step, progress.part = plan.last_step, schedule.describe(part.number)
+        progress.is_open = bool(self._evaluations.plateau) or not is_last
+
+    def _publish(self) -> None:
+        self._check()
+        self._schedule.write()
+        with storage.writing(self._run_dir.path):
+            self._generation.publish(self._run_dir)
+
+    def _new_saver(self, saved: Chain, backlog: Backlog) -> Saver:
+        settings, layout = self._job.settings, self._job.layout
+
+        def on_saved(step: int, samples: Mapping[str, np.ndarray]) -> None:
+            if samples:
+                self._events.histograms(step, samples)
+            self._heartbeat.announce(saved=step)
+
+        policy = SavePolicy(
+            cadence=settings.cadence,
+            every_steps=settings.checkpoint_steps,
+            keep=settings.keep_checkpoints,
+            layout_hash=layout.layout_hash,
+            has_large_tables=layout.has_large_tables,
+            in_use=self._evaluations.in_use,
+        )
+        return Saver(
+            training=self._updates,
+            snapshot=self._placement.snapshot,
+            catalog=self._catalog,
+            policy=policy,
+            chain=saved,
+            backlog=backlog,
+            check=self._check,
+            on_saved=on_saved,
+        )
+
+    def _start_observers(self, session: Session) -> None:
+        """Sets up what happens between steps, in the order in which it happens."""
+        updates, events, saver, meter = self._updates, self._events, self._saver, self._meter
+        step, job, stop = updates.step, self._job, self._request_stop
+        assert saver
+
+        def is_last(step: int) -> bool:
+            return self._generation.is_last_plan and step >= updates.plan.last_step
+
+        saver.start(meter.count)
+        self._observers = [
+            meter,
+            Summaries(updates, self._summary_ops, session, events, self._tracker),
+            ModelSummaries(updates, events),
+            self._table_stats,
+            Timelines(job.settings.trace_steps, step, self._run_dir, job.topology.task, events),
+            StepHooks(updates, self._heartbeat, self._check, stop),
+            *self._hooks.start(session, step, stop),
+            PeriodicEvaluation(
+                self._evaluations, saver, meter, step, is_last, self._check_not_stopping
+            ),
+            _PeriodicSave(saver),
+        ]
+
+    def _score_part(self, *, again: bool) -> None:
+        """Scores a part just before it is trained, where that takes the place of held-out rows.
+
+        A generation that begins at the same step has not made TensorBoard forget the scores.
+        """
+        origin, schedule = self._generation.plan.origin, self._schedule
+        part = schedule.parts[origin.part]
+        is_due = schedule.is_scored_first(part) and not origin.frontier
+        if not (self._scoring and is_due) or (part.scored_step == origin.step and not again):
+            return
+        self._heartbeat.announce(state=TaskState.EVALUATING)
+        source, check = self._job.data.open(part).source, self._check_not_stopping
+        metrics = self._scoring.score(self._session, source, origin.step, check).metrics
+        _log.info("Scored %s before training on it: %s.", part.name, describe_metrics(metrics))
+        scores = {f"next_part/{name}": v for name, v in metrics.items() if name != "examples"}
+        self._events.scalars(origin.step, scores)
+        self._events.flush()
+        schedule.amend(part.number, metrics=metrics, scored_step=origin.step)
+        self._check()
+        schedule.write()
+        self._evaluations.deliver_part_scores(origin)
+
+    def _everyone_trains(self) -> bool:
+        """Whether every worker that is alive has taken a step."""
+        beats = filter(None, map(self._peers.beat, self._job.topology.workers[1:]))
+        return all(beat.trained == self._generation.id for beat in beats)
+
+
+class _PeriodicSave(Observer):
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+
+    def limit(self, step: int) -> int | None:
+        return self._saver.next_step
+
+    def after(self, tick: Tick) -> None:
+        self._saver.raise_errors()
+        self._saver.poll(tick.step)

@@ -1,0 +1,205 @@
+"""The master's way through the parts of the data: what to train next, and for how long."""
+
+import contextlib
+import dataclasses
+import logging
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from trainer import storage
+from trainer.diagnostics.unseen import new_values
+from trainer.errors import DataError
+from trainer.pipeline.plan import Plan, Position
+from trainer.roles.part_discovery import PartDiscovery
+from trainer.run import migrations
+from trainer.run.directory import RunDir
+from trainer.run.job import Job
+from trainer.run.parts import PartRecord
+from trainer.run.plateau import Plateau
+from trainer.sources.files import some
+from trainer.sources.growing import SinglePart
+from trainer.sources.identity import Gone
+
+_log = logging.getLogger(__name__)
+
+
+class PartSchedule:
+    """The parts that a run has taken, and those that wait. A part is taken when its turn comes.
+
+    `written` are the parts that the run's directory has already.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        run_dir: RunDir,
+        parts: list[PartRecord],
+        discovery: PartDiscovery,
+        written: Sequence[PartRecord] = (),
+    ) -> None:
+        self.job = job
+        self.parts = parts
+        self.current: Plan | None = None  # the plan that is being trained, or was last
+        self._run_dir = run_dir
+        self._discovery = discovery
+        self._written = list(written)
+        self._is_split = job.data.is_split(parts)
+        # A thread that was given up on may still be opening a part.
+        self._lock = threading.Lock()
+        # Copies and empty parts are no news. An unusable part is, and is refused in its turn.
+        with contextlib.suppress(DataError):
+            self._first_waiting()
+
+    @classmethod
+    def resume(cls, job: Job, run_dir: RunDir, position: Position) -> "PartSchedule":
+        """Reads a run's parts. Those after `position` may change, until some of them is saved."""
+        written = run_dir.parts(position.part + 1)
+        parts = migrations.parts_to_resume(run_dir, job.data, [*written], position)
+        if isinstance(job.data.source, SinglePart):
+            job.data.open(parts[-1])
+        for record in parts[position.part + 1 :]:
+            try:
+                job.data.rows_of(record.part)
+            except Gone:
+                # Behind a damaged checkpoint, its rows were trained and would be lost.
+                if run_dir.saved_step() > position.step:
+                    raise
+                _log.warning("%s is changed or gone, and no checkpoint has any of it.", record.name)
+                del parts[record.number :]
+                break
+        discovery = PartDiscovery(job.data.source, job.settings.follow_secs, parts)
+        return cls(job, run_dir, parts, discovery, written)
+
+    @property
+    def total(self) -> int:
+        """How many parts the run has taken, or knows to be waiting."""
+        return len(self.parts) + len(self._discovery.waiting)
+
+    @property
+    def unfinished(self) -> str:
+        """Names any new data that may still be being written."""
+        return some(self._discovery.source.unfinished(), 5)
+
+    @property
+    def has_evaluation_rows(self) -> bool:
+        if self._is_split:
+            return any(part.holds_out for part in self.parts)
+        return self.job.settings.eval_data is not None
+
+    @property
+    def plateau(self) -> Plateau | None:
+        """What ends the job, if it stops by itself."""
+        return self.job.settings.plateau if self.total == 1 and self.has_evaluation_rows else None
+
+    @property
+    def has_many_parts(self) -> bool:
+        """Whether the run has several parts, or waits for more."""
+        return bool(self.job.settings.follow_secs) or self.total > 1
+
+    @property
+    def scores_parts(self) -> bool:
+        """Whether a part is scored just before it is trained, in place of holding rows out."""
+        lacks_rows = self.has_many_parts or not self.has_evaluation_rows
+        return self.job.settings.evaluate_parts or (lacks_rows and self._is_split)
+
+    @property
+    def listing(self) -> str | None:
+        """A digest of the data that the job found. None if some of it is left for later."""
+        return None if self._discovery.waiting or self.unfinished else self._discovery.listing
+
+    def has_successor(self, part: int) -> bool:
+        return part + 1 < self.total
+
+    def is_last(self, plan: Plan) -> bool:
+        """Whether the job ends with this plan, as far as is known."""
+        settings, end = self.job.settings, plan.position_at(plan.last_step)
+        goes_on = settings.follow_secs or self.has_successor(end.part) or self.plan(end).tickets
+        return not goes_on or settings.ending.is_out_of_steps(plan.last_step)
+
+    def is_scored_first(self, part: PartRecord) -> bool:
+        return self.job.settings.evaluate_parts or (self.scores_parts and not part.holds_out)
+
+    def left(self, position: Position) -> list[str]:
+        """Names the data that has rows which were never trained."""
+        if isinstance(self._discovery.source, SinglePart):
+            return []
+        part, *later = self.parts[position.part :]
+        untrained = min([position.frontier, *(start for start, _ in position.gaps)])
+        begun = [part] if untrained < part.rows and not part.is_abandoned else []
+        names = [each.name for each in (*begun, *later)]
+        names += [each.name for each in self._discovery.waiting]
+        return names + self._discovery.source.unfinished()
+
+    def describe(self, number: int) -> str:
+        return f"part {number + 1:,} of {self.total:,}" if self.total > 1 else ""
+
+    def plan(self, position: Position, first_ticket: int = 0) -> Plan:
+        """Plans the rest of the position's part. The last may repeat, unless the job follows."""
+        settings, part = self.job.settings, self.parts[position.part]
+        epochs = settings.goal.epochs
+        is_passed = self.has_successor(part.number) or settings.follow_secs
+        if is_passed or (part.number and epochs) or (settings.plateau and not self.plateau):
+            epochs = 1 if is_passed and part.was_stopped else settings.part_epochs
+        if settings.stops_early and self.has_many_parts:
+            # An epoch at a time, so that the part can end after any.
+            begun = position.gaps[0][0] if position.gaps else position.frontier
+            epochs = min(epochs or sys.maxsize, begun // part.rows + 1)
+        goal = dataclasses.replace(settings.goal, epochs=0 if part.is_abandoned else epochs)
+        return Plan(position, part.rows, settings.batch_size, goal, first_ticket)
+
+    def next_plan(self, position: Position, first_ticket: int = 0) -> Plan | None:
+        """Finds the first plan that has a batch, and opens its part. None if there is none yet."""
+        with self._lock:
+            while not self.plan(position).tickets:
+                if self.job.settings.ending.is_out_of_steps(position.step):
+                    return None
+                if position.part + 1 == len(self.parts) and not self._take_part():
+                    break
+                position = position.in_next_part()
+            # What seemed to follow may have had no rows, so that the last part repeats after all.
+            plan = self.plan(position, first_ticket)
+            if not plan.tickets:
+                return None
+            self.job.data.open(self.parts[position.part])
+            return plan
+
+    def begin(self, plan: Plan) -> None:
+        """Notes that training turns to a plan."""
+        self.current = plan
+        if not plan.origin.frontier:
+            self.amend(plan.origin.part, first_step=plan.origin.step)
+
+    def wait(self, check: Callable[[], None], on_wait: Callable[[str], None]) -> None:
+        """Waits until it is time to look for new parts, and looks."""
+        with self._lock:
+            self._discovery.wait(check, on_wait)
+
+    def amend(self, number: int, **fields: object) -> None:
+        self.parts[number] = dataclasses.replace(self.parts[number], **fields)  # type: ignore[arg-type]
+
+    def write(self) -> None:
+        """Records the parts. Do this before any of a part is trained."""
+        for number, part in self._discovery.updated().items():
+            self.amend(number, contents=part.contents)
+        parts = [*self.parts]
+        with storage.writing(self._run_dir.path):
+            self._run_dir.write_parts(parts, self._written)
+        self._written = parts
+
+    def _first_waiting(self) -> PartRecord | None:
+        return self._discovery.first(lambda part: self.job.data.decode(len(self.parts), part))
+
+    def _take_part(self) -> bool:
+        record = None
+        with self._discovery.outliving_errors():
+            record = self._first_waiting()
+        if not record:
+            return False
+        self._discovery.take(record)
+        self.parts.append(record)
+        which = self.describe(record.number)
+        _log.info("New data, as %s: %s, with %s rows.", which, record.name, f"{record.rows:,}")
+        for warning in new_values(self.job.data.open(record).source, record.name):
+            _log.warning("%s", warning)
+        return True

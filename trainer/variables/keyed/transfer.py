@@ -1,0 +1,236 @@
+"""Hands keyed tables over to a checkpoint, and takes them back.
+
+The keys pass through the master, which sorts them or deals them out. The vectors stay on the ps.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import mixing
+from trainer.base.calls import Call
+from trainer.base.graphs import scratch_variable
+from trainer.checkpoints import bundle, contents
+from trainer.checkpoints.bundle import Entry
+from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.groups import GroupLoader, GroupSnapshot, RowReader, Rows, RowWriter
+from trainer.checkpoints.reading import ChainReader, Piece, SavedRows
+from trainer.checkpoints.saving import sliced
+from trainer.errors import ConfigError
+from trainer.variables.group import Group
+from trainer.variables.keyed.register import FIRST, TABLES, Register
+from trainer.variables.keyed.shard import KeyedShard
+from trainer.variables.rows import MOST_ROWS, chosen, destroy
+from trainer.variables.specs import Keying, VariableSpec
+
+v1 = tf.compat.v1
+_FETCHED_ENTRIES = 1 << 20
+# Beyond an even share of the rows, since keys fall to the shards by chance.
+_MARGIN, _MARGIN_ROWS = 1.25, 1 << 16
+# What a row takes in the index and the register.
+_INDEX_BYTES = 32
+
+
+class _RegisterCopy:
+    """A copy of the entries in one of a shard's registers."""
+
+    def __init__(self, name: str, shard: KeyedShard, register: Register) -> None:
+        self._register, self._shard = register, shard
+        with tf.name_scope(f"{name}/"):
+            self.entries = scratch_variable([None, register.columns], tf.int64, "entries")
+            self._oldest = scratch_variable([], tf.int64, "oldest")
+        after_step, start = v1.placeholder(tf.int64, []), v1.placeholder(tf.int32, [])
+        entries = self.entries.read_value()
+        least_stamp = tf.maximum(self._oldest.read_value(), (after_step + 1) * TABLES)
+        some = entries[start : start + _FETCHED_ENTRIES]
+        wanted = chosen(some[:, 1] >= least_stamp)
+        fetches = [tf.shape(entries)[0], wanted + start + FIRST, tf.gather(some, wanted)]
+        self._fetch = Call(fetches, [after_step, start])
+        self._tally = Call([shard.tally(entries, least_stamp)], [after_step])
+
+    def take(self) -> list[tf.Operation]:
+        return [
+            self.entries.assign(self._register.entries(), read_value=False),
+            self._oldest.assign(self._shard.oldest(), read_value=False),
+        ]
+
+    def count(self, since: int | None) -> np.ndarray:
+        """How many live entries each table has, of those last used after a step."""
+        return self._tally(-1 if since is None else since)[0]
+
+    def by_table(self, members: Sequence[VariableSpec], since: int | None) -> Iterator[Rows]:
+        """Those entries, in a checkpoint's order: each a key, its last step and any count."""
+        fetched: list[list[np.ndarray]] = []
+        total = 1
+        while len(fetched) * _FETCHED_ENTRIES < total:
+            size, *some = self._fetch(
+                -1 if since is None else since, len(fetched) * _FETCHED_ENTRIES
+            )
+            fetched.append(some)
+            total = int(size)
+        rows, entries = map(np.concatenate, zip(*fetched, strict=True))
+        del fetched
+        tables = entries[:, 1].astype(np.uint16)
+        for number, member in enumerate(members, 1):
+            places, salt = np.flatnonzero(tables == number), mixing.salt(member.name)
+            places = places[np.argsort(entries[places, 0] ^ salt)]
+            own = entries[places]
+            own[:, 0] = mixing.unmix(own[:, 0] ^ salt)
+            own[:, 1] //= TABLES
+            yield Rows(member.name, rows[places], own)
+
+
+class KeyedSnapshot(GroupSnapshot):
+    """Copies each shard's keys, and logs the vectors that change afterwards."""
+
+    members: Sequence[VariableSpec]
+
+    def __init__(self, group: Group, shards: Sequence[KeyedShard], keying: Keying) -> None:
+        super().__init__(group.members, group.slots, may_diverge=group.may_diverge)
+        self._idle_steps = keying.max_idle_steps
+        self._admitted: list[_RegisterCopy] = []
+        self._candidates: list[_RegisterCopy] = []
+        added = [self._add_shard(group, index, shard) for index, shard in enumerate(shards)]
+        self._read_added = Call(added)
+
+    def entries(self, step: int, since: int | None) -> Iterator[Entry]:
+        added = np.sum(self._read_added(), 0)[1:]
+        totals = np.zeros(len(self.members), np.int64)
+        for copy in self._candidates:
+            totals += copy.count(since)
+        columns = {}
+        for member, ever, total in zip(self.members, added, totals.tolist(), strict=True):
+            name = member.name
+            yield bundle.integers(contents.ADDED + name, ever)
+            if since is not None and self._idle_steps:
+                yield bundle.integers(contents.OLDEST + name, step - self._idle_steps + 1)
+            columns[name] = contents.keyed_column(name, contents.CANDIDATES, total)
+            if not total:
+                yield columns[name].whole(), np.empty(columns[name].shape, np.int64)
+        written = dict.fromkeys(columns, 0)
+        for copy in self._candidates:
+            for name, _, found in copy.by_table(self.members, since):
+                assert found is not None
+                yield from sliced(columns[name], written[name], found)
+                written[name] += len(found)
+
+    def count_rows(self) -> Mapping[str, int]:
+        totals = np.sum([copy.count(None) for copy in self._admitted], 0).tolist()
+        return {member.name: total for member, total in zip(self.members, totals, strict=True)}
+
+    def rows(self, shard: int, step: int, since: int | None) -> Iterator[Rows]:
+        for table in self._admitted[shard].by_table(self.members, since):
+            if since is None and not self._idle_steps and table.ids is not None:
+                # Keys begin to age only once they can be forgotten.
+                table.ids[:, 1] = step
+            yield table
+
+    def _add_shard(self, group: Group, index: int, shard: KeyedShard) -> tf.Tensor:
+        """Builds one shard's ops. Returns how many rows it had ever given each table."""
+        name = f"{group.home.name}/snapshot/{index}"
+        with group.home.on(index):
+            copies = [_RegisterCopy(f"{name}/{n}", shard, r) for n, r in enumerate(shard.registers)]
+            with tf.name_scope(f"{name}/"):
+                added = scratch_variable(shard.added.shape, tf.int64, "added")
+            self.writers.append(RowWriter(group.slots, tf.int32, shard.undo.read))
+        self._admitted.append(copies[0])
+        self._candidates += copies[1:]
+
+        def take() -> list[tf.Operation]:
+            return [
+                *(op for copy in copies for op in copy.take()),
+                added.assign(shard.added.read_value(), read_value=False),
+                shard.undo.begin(FIRST, shard.admitted.used()),
+            ]
+
+        with group.home.permitted(index):
+            self.take.append(shard.exclusively(take))
+            self.release.append(shard.exclusively(lambda: [shard.undo.end()]))
+            self.release += [destroy(copy.entries) for copy in copies]
+        with group.home.on(index):
+            return added.read_value()
+
+
+class KeyedLoader(GroupLoader):
+    """Empties each shard, and then enters the saved keys that belong to it."""
+
+    def __init__(self, group: Group, shards: Sequence[KeyedShard]) -> None:
+        self.tables, self.shards = [member.name for member in group.members], len(shards)
+        self._readers = []
+        self._reservable = group.home.reservable
+        self._row_bytes = len(group.slots) * group.members[0].with_rows(1).bytes + _INDEX_BYTES
+        self._numbers = {table: number for number, table in enumerate(self.tables, 1)}
+        capacity, expected = v1.placeholder(tf.int32, []), v1.placeholder(tf.int32, [2])
+        step, added = v1.placeholder(tf.int64, []), v1.placeholder(tf.int64, [None])
+        entries = v1.placeholder(tf.int64, [None, None])
+        resets, begins = [], []
+        # By shard: a call for the admitted keys, and one for any candidates.
+        self._put: list[list[Call]] = []
+        for index, shard in enumerate(shards):
+            with group.home.permitted(index):
+                # The first shard takes over the count of rows that were ever added.
+                resets += shard.reset(capacity, expected, step, added * int(index == 0))
+                begins += shard.begin()
+                self._put.append(
+                    [Call([shard.put(r, entries)], [entries]) for r in shard.registers]
+                )
+                self._readers.append(
+                    RowReader(group.slots, tf.int32, shard.state, is_prefilled=False)
+                )
+        self._reset = Call(resets, [capacity, expected, step, added])
+        self._begin = Call(begins)
+        self._locks = [threading.Lock() for _ in shards]
+
+    def begin(self, reader: ChainReader) -> None:
+        chain, names = reader.chain, self.tables
+        expected = [
+            sum(chain.base.tensors[name + suffix].shape[0] for name in names) // self.shards
+            for suffix in (contents.KEYS, contents.CANDIDATES)
+        ]
+        needed = int(max(expected) * _MARGIN) + _MARGIN_ROWS
+        capacity = min(max(needed, self._reservable // self._row_bytes), MOST_ROWS)
+        added = [0, *(chain.tip.numbers[contents.ADDED + name] for name in names)]
+        try:
+            self._reset(capacity, expected, chain.step, added)
+        except tf.errors.ResourceExhaustedError:
+            raise ConfigError(
+                f"There is no room for the keyed table {names[0]!r}. If its rows do not "
+                "fit in memory, add ps tasks. Otherwise it cannot reserve address space: lift any "
+                "`ulimit -v`, or set TF_ONEDNN_USE_SYSTEM_ALLOCATOR=0."
+            ) from None
+        self._begin()
+
+    def load(self, piece: Piece) -> None:
+        for shard, places, entries in self._deal(piece.tables):
+            # The lock lasts while the rows are read too, since a shard that grows is copied.
+            with self._locks[shard]:
+                (rows,) = self._put[shard][0](entries)
+                self._readers[shard].read(piece, places, rows)
+
+    def finish(self, reader: ChainReader, checkpoint: Checkpoint) -> None:
+        """Enters the keys that were on their way to being admitted."""
+        if len(self._put[0]) == 1:
+            return
+        for name in self.tables:
+            candidates = checkpoint.tensors[name + contents.CANDIDATES]
+            for rows in candidates.slices(range(candidates.shape[0])):
+                saved = reader.remembered(name, reader.of(checkpoint).read(rows))
+                for shard, _, entries in self._deal({name: saved}):
+                    self._put[shard][1](entries)
+
+    def _deal(
+        self, tables: Mapping[str, SavedRows]
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each shard, with the places of its rows and their entries in a register."""
+        places = np.concatenate([saved.places for saved in tables.values()])
+        entries = np.concatenate([self._entries(name, saved.ids) for name, saved in tables.items()])
+        owners = mixing.owners(entries[:, 0], self.shards)
+        for shard in np.flatnonzero(np.bincount(owners)).tolist():
+            yield shard, places[owners == shard], entries[owners == shard]
+
+    def _entries(self, table: str, ids: np.ndarray) -> np.ndarray:
+        codes = mixing.mix(ids[:, 0]) ^ mixing.salt(table)
+        stamps = ids[:, 1] * TABLES + self._numbers[table]
+        return np.column_stack([codes, stamps, ids[:, 2:]])
