@@ -12,8 +12,10 @@ import_tensorflow()
 importlib.import_module("tests.support.settled_files")
 # For the fork server and other child interpreters.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(harness.ROOT), os.environ.get("PYTHONPATH", "")])
+# Without keys, an S3 client would ask a cloud's metadata address for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
-pytest_plugins = ["pytester", "tests.support.skips"]
+pytest_plugins = ["pytester", "tests.support.skips", "tests.support.minio"]
 
 
 def pytest_runtest_setup():

@@ -14,7 +14,7 @@ from trainer.checkpoints import bundle
 from trainer.coordination.ownership import Ownership
 from trainer.errors import Replaced
 from trainer.run.directory import RunDir
-from trainer.storage import file_systems
+from trainer.storage.local import LocalFileSystem
 from trainer.updates.ledger import DEPOSED, Ledger
 
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005, "peer_timeout_secs": 3}
@@ -67,10 +67,10 @@ def test_a_process_that_froze_after_its_check_still_changes_nothing(tmp_path, mo
 @pytest.mark.parametrize("is_folder_made", [False, True])
 def test_a_checkpoint_begun_before_a_takeover_leaves_no_file(tmp_path, monkeypatch, is_folder_made):
     run_dir = RunDir(str(tmp_path))
-    makedirs = file_systems.Mounted.makedirs
+    makedirs = LocalFileSystem.makedirs
 
     def make_late(files, path):
-        monkeypatch.setattr(file_systems.Mounted, "makedirs", makedirs)
+        monkeypatch.setattr(LocalFileSystem, "makedirs", makedirs)
         take_over()
         makedirs(files, path)
 
@@ -82,7 +82,7 @@ def test_a_checkpoint_begun_before_a_takeover_leaves_no_file(tmp_path, monkeypat
     monkeypatch.setattr(storage, "STALE_SECS", 0)
     with Ownership(run_dir, "master").taken(), pytest.raises(Replaced):
         if not is_folder_made:
-            monkeypatch.setattr(file_systems.Mounted, "makedirs", make_late)
+            monkeypatch.setattr(LocalFileSystem, "makedirs", make_late)
         with bundle.draft(str(tmp_path)) as draft:
             if is_folder_made:
                 take_over()

@@ -15,7 +15,7 @@ from tests.support.records import example
 from trainer import storage
 from trainer.schema import Column, Feature, Label, Schema, Table
 from trainer.serving import versions
-from trainer.storage import file_systems
+from trainer.storage import gfile
 
 v1 = tf.compat.v1
 FLOAT, INTEGER = Feature(dtype="float32"), Feature(dtype="int64")
@@ -231,7 +231,7 @@ def test_a_version_on_a_store_is_hidden_while_it_is_written(tmp_path):
 def test_a_move_in_a_bucket_that_is_cut_short_leaves_no_broken_version(
     tmp_path, monkeypatch, moves, is_killed
 ):
-    monkeypatch.setattr(file_systems, "_RENAMES_FOLDERS", ())
+    monkeypatch.setattr(gfile, "_RENAMES_FOLDERS", ())
     rename, done = tf.io.gfile.rename, []
 
     def rename_a_few(source, target, overwrite):

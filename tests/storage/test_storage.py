@@ -11,18 +11,19 @@ from tests.support import jobs
 from tests.support.marks import slow
 from trainer import storage
 from trainer.errors import StorageOutage
-from trainer.storage import file_systems, mounts
+from trainer.storage import mounts
+from trainer.storage.local import LocalFileSystem
 
 
 def failing(monkeypatch, name, numbers):
-    real, left = getattr(file_systems.Mounted, name), iter(numbers)
+    real, left = getattr(LocalFileSystem, name), iter(numbers)
 
     def call(*arguments):
         if number := next(left, None):
             raise OSError(number, os.strerror(number))
         return real(*arguments)
 
-    monkeypatch.setattr(file_systems.Mounted, name, call)
+    monkeypatch.setattr(LocalFileSystem, name, call)
 
 
 def test_a_passing_error_is_outlasted_within_a_deadline_and_no_other(tmp_path, monkeypatch):
@@ -38,7 +39,7 @@ def test_a_passing_error_is_outlasted_within_a_deadline_and_no_other(tmp_path, m
 
 def test_a_file_that_is_read_at_its_old_length_is_read_again(monkeypatch):
     answers = iter([b'{"step": 1', b'{"step": 10}'])
-    monkeypatch.setattr(file_systems.Mounted, "read", lambda *_: next(answers))
+    monkeypatch.setattr(LocalFileSystem, "read", lambda *_: next(answers))
     assert storage.read_json("any") == {"step": 10}
 
 
@@ -61,7 +62,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_damaged(tmp_path, monkeypatch):
 
 
 def test_every_rename_that_must_last_is_followed_by_a_sync_of_its_folder(tmp_path, monkeypatch):
-    unsynced, replace, sync = set(), os.replace, file_systems.Mounted.sync
+    unsynced, replace, sync = set(), os.replace, LocalFileSystem.sync
     passing = (".scratch", "tasks", ".check-")
 
     def renamed(source, target):
@@ -75,7 +76,7 @@ def test_every_rename_that_must_last_is_followed_by_a_sync_of_its_folder(tmp_pat
         unsynced.difference_update([t for t in unsynced if os.path.dirname(t) == path])
 
     monkeypatch.setattr(os, "replace", renamed)
-    monkeypatch.setattr(file_systems.Mounted, "sync", synced)
+    monkeypatch.setattr(LocalFileSystem, "sync", synced)
     jobs.train(tmp_path, eval_data=jobs.Rows(), keep_best="mae", export=True)
     assert not unsynced and (tmp_path / "best/metrics.json").exists()
 

@@ -7,8 +7,9 @@ import time
 
 import tensorflow as tf
 
+from trainer import storage
 from trainer.checkpoints import bundle
-from trainer.storage import file_systems
+from trainer.storage.local import LocalFileSystem
 
 CACHE_SECS = 0.7
 _chance = random.SystemRandom()
@@ -35,8 +36,8 @@ def _skew_the_clock(secs):
 
 
 def _spoil_storage(folder, failures):
-    real, mount = file_systems.of, Unreliable(failures)
-    file_systems.of = lambda path: mount if path.startswith(folder) else real(path)
+    real, mount = storage.file_system, Unreliable(failures)
+    storage.file_system = lambda path: mount if path.startswith(folder) else real(path)
     get = bundle.Reader.get
 
     # TensorFlow reads checkpoints by itself.
@@ -55,7 +56,7 @@ class Unreliable:
     """
 
     def __init__(self, failures):
-        self._disk, self._failures, self._cache = file_systems.Mounted(), failures, {}
+        self._disk, self._failures, self._cache = LocalFileSystem(), failures, {}
 
     def __getattr__(self, name):
         def call(path, *arguments):

@@ -141,7 +141,7 @@ def _find(name: str, beside: str, including: tuple[str, ...]) -> str:
     places = [os.path.join(beside, name) if storage.is_local(name) else name, name]
     places += [str(SHIPPED / name), str(SHIPPED / f"{name}.gin")]
     paths = [os.path.abspath(p) if storage.is_local(p) else p for p in places if storage.exists(p)]
-    paths = [path for path in paths if not os.path.isdir(path)]
+    paths = [path for path in paths if not storage.is_folder(path)]
     # A file may include the shipped config of its own name.
     if fresh := [path for path in paths if path not in including]:
         return fresh[0]

@@ -1,44 +1,64 @@
-"""Writes TensorBoard event files, with no session and no thread of its own."""
+"""Writes TensorBoard event files, with no session and no thread of its own.
+
+TensorBoard keeps every file of a run open, and fails at about a thousand. So each writer goes on
+with the folder's newest file, whichever process began it. Nothing can be read after half a record,
+which a kill may leave. Every write therefore ends in an empty event, and a file that does not end
+in one is left as it is.
+"""
 
 import contextlib
 import os
 import re
+import struct
 import threading
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 
+import google_crc32c
 import numpy as np
 import tensorflow as tf
 
 from trainer import storage
 from trainer.base.graphs import RunMetadata
-from trainer.storage import fence, links
-from trainer.storage.file_systems import file_layer
+from trainer.errors import TrainerError
 
 v1 = tf.compat.v1
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.trainer")
 _BUCKETS = 30
+# The size at which a file is full. A bucket uploads the whole file for each write.
+_LOCAL_FILE_BYTES = 256 << 20
+_REMOTE_FILE_BYTES = 4 << 20
 
 
 class Events(contextlib.AbstractContextManager["Events"]):
-    """A new file, which tells readers to forget what older files hold from `first_step` on."""
+    """Collects events, and writes them at each `flush` and on exit.
+
+    It begins by telling readers to forget the earlier events from `first_step` on.
+    """
 
     def __init__(self, folder: str, first_step: int) -> None:
+        self._file = _EventFile(folder)
         self._folder = folder
         self._lock = threading.Lock()
         self._closed = False
-        self._file: tf.io.TFRecordWriter | None = None
+        self._records: list[bytes] = []
         self._write(step=first_step, session_log=v1.SessionLog(status=v1.SessionLog.START))
 
-    def __exit__(self, *exception: object) -> None:
-        with self._lock, contextlib.suppress(tf.errors.OpError):
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        try:
+            self.flush()
+        except TrainerError:
+            # It must not hide the error that ended the block.
+            if kind is None:
+                raise
+        finally:
             self._closed = True
-            if self._file:
-                self._file.close()
 
     def flush(self) -> None:
-        fence.passage(os.path.join(self._folder, ""))
-        self._use(lambda file: file.flush())
+        with self._lock, storage.writing(self._folder):
+            records, self._records = self._records, []
+            if records and not self._closed:
+                self._file.append(b"".join(records))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         summary = [v1.Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
@@ -72,10 +92,11 @@ class Events(contextlib.AbstractContextManager["Events"]):
         self._write(step=step, summary=v1.Summary(value=[value]))
 
     def summary(self, step: int, serialized: bytes, taken: Container[str] = ()) -> None:
-        """A tag that the trainer has `taken` gets a suffix, as TensorFlow gives a repeated name."""
+        """Adds a summary op's output. A tag that the trainer has `taken` gets the suffix _1."""
         summary = v1.Summary.FromString(serialized)
         for value in summary.value:
-            value.tag += "_1" * (value.tag in taken)
+            if value.tag in taken:
+                value.tag += "_1"
         self._write(step=step, summary=summary)
 
     def graph(self, graph: tf.Graph) -> None:
@@ -88,30 +109,65 @@ class Events(contextlib.AbstractContextManager["Events"]):
         self._write(step=step, tagged_run_metadata=event.tagged_run_metadata)
 
     def _write(self, **fields: object) -> None:
-        record = v1.Event(wall_time=time.time(), **fields).SerializeToString()
-        self._use(lambda file: file.write(record))
+        record = _record(**fields)
+        with self._lock:
+            self._records.append(record)
 
-    def _use(self, action: Callable[[tf.io.TFRecordWriter], None]) -> None:
-        def attempt() -> None:
-            # After an error the file may end in half a record, so the next attempt begins another.
-            file, self._file = self._file, None
-            with file_layer():
-                action(file := file or self._open())
-            self._file = file
 
-        with self._lock, storage.writing(self._folder):
-            if not self._closed:
-                storage.retried(self._folder, attempt)
+class _EventFile:
+    """A folder's newest event file. Another is begun when that is full, or may be torn."""
 
-    def _open(self) -> tf.io.TFRecordWriter:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._limit = _LOCAL_FILE_BYTES if storage.is_local(folder) else _REMOTE_FILE_BYTES
+        self._path: str | None = None
+        self._size = 0
+
+    def append(self, records: bytes) -> None:
+        records += _record()
+        with contextlib.suppress(OSError):
+            if self._path is None:
+                self._resume_newest()
+            if self._path and self._size < self._limit:
+                storage.append(self._path, records)
+                self._size += len(records)
+                return
+        self._path = None
+        path, records = self._next_path(), _record(file_version="brain.Event:2") + records
+        storage.write_bytes(path, records, durable=False)
+        self._path, self._size = path, len(records)
+
+    def _resume_newest(self) -> None:
+        """Chooses the newest file, if its last write is whole."""
+        names = self._names()
+        if names:
+            path, ending = os.path.join(self._folder, names[-1]), len(_record())
+            size = storage.require_status(path).size
+            last = storage.read_bytes(path, max(size - ending, 0))
+            if len(last) == ending and last == _framed(last[12:-4]):
+                self._path, self._size = path, size
+
+    def _next_path(self) -> str:
         # Readers take files in the order of their names, and hosts' clocks differ.
-        found = filter(None, map(_NAME.fullmatch, storage.listdir(self._folder)))
-        stamps = [int(match[1] + match[2]) + 1 for match in found]
+        matches = filter(None, map(_NAME.fullmatch, self._names()))
+        stamps = [int(match[1] + match[2]) + 1 for match in matches]
         secs, micros = divmod(max([time.time_ns() // 1000, *stamps]), 10**6)
-        storage.makedirs(self._folder)
-        name = f"events.out.tfevents.{secs}.{micros:06d}.trainer"
-        file = tf.io.TFRecordWriter(os.path.join(links.plain(self._folder), name))
-        file.write(
-            v1.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-        )
-        return file
+        return os.path.join(self._folder, f"events.out.tfevents.{secs}.{micros:06d}.trainer")
+
+    def _names(self) -> list[str]:
+        return [name for name in storage.listdir(self._folder) if _NAME.fullmatch(name)]
+
+
+def _record(**fields: object) -> bytes:
+    return _framed(v1.Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _framed(data: bytes) -> bytes:
+    """A TFRecord: the data's length in 8 bytes and then the data, each with a checksum of 4."""
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

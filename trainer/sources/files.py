@@ -25,8 +25,7 @@ from isal import isal_zlib
 from trainer import storage
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.storage import s3
-from trainer.storage.file_systems import file_layer
-from trainer.storage.remote import open_remote
+from trainer.storage.gfile import file_layer
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -93,7 +92,7 @@ class File:
 
     @property
     def modified(self) -> int:
-        return int(self.identity[2])
+        return 0 if isinstance(self.identity[2], str) else self.identity[2]  # S3 gives an ETag
 
     @functools.cached_property
     def stamp(self) -> str:
@@ -112,7 +111,7 @@ class File:
                 with open(os.open(self.path, os.O_RDONLY), "rb") as stream:
                     yield stream
             else:
-                with open_remote(self.path, self.size) as stream:
+                with storage.open_remote(self.path, self.size, self.identity[2]) as stream:
                     yield stream
             # All but the time of a change of owner, mode or links.
             if _stat(self.path).identity[:3] != self.identity[:3]:
@@ -229,7 +228,7 @@ def _has_any(folder: str, pattern: str) -> bool:
     if folder.startswith(s3.SCHEME):
         # The keys above a table's own may be forbidden.
         with contextlib.suppress(OSError):
-            return bool(s3.matches(f"{folder}/{pattern}"))
+            return bool(storage.find(f"{folder}/{pattern}"))
         return False
     if not inner:
         return storage.is_folder(os.path.join(folder, names))
@@ -238,7 +237,7 @@ def _has_any(folder: str, pattern: str) -> bool:
 
 
 def exists(path: str) -> bool:
-    return bool(s3.matches(path)) if path.startswith(s3.SCHEME) else storage.exists(path)
+    return storage.exists(path)
 
 
 def has_suffix(path: str, suffixes: Sequence[str]) -> bool:
@@ -315,9 +314,9 @@ def _files(pattern: str, suffixes: Sequence[str], required: bool) -> list[File] 
 
 
 def _objects(pattern: str, suffixes: Sequence[str]) -> list[File] | None:
-    found = [each for each in s3.matches(pattern) if not re.search(r"(^|/)[._]", each.below)]
-    wanted = set(_preferred([each.path for each in found if each.below], suffixes))
-    return [_remote(*each[:3]) for each in found if each.path in wanted or not each.below] or None
+    found = storage.find(pattern).values()
+    wanted = [(path, files[path]) for files in found for path in _preferred([*files], suffixes)]
+    return [_remote(path, status) for path, status in wanted if status] or None
 
 
 def _glob(pattern: str) -> list[str]:
@@ -354,17 +353,13 @@ def _name_left_out(paths: tuple[str, ...]) -> None:
     _log.info("Not taken for data, by their suffix: %s.", some(paths))
 
 
-def _remote(path: str, size: int, modified: int) -> File:
-    return File(path, size, (path, size, modified))
+def _remote(path: str, status: storage.Status) -> File:
+    return File(path, status.size, (path, status.size, status.version))
 
 
 def _stat(path: str) -> File:
-    if path.startswith(s3.SCHEME):
-        return _remote(*s3.status(path)[:3])
     if not storage.is_local(path):
-        with file_layer() as gfile:
-            remote = gfile.stat(path)
-        return _remote(path, remote.length, remote.mtime_nsec)
+        return _remote(path, storage.require_status(path))
     status = os.stat(path)
     if not os.path.isfile(path):
         raise DataError(f"{path} is a pipe or a device. Save the data to a file and give that.")

@@ -1,41 +1,48 @@
-"""Every access to a run's directory, whose storage may be slow, cached, or failing for a while."""
+"""The one way to reach files: a run's, the data's and the outputs'.
+
+A path is local, an s3:// URL, or a URL that TensorFlow knows, such as gs://. Storage may be slow,
+cached, or away for a while, so these functions retry for a minute and then raise StorageOutage.
+Any other failure is one of OSError's own classes, such as FileNotFoundError. A change to a run's
+directory also obeys the fence.
+"""
 
 import contextlib
 import dataclasses
 import errno
+import glob
+import io
 import json
 import math
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from trainer.errors import ConfigError, StorageOutage
-from trainer.storage import fence, file_systems
-from trainer.storage.file_systems import is_local
+from trainer.storage import fence, gfile, local, remote, s3
+from trainer.storage.file_systems import TRANSIENT, Files, FileSystem, Status, is_local
 
 T = TypeVar("T")
 OUTAGE_SECS = 60.0
 # How long one host may go on seeing what another has since changed.
 STALE_SECS = 6.0
-_PASSING = {
-    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
-    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTDOWN),
-    *(errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
-}
-# How TensorFlow's messages name those, from a mount and from an object store.
-PASSING_WORDS = (*map(os.strerror, _PASSING), "retry attempts failed", "HTTP response code 5")
+# TensorFlow's checkpoint reader loses the class of an error, and leaves only these in its message.
+PASSING_WORDS = (*map(os.strerror, TRANSIENT), "retry attempts failed", "HTTP response code 5")
+
+
+def file_system(path: str) -> FileSystem:
+    if is_local(path):
+        return local.LocalFileSystem()
+    if path.startswith(s3.SCHEME):
+        return s3.S3FileSystem(retried)
+    return gfile.GFileSystem()
 
 
 def check_scheme(path: str) -> None:
-    """Refuses a URL that TensorFlow has no file system for, without opening it."""
-    if is_local(path):
-        return
+    """Refuses a URL that TensorFlow's own ops could not open, without trying it."""
     scheme = path.split("://")[0]
-    with file_systems.file_layer() as gfile:
-        known = gfile.get_registered_schemes()
-    if scheme not in map(os.fsdecode, known):
+    if not is_local(path) and scheme not in gfile.schemes():
         raise ConfigError(
             f"TensorFlow has no file system for {scheme}:// ({path}). Mount that storage as a "
             "folder on every task and give its path, or use gs://."
@@ -53,14 +60,18 @@ def pauses(secs: float) -> Iterator[None]:
 
 
 def retried(path: str, action: Callable[[], T], *, is_there: bool = False) -> T:
-    """Outlasts passing errors. For a file that `is_there`, "not found" is one, for a short time."""
+    """Repeats an action on a path while the storage is away.
+
+    If the file `is_there` for sure, "not found" is taken for a stale cache, for a short time.
+    """
     began = time.monotonic()
     for _ in pauses(OUTAGE_SECS):
         try:
             return action()
         except OSError as error:
-            is_cached = is_there and time.monotonic() - began < STALE_SECS
-            if error.errno not in _PASSING and not (is_cached and error.errno == errno.ENOENT):
+            may_be_stale = is_there and time.monotonic() - began < STALE_SECS
+            is_stale = may_be_stale and isinstance(error, FileNotFoundError)
+            if error.errno not in TRANSIENT and not is_stale:
                 raise
             cause = error.strerror
     raise StorageOutage(
@@ -71,6 +82,7 @@ def retried(path: str, action: Callable[[], T], *, is_there: bool = False) -> T:
 
 @contextlib.contextmanager
 def writing(train_dir: str) -> Iterator[None]:
+    """Turns a failure to write in a run's directory into a ConfigError with the remedy."""
     try:
         yield
     except OSError as error:
@@ -80,9 +92,15 @@ def writing(train_dir: str) -> Iterator[None]:
         ) from None
 
 
-def status(path: str) -> file_systems.Status | None:
+def require_status(path: str) -> Status:
+    """The status of a file or a folder. It raises OSError if there is none."""
+    return retried(path, lambda: file_system(path).status(path))
+
+
+def status(path: str) -> Status | None:
+    """The status of a file or a folder, or None if it is missing or forbidden."""
     try:
-        return retried(path, lambda: file_systems.of(path).status(path))
+        return require_status(path)
     except (OSError, ValueError):
         return None
 
@@ -97,34 +115,67 @@ def is_folder(path: str) -> bool:
 
 
 def age(*paths: str, beside: str | None = None) -> float:
-    """The seconds since the oldest file was written, by the storage's clock: hosts' differ.
+    """The seconds since the oldest of these files was written, or infinity if none is there.
 
-    That clock is read from a passing file, which is written `beside` a path: by default, the first.
+    Hosts' clocks differ, so the storage's own is read from a temporary file. That is written
+    `beside` a path: by default, the first.
     """
     probe = os.path.join(os.path.dirname(beside or paths[0]), f".clock-{uuid.uuid4().hex[:8]}")
     write_text(probe, "", durable=False)
-    now, found = status(probe), map(status, paths)
+    now = status(probe)
     remove(probe)
-    return max((now.modified - then.modified for then in found if now and then), default=math.inf)
+    times = [found.modified for found in map(status, paths) if found]
+    return now.modified - min(times) if now and times else math.inf
 
 
 def listdir(path: str) -> list[str]:
-    """The sorted names in a folder; none when it is missing."""
+    """The sorted names in a folder, or none if it is missing."""
     try:
-        return sorted(retried(path, lambda: file_systems.of(path).listdir(path)))
+        return sorted(retried(path, lambda: file_system(path).listdir(path)))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
+def find(pattern: str) -> dict[str, Files]:
+    """Each match of a path or a glob, with the file that it is or the visible files below it.
+
+    A name that exists is literal, whatever brackets it holds.
+    """
+    if not pattern.startswith(s3.SCHEME):
+        check_scheme(pattern)
+    files = file_system(pattern)
+    try:
+        found = require_status(pattern)
+    except (OSError, ValueError) as error:
+        if isinstance(error, PermissionError) and not glob.has_magic(pattern):
+            raise
+        with contextlib.suppress(FileNotFoundError):
+            return retried(pattern, lambda: files.glob(pattern))
+        return {}
+    if found.is_folder:
+        return {pattern: retried(pattern, lambda: files.walk(pattern))}
+    return {pattern: {pattern: found}}
+
+
 def makedirs(path: str) -> None:
-    """A folder passes through no other, so the fence is asked after it is made as well."""
-    fence.passage(path)
-    retried(path, lambda: file_systems.of(path).makedirs(path))
-    fence.passage(path)
+    """Makes a folder, and any that are missing above it."""
+    fence.check(path)
+    retried(path, lambda: file_system(path).makedirs(path))
+    # No scratch folder guards this change, so the process may have been replaced meanwhile.
+    fence.check(path)
 
 
 def read_bytes(path: str, start: int = 0, size: int = -1) -> bytes:
-    return retried(path, lambda: file_systems.of(path).read(path, start, size))
+    return retried(path, lambda: file_system(path).read(path, start, size))
+
+
+def open_remote(path: str, size: int, version: int | str) -> BinaryIO:
+    """A seekable stream of the file at a URL, given the size and the version in its status."""
+
+    def read(start: int, count: int) -> bytes:
+        return retried(path, lambda: file_system(path).read(path, start, count, version))
+
+    return io.BufferedReader(remote.RemoteStream(read, size, (path, size, version)))
 
 
 def read_json(path: str, *, patient: bool = True) -> Any:
@@ -132,7 +183,7 @@ def read_json(path: str, *, patient: bool = True) -> Any:
 
     A cached length cuts a file short, so a `patient` read gives that time to pass.
     """
-    for _ in pauses(STALE_SECS * patient):
+    for _ in pauses(STALE_SECS if patient else 0):
         try:
             return json.loads(read_bytes(path))
         except (FileNotFoundError, NotADirectoryError):
@@ -142,24 +193,44 @@ def read_json(path: str, *, patient: bool = True) -> Any:
     return None
 
 
-def write_text(path: str, text: str, *, durable: bool = True) -> None:
+def write_bytes(path: str, data: bytes, *, durable: bool = True) -> None:
     """Makes the file appear whole or not at all. A durable file also survives a power cut."""
-    files, folder = file_systems.of(path), os.path.dirname(path) or "."
+    files, folder = file_system(path), os.path.dirname(path) or "."
 
     def write() -> None:
-        scratch = fence.passage(path) or folder
+        scratch = fence.scratch_for(path) or folder
         files.makedirs(folder)
-        files.write(path, text.encode(), scratch, durable)
+        files.write(path, data, scratch, durable)
 
     retried(path, write)
+
+
+def write_text(path: str, text: str, *, durable: bool = True) -> None:
+    write_bytes(path, text.encode(), durable=durable)
 
 
 def write_json(path: str, value: object, *, durable: bool = True) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n", durable=durable)
 
 
+def writer(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A stream for a file of any size, which appears only if the block ends well."""
+    if not os.path.basename(path):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    makedirs(os.path.dirname(path) or ".")
+    return file_system(path).writer(path)
+
+
+def append(path: str, data: bytes) -> None:
+    """Adds to a file. This is not retried, since a failure may leave some of the data there."""
+    fence.check(path)
+    file_system(path).append(path, data)
+
+
 @dataclasses.dataclass(frozen=True)
 class JsonFile:
+    """A path at which one JSON value is kept."""
+
     path: str
 
     def read(self, *, patient: bool = True) -> Any:
@@ -174,14 +245,14 @@ class JsonFile:
 
 def sync(path: str) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
-    retried(path, lambda: file_systems.of(path).sync(path), is_there=True)
+    retried(path, lambda: file_system(path).sync(path), is_there=True)
 
 
 def rename(source: str, target: str) -> None:
     """Moves a file or a folder, in a way that survives a power cut."""
-    fence.passage(target)
+    fence.check(target)
     try:
-        retried(source, lambda: file_systems.of(source).rename(source, target))
+        retried(source, lambda: file_system(source).rename(source, target))
     except FileNotFoundError:
         # An attempt may have worked, and only its answer been lost.
         if not exists(target):
@@ -191,14 +262,15 @@ def rename(source: str, target: str) -> None:
 
 def copy(source: str, target: str) -> None:
     """Copies a file that will never change, by a hard link where the file system has them."""
-    fence.passage(target)
-    retried(source, lambda: file_systems.of(source).copy(source, target))
+    fence.check(target)
+    retried(source, lambda: file_system(source).copy(source, target))
 
 
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
-    files, doomed = file_systems.of(path), path
-    if scratch := fence.passage(path):
+    files, doomed = file_system(path), path
+    scratch = fence.scratch_for(path)
+    if scratch:
         doomed = os.path.join(scratch, uuid.uuid4().hex)
         with contextlib.suppress(FileNotFoundError):
             retried(path, lambda: files.rename(path, doomed))

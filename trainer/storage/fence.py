@@ -9,14 +9,17 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 
-from trainer.storage import file_systems
+from trainer.storage.file_systems import is_local
 
 _standing: list["Fence"] = []
 
 
 @dataclasses.dataclass(frozen=True)
 class Fence:
-    """`check` raises once `scratch` is gone. The `near` folders are on the same file system."""
+    """Guards all below `root` for one process. Its `check` raises once `scratch` is gone.
+
+    Files can be renamed between `scratch` and the `near` folders, which share its file system.
+    """
 
     root: str
     scratch: str
@@ -25,6 +28,7 @@ class Fence:
 
     @contextlib.contextmanager
     def standing(self) -> Iterator[None]:
+        """Applies the fence to every change that this process makes during the block."""
         _standing.append(self)
         try:
             yield
@@ -32,11 +36,16 @@ class Fence:
             _standing.remove(self)
 
 
-def passage(path: str) -> str | None:
-    """Raises unless this process may change `path`. Gives any folder that the change must pass."""
+def check(path: str) -> None:
+    """Raises if this process may no longer change `path`."""
+    scratch_for(path)
+
+
+def scratch_for(path: str) -> str | None:
+    """Checks likewise, and returns the folder by way of which to change `path`, if it has one."""
     for fence in reversed(_standing):
         if path.startswith(os.path.join(fence.root, "")):
             fence.check()
-            is_near = os.path.dirname(path) in fence.near and file_systems.is_local(path)
+            is_near = os.path.dirname(path) in fence.near and is_local(path)
             return fence.scratch if is_near else None
     return None

@@ -1,4 +1,4 @@
-"""Gives TensorFlow another name for a path that it would take for a pattern, or cannot encode."""
+"""Symbolic links for the paths that TensorFlow would take for patterns, or cannot encode."""
 
 import hashlib
 import os
@@ -13,12 +13,12 @@ _MISREAD = re.compile(r"[*?[\\\ud800-\udfff]")
 
 
 def plain(folder: str) -> str:
-    """The folder's own path, or a link to it. The link has the same name on every host."""
+    """A path by which TensorFlow can open a folder: its own, or a link alike on every host."""
     return _link(folder, folder, "") if _MISREAD.search(folder) else folder
 
 
 def plain_prefix(prefix: str) -> str:
-    """The same, for the files of a checkpoint."""
+    """A prefix by which TensorFlow can open a checkpoint's files."""
     folder, stem = os.path.split(prefix)
     if not _MISREAD.search(stem):
         return os.path.join(plain(folder), stem)
@@ -29,6 +29,7 @@ def plain_prefix(prefix: str) -> str:
 
 
 def _link(name: str, target: str, suffix: str) -> str:
+    """Makes a link to `target`, which is called by a hash of `name` and then `suffix`."""
     if not storage.is_local(target):
         raise ConfigError(f"TensorFlow cannot read {target}. Name it without *, ?, [ and \\.")
     links, target = FOLDER, os.path.abspath(target)

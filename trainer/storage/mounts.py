@@ -1,4 +1,4 @@
-"""Checks what can be checked of the storage under a run's directory."""
+"""Questions about a disk or a mount: whether it suits a run, and who has a file open."""
 
 import fcntl
 import glob
@@ -15,7 +15,7 @@ _TABLE = pathlib.Path("/proc/self/mounts")
 
 
 def check(folder: str) -> None:
-    """Raises OSError unless files can be written and replaced, and folders renamed."""
+    """Raises OSError unless files can be replaced and folders renamed. Warns of long caching."""
     first, second = (os.path.join(folder, f".check-{uuid.uuid4().hex[:8]}") for _ in range(2))
     try:
         for text in ("old", "new"):
@@ -30,7 +30,7 @@ def check(folder: str) -> None:
 
 
 def is_open_for_writing(path: str) -> bool:
-    """By a process on this host, as far as can be told: Linux grants no lease on such a file."""
+    """Whether a process on this host is known to be writing a file: Linux then grants no lease."""
     try:
         with open(path, "rb") as file:
             # The usual signal, sent if a writer comes during the lease, would end this process.
@@ -51,6 +51,7 @@ def is_open_here(real_path: str) -> bool:
 
 
 def cache_warnings(folder: str, table: str) -> list[str]:
+    """Warnings of a mount that hides changes for too long. `table` is /proc/self/mounts's text."""
     kind, listed = _mount(folder, table)
     options = dict(option.partition("=")[::2] for option in listed.split(","))
     caches_absence = options.get("lookupcache", "all") == "all"
@@ -71,5 +72,5 @@ def _mount(place: str, table: str) -> tuple[str, str]:
     mounts = [line.split() for line in table.splitlines()]
     above = [mount for mount in mounts if path.is_relative_to(mount[1].replace("\\040", " "))]
     # Of two at one place, the later is on top.
-    _, _, kind, listed, *_ = max(reversed(above), key=lambda m: len(m[1]), default=[""] * 4)
-    return kind, listed
+    _, _, kind, options, *_ = max(reversed(above), key=lambda m: len(m[1]), default=[""] * 4)
+    return kind, options

@@ -1,29 +1,57 @@
-"""A remote file with the interface that gzip and pyarrow expect."""
+"""Reads a remote file as a seekable stream, in few requests.
 
-import functools
+A request costs far more than the bytes that it brings, and readers ask for little at a time. They
+also open one file many times, and a Parquet reader goes through all of its columns at once. So a
+stream reads whole blocks and reads ahead, and the streams of a process share their latest blocks.
+"""
+
+import collections
+import errno
 import io
 import os
-from typing import BinaryIO
+import threading
+from collections.abc import Callable, Hashable
 
-from trainer import storage
-from trainer.storage import s3
-
-_LEAST_BYTES, _MOST_BYTES = 16 << 10, 8 << 20
-
-
-def open_remote(path: str, size: int) -> BinaryIO:
-    return io.BufferedReader(_RemoteStream(path, size))
+_BLOCK_BYTES = 256 << 10
+_REQUEST_BLOCKS = 32
+_CACHE_BLOCKS = 256
 
 
-class _RemoteStream(io.RawIOBase):
-    """The longer it has been read in order, the further it reads ahead."""
+class _BlockCache:
+    """The blocks that were used last, each by its file's identity and its number."""
 
-    def __init__(self, path: str, size: int) -> None:
-        is_s3 = path.startswith(s3.SCHEME)
-        self._read = s3.reader(path) if is_s3 else functools.partial(storage.read_bytes, path)
+    def __init__(self) -> None:
+        self._blocks: collections.OrderedDict[Hashable, bytes] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, identity: Hashable, number: int) -> bytes | None:
+        with self._lock:
+            block = self._blocks.get((identity, number))
+            if block is not None:
+                self._blocks.move_to_end((identity, number))
+            return block
+
+    def put(self, identity: Hashable, number: int, block: bytes) -> None:
+        with self._lock:
+            self._blocks[identity, number] = block
+            if len(self._blocks) > _CACHE_BLOCKS:
+                self._blocks.popitem(last=False)
+
+
+_cache = _BlockCache()
+
+
+class RemoteStream(io.RawIOBase):
+    """`read` takes a start and a size. `identity` must change whenever the file does."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int, identity: Hashable) -> None:
+        self._read = read
         self._size = size
-        self._position = self._in_order = 0
-        self._ahead = memoryview(b"")
+        self._identity = identity
+        self._position = 0
+        self._visited: set[int] = set()
+        # How many unbroken runs the visited blocks form: the places where reading may go on.
+        self._runs = 0
 
     def readable(self) -> bool:
         return True
@@ -32,19 +60,40 @@ class _RemoteStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position != self._position:
-            self._position, self._in_order, self._ahead = position, 0, memoryview(b"")
-        return position
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = max(origins[whence] + offset, 0)
+        return self._position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        if not self._ahead and self._position < self._size:
-            wanted = max(len(buffer), min(max(self._in_order // 4, _LEAST_BYTES), _MOST_BYTES))
-            self._ahead = memoryview(
-                self._read(self._position, min(wanted, self._size - self._position))
-            )
-        count = min(len(buffer), len(self._ahead))
-        buffer[:count], self._ahead = self._ahead[:count], self._ahead[count:]
-        self._position += count
-        self._in_order += count
-        return count
+        if self._position >= self._size:
+            return 0
+        number, offset = divmod(self._position, _BLOCK_BYTES)
+        self._visit(number)
+        block = _cache.get(self._identity, number) or self._fetch(number, offset + len(buffer))
+        piece = memoryview(block)[offset : offset + len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _visit(self, number: int) -> None:
+        if number not in self._visited:
+            self._runs += 1 - len(self._visited & {number - 1, number + 1})
+            self._visited.add(number)
+
+    def _fetch(self, first: int, wanted_bytes: int) -> bytes:
+        """Returns one block, and caches it with some that follow."""
+        # A stream that has read much will read more. But what is read ahead for each of its runs
+        # must stay cached until that run's next turn.
+        ahead = min(4 * (len(self._visited) - 1), _CACHE_BLOCKS // (2 * self._runs))
+        most = min(max(ahead, -(-wanted_bytes // _BLOCK_BYTES)), _REQUEST_BLOCKS)
+        count = 1
+        while count < most and not _cache.get(self._identity, first + count):
+            count += 1
+        start = first * _BLOCK_BYTES
+        size = min(count * _BLOCK_BYTES, self._size - start)
+        data = self._read(start, size)
+        if len(data) != size:
+            raise OSError(errno.EBADMSG, "its size has changed")
+        for number, offset in enumerate(range(0, size, _BLOCK_BYTES), first):
+            _cache.put(self._identity, number, data[offset : offset + _BLOCK_BYTES])
+        return data[:_BLOCK_BYTES]

@@ -1,11 +1,13 @@
 """For each of TensorFlow's random ops, the same distribution drawn from a given seed."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from trainer import storage
 from trainer.base import tf_private
 from trainer.errors import ConfigError
 
@@ -146,8 +148,8 @@ def _log_uniform_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Te
 def _unigram_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
     counts = op.get_attr("unigrams")
     if path := op.get_attr("vocab_file"):
-        with tf.io.gfile.GFile(path, "rb") as file:
-            counts = [float(line.rpartition(b",")[2]) for line in file if line.strip()]
+        lines = storage.read_bytes(os.fsdecode(path)).split(b"\n")
+        counts = [float(line.rpartition(b",")[2]) for line in lines if line.strip()]
     weights = np.pad(
         np.power(counts, op.get_attr("distortion")), (op.get_attr("num_reserved_ids"), 0)
     )

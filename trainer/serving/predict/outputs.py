@@ -5,10 +5,8 @@ import csv
 import io
 import json
 import math
-import os
 import re
 import sys
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -18,7 +16,6 @@ from trainer import storage
 from trainer.errors import ConfigError
 from trainer.features.columns import output_name
 from trainer.schema import Schema
-from trainer.storage import file_systems
 
 # A spreadsheet would run a cell that starts like this.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)
@@ -81,24 +78,14 @@ def opened(path: str | None) -> Iterator[IO[bytes]]:
     if path is None:
         yield sys.stdout.buffer
         return
-    folder, name = os.path.split(path)
-    is_special = os.path.exists(path) and not os.path.isfile(path)
-    draft = path if is_special else os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        storage.makedirs(folder or ".")
-        with file_systems.of(draft).writer(draft) as stream:
+        with storage.writer(path) as stream:
             yield stream
-        if not is_special:
-            storage.rename(draft, path)
     except OSError as error:
         raise ConfigError(
             f"Cannot write {path}: {error.strerror or error}. Give an --output that is a file in "
             "a writable folder with free space."
         ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            if not is_special:
-                storage.remove(draft)
 
 
 def _as_text(cell: object) -> object:
