@@ -1,4 +1,4 @@
-"""Turns bytes into text, in the encodings that the manual promises."""
+"""Reads a stream as text: UTF-8, UTF-16, UTF-32 or Windows-1252, unless told otherwise."""
 
 import codecs
 import io
@@ -11,7 +11,6 @@ import chardet
 # Given more to choose from, chardet takes a pound sign for Cyrillic or Polish.
 _NARROW = ["utf-8", "cp1252"]
 _WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
-_OTHER_ORDER = {"utf-16-le": "utf-16-be", "utf-16-be": "utf-16-le"}
 _BLOCK_BYTES = 64 << 10
 _FOREIGN_WORD = re.compile(rb"\w{0,20}[\x80-\xff][\w\x80-\xff]{0,20}")
 
@@ -34,7 +33,11 @@ def is_verbatim(text: io.TextIOWrapper) -> bool:
 
 
 class _AsUtf8(io.RawIOBase):
-    """ASCII passes through, and the first block that holds anything else decides the encoding."""
+    """A stream's text, as UTF-8.
+
+    A large file's first accent may come anywhere. So ASCII passes through, and the first block that
+    holds anything else decides the encoding.
+    """
 
     def __init__(
         self, stream: BinaryIO, encoding: str | None, doubt: Callable[[str], None] | None
@@ -42,50 +45,49 @@ class _AsUtf8(io.RawIOBase):
         self._stream = stream
         self._doubt = doubt
         self.encoding = encoding
-        self._decoder = _decoder(encoding, "strict")
+        self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
         self._ready = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        while not (count := self._ready.readinto(buffer)):
+        count = self._ready.readinto(buffer)
+        while not count:
             block = self._stream.read(_BLOCK_BYTES)
             if not self._decoder and (b"\0" in block or not block.isascii()):
                 # The first such character may straddle the block's end.
                 block += self._stream.read(_BLOCK_BYTES)
-                found = self.encoding = _wide_encoding(block) or _narrow_encoding(block)
-                # Windows itself reads the five bytes that its encoding leaves undefined.
-                self._decoder = _decoder(found, "replace" if found == "cp1252" else "strict")
-                if found == "cp1252" and self._doubt and (word := _FOREIGN_WORD.search(block)):
-                    self._doubt(word[0].decode(found, "replace"))
+                self._choose_decoder(block)
             utf8 = self._decoder.decode(block, not block).encode() if self._decoder else block
             if not block:
                 break
             self._ready = io.BytesIO(utf8)
+            count = self._ready.readinto(buffer)
         return count
 
+    def _choose_decoder(self, block: bytes) -> None:
+        self.encoding = _encoding_of(block)
+        if self.encoding == "cp1252":
+            # Windows itself reads the five bytes that its encoding leaves undefined.
+            self._decoder = codecs.getincrementaldecoder("cp1252")("replace")
+            word = _FOREIGN_WORD.search(block)
+            if word and self._doubt:
+                self._doubt(word[0].decode("cp1252", "replace"))
+        elif self.encoding:
+            self._decoder = codecs.getincrementaldecoder(self.encoding)()
 
-def _wide_encoding(block: bytes) -> str | None:
-    found = _detect(block) if b"\0" in block else None
-    if not found or found not in _WIDE:
-        return None
-    # With no BOM, it takes digits for Chinese in the other byte order, which has no line ends.
-    has_lines = {"\r", "\n"} & set(block.decode(found, "ignore"))
-    return found if has_lines else _OTHER_ORDER.get(found, found)
 
-
-def _narrow_encoding(block: bytes) -> str | None:
-    """By one line, so that a stray byte later in UTF-8 is an error, and garbles nothing."""
+def _encoding_of(block: bytes) -> str | None:
+    """The encoding that a block shows, or None if it is all ASCII."""
+    whole = _detect(block) if b"\0" in block else None
+    if whole in _WIDE:
+        return whole
+    # One line decides, so that a stray byte later in UTF-8 is an error, and garbles nothing.
     line = next((line for line in block.splitlines() if not line.isascii()), None)
-    # chardet takes control bytes for a binary file, and a leading "BMW" for a bitmap.
+    # chardet takes control bytes for a binary file, and a leading "GIF89a" for an image.
     return _detect(b"\n" + line.translate(None, bytes(range(32)))) if line else None
 
 
 def _detect(sample: bytes) -> str | None:
-    found = chardet.detect(sample, include_encodings=_NARROW + _WIDE, compat_names=False)
-    return found["encoding"]
-
-
-def _decoder(encoding: str | None, errors: str) -> codecs.IncrementalDecoder | None:
-    return codecs.getincrementaldecoder(encoding)(errors) if encoding else None
+    return chardet.detect(sample, include_encodings=_NARROW + _WIDE, compat_names=False)["encoding"]
