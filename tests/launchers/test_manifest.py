@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.launching import ROOT, manifest, try_manifest
 from trainer.cluster import restarts
 from trainer.launchers import yaml_text
-from trainer.sources.cache import room
+from trainer.sources.cache import directory
 
 RUN = ["--workers=2", "--train_dir=runs/a"]
 
@@ -61,8 +61,8 @@ def test_only_the_role_that_asks_for_a_disk_requests_one():
 def test_a_pods_cache_stays_within_its_disk():
     documents = yaml.safe_load_all(manifest(*RUN, "--resources=worker:disk=100Gi"))
     worker, ps = (variables_of(d["spec"]["template"]) for d in documents if d["kind"] == "Job")
-    assert 80 * 2**30 < float(worker[room.LIMIT_VARIABLE]) * 1e9 < 95 * 2**30
-    assert room.LIMIT_VARIABLE not in ps
+    assert 80 * 2**30 < float(worker[directory.LIMIT_VARIABLE]) * 1e9 < 95 * 2**30
+    assert directory.LIMIT_VARIABLE not in ps
 
 
 @pytest.mark.parametrize("platform", ["kubernetes", "tfjob"])

@@ -11,10 +11,10 @@ import pytest
 from trainer.errors import ConfigError, DataError, PeerLost
 from trainer.schema import Feature
 from trainer.sources import files
-from trainer.sources.cache import entries as cache
-from trainer.sources.cache import room
+from trainer.sources.cache import directory as cache
 from trainer.sources.cache import rows as row_cache
-from trainer.sources.cache.rows import Ragged, open_row_cache
+from trainer.sources.cache.rows import open_row_cache
+from trainer.sources.chunks import Ragged
 
 NUMBER = {"x": Feature(dtype="int64")}
 
@@ -153,7 +153,7 @@ def test_clean_up_removes_only_old_idle_entries(folder):
     for entry in entries(folder):
         os.utime(entry, (0, time.time() - 30 * 24 * 3600))
     numbers("new", 3)
-    room.clean(folder)
+    cache.clean(folder)
     assert sorted(p.stat().st_size // 8 for p in folder.glob("*/rows")) == [len(in_use), 3]
     assert (folder / "thesis").exists()
 

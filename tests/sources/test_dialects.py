@@ -14,10 +14,11 @@ import pytest
 import trainer
 from tests.support import records, tables
 from tests.support.tables import save, values
+from trainer.features.tensors import encode_tensors
 from trainer.sources import files
 from trainer.sources.tables import delimited
-from trainer.sources.tables.formats import open_table
-from trainer.sources.tables.reading import Hints
+from trainer.sources.tables.scanning import open_table
+from trainer.sources.tables.table_file import Hints
 
 PIECES = [
     "a",
@@ -406,7 +407,7 @@ def test_na_is_a_value_where_the_column_shows_it_or_is_told_so(tmp_path, others,
     path = tables.write(tmp_path / "a.csv", place=["NA", *others], n=["NA", 1, 2, 3], y=[0, 1] * 2)
     schema, found = values(path, missing=missing)
     assert found["place"] == [expected, *others] and schema.table.columns[1].mean == 2
-    served = schema.encode({"place": ["NA"], "n": [0.0]})["place"]
+    served = encode_tensors(schema, {"place": ["NA"], "n": [0.0]})["place"]
     assert bool(served[0]) == bool(expected)
 
 

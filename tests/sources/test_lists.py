@@ -11,6 +11,7 @@ import trainer
 from tests.support import records, tables
 from tests.support.tables import values
 from trainer.features import encoding, tensors
+from trainer.features.tensors import encode_tensors
 
 RANDOM = np.random.default_rng(0)
 LISTS = [[f"t{n}" for n in RANDOM.choice(20, RANDOM.integers(5), False)] for _ in range(400)]
@@ -157,12 +158,12 @@ def test_an_export_reads_a_joined_cell_as_training_does(tmp_path, printed, keys)
     path = tables.write(tmp_path / "a.csv", cell=cells, y=LABELS)
     schema, features, _ = records.read_all(trainer.TableSource(path, keys=keys))
     for given in (tf.constant(cells)[:, None], tf.strings.split(cells, "|").to_tensor()):
-        served = schema.encode({"cell": given})
+        served = encode_tensors(schema, {"cell": given})
         assert served.keys() == features.keys()
         for name, found in served.items():
             np.testing.assert_array_equal(found, features[name], name)
     with pytest.raises(tf.errors.InvalidArgumentError, match="Give its values one by one"):
-        schema.encode({"cell": tf.constant([["['t1', 't2']"]])})
+        encode_tensors(schema, {"cell": tf.constant([["['t1', 't2']"]])})
 
 
 @pytest.mark.parametrize("distance", [1024, 1024**2])
@@ -187,4 +188,6 @@ def test_under_keys_a_new_whole_number_has_a_key_of_its_own(tmp_path, first):
     assert len({*old["item/value"], *new["item/value"]}) == 8
     assert new["item/value"][0] == old["item/value"][3]
     raw = str(first + 3) if first else first + 3.0
-    assert schema.encode({"item": tf.constant([raw])})["item/value"] == new["item/value"][0]
+    assert (
+        encode_tensors(schema, {"item": tf.constant([raw])})["item/value"] == new["item/value"][0]
+    )

@@ -12,6 +12,7 @@ import trainer
 from tests.support import records, tables
 from tests.support.records import read_all
 from tests.support.tables import save, write
+from trainer.features.tensors import encode_tensors
 
 ROWS = 1200
 NAMES = {
@@ -215,5 +216,5 @@ def test_the_export_reads_whole_numbers_as_files_do(tmp_path):
     schema, features, _ = read(path, missing=[-999], types={"w": "category"})
     assert features["n/value"][:5].tolist() == [1, 1, 1, 3, 0]
     assert schema.table.columns[1].vocabulary == ("48200000000", "48200000006", "0", words[3])
-    for name, found in schema.encode({"n": spellings, "w": words}).items():
+    for name, found in encode_tensors(schema, {"n": spellings, "w": words}).items():
         np.testing.assert_array_equal(found, features[name][:6], name)

@@ -11,7 +11,7 @@ import pytest
 import trainer
 from tests.support import harness, jobs, records, tables
 from trainer.sources.bound import BoundSource, describe
-from trainer.sources.cache import indexing
+from trainer.sources.cache import index as row_index
 from trainer.sources.from_files import over
 from trainer.sources.tables import inference, parquet
 
@@ -28,7 +28,7 @@ TABLE = {"types": {"row": "raw"}}
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     for name, size in {"FILE": 0, "PIECE": 600, "SHARD": 600}.items():
-        monkeypatch.setattr(indexing, f"_LEAST_{name}_BYTES", size)
+        monkeypatch.setattr(row_index, f"_LEAST_{name}_BYTES", size)
     monkeypatch.setattr("trainer.base.text._BLOCK_BYTES", 256)
     monkeypatch.setattr(parquet, "HEAD_ROWS", 20)
     monkeypatch.setattr(inference, "_SAMPLE_ROWS", 160)
@@ -191,7 +191,7 @@ def test_a_limit_that_cannot_be_kept_is_refused(tmp_path, monkeypatch, limit, wo
 def test_a_run_keeps_the_order_that_it_began_with(tmp_path, monkeypatch, thresholds):
     job = {"model": jobs.Tally(), "train_data": write_arrays(tmp_path / "data")}
     for threshold, goal in zip(thresholds, ({"max_steps": 7}, {"epochs": 1}), strict=True):
-        monkeypatch.setattr(indexing, "_LEAST_FILE_BYTES", threshold)
+        monkeypatch.setattr(row_index, "_LEAST_FILE_BYTES", threshold)
         jobs.train(tmp_path / "run", **job, **goal)
     assert set(jobs.times_seen(tmp_path / "run")) == {1}
 
@@ -203,7 +203,7 @@ def test_a_file_sorted_by_class_trains_as_well_as_when_it_is_decoded_whole(tmp_p
     path = tables.write(tmp_path / "t.csv", x=(y + random.normal(0, 0.1, 6000)).round(2), y=y)
     result = tables.job(tmp_path / "run", path, epochs=1, batch_size=64).run()
     assert harness.read_json(tmp_path / "run/state/parts/0.json")[0]["lanes"]
-    monkeypatch.setattr(indexing, "_LEAST_FILE_BYTES", 1e9)
+    monkeypatch.setattr(row_index, "_LEAST_FILE_BYTES", 1e9)
     whole = tables.job(tmp_path / "whole", path, epochs=1, batch_size=64).run()
     assert result.metrics["accuracy"] > max(whole.metrics["accuracy"] - 0.03, 0.8)
 

@@ -15,6 +15,7 @@ import trainer
 from tests.support import jobs
 from tests.support.records import read_all
 from tests.support.tables import HEADER, ROWS, TAGS, TOWNS, save, text
+from trainer.features.tensors import encode_tensors
 from trainer.sources.cache import rows as row_cache
 from trainer.sources.tables import delimited
 
@@ -191,7 +192,7 @@ def test_serving_encodes_as_training_does(tmp_path):
         "tags": tf.strings.split(columns[3], "|").to_tensor(),
         "day": tf.constant(np.array(columns[4], "datetime64[D]").astype("f")),
     }
-    for name, values in schema.encode(raw).items():
+    for name, values in encode_tensors(schema, raw).items():
         np.testing.assert_array_equal(values, features[name], name)
 
 

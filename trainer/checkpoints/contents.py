@@ -23,7 +23,6 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.checkpoints.bundle import Entry, Reader, Slice, TensorInfo, integers
-from trainer.features.columns import is_named
 from trainer.optimizers import Slot
 from trainer.pipeline.plan import Position
 from trainer.schema import Schema, Table
@@ -118,7 +117,7 @@ def schema_entries(schema: Schema) -> list[Entry]:
 
     A schema that gives the model its data as it is needs no entry.
     """
-    if not (schema.table or any(is_named(label) for label in schema.all_labels.values())):
+    if not (schema.table or any(label.has_named_classes for label in schema.all_labels.values())):
         return []
     text = json.dumps(_without_file_formats(schema).to_json())
     packed = np.frombuffer(zlib.compress(text.encode(), 1), np.uint8)

@@ -54,14 +54,14 @@ def run() -> None:
 
 def _as_told(schema: Schema, run_dir: RunDir) -> Schema:
     """An export's schema, with the run's settings for how files are written, and the command's."""
-    from trainer.sources.table import checked_marks, checked_options
-    from trainer.sources.tables import choices
+    from trainer.sources.tables import settings
+    from trainer.sources.tables.settings import checked_marks, checked_options
 
     given: dict[str, object] = {}
     text = ConfigText([*flags.GIN_FILES.value, os.devnull], flags.bindings())
     for binding in text.bindings:
         selector = binding.selector.removeprefix("trainer.")
-        is_for_reading = binding.parameter in (*choices.Options.__annotations__, "missing")
+        is_for_reading = binding.parameter in (*settings.Options.__annotations__, "missing")
         if selector == "TableSource" and is_for_reading and schema.table:
             given[binding.parameter] = text.followed(binding.value)
         elif selector != "Devices" and binding.parameter and binding.place == "the command line":
@@ -74,7 +74,7 @@ def _as_told(schema: Schema, run_dir: RunDir) -> Schema:
         return schema
     table = schema.table
     if "missing" in given:
-        table = choices.with_further_marks(table, checked_marks(given.pop("missing")))  # type: ignore[arg-type]
+        table = settings.with_further_marks(table, checked_marks(given.pop("missing")))  # type: ignore[arg-type]
     options = {**run_table.options, **checked_options(**given)}  # type: ignore[arg-type]
     return dataclasses.replace(schema, table=dataclasses.replace(table, options=options))
 

@@ -1,1 +1,1 @@
-"""Says what looks wrong with a run that works: its data, or its result."""
+"""Warnings about a run that works, but whose data or result looks wrong."""

@@ -1,16 +1,14 @@
-"""Looks for a metric that is undefined, and for a result that a constant would match."""
+"""Warnings about a result: a metric that is undefined, or one that a constant would match."""
 
 import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trainer.diagnostics.sample import sample
-from trainer.diagnostics.unseen import Unseen
-from trainer.features.columns import output_name
+from trainer.diagnostics.data import UnseenValues, sample_rows
 from trainer.model import ModelLike
 from trainer.models.wide_and_deep import WideAndDeep
-from trainer.schema import Label
+from trainer.schema import Label, output_name
 from trainer.sources.bound import BoundSource
 
 _ROWS = 50_000
@@ -18,8 +16,11 @@ _ROWS = 50_000
 _LUCK, _MOST_LUCK = 2.5, 0.1
 
 
-def doubts(metrics: Mapping[str, float], source: BoundSource, model: ModelLike) -> Iterator[str]:
-    for name in (name for name, value in metrics.items() if math.isnan(value)):
+def result_warnings(
+    metrics: Mapping[str, float], source: BoundSource, model: ModelLike
+) -> Iterator[str]:
+    """Yields what looks wrong with a model's metrics on these evaluation rows."""
+    for name in [name for name, value in metrics.items() if math.isnan(value)]:
         cause = "all of one class" if name.endswith("auc") else "too few, or have no weight"
         yield (
             f"The metric {name} is undefined, as when the evaluation rows are {cause}. It cannot "
@@ -28,17 +29,17 @@ def doubts(metrics: Mapping[str, float], source: BoundSource, model: ModelLike) 
     schema, table = source.schema, source.schema.table
     if not table:
         return
-    unseen, parts = Unseen(schema), []
-    for rows in sample(source, _ROWS):
+    unseen, blocks = UnseenValues(schema), []
+    for rows in sample_rows(source, _ROWS):
         unseen.add(rows.features)
-        parts.append((rows.labels, rows.weights))
-    yield from unseen.doubts("the evaluation data")
-    weights = np.concatenate([w for _, w in parts]) if source.is_weighted else None  # type: ignore[misc]
+        blocks.append((rows.labels, rows.weights))
+    yield from unseen.warnings("the evaluation data")
+    weights = np.concatenate([w for _, w in blocks]) if source.is_weighted else None  # type: ignore[misc]
     if weights is not None and not weights.any():
         return
     matched, loss = [], 0.0
     for column, (key, label) in zip(table.labels, schema.all_labels.items(), strict=True):
-        truth = np.concatenate([labels[key] for labels, _ in parts])
+        truth = np.concatenate([labels[key] for labels, _ in blocks])
         constant = _Constant(label, truth, weights, source.rows)
         loss += constant.loss / column.scale**2
         matched += constant.matches(metrics, key)
@@ -67,7 +68,7 @@ class _Constant:
             self.loss = float(np.cov(truth, aweights=weights, ddof=0))
 
     def matches(self, metrics: Mapping[str, float], label: str | None) -> list[str]:
-        """Words for the label's most telling metric, if it does not beat this."""
+        """Describes the label's most telling metric, unless it beats this constant."""
         auc, accuracy, rmse = (output_name(label, name) for name in ("auc", "accuracy", "rmse"))
         most = self._shares.max()
         spread = max(most * (1 - most), 1e-9)
@@ -76,9 +77,11 @@ class _Constant:
         elif accuracy in metrics:
             name, own, error = accuracy, most, (spread / self._rows) ** 0.5
         elif rmse in metrics:
-            name, own = rmse, self.loss**0.5
-            return [f"{name} {metrics[name]:.4f} against {own:.4f}"] * (metrics[name] > 0.99 * own)
+            name, own, error = rmse, self.loss**0.5, 0.0
         else:
             return []
-        is_luck = metrics[name] < own + min(_LUCK * error, _MOST_LUCK)
-        return [f"{name} {metrics[name]:.4f} against {own:.4f}"] * bool(is_luck)
+        if name == rmse:
+            is_matched = metrics[name] > 0.99 * own
+        else:
+            is_matched = metrics[name] < own + min(_LUCK * error, _MOST_LUCK)
+        return [f"{name} {metrics[name]:.4f} against {own:.4f}"] if is_matched else []

@@ -1,1 +1,1 @@
-"""A table's columns, and how their cells become the features that a model gets."""
+"""Encodes a table's cells as the features that a model gets, for training and for serving."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trainer.features.columns import BUCKET_SUFFIX, REVISION, Column
+from trainer.schema import BUCKET_SUFFIX, REVISION, Column
 
 # Trimmed from both ends of a cell.
 PADDING = " \t\r\n\0\u00a0\u200b\u3000\ufeff"
@@ -50,18 +50,18 @@ ANY_BRACKETS = r"[\[{].*[\]}]"
 
 
 def printed_list(*, is_bracketed: bool) -> str:
-    """The pattern of a cell that is a whole list. "[deleted]" is one only among its like."""
+    """Returns the pattern of a cell that is a whole list. "[a]" is one only if `is_bracketed`."""
     forms = (*_PRINTED_LISTS, ANY_BRACKETS) if is_bracketed else _PRINTED_LISTS
     return f"(?s)^(?:{'|'.join(forms)})$"
 
 
 def powers_at(revision: int) -> np.ndarray:
-    """At the first revision, the weights repeat every 1,024 bytes."""
+    """Returns a revision's weights for fingerprints. Those of the first repeat each 1,024 bytes."""
     return POWERS if revision > 1 else POWERS[:1]
 
 
 def fingerprints(data: np.ndarray, lengths: np.ndarray, revision: int = REVISION) -> np.ndarray:
-    """Two polynomial hashes, as one 62-bit key, of each string whose bytes are in `data`."""
+    """Hashes each string whose bytes are in `data` to 62 bits, with two polynomials."""
     ends = np.cumsum(lengths, dtype=np.int64)
     starts = ends - lengths
     places = np.arange(len(data)) - np.repeat(starts, lengths)
@@ -85,24 +85,25 @@ def fingerprints_of(values: Iterable[str], revision: int) -> np.ndarray:
 
 @np.errstate(over="ignore")
 def keys_of(words: Iterable[str], column: Column) -> np.ndarray:
-    """The fingerprint of each of a column's values, and 0 for ""."""
+    """Returns the fingerprint of each of a column's values, and 0 for ""."""
     if column.type == "number" and not column.is_text:
         return number_keys(np.array([float(word or "nan") for word in words], np.float32))
     return fingerprints_of(words, column.revision)
 
 
 def number_keys(values: np.ndarray) -> np.ndarray:
-    """A key for each float32, from its bits, and 0 for a missing one."""
+    """Returns a key for each float32, from its bits, and 0 for a missing one."""
     bits = (values + np.float32(0)).view(np.int32).astype(np.int64)
     return np.where(np.isfinite(values), bits + NUMBER_KEY_OFFSET, 0)
 
 
 def missing_numbers(missing: Iterable[str]) -> list[float]:
+    """Returns the marks for a missing value that are numbers, such as -999."""
     return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", mark)]
 
 
 def stored_spellings(column: Column) -> dict[str, str]:
-    """For the whole numbers that a vocabulary of the first revision has as printed floats."""
+    """Maps whole numbers to the printed floats that a vocabulary of revision 1 has for them."""
     printed = [word for word in column.vocabulary if "+" in word and re.match(PRINTED_FLOAT, word)]
     found = {str(int(float(word))): word for word in printed if float(word).is_integer()}
     return {word: found[word] for word in found.keys() - set(column.vocabulary)} if found else {}
@@ -127,6 +128,7 @@ class Vocabulary:
 
 
 def encode_numbers(column: Column, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the features of a number, a date or a vector: scaled, and any buckets."""
     present = np.isfinite(values)
     if column.type == "raw":
         return {column.name: np.where(present, values, np.float32(0))}

@@ -7,15 +7,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.features.columns import (
-    BUCKET_SUFFIX,
-    LENGTH_SUFFIX,
-    VALUE_SUFFIX,
-    WEIGHT_SUFFIX,
-    Column,
-    Table,
-    words_name,
-)
 from trainer.features.encoding import (
     MISSING_KEY,
     NUMBER_KEY_OFFSET,
@@ -29,14 +20,25 @@ from trainer.features.encoding import (
     powers_at,
     printed_list,
 )
+from trainer.schema import BUCKET_SUFFIX, LENGTH_SUFFIX, VALUE_SUFFIX, WEIGHT_SUFFIX, Column, Schema
 
 
-def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Columns that are alike share their ops, so that thousands of them are quick to build."""
+def encode_tensors(schema: Schema, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Turns tensors of raw features into the features that training saw."""
+    table = schema.table
+    if table is None:
+        return dict(raw)
+    # Columns that are alike share their ops, so that thousands of them are quick to build.
     alike = collections.defaultdict(list)
     for column in table.inputs:
         own = column.name if column.type in ("list", "vector") else None
-        kind = column.type, column.is_text, column.is_key, bool(words_name(column)), column.revision
+        kind = (
+            column.type,
+            column.is_text,
+            column.is_key,
+            bool(column.value_name),
+            column.revision,
+        )
         alike[*kind, table.marks(column), own].append(column)
     features: dict[str, tf.Tensor] = {}
     for columns in alike.values():
@@ -44,17 +46,18 @@ def encode_tensors(table: Table, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.T
         for suffix, stacked in _encoded(columns, values, table.marks(columns[0])).items():
             names = (column.name + suffix for column in columns)
             features.update(zip(names, tf.unstack(stacked, len(columns)), strict=True))
-    return features
+    return {name: features[name] for name in schema.features if name in features}
 
 
 def text_keys(words: tf.Tensor, revision: int) -> tf.Tensor:
+    """Returns the key of each text, for a keyed table."""
     return _fingerprint_tensor(words, revision) + MISSING_KEY
 
 
 def _encoded(
     columns: Sequence[Column], values: tf.Tensor, missing: Sequence[str]
 ) -> dict[str, tf.Tensor]:
-    """By their names' suffix. Here and below, a tensor's first axis is the columns."""
+    """Returns features by their names' suffix. Here and below, the first axis is the columns."""
     kind = columns[0].type
     if kind == "list":
         found = _list_tensors(columns[0], values[0], missing)
@@ -96,7 +99,7 @@ def _list_tensors(column: Column, given: tf.Tensor, missing: Sequence[str]) -> d
 
 
 def _entries(column: Column, given: tf.Tensor) -> tf.RaggedTensor:
-    """Each row's entries, split as a cell's text is. A printed list is refused."""
+    """Returns each row's entries, split as a cell's text is. A printed list is refused."""
     if column.revision == 1:
         # Its values came whole out of real lists if they hold the separator, which keys hide.
         is_hidden = column.is_key and column.format == "|"
@@ -134,7 +137,7 @@ def _number_tensors(
             row[: 1 + len(column.boundaries)] = (-np.inf, *column.boundaries)
         buckets = tf.searchsorted(boundaries.astype(np.float32), values, side="right")
         features[BUCKET_SUFFIX] = tf.where(present, buckets, 0)
-    if words_name(first):
+    if first.value_name:
         keys = _fingerprint_tensor(given, first.revision) if first.is_text else _number_keys(values)
         features[VALUE_SUFFIX] = _ids(columns, tf.where(present, keys, tf.zeros_like(keys)))
     return features
@@ -151,6 +154,7 @@ def _number_keys(values: tf.Tensor) -> tf.Tensor:
 
 
 def _clean_tensor(values: tf.Tensor, missing: Sequence[str]) -> tf.Tensor:
+    """Trims and respells text as `cells.text` does, with "" for a missing value."""
     padding = "[" + "".join(f"\\x{{{ord(character):x}}}" for character in PADDING) + "]+"
     values = tf.strings.regex_replace(values, f"^{padding}|{padding}$", "")
     marks = "|".join(re.escape(mark) for mark in missing)
@@ -180,7 +184,7 @@ def _fingerprint_tensor(words: tf.Tensor, revision: int) -> tf.Tensor:
 
 
 def _ids(columns: Sequence[Column], keys: tf.Tensor) -> tf.Tensor:
-    """What the model gets for values with these fingerprints: keys, or their vocabulary's ids."""
+    """Returns what the model gets for these fingerprints: keys, or their vocabulary's ids."""
     if columns[0].is_key:
         return keys + MISSING_KEY
     # A key is found among those of all the columns, and then that place among its own column's.
@@ -197,7 +201,7 @@ def _ids(columns: Sequence[Column], keys: tf.Tensor) -> tf.Tensor:
 
 
 def _search(ordered: np.ndarray, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The place of the last entry up to each key, and whether it is that key."""
+    """Returns the index of the last entry up to each key, and whether it is that key."""
     entries = tf.constant(ordered)
     after = tf.searchsorted(entries, tf.reshape(keys, [-1]), "right", tf.int64)
     places = tf.reshape(after - 1, tf.shape(keys))

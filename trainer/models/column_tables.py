@@ -11,11 +11,10 @@ import tensorflow as tf
 from trainer.base import checks
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError
-from trainer.features.columns import WEIGHT_SUFFIX, words_name
 from trainer.features.encoding import MISSING_KEY
 from trainer.model import Context
 from trainer.models import layers
-from trainer.schema import LENGTH_SUFFIX, Schema
+from trainer.schema import LENGTH_SUFFIX, WEIGHT_SUFFIX, Schema
 
 v1 = tf.compat.v1
 # Past this many columns, a variable and its ops for each would take minutes to build.
@@ -71,7 +70,7 @@ class ColumnTables:
     ) -> None:
         schema, table = context.schema, context.schema.table
         columns = table.inputs if table else ()
-        sizes = {words_name(column): column.size for column in columns if column.is_key}
+        sizes = {column.value_name: column.size for column in columns if column.is_key}
         weights = {c.name: features[c.name + WEIGHT_SUFFIX] for c in columns if c.has_weights}
         self.ids = {
             name: Ids(

@@ -4,10 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.errors import ConfigError
-from trainer.features.columns import output_name, task_of
 from trainer.metrics import Metric, WeightedMetric
 from trainer.model import Labels
-from trainer.schema import Schema
+from trainer.schema import Schema, output_name
 
 Outputs = dict[str, tf.Tensor]
 
@@ -15,13 +14,13 @@ Outputs = dict[str, tf.Tensor]
 def widths(schema: Schema, model: str) -> list[int]:
     """How many scores each label needs."""
     labels = list(schema.all_labels.values())
-    if not labels or any(task_of(label) is None for label in labels):
+    if not labels or any(label.task is None for label in labels):
         raise ConfigError(
             f"{model} needs a label that is one class or one number, and the data has "
             f"{[label.feature for label in labels] or None}. Read it with TableSource, or write "
             "a Model."
         )
-    return [len(label.classes or ()) if task_of(label) == "multiclass" else 1 for label in labels]
+    return [len(label.classes or ()) if label.task == "multiclass" else 1 for label in labels]
 
 
 def outputs_of(scores: list[tf.Tensor], schema: Schema) -> Outputs:

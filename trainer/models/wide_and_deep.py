@@ -10,7 +10,6 @@ import tensorflow as tf
 from trainer.base import checks
 from trainer.base.hashing import scramble
 from trainer.errors import ConfigError, suggestion
-from trainer.features.columns import words_name
 from trainer.metrics import Metric
 from trainer.model import Context, Labels, Model
 from trainer.models import heads, layers
@@ -72,7 +71,7 @@ class WideAndDeep(Model):
         priors = Priors(table.rows, self._l2) if table and table.revision > 1 else None
         numbers = _numbers({n: features[n] for n in inputs_of(schema) if n not in tables.ids})
         whole = [column for column in (table.inputs if table else ()) if column.is_whole]
-        named = {words_name(column) or column.name + BUCKET_SUFFIX for column in whole}
+        named = {column.value_name or column.name + BUCKET_SUFFIX for column in whole}
         # The network gets a number itself, which it cannot memorise as it could its buckets.
         words = [v for n, v in tables.ids.items() if not (n.endswith(BUCKET_SUFFIX) or n in named)]
         names = [*words, *(ids for name, ids in tables.ids.items() if name in named)]

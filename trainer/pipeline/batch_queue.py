@@ -38,8 +38,8 @@ class BatchQueue:
         self.capacity = checks.whole("BatchQueue.capacity", capacity)
         dtypes = [spec.dtype for spec in self.specs.values()]
 
-        def shared(part: str) -> str:
-            return f"{shared_name}_{part}" if shared_name else ""
+        def shared(role: str) -> str:
+            return f"{shared_name}_{role}" if shared_name else ""
 
         with tf.name_scope("batch_queue") as scope:
             self._body = tf.queue.FIFOQueue(self.capacity, dtypes, shared_name=shared("body"))
@@ -102,7 +102,7 @@ class BatchQueue:
         return stacked
 
     def peek(self) -> Element:
-        """The element that the next dequeue will return. Waits while the queue is empty."""
+        """Returns the element that the next dequeue will. It waits while the queue is empty."""
 
         def take_and_return() -> list[tf.Tensor]:
             values = self._take()

@@ -3,16 +3,16 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.graphs import Session, new_mutex, on_host
+from trainer.base.graphs import Session, host_of, new_mutex, on_host
 from trainer.pipeline.batch_queue import BatchQueue, Element
 from trainer.pipeline.plan import share
-from trainer.pipeline.staging import Staging
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
 from trainer.sources.bound import BoundSource, Examples
 
@@ -21,6 +21,8 @@ _LABEL, _WEIGHT, _STAMP = "label", "weight", "stamp"
 _FEATURE, _PACKED, _NAMED_LABEL = "feature/", "packed/", "label/"
 # Each column costs several ops a batch, so more single values than this travel as one matrix.
 _MOST_LOOSE_VALUES = 100
+# A staging area belongs to the device, and outlives the session that filled it.
+_filled: set[tuple[str, str]] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Stamp:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """`columns` has the features, the labels and any weights, under the queue's names for them."""
+    """Rows as tensors. `columns` has the features, labels and weights, under the queue's names."""
 
     columns: Element
     stamp: Stamp
@@ -71,12 +73,13 @@ class Batch:
     def weights(self) -> tf.Tensor | None:
         return self.columns.get(_WEIGHT)
 
-    def part(self, index: int, parts: int) -> "Batch":
-        if parts == 1:
+    def micro_batch(self, index: int, count: int) -> "Batch":
+        """Returns one of `count` near-equal slices, for a tower or a turn of accumulation."""
+        if count == 1:
             return self
         with on_host():
-            first, last = share(self.stamp.own_rows, index, parts)
-            # Models may fail on no rows, so an empty part holds the first row, with no weight.
+            first, last = share(self.stamp.own_rows, index, count)
+            # Models may fail on no rows, so an empty slice holds the first row, with no weight.
             start = tf.where(last > first, first, tf.zeros_like(first))
             stop = tf.maximum(start + 1, tf.where(last > first, last, start))
             position, own_rows = self.stamp.position + start, last - first
@@ -94,8 +97,8 @@ class Batch:
 class BatchInput:
     """A queue of batches, and the op that cuts one large read into many of them.
 
-    With `towers` other than the host, each tower's part is sent to it as the batch is enqueued.
-    It `overlaps` if several calls may take from it at once.
+    With `towers` other than the host, each tower's micro-batch is sent to it as the batch is
+    enqueued. The input `overlaps` if several calls may take from it at once.
     """
 
     def __init__(
@@ -112,7 +115,7 @@ class BatchInput:
         specs = _specs(source.schema, source.is_weighted)
         self.queue = BatchQueue(specs, capacity, single_consumer=not overlaps)
         (width,) = specs.pop(_STAMP).shape
-        self._staging = Staging(towers, specs)
+        self._staging = _Staging(towers, specs)
         self._towers = len(towers)
         self._columns = {
             name: tf.compat.v1.placeholder(spec.dtype, spec.shape) for name, spec in specs.items()
@@ -136,11 +139,11 @@ class BatchInput:
         session.run(self._enqueue, feed)
 
     def take(self) -> tuple[Stamp, list[Batch]]:
-        """Dequeues a batch, as a part for each tower."""
+        """Dequeues a batch. Returns its stamp, and a micro-batch for each tower."""
         lock = [tf.raw_ops.MutexLock(mutex=new_mutex())] if self._overlaps else []
         with tf.control_dependencies(lock):
             whole = Batch.of(self.queue.dequeue(), self._schema)
-        parts = [whole.part(tower, self._towers) for tower in range(self._towers)]
+        slices = [whole.micro_batch(tower, self._towers) for tower in range(self._towers)]
         # What the queue holds has been staged, so taking it never waits.
         with tf.control_dependencies([whole.stamp.ticket]):
             staged = [self._staging.take(tower) for tower in range(self._towers)]
@@ -151,8 +154,8 @@ class BatchInput:
             with tf.control_dependencies([unlocked]):
                 stamp = dataclasses.replace(stamp, ticket=tf.identity(stamp.ticket))
         return stamp, [
-            Batch(part.columns | columns, part.stamp, self._schema)
-            for part, columns in zip(parts, staged, strict=True)
+            Batch(each.columns | columns, each.stamp, self._schema)
+            for each, columns in zip(slices, staged, strict=True)
         ]
 
     def _enqueue_one(self, index: tf.Tensor) -> list[tf.Tensor]:
@@ -164,11 +167,11 @@ class BatchInput:
                 longest = tf.reduce_max(element[_FEATURE + name + LENGTH_SUFFIX])
                 element[_FEATURE + name] = element[_FEATURE + name][:, :longest]
         element[_STAMP] = self._stamps[index]
-        parts = (
-            Batch.of(element, self._schema).part(tower, self._towers)
+        slices = (
+            Batch.of(element, self._schema).micro_batch(tower, self._towers)
             for tower in range(self._towers)
         )
-        with tf.control_dependencies(self._staging.put(part.columns for part in parts)):
+        with tf.control_dependencies(self._staging.put(each.columns for each in slices)):
             enqueued = self.queue.enqueue(element)
         with tf.control_dependencies([enqueued]):
             return [index + 1]
@@ -185,7 +188,7 @@ def _specs(schema: Schema, weighted: bool) -> dict[str, tf.TensorSpec]:
 
 
 def _packs(schema: Schema) -> dict[str, list[str]]:
-    """The features in each matrix."""
+    """Returns the features that travel together in each matrix."""
     alike = collections.defaultdict(list)
     for name, feature in schema.features.items():
         if not feature.shape and not name.endswith(LENGTH_SUFFIX):
@@ -199,3 +202,52 @@ def _flat(
     columns = {_FEATURE + name: value for name, value in features.items()}
     columns |= {_LABEL if n is None else _NAMED_LABEL + n: value for n, value in labels.items()}
     return columns if weights is None else {**columns, _WEIGHT: weights}
+
+
+class _Staging:
+    """Keeps queued batches on the devices that will compute on them, which a FIFOQueue cannot.
+
+    It holds floats and pixels. Ids and text are looked up on the host, so they stay there.
+    """
+
+    def __init__(self, towers: Sequence[str], specs: Mapping[str, tf.TensorSpec]) -> None:
+        is_needed = any(tower != host_of(tower) for tower in towers)
+        self._specs = {
+            name: spec
+            for name, spec in specs.items()
+            if is_needed and (spec.dtype.is_floating or spec.dtype == tf.uint8)
+        }
+        self._towers = towers if self._specs else ()
+        # New for each graph, so that a feeder that was given up on cannot add to it.
+        self._name = f"staging_{uuid.uuid4().hex}"
+        self._earlier = {area for area in _filled if area[0] in self._towers}
+        self._clear = []
+        for tower, name in self._earlier:
+            with tf.device(tower):
+                self._clear.append(tf.raw_ops.StageClear(dtypes=[], shared_name=name))
+
+    def clear_earlier(self, session: Session) -> None:
+        """Empties the areas that earlier sessions filled on these devices."""
+        _filled.update((tower, self._name) for tower in self._towers)
+        if self._clear:
+            session.run(self._clear)
+            _filled.difference_update(self._earlier)
+            self._clear = []
+
+    def put(self, slices: Iterable[Element]) -> list[tf.Operation]:
+        ops = []
+        for tower, each in zip(self._towers, slices, strict=False):
+            with tf.device(tower):
+                values = [each[name] for name in self._specs]
+                ops.append(tf.raw_ops.Stage(values=values, shared_name=self._name))
+        return ops
+
+    def take(self, tower: int) -> Element:
+        if not self._specs:
+            return {}
+        with tf.device(self._towers[tower]):
+            dtypes = [spec.dtype for spec in self._specs.values()]
+            values = tf.raw_ops.Unstage(dtypes=dtypes, shared_name=self._name)
+        for value, spec in zip(values, self._specs.values(), strict=True):
+            value.set_shape(spec.shape)
+        return dict(zip(self._specs, values, strict=True))

@@ -1,13 +1,14 @@
-"""An order in which each worker needs only its own part of the rows, a few shards at a time.
+"""An order in which each worker needs only its own share of the rows, a few shards at a time.
 
 The rows are cut into lanes of equal length, and positions are dealt to the lanes in turn. A lane
 goes through its shards one by one, shuffling each. Workers that share a batch take whole lanes, so
 the batch is the same however many they are. Those that train whole batches each have a group of
 lanes, and the groups take turns of one batch.
 
-Sorted data must stay mixed, in a batch and in each worker's part of it. So a lane of several shards
-is one stretch of the files, and a worker's lanes lie far apart. Shorter lanes would then share most
-of their shards with other workers', so they lie side by side, and it is the shards that are spread.
+Sorted data must stay mixed, in a batch and in each worker's share of it. So a lane of several
+shards is one stretch of the files, and a worker's lanes lie far apart. Shorter lanes would then
+share most of their shards with other workers', so they lie side by side, and it is the shards that
+are spread.
 """
 
 import functools
@@ -20,9 +21,9 @@ import numpy as np
 from trainer.base.hashing import scramble, stable_seed
 from trainer.pipeline.order import Order, RowOrder
 from trainer.pipeline.plan import Span
-from trainer.sources.cache import room
+from trainer.sources.cache import directory
 from trainer.sources.cache.index import Index
-from trainer.sources.cache.rows import blocks_of
+from trainer.sources.cache.rows import block_locality
 
 MOST_GROUPS = 256
 # More lanes mix sorted data better, and fewer have less to decode before the first step.
@@ -31,7 +32,7 @@ _LEAST_SHARDS_A_GROUP = 4
 
 
 class Lanes(NamedTuple):
-    """Each of the `groups` has `width` lanes, and its turn lasts `turn` positions."""
+    """How rows are dealt out: each of the `groups` has `width` lanes, and turns of `turn` rows."""
 
     width: int
     groups: int
@@ -39,7 +40,7 @@ class Lanes(NamedTuple):
 
     @classmethod
     def choose(cls, index: Index, readers: int, neighbours: int, batch_size: int) -> "Lanes":
-        """For so many `readers` of whole batches, of which `neighbours` share this host's cache."""
+        """Chooses lanes for `readers` of whole batches, of which `neighbours` share this host."""
         groups = max(min(readers, len(index.shards) // _LEAST_SHARDS_A_GROUP, MOST_GROUPS), 1)
         count = _LEAST_LANES if index.is_sampled else max(_LANES // groups, _LEAST_LANES)
         if not (index.is_sampled or cls(count, groups, 1).are_long_in(index)):
@@ -47,16 +48,18 @@ class Lanes(NamedTuple):
             count *= 4
         # Each lane has a shard that it reads, and one that is being decoded.
         need = 2 * np.diff(index.edges).max() * index.row_bytes * min(neighbours, groups)
-        limit = room.limit() or np.inf
+        limit = directory.size_limit() or np.inf
         while count > 1 and min(count * need, index.edges[-1] * index.row_bytes * 1.1) > limit:
             count //= 2
         return cls(count, groups, batch_size if groups > 1 else 1)
 
     def are_long_in(self, index: Index) -> bool:
+        """Returns whether each lane would go through several shards of this index."""
         return bool(index.edges[-1] >= 2 * np.diff(index.edges).max() * self.width * self.groups)
 
     @property
     def is_cramped(self) -> bool:
+        """Whether the cache's limit has left too few lanes to mix sorted data."""
         return self.width < _LEAST_LANES
 
 
@@ -69,11 +72,13 @@ class _Route(NamedTuple):
 
 
 class LaneOrder(Order):
+    """The order of a sharded source, which deals positions to lanes."""
+
     def __init__(self, index: Index, lanes: Lanes, seed: int) -> None:
         self.groups = lanes.groups
         self._edges, self._lanes, self._seed = index.edges, lanes, seed
         self._rows = int(index.edges[-1])
-        self._blocks = blocks_of(index.row_bytes, 1 / lanes.width)
+        self._blocks = block_locality(index.row_bytes, 1 / lanes.width)
         rounds, rest = divmod(self._rows, lanes.turn * lanes.groups)
         sizes = rounds * lanes.turn + np.clip(
             rest - np.arange(lanes.groups) * lanes.turn, 0, lanes.turn
@@ -94,7 +99,8 @@ class LaneOrder(Order):
             route = self._route(epoch, lane)
             visits = np.searchsorted(route.places, places, side="right") - 1
             for visit in range(visits.min(), visits.max() + 1):
-                if (here := visits == visit).any():
+                here = visits == visit
+                if here.any():
                     within = places[here] - route.places[visit]
                     shuffle = self._shuffle(epoch, lane, visit)
                     rows[chosen[here]] = route.rows[visit] + shuffle.rows_of(within)
@@ -104,7 +110,7 @@ class LaneOrder(Order):
         return position % self._rows // self._lanes.turn % self.groups
 
     def share(self, span: Span, rank: int, workers: int) -> tuple[int, np.ndarray]:
-        """Where the lanes do not go evenly among the workers, neighbours take turns in one."""
+        """Gives each worker whole lanes. Where they do not go evenly, neighbours share one."""
         positions, count = np.arange(*span), self._lanes.width
         if workers == 1:
             return 0, positions
@@ -123,13 +129,13 @@ class LaneOrder(Order):
         return shards
 
     def _in_group(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For places in an epoch: their group, and their place in that."""
+        """Returns the group of each place in an epoch, and its place in that group."""
         turns, within = np.divmod(places, self._lanes.turn)
         rounds, groups = np.divmod(turns, self.groups)
         return groups, rounds * self._lanes.turn + within
 
     def _by_lane(self, positions: np.ndarray) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
-        """Each epoch and lane, which of the positions it has, and their places in it."""
+        """Yields each epoch and lane, which of the positions it has, and their places in it."""
         epochs, places = np.divmod(positions, self._rows)
         groups, places = self._in_group(places)
         places, lanes = np.divmod(places, self._lanes.width)
@@ -161,5 +167,5 @@ class LaneOrder(Order):
 
 
 def _apart(count: int) -> np.ndarray:
-    """range(count), with neighbours far apart: in the order of their bits reversed."""
+    """Returns range(count) with neighbours far apart: in the order of their bits reversed."""
     return np.argsort(np.argsort([f"{number:016b}"[::-1] for number in range(count)]))

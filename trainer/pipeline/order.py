@@ -21,7 +21,9 @@ _STRIDES = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1, math.sqrt(3) - 1, (math.sq
 
 
 class Order(abc.ABC):
-    """Position `p` is place `p % rows` of epoch `p // rows`; each epoch holds each row once.
+    """Maps positions to rows. Position `p` is in epoch `p
+
+    rows`, which holds each row once.
 
     Each of its `groups` has rows of its own, so workers that keep to one read only those.
     """
@@ -29,22 +31,25 @@ class Order(abc.ABC):
     groups = 1
 
     @abc.abstractmethod
-    def rows_of(self, positions: np.ndarray) -> np.ndarray: ...
+    def rows_of(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the row at each position."""
 
     def group_of(self, position: int) -> int:
         return 0
 
     def share(self, span: Span, rank: int, workers: int) -> tuple[int, np.ndarray]:
-        """How many of a batch's positions the workers before one have, and that one's."""
+        """Returns how many of a batch's positions earlier workers have, and this worker's."""
         first, last = share(span[1] - span[0], rank, workers)
         return first, np.arange(span[0] + first, span[0] + last)
 
     def shards_after(self, positions: np.ndarray, stop: int) -> list[int]:
-        """Those that a reader of these will turn to next, if it goes on to `stop`."""
+        """Returns the shards that a reader of these positions needs next, on its way to `stop`."""
         return []
 
 
 class RowOrder(Order):
+    """Shuffles each epoch anew: fully, or by blocks if the source has a `locality`."""
+
     def __init__(self, rows: int, seed: int, locality: Locality | None = None) -> None:
         self._rows = rows
         self._seed = seed
@@ -91,7 +96,7 @@ class RowOrder(Order):
 
 
 def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Where a keyed permutation of range(size) sends `places`."""
+    """Returns where a keyed permutation of range(size) sends `places`."""
     if size <= _PAGE:
         return np.argsort(scramble(np.arange(size, dtype=np.uint64), key))[places]
     # A Feistel network permutes a power of four; results past `size` go through it again.

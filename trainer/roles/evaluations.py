@@ -14,7 +14,7 @@ from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.saver import Saver
 from trainer.cluster.topology import cpu_of, device_of
 from trainer.coordination.heartbeat import Beat
-from trainer.diagnostics import result as result_doubts
+from trainer.diagnostics.result import result_warnings
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
 from trainer.loop.progress_tracker import Meter
@@ -147,7 +147,7 @@ class Evaluations:
         if metrics:
             with contextlib.suppress(Gone):
                 source, model = self._source(chain), self._job.settings.model
-                warnings += result_doubts.doubts(metrics, source, model)
+                warnings += result_warnings(metrics, source, model)
         return Outcome(chain, metrics, bool(best), warnings)
 
     def scores_of(self, chain: Chain, check: Callable[[], None]) -> Mapping[str, float]:

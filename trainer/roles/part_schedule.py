@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from trainer import storage
-from trainer.diagnostics.unseen import new_values
+from trainer.diagnostics.data import new_value_warnings
 from trainer.errors import DataError
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.part_discovery import PartDiscovery
@@ -200,6 +200,6 @@ class PartSchedule:
         self.parts.append(record)
         which = self.describe(record.number)
         _log.info("New data, as %s: %s, with %s rows.", which, record.name, f"{record.rows:,}")
-        for warning in new_values(self.job.data.open(record).source, record.name):
+        for warning in new_value_warnings(self.job.data.open(record).source, record.name):
             _log.warning("%s", warning)
         return True

@@ -11,9 +11,8 @@ from trainer.checkpoints.warm_start import Match
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.job_status import JobStatus
 from trainer.coordination.presence import TaskPresence
-from trainer.diagnostics import data as data_doubts
+from trainer.diagnostics.data import label_warnings
 from trainer.errors import ConfigError
-from trainer.features.columns import REVISION
 from trainer.hooks import EarlyStopping
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.part_discovery import PartDiscovery
@@ -26,7 +25,7 @@ from trainer.run.job import Job
 from trainer.run.parts import PartRecord
 from trainer.run.settings import Invocation, Settings
 from trainer.run.warm_start import open_warm_start
-from trainer.schema import Schema
+from trainer.schema import REVISION, Schema
 from trainer.serving.export import check_signatures
 from trainer.sources.bound import describe
 from trainer.sources.files import NoRows
@@ -146,8 +145,8 @@ class Preparation:
         if self._warm_start:
             specs = job.inventory.specs
             self._warm_start.confirm(specs, {spec.name for spec in specs if spec.keying})
-        for doubt in data_doubts.doubts(job.data.open(first).source):
-            _log.warning("%s", doubt)
+        for warning in label_warnings(job.data.open(first).source):
+            _log.warning("%s", warning)
         self.schedule = PartSchedule(job, self._run_dir, [first], discovery)
 
     def check_model(self, mode: Mode) -> None:

@@ -17,7 +17,7 @@ from trainer.run.parts import PartRecord, PlaceLost
 from trainer.run.settings import Settings
 from trainer.sources.base import SourceLike
 from trainer.sources.bound import BoundSource
-from trainer.sources.cache import room
+from trainer.sources.cache import directory
 from trainer.sources.cache.index import Index
 from trainer.sources.dataset import DatasetSource
 from trainer.sources.file_parts import FileParts
@@ -79,7 +79,7 @@ class RunData:
                 _log.warning(
                     "%s leaves room to mix only %d shards of %s at a time. Raise it, if the rows "
                     "are sorted.",
-                    *(room.LIMIT_VARIABLE, lanes.width, part.name),
+                    *(directory.LIMIT_VARIABLE, lanes.width, part.name),
                 )
         self._latest = record.identity, self._ordered(record, bound)
         return _measured(record, bound), Decoded(bound.findings, self._evaluated_rows)

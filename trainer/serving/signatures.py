@@ -9,9 +9,9 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer.base import checks
 from trainer.errors import ConfigError
-from trainer.features.columns import output_name, task_of
+from trainer.features.tensors import encode_tensors
 from trainer.model import Context, ModelLike
-from trainer.schema import Label, Schema
+from trainer.schema import Label, Schema, output_name
 from trainer.serving import input_names, warmup
 from trainer.sources.records import examples
 from trainer.variables.building import Supply, build_outputs
@@ -100,7 +100,7 @@ def _named_signatures(model: ModelLike, outputs: Collection[str]) -> dict[str, l
 def _encoded(schema: Schema, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     with tf.name_scope("serving_encoding"):
         # An op for each, to tell which of them an output needs.
-        return {name: tf.identity(value) for name, value in schema.encode(raw).items()}
+        return {name: tf.identity(value) for name, value in encode_tensors(schema, raw).items()}
 
 
 def _outputs(
@@ -137,7 +137,7 @@ def _label_signatures(
     with tf.name_scope("serving_labels"):
         for name, label in schema.all_labels.items():
             own = _outputs_for(name, outputs)
-            if name and name in outputs and task_of(label) == "regression":
+            if name and name in outputs and label.task == "regression":
                 # Keras names an output after its label.
                 own.setdefault("prediction", outputs[name])
             if verdict := _classification(own, label):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from google.protobuf.wrappers_pb2 import BytesValue
 
 from trainer import storage
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema, without_lengths
 from trainer.sources.records import examples
 
 # A signature's inputs, by name.
@@ -33,7 +33,7 @@ def blank_row(schema: Schema) -> dict[str, np.ndarray]:
 def blank_example(schema: Schema) -> np.ndarray:
     """The same row, serialized. With no sequence in it, a SequenceExample is an Example."""
     features, record = schema.raw_features(), tf.train.SequenceExample()
-    for name, feature in (features if schema.table else examples.without_lengths(features)).items():
+    for name, feature in (features if schema.table else without_lengths(features)).items():
         if feature.is_sequence:
             _fill(record.feature_lists.feature_list[name].feature.add(), feature)
         else:

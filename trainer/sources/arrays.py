@@ -11,9 +11,9 @@ from trainer.sources.base import Rows, Source, as_rows
 
 
 class ArraySource(Source):
-    """Wraps a dict of arrays; labels, a dict of them or None; and any weight for each row.
+    """Rows from a dict of arrays. `labels` is an array, a dict of them or None.
 
-    Uneven lists are variable-length sequences.
+    A feature that is a list of uneven lists is a variable-length sequence.
     """
 
     def __init__(
@@ -28,10 +28,11 @@ class ArraySource(Source):
                 "Give a dict, such as {'pixels': x}."
             )
         self._features = {name: _as_array(name, values) for name, values in features.items()}
-        named: Mapping[Any, npt.ArrayLike] = (
-            labels if isinstance(labels, Mapping) else {} if labels is None else {None: labels}
-        )
-        self._labels = {name: _as_array(name or "labels", each) for name, each in named.items()}
+        self._labels: dict[str | None, np.ndarray] = {}
+        if isinstance(labels, Mapping):
+            self._labels = {name: _as_array(name, values) for name, values in labels.items()}
+        elif labels is not None:
+            self._labels = {None: _as_array("labels", labels)}
         self._weights = None if weights is None else _as_array("weights", weights)
         counts = {f"feature {name!r}": len(values) for name, values in self._features.items()}
         counts |= {f"label {n!r}" if n else "labels": len(v) for n, v in self._labels.items()}

@@ -12,7 +12,7 @@ from trainer.errors import DataError, TrainerError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Source, SourceLike
 from trainer.sources.cache.shards import ShardedRows
-from trainer.sources.cached import converted
+from trainer.sources.chunks import converted
 from trainer.sources.from_files import FileSource, findings_of
 
 _TYPICAL_LENGTH = 200

@@ -7,15 +7,16 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import checks
 from trainer.errors import ConfigError, DataError
-from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema, with_lengths
 from trainer.sources.base import Locality, Rows, Source, as_rows
+from trainer.sources.chunks import concatenate_padded
 from trainer.sources.dataset_graph import DatasetGraph
 
 T = TypeVar("T")
@@ -25,16 +26,18 @@ _CHUNK_ROWS = 256
 _LABEL, _WEIGHT, _NAMED = "label", "weight", "label/"
 # An element's features, and its labels and weight under the names above.
 _Pair: TypeAlias = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
+_Tensors: TypeAlias = dict[str, tf.Tensor]
 _RECENT_BYTES = 64 << 20
 # A stream is known by its first rows: this many chunks, or fewer if they fill _RECENT_BYTES.
 _DIGEST_CHUNKS = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
-    """What fixes a run's stream. A run from before streams had digests `counts_iterators`.
+class _RunKey:
+    """What fixes the order of a run's rows.
 
-    Its epochs are those of one dataset's iterators in turn, with the seeds that it was given.
+    A run that stored no digest `counts_iterators`: its epochs are those of one dataset's iterators
+    in turn, with the seeds that the dataset was given.
     """
 
     seed: int = 0
@@ -68,7 +71,7 @@ class DatasetSource(Source):
             checks.boolean("DatasetSource.batched", batched)
         self._verifies = checks.boolean("DatasetSource.verify", verify)
         self._stream = _Stream(function, self._rows, batched)
-        self._reader = _Reader(self._stream, _Run(), self._verifies)
+        self._reader = _Reader(self._stream, _RunKey(), self._verifies)
         # Callers may be inside a graph. A thread of its own keeps the dataset in eager mode.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dataset")
 
@@ -76,17 +79,17 @@ class DatasetSource(Source):
         return self._eagerly(self._stream.count)
 
     def read(self, indices: np.ndarray) -> Rows:
-        """The rows at these positions. Those past the first epoch's are in later epochs."""
+        """Returns the rows at these positions. Those past the first epoch's are in later epochs."""
         return self._eagerly(lambda: self._reader.read(np.asarray(indices)))
 
     def digest(self, seed: int) -> str:
-        """What a new run with this seed records, to know its stream again."""
-        return self._eagerly(lambda: self._stream.digest(_Run(seed)))
+        """Returns a hash of the first rows, which a new run records to know its stream again."""
+        return self._eagerly(lambda: self._stream.digest(_RunKey(seed)))
 
     def in_run(self, seed: int, digest: str | None) -> "DatasetSource":
-        """The same source, as the run that has this seed and recorded this digest reads it."""
+        """Returns the same source, as the run that has this seed and this digest reads it."""
         other = copy.copy(self)
-        run = _Run(seed, digest, counts_iterators=digest is None)
+        run = _RunKey(seed, digest, counts_iterators=digest is None)
         vars(other)["_reader"] = _Reader(self._stream, run, self._verifies)
         return other
 
@@ -97,6 +100,8 @@ class DatasetSource(Source):
         return Locality(shuffle=False)
 
     def _eagerly(self, action: Callable[[], T]) -> T:
+        """Runs an action on the dataset's own thread."""
+
         def run() -> T:
             with tf.device("/CPU:0"):
                 self._stream.open()
@@ -154,26 +159,27 @@ class _Stream:
     def count(self) -> int:
         if self._rows is None:
             _log.info("Counting the dataset's rows. Setting DatasetSource.rows saves this pass.")
-            self._rows = sum(map(_length, self.chunks(_Run(), 0)))
+            self._rows = sum(map(_length, self.chunks(_RunKey(), 0)))
         return self._rows
 
-    def chunks(self, run: _Run, epoch: int) -> Iterator[_Pair]:
-        """A new pass over one epoch."""
+    def chunks(self, run: _RunKey, epoch: int) -> Iterator[_Pair]:
+        """Begins a new pass over one epoch."""
         if self._graph.is_known:
             rows = self._unbatched(self._graph.of_epoch(run.seed, epoch, run.counts_iterators))
             counts_iterators = run.counts_iterators and self._graph.is_random
         else:
             rows, counts_iterators = self._unbatched(self._function()), True
         # A seeded shuffle moves on with each iterator, and one may have counted the rows.
-        for _ in range(epoch + self._needs_counting if counts_iterators else 0):
-            iter(rows)
+        if counts_iterators:
+            for _ in range(epoch + 1 if self._needs_counting else epoch):
+                iter(rows)
         options = tf.data.Options()
         options.deterministic = True
         chunks = rows.map(self._with_lengths).padded_batch(_CHUNK_ROWS).prefetch(2)
         return chunks.with_options(options).as_numpy_iterator()
 
-    def digest(self, run: _Run) -> str:
-        """A hash of the first rows of the first epoch."""
+    def digest(self, run: _RunKey) -> str:
+        """Returns a hash of the first rows of the first epoch."""
         digest, size = hashlib.blake2b(digest_size=16), 0
         for chunk in itertools.islice(self.chunks(run, 0), _DIGEST_CHUNKS):
             for array in tf.nest.flatten(chunk):
@@ -188,7 +194,7 @@ class _Stream:
         pairs = dataset.map(_as_pair)
         return pairs.unbatch() if self._batched else pairs
 
-    def _with_lengths(self, features: dict[str, tf.Tensor], label: Any) -> Any:
+    def _with_lengths(self, features: _Tensors, label: _Tensors) -> tuple[_Tensors, _Tensors]:
         lengths = {
             name + LENGTH_SUFFIX: tf.shape(value)[0]
             for name, value in features.items()
@@ -200,7 +206,7 @@ class _Stream:
 class _Reader:
     """Serves positions from a pass over one epoch, and begins another when it must go back."""
 
-    def __init__(self, stream: _Stream, run: _Run, verifies: bool) -> None:
+    def __init__(self, stream: _Stream, run: _RunKey, verifies: bool) -> None:
         self._stream = stream
         self._run = run
         self._is_trusted = not verifies
@@ -216,8 +222,12 @@ class _Reader:
         starts = [0, *(np.flatnonzero(turns) + 1)]
         runs = zip(epochs[starts], np.split(places, starts[1:]), strict=True)
         pieces = [self._read_in_chunk(int(epoch), run) for epoch, run in runs]
-        features = {name: _join([piece[name] for piece, _ in pieces]) for name in pieces[0][0]}
-        targets = {key: _join([piece[key] for _, piece in pieces]) for key in pieces[0][1]}
+        features = {
+            name: concatenate_padded([piece[name] for piece, _ in pieces]) for name in pieces[0][0]
+        }
+        targets = {
+            key: concatenate_padded([piece[key] for _, piece in pieces]) for key in pieces[0][1]
+        }
         return as_rows(features, _labels(targets), targets.get(_WEIGHT))
 
     def _read_in_chunk(self, epoch: int, places: np.ndarray) -> _Pair:
@@ -240,6 +250,7 @@ class _Reader:
         return taken, {key: values[within] for key, values in labels.items()}
 
     def _verify(self) -> None:
+        """Refuses a dataset whose passes differ, the first time that it matters."""
         if self._is_trusted:
             return
         # Twice, since a generator may give the same first pass in each process, and no other.
@@ -255,6 +266,7 @@ class _Reader:
         self._is_trusted = True
 
     def _advance(self) -> None:
+        """Takes the next chunk of the pass, and checks the pass's length."""
         rows, chunk = self._stream.count(), next(self._chunks, None)
         if chunk is None:
             raise DataError(
@@ -279,8 +291,8 @@ def _length(chunk: _Pair) -> int:
     return len(next(iter(chunk[0].values())))
 
 
-def _as_pair(*element: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An element as named features, and a dict of whichever labels and weight it has."""
+def _as_pair(*element: tf.Tensor | _Tensors) -> tuple[_Tensors, _Tensors]:
+    """Returns an element as named features, and a dict of whichever labels and weight it has."""
     if len(element) > 3:
         raise DataError(
             f"DatasetSource's elements have {len(element)} parts. Give features, (features, "
@@ -288,11 +300,9 @@ def _as_pair(*element: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         )
     inputs, labels, weight = [*element, None, None][:3]
     features = inputs if isinstance(inputs, Mapping) else {"inputs": inputs}
-    named = (
-        {_NAMED + n: v for n, v in labels.items()}
-        if isinstance(labels, Mapping)
-        else {_LABEL: labels}
-    )
+    named = {_LABEL: labels}
+    if isinstance(labels, Mapping):
+        named = {_NAMED + name: value for name, value in labels.items()}
     label = {key: value for key, value in {**named, _WEIGHT: weight}.items() if value is not None}
     for name, value in [*features.items(), *label.items()]:
         if not isinstance(value, tf.Tensor) or value.shape.rank is None:
@@ -306,7 +316,7 @@ def _as_pair(*element: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 def _is_batched(
     specs: tuple[dict[str, tf.TensorSpec], dict[str, tf.TensorSpec]], graph: DatasetGraph
 ) -> bool:
-    """Whether elements are batches. Where they could be either, it is an error to guess."""
+    """Returns whether elements are batches. If they could be either, it does not guess."""
     shapes = [spec.shape for spec in tf.nest.flatten(specs)]
     if any(shape.rank == 0 for shape in shapes):
         return False
@@ -344,28 +354,13 @@ def _schema(features: dict[str, tf.TensorSpec], label: dict[str, tf.TensorSpec])
         )
 
     described = {name: describe(name, spec, 1) for name, spec in features.items()}
-    for name in [name for name, feature in described.items() if feature.is_sequence]:
-        described[name + LENGTH_SUFFIX] = Feature(dtype="int32")
     labels = {
         n: Label(feature=describe(n or _LABEL, spec, 0)) for n, spec in _labels(label).items()
     }
-    return Schema.of(described, labels)
+    return Schema.of(with_lengths(described), labels)
 
 
 def _labels(targets: Mapping[str, T]) -> dict[str | None, T]:
+    """Returns the labels among a pair's targets, keyed as in `Schema.all_labels`."""
     found = ((key, value) for key, value in targets.items() if key != _WEIGHT)
     return {None if key == _LABEL else key.removeprefix(_NAMED): value for key, value in found}
-
-
-def _join(arrays: list[Any]) -> np.ndarray:
-    """Concatenates rows whose sequences were padded to different lengths."""
-    if len({array.shape[1:] for array in arrays}) == 1:
-        return np.concatenate(arrays)
-    first = arrays[0]
-    shape = (sum(map(len, arrays)), max(array.shape[1] for array in arrays), *first.shape[2:])
-    joined = np.full(shape, b"" if first.dtype == object else 0, first.dtype)
-    start = 0
-    for array in arrays:
-        joined[start : start + len(array), : array.shape[1]] = array
-        start += len(array)
-    return joined

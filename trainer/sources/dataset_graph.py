@@ -1,4 +1,4 @@
-"""A tf.data.Dataset's own graph: what it says of the dataset, and copies of it that repeat.
+"""Inspects a tf.data.Dataset's graph, and makes copies of it that repeat exactly.
 
 TensorFlow's order depends on how many iterators a process has made, or on no seed at all. A copy
 whose seeds come from the epoch's number gives the same rows in every process.
@@ -28,7 +28,7 @@ _MOST_BYTES = 1500 << 20
 
 
 class DatasetGraph:
-    """It `is_known` unless TensorFlow cannot write the dataset out, as when it holds 2 GB."""
+    """A dataset's graph. It `is_known` unless TensorFlow cannot write it out, as at 2 GB."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         # The copies share its caches and call its Python functions, so it must stay alive.
@@ -54,7 +54,7 @@ class DatasetGraph:
         self._written = self._without_arrays(graph) if self.is_random else None
 
     def of_epoch(self, seed: int, epoch: int, keeps_seeds: bool) -> tf.data.Dataset:
-        """The dataset as it is in one epoch of a run.
+        """Returns the dataset as it is in one epoch of a run.
 
         Seeds of its own are unchanged in the first epoch, and in all if it `keeps_seeds`.
         """
@@ -66,7 +66,7 @@ class DatasetGraph:
         return tf.data.experimental.from_variant(variant, self._dataset.element_spec)
 
     def _without_arrays(self, graph: tf.compat.v1.GraphDef) -> bytes:
-        """The serialized graph, in which each large constant is read from a variable instead."""
+        """Serializes the graph, with each large constant read from a variable instead."""
         for node in [node for node in graph.node if node.op == "Const"]:
             if node.attr["value"].ByteSize() < _LARGE_BYTES:
                 continue
@@ -91,7 +91,7 @@ def _destroy(handle: tf.Tensor) -> None:
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
-    """An empty graph, for a dataset that cannot be written out."""
+    """Returns a dataset's graph, or an empty one if it cannot be written out."""
     graph = tf.compat.v1.GraphDef()
     if tf_private.bytes_in(dataset) < _MOST_BYTES:
         with contextlib.suppress(tf.errors.OpError):
@@ -154,7 +154,7 @@ class _Seeder:
             self._feed(node, len(node.input) - after, nodes, "Const", 1)
 
     def _seed_for(self, given: int | None, is_fixed: bool) -> int:
-        """Ops that were given the same seed keep drawing alike."""
+        """Returns an op's seed in this epoch. Ops that were given one seed keep drawing alike."""
         if given is not None:
             return given if is_fixed or self._keeps_seeds else stable_seed(given, str(self._epoch))
         if is_fixed:
@@ -186,6 +186,7 @@ class _Seeder:
                     yield self._functions[function.name]
 
     def _draws_in_turn(self, function: FunctionDef) -> bool:
+        """Returns whether a function's result depends on how often it has been called."""
         return any(
             _is_random(node)
             or node.op in _SEED_STEPS
@@ -195,7 +196,7 @@ class _Seeder:
 
 
 def _varies(node: NodeDef) -> bool:
-    """Whether two passes over a dataset that has this node may differ."""
+    """Returns whether two passes over a dataset that has this node may differ."""
     is_shuffle = "seed2" in tf_private.input_names(node.op)
     return is_shuffle or _is_random(node) or _is_sloppy(node) or node.op in _SEED_STEPS
 
@@ -213,7 +214,7 @@ def _attribute(node: NodeDef, name: str) -> int:
 
 
 def _constant(nodes: MutableSequence[NodeDef], reference: str) -> int | None:
-    """The value of an integer input, unless it is computed."""
+    """Returns the value of an integer input, or None if it is computed."""
     name = reference.partition(":")[0]
     found = (node for node in nodes if node.name == name and node.op == "Const")
     return next((int(tf.make_ndarray(node.attr["value"].tensor)) for node in found), None)

@@ -18,7 +18,7 @@ _DARKEST = 16
 
 
 class DigitsSource(Source):
-    """`pixels` is 64 floats from 0 to 1. "eval" is every fifth row, and "train" the others."""
+    """The digits, as `pixels`: 64 floats from 0 to 1. The "eval" split is every fifth row."""
 
     def __init__(self, split: str = "train") -> None:
         self._split = checks.choice("DigitsSource.split", split, ("train", "eval", "all"))

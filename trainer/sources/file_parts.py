@@ -145,7 +145,7 @@ class FileParts(GrowingSource):
                 self._check_is_new(arrival)
                 self._check_values(arrival, findings)
                 self._warn_of_columns(arrival.name, findings.unused)
-                admitted = PartFiles(known, greatest=findings.greatest(), unused=findings.unused)
+                admitted = PartFiles(known, greatest=findings.largest_exponents(), unused=findings.unused)
                 return Part(arrival.name, admitted.to_json())
         return None
 
@@ -234,7 +234,7 @@ class FileParts(GrowingSource):
 
     def _check_values(self, arrival: Arrival, findings: Findings) -> None:
         """Refuses a value that is absurdly large, unless the user has accepted its file."""
-        absurd = findings.absurdity(self._taken.greatest)
+        absurd = findings.find_outlier(self._taken.greatest)
         if not absurd:
             return
         files = [f for f in arrival.files if absurd.startswith(f"{f.path},")] or arrival.files

@@ -1,4 +1,4 @@
-"""What decoding some files finds besides their rows. It is kept with the decoded rows."""
+"""Findings: what decoding some files finds besides their rows. They are kept with the rows."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ import google_crc32c
 import numpy as np
 
 from trainer.base.hashing import scramble, stable_seed
-from trainer.sources.cache.rows import Ragged
+from trainer.sources.chunks import Ragged
 from trainer.sources.files import File, some
 
 _log = logging.getLogger(__name__)
@@ -26,12 +26,13 @@ EMPTY = "skipped as empty"
 REMARK = "skipped as a # remark"
 CORRUPT = "skipped as corrupt"
 
-# A value is absurd if it is this many powers of two beyond all the others. A label or a weight
+# A value is an outlier if it is this many powers of two beyond all the others. A label or a weight
 # scales the gradient itself, while a feature passes through the model.
 _TARGET_GAP, _FEATURE_GAP = 14, 20
 _USUAL_SHARE, _USUAL_WEIGHT_SHARE, _LEAST_VALUES = 0.9, 0.5, 5
 _LABEL, _WEIGHT = "the label ", "the weight "
-_INFINITE = 2000
+_INFINITE = 2000  # the exponent that stands for infinity
+_STORED_WARNINGS = "doubts"  # their key in caches and in runs
 
 
 class Magnitude(NamedTuple):
@@ -44,12 +45,14 @@ class Magnitude(NamedTuple):
 
 @dataclasses.dataclass
 class Findings:
+    """The outcome of each record, and whatever looked wrong in the data."""
+
     outcomes: dict[str, int] = dataclasses.field(default_factory=dict)
     spanning: int = 0  # records that take several lines
     # For each key that some records lack, how many.
     absent: dict[str, int] = dataclasses.field(default_factory=dict)
     # Warnings about what looks wrong, by their subject, so that each is given once.
-    doubts: dict[str, str] = dataclasses.field(default_factory=dict)
+    warnings: dict[str, str] = dataclasses.field(default_factory=dict)
     # Columns that have values, and that the run does not train on though nobody left them out.
     unused: list[str] = dataclasses.field(default_factory=list)
     # By each file's stamp: a sum over its rows, whatever their order and the file's format.
@@ -59,16 +62,22 @@ class Findings:
 
     @classmethod
     def of(cls, notes: Mapping[str, object]) -> "Findings":
+        """Returns the findings that were saved in a cache's notes."""
         saved = notes.get("findings")
-        return cls(**saved) if isinstance(saved, dict) else cls()
+        if not isinstance(saved, dict):
+            return cls()
+        fields = {name: value for name, value in saved.items() if name != _STORED_WARNINGS}
+        return cls(**fields, warnings=saved.get(_STORED_WARNINGS, {}))
 
-    def keep(self, notes: dict[str, object]) -> None:
-        notes["findings"] = vars(self)
+    def save_to(self, notes: dict[str, object]) -> None:
+        saved = notes["findings"] = dict(vars(self))
+        saved[_STORED_WARNINGS] = saved.pop("warnings")
 
     def count(self, outcomes: Mapping[str, int]) -> None:
         self.outcomes = dict(collections.Counter(self.outcomes) + collections.Counter(outcomes))
 
     def add_rows(self, file: File, hashes: np.ndarray) -> None:
+        """Adds some rows' hashes to their file's digest."""
         total = self.row_digests.get(file.stamp, 0) + int(scramble(hashes, 1).sum())
         self.row_digests[file.stamp] = total % 2**64
 
@@ -91,19 +100,19 @@ class Findings:
                 row = int(rows[np.argmax(exponents == exponent)])
                 largest = values[row, np.nanargmax(np.abs(values[row].astype(np.float64)))]
                 seen[str(exponent)] = Magnitude(0, float(largest), place(row))
-            earlier, *first = seen[str(exponent)]
-            seen[str(exponent)] = Magnitude(earlier + int(counts[exponent - lowest]), *first)  # type: ignore[arg-type]
+            known = seen[str(exponent)]
+            seen[str(exponent)] = known._replace(rows=known.rows + int(counts[exponent - lowest]))
 
-    def greatest(self) -> dict[str, int]:
-        """The highest exponent of each kind of value."""
+    def largest_exponents(self) -> dict[str, int]:
+        """Returns the highest exponent of each kind of value."""
         return {what: max(map(int, seen)) for what, seen in self.magnitudes.items() if seen}
 
-    def absurdity(self, earlier: Mapping[str, int]) -> str | None:
-        """Names a value that is far beyond the others, and the `greatest` of `earlier` data."""
+    def find_outlier(self, earlier: Mapping[str, int]) -> str | None:
+        """Describes a value far beyond the others, and the `largest_exponents` of earlier data."""
         for what, seen in self.magnitudes.items():
             ordered = sorted((int(exponent), Magnitude(*each)) for exponent, each in seen.items())
             share = _USUAL_WEIGHT_SHARE if what.startswith(_WEIGHT) else _USUAL_SHARE
-            # Tiny values, such as probabilities, make no ordinary one absurd.
+            # Tiny values, such as probabilities, make no ordinary one an outlier.
             reached = max(earlier.get(what, _usual_exponent(ordered, share)), 0)
             for exponent, (_, value, place) in ordered:
                 if exponent - reached >= (_TARGET_GAP if _is_target(what) else _FEATURE_GAP):
@@ -114,20 +123,20 @@ class Findings:
                 reached = max(reached, exponent)
         return None
 
-    def account(self, files: Sequence[File]) -> str:
-        """Says what became of every record."""
+    def summary(self, files: Sequence[File]) -> str:
+        """Returns a sentence that says what became of every record."""
         source = some([file.path for file in files], 1)
         order = sorted(self.outcomes, key=lambda outcome: (outcome != USED, outcome))
         outcomes = ", ".join(f"{self.outcomes[outcome]:,} {outcome}" for outcome in order)
         text = f"{source}: {sum(self.outcomes.values()):,} records: {outcomes}."
         return f"{text} {self.spanning:,} of them span several lines." if self.spanning else text
 
-    def tell(self, files: Sequence[File]) -> None:
+    def log(self, files: Sequence[File]) -> None:
         if self.outcomes:
             is_loss = UNLABELLED in self.outcomes or CORRUPT in self.outcomes
-            _log.log(logging.WARNING if is_loss else logging.INFO, "%s", self.account(files))
-        for doubt in self.doubts.values():
-            _log.warning("%s", doubt)
+            _log.log(logging.WARNING if is_loss else logging.INFO, "%s", self.summary(files))
+        for warning in self.warnings.values():
+            _log.warning("%s", warning)
 
 
 def label_name(name: str) -> str:
@@ -139,7 +148,7 @@ def weight_name(name: str) -> str:
 
 
 def row_hashes(name: str, values: np.ndarray | Ragged) -> np.ndarray:
-    """A number for each row of a column. Adding those of all columns gives the rows' own."""
+    """Returns a hash of each row of one column. A row's own is the sum over its columns."""
     if isinstance(values, Ragged):
         sums = np.cumsum(np.append(np.uint64(0), row_hashes(name, values.values)), dtype=np.uint64)
         ends = np.cumsum(values.lengths)
@@ -157,7 +166,7 @@ def _is_target(what: str) -> bool:
 
 
 def _usual_exponent(ordered: Sequence[tuple[int, Magnitude]], share: float) -> int:
-    """The one that this share of the values keep to. Of very few, any finite value is usual."""
+    """Returns the exponent that `share` of the values keep to. Of very few, all are usual."""
     counts = np.cumsum([0, *(each.rows for _, each in ordered)])
     if counts[-1] < _LEAST_VALUES:
         return max((exponent for exponent, _ in ordered if exponent < _INFINITE), default=0)

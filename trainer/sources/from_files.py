@@ -10,11 +10,11 @@ from trainer.errors import ConfigError
 from trainer.schema import Feature, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Locality, Source, SourceLike
-from trainer.sources.cache import entries, room
-from trainer.sources.cache.index import Index
-from trainer.sources.cache.indexing import LEAST_PIECES, Count, make_index
+from trainer.sources.cache import directory
+from trainer.sources.cache.index import LEAST_PIECES, Index, make_index
 from trainer.sources.cache.rows import RowCache, open_row_cache
-from trainer.sources.cache.shards import Decode, ShardedRows
+from trainer.sources.cache.shards import ShardedRows
+from trainer.sources.chunks import Count, Decode
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
 from trainer.sources.identity import KnownFile, identify
@@ -110,8 +110,8 @@ class FileSource(Source):
         count: Count | None = None,
     ) -> RowCache | ShardedRows:
         """`identity` is as for a RowCache. `count` may know the pieces without decoding them."""
-        room.clean_hourly(entries.location())
-        index, units, name = self._index, self.units(files), entries.named(identity)
+        directory.clean_hourly(directory.location())
+        index, units, name = self._index, self.units(files), directory.entry_name(identity)
         if index is True and (len(units) >= LEAST_PIECES or any(map(self._can_cut, files))):
             index = make_index(name, units, columns, decode, count) or False
         if isinstance(index, Index):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from trainer import storage
 from trainer.errors import DataError
-from trainer.sources.cache import entries
+from trainer.sources.cache import directory
 from trainer.sources.files import File, absolute, find
 
 _READERS = 4
@@ -106,7 +106,7 @@ def is_unchanged(file: KnownFile) -> bool:
 
 def _digest(file: File) -> str:
     """Each host remembers its own, since it may have a copy of the data with other stamps."""
-    note = entries.note(file.stamp)
+    note = directory.note_path(file.stamp)
     digest = storage.read_json(note, patient=False)
     if not digest:
         with file.open() as stream:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -13,21 +13,20 @@ from trainer.base import checks
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Feature
 from trainer.sources import files as data_files
-from trainer.sources.cache.rows import Chunk
-from trainer.sources.cache.shards import Marked
-from trainer.sources.cached import CachedSource
+from trainer.sources.chunks import Chunk, LocatedChunk
 from trainer.sources.files import File
 from trainer.sources.findings import Findings
+from trainer.sources.tensor_files import TensorFileSource
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PREFIXES = {"train": ("train",), "eval": ("t10k", "test")}
 _KIND = re.compile(r"images?|labels?|idx\d|\.gz$", re.IGNORECASE)
 _CHUNK_BYTES = 8 << 20
-MAX_ROW_BYTES = 256 << 20
+_MAX_ROW_BYTES = 256 << 20
 
 
-class IdxSource(CachedSource):
-    """The feature `pixels`, and its labels.
+class IdxSource(TensorFileSource):
+    """Images as the feature `pixels`, and their labels.
 
     Give a `folder` that has MNIST's file names and the `split`, or else `images` and `labels`.
     Several files of images are paired with those of labels whose paths differ only in those words.
@@ -59,25 +58,27 @@ class IdxSource(CachedSource):
         paired = kinds[0] if len(kinds) == 1 else self._paired(*kinds)
         if required and len(paired) < sum(map(len, kinds)):
             raise DataError("IdxSource needs a file of labels for each of images. Name them alike.")
-        return [
-            file
-            for unit in self.units(paired)
-            if not any(data_files.is_matched(each, self.exclude) for each in unit)
-            for file in unit
-        ]
+        kept = []
+        for unit in self.units(paired):
+            if not any(data_files.is_matched(file, self.exclude) for file in unit):
+                kept += unit
+        return kept
 
     def _paired(self, images: list[File], labels: list[File]) -> list[File]:
-        """A file whose partner has not come, or has gone, is left out."""
+        """Returns each file of images followed by its labels, leaving out any with no partner."""
         numbers = {re.sub(r"\D", "", _KIND.sub("", file.path)) for file in (*images, *labels)}
         is_named = [file.path for file in (*images, *labels)] == list(self.patterns)
         if len(images) == len(labels) == 1 and (is_named or len(numbers) == 1):
             return [*images, *labels]
         partners = {_KIND.sub("", file.path): file for file in labels}
-        found = ((file, partners.get(_KIND.sub("", file.path))) for file in images)
-        return [each for file, partner in found if partner for each in (file, partner)]
+        paired = []
+        for file in images:
+            if _KIND.sub("", file.path) in partners:
+                paired += [file, partners[_KIND.sub("", file.path)]]
+        return paired
 
     def _in_folder(self, folder: str, kind: str, required: bool) -> list[File]:
-        """With `parts`, every such file below the folder."""
+        """Finds the split's files of images or of labels. With `parts`, it looks in subfolders."""
         marks = [f"{prefix}-{kind}" for prefix in self._prefixes]
         found = [
             file
@@ -99,16 +100,19 @@ class IdxSource(CachedSource):
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
         columns = {}
         for name, file in zip(("pixels", *self._labels.values()), files, strict=False):
-            with _opened(file) as (_, dtype, shape):
-                wide = "float32" if dtype.kind == "f" else "int64" if name == "label" else None
-                columns[name] = Feature(dtype=wide or dtype.name, shape=shape[1:])
+            header = read_header(file)
+            dtype = "int64" if name == "label" else header.dtype.name
+            if header.dtype.kind == "f":
+                dtype = "float32"
+            columns[name] = Feature(dtype=dtype, shape=header.row_shape)
         return columns
 
     def _decode(
         self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
-    ) -> Iterator[Marked]:
+    ) -> Iterator[LocatedChunk]:
         for unit in self.units(files):
-            yield from (Marked(chunk, unit[0].path) for chunk in self._decode_unit(unit, columns))
+            for chunk in self._decode_unit(unit, columns):
+                yield LocatedChunk(chunk, unit[0].path)
 
     def _decode_unit(self, files: list[File], columns: Mapping[str, Feature]) -> Iterator[Chunk]:
         found = self._infer(files)
@@ -118,21 +122,31 @@ class IdxSource(CachedSource):
                     f"{files[0].path} does not give {name} of shape {feature.shape}, as the run "
                     "needs. Give data that is shaped like the training data."
                 )
-        rows = max(_CHUNK_BYTES // max(math.prod(filter(None, found["pixels"].shape)), 1), 1)
-        readers = [chunks(file, rows) for file in files]
-        counts = [next(reader) for reader in readers]
+        rows = max(_CHUNK_BYTES // math.prod(found["pixels"].step_shape), 1)
+        counts = [read_header(file).rows for file in files]
         if len(set(counts)) > 1:
             raise DataError(
                 f"{files[0].path} has {counts[0]:,} rows, but {files[1].path} has {counts[1]:,}. "
                 "Give the labels that belong to these images."
             )
-        for arrays in zip(*readers, strict=True):
+        for arrays in zip(*(read_rows(file, rows) for file in files), strict=True):
             yield dict(zip(found, arrays, strict=True))
 
 
+class Header(NamedTuple):
+    dtype: np.dtype
+    rows: int
+    row_shape: tuple[int, ...]
+
+
+def read_header(file: File) -> Header:
+    with _opened(file) as (_, header):
+        return header
+
+
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[tuple[BinaryIO, np.dtype, tuple[int, ...]]]:
-    """The stream after its header, and the array's type and shape."""
+def _opened(file: File) -> Iterator[tuple[BinaryIO, Header]]:
+    """Opens a file, and reads its header."""
     with file.open() as raw:
         stream = data_files.unpacked(raw)
         try:
@@ -141,22 +155,21 @@ def _opened(file: File) -> Iterator[tuple[BinaryIO, np.dtype, tuple[int, ...]]]:
                 raise DataError(f"{file.path} is not an IDX file. Download it again.")
             shape = tuple(np.frombuffer(_exactly(stream, 4 * magic[3]), ">u4").tolist())
             dtype = np.dtype(_TYPES[magic[2]])
-            if not 0 < math.prod(shape[1:]) * dtype.itemsize <= MAX_ROW_BYTES:
+            if not 0 < math.prod(shape[1:]) * dtype.itemsize <= _MAX_ROW_BYTES:
                 raise DataError(
                     f"{file.path} has rows of shape {shape[1:]}, and a row may hold from 1 byte "
-                    f"to {MAX_ROW_BYTES >> 20} MiB. Check that the file is whole."
+                    f"to {_MAX_ROW_BYTES >> 20} MiB. Check that the file is whole."
                 )
-            yield stream, dtype, shape
+            yield stream, Header(dtype, shape[0], shape[1:])
         except data_files.BAD_PACKING as error:
             raise DataError(
                 f"{file.path} is cut short or damaged ({error}). Download it again."
             ) from None
 
 
-def chunks(file: File, rows: int) -> Iterator[Any]:
-    """The number of rows, and then the rows."""
-    with _opened(file) as (stream, dtype, (count, *shape)):
-        yield count
+def read_rows(file: File, rows: int) -> Iterator[np.ndarray]:
+    """Yields a file's array, `rows` at a time."""
+    with _opened(file) as (stream, (dtype, count, shape)):
         for start in range(0, count, rows):
             data = _exactly(stream, min(rows, count - start) * math.prod(shape) * dtype.itemsize)
             yield np.frombuffer(data, dtype).reshape(-1, *shape)
@@ -168,6 +181,7 @@ def chunks(file: File, rows: int) -> Iterator[Any]:
 
 
 def _exactly(stream: BinaryIO, size: int) -> bytes:
-    if len(data := stream.read(size)) < size:
+    data = stream.read(size)
+    if len(data) < size:
         raise EOFError("it ends before its header says")
     return data

@@ -1,8 +1,6 @@
 """Rows from CSV, TSV, JSON lines and Parquet files."""
 
-import codecs
 import dataclasses
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
@@ -17,19 +15,26 @@ from trainer.sources.base import Rows, as_rows
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
 from trainer.sources.from_files import FileSource
-from trainer.sources.tables import choices
-from trainer.sources.tables.choices import Choices, Key, Missing, Options
+from trainer.sources.tables import settings
+from trainer.sources.tables.settings import (
+    Key,
+    Missing,
+    TableSettings,
+    checked_columns,
+    checked_marks,
+    checked_options,
+    is_column,
+)
 
 _TYPES = ("number", "raw", "category", "list", "vector", "date", "id", "ignore")
-_QUOTINGS = ("doubled", "backslash", "escaped", "none")
 _MAX_VOCABULARY = 50_000
 
 
 class TableSource(FileSource):
     """A table in one file or many. What is not set is inferred; docs/data.md has the rules.
 
-    With `split="train"` or `"eval"`, it is that part of a data set whose evaluation rows are
-    `eval_files` or, with none, a fixed fifth of the run's first part.
+    `split` chooses the "train" or the "eval" rows. The evaluation rows are those of `eval_files`
+    or, with none, a fixed fifth of the run's first part.
     """
 
     suffixes = (".csv", ".tsv", ".tab", ".data", ".jsonl", ".ndjson", ".parquet", ".pq")
@@ -68,13 +73,12 @@ class TableSource(FileSource):
                 self.patterns, self.exclude = self.eval_patterns, []
             self.split = None
         label = list(label) if isinstance(label, list | tuple) else label
-        if label is not None and not all(
-            map(_is_column, label if isinstance(label, list) else [label])
-        ):
+        label_keys = label if isinstance(label, list) else [label]
+        if label is not None and not all(map(is_column, label_keys)):
             raise ConfigError(
                 f"TableSource.label is {label!r}. Give a name, a position, or a list of them."
             )
-        if weight is not None and not _is_column(weight):
+        if weight is not None and not is_column(weight):
             raise ConfigError(f"TableSource.weight is {weight!r}. Give a name or a position.")
         if not isinstance(types, Mapping | None):
             raise ConfigError(
@@ -87,7 +91,9 @@ class TableSource(FileSource):
             )
         if task is not None and label == []:
             raise ConfigError("TableSource.task is set, but TableSource.label is []. Remove it.")
-        self._choices = Choices(
+        if features is not None:
+            features = checked_columns("TableSource.features", features)
+        self._settings = TableSettings(
             label=cast(Key | list[Key] | None, label),
             weight=weight,
             task=task and checks.choice("TableSource.task", task, ("classification", "regression")),
@@ -95,7 +101,7 @@ class TableSource(FileSource):
                 key: checks.choice(f"TableSource.types[{key!r}]", kind, _TYPES)
                 for key, kind in (types or {}).items()
             },
-            features=None if features is None else _columns("TableSource.features", features),
+            features=features,
             keys=checks.boolean("TableSource.keys", keys),
             missing=checked_marks(missing),
             max_vocabulary=checks.whole("TableSource.max_vocabulary", max_vocabulary, 0),
@@ -107,14 +113,14 @@ class TableSource(FileSource):
 
     def read(self, indices: np.ndarray) -> Rows:
         columns = self.decoded().read(indices)
-        # The cache has fingerprints, so that it pads with the missing key.
+        # The cache pads lists with 0. It holds fingerprints, so padding becomes the missing key.
         columns |= {name: columns[name] + MISSING_KEY for name in self._keyed}
         labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
         return as_rows(columns, labels, columns.pop(self._weight_key, None))
 
     @property
     def names_its_features(self) -> bool:
-        return self._choices.features is not None
+        return self._settings.features is not None
 
     def find_files(self, *, required: bool = True) -> list[File]:
         found = super().find_files(required=required)
@@ -125,7 +131,7 @@ class TableSource(FileSource):
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
         from trainer.sources.tables import inference, scanning
 
-        return inference.describe(self._files(), self._choices, scanning.Split(self.split))
+        return inference.infer_schema(self._files(), self._settings, scanning.Split(self.split))
 
     def _can_cut(self, file: File) -> bool:
         return not data_files.is_packed(file)
@@ -133,35 +139,37 @@ class TableSource(FileSource):
     def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
         if schema.table is None:
             return ()
-        return choices.differences(self._choices, schema, is_training=is_training)
+        return settings.conflicts(self._settings, schema, is_training=is_training)
 
     def applied_to(self, schema: Schema) -> Schema:
         if schema.table is None:
             return schema
-        table = choices.with_missing(schema.table, self._choices.missing)
-        table = dataclasses.replace(table, options=self._choices.options)
+        table = settings.with_missing(schema.table, self._settings.missing)
+        table = dataclasses.replace(table, options=self._settings.options)
         return dataclasses.replace(schema, table=table)
 
     def use_schema(self, schema: Schema) -> None:
         import pyarrow
 
-        from trainer.sources.tables import decoding, formats, scanning
+        from trainer.sources.tables import decoding, scanning
 
         if schema.table is None:
             raise ConfigError(
                 "The run does not train on a table, so TableSource cannot match its features. Use "
                 "one kind of source for training and evaluation."
             )
-        table, chosen = schema.table, self._choices
-        table = choices.with_missing(table, chosen.missing) if chosen.missing else table
+        table, chosen = schema.table, self._settings
+        if chosen.missing:
+            table = settings.with_missing(table, chosen.missing)
         table = dataclasses.replace(table, options=chosen.options)
-        table = table if chosen.weight is None else choices.weighted_by(chosen.weight, table)
+        if chosen.weight is not None:
+            table = settings.weighted_by(chosen.weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
         self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
         self._keyed = [name for name, feature in schema.features.items() if feature.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self.split))
-        may_count = self._index is True and chosen.keys and all(map(formats.is_parquet, files))
+        may_count = self._index is True and chosen.keys and all(map(scanning.is_parquet, files))
         self.is_weighted = bool(table.weight)
         self._cache = cached = self._open_rows(
             files,
@@ -173,64 +181,10 @@ class TableSource(FileSource):
         pyarrow.default_memory_pool().release_unused()
         # The training source has accounted for held-out rows.
         if self.split != "eval":
-            Findings.of(cached.notes).tell(files)
+            Findings.of(cached.notes).log(files)
         if not len(cached):
             purpose = " to hold out" if self.split else ""
             raise data_files.NoRows(
                 f"{files[0].path} has too few labelled rows{purpose}. Give more rows, or separate "
                 "evaluation data."
             )
-
-
-def checked_marks(missing: Missing) -> Missing:
-    def marks(setting: str, given: Sequence[str]) -> list[str]:
-        return [str(mark).strip() for mark in checks.listed(setting, given)]
-
-    if not isinstance(missing, Mapping):
-        return marks("TableSource.missing", missing)
-    keys = _columns("The keys of TableSource.missing", list(missing))
-    return {key: marks(f"TableSource.missing[{key!r}]", missing[key]) for key in keys}
-
-
-def _is_column(key: object) -> bool:
-    return isinstance(key, str | int) and not isinstance(key, bool)
-
-
-def _columns(setting: str, keys: Sequence[Key]) -> list[Key]:
-    if not all(map(_is_column, listed := checks.listed(setting, keys))):
-        raise ConfigError(f"{setting} is {keys!r}. Give a list of names or positions.")
-    return listed
-
-
-def checked_options(
-    separator: str | None = None,
-    quoting: str | None = None,
-    header: bool | None = None,
-    skip_lines: int | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
-    date_format: str | None = None,
-) -> Options:
-    separator = {"\\t": "\t", "tab": "\t"}.get(str(separator), separator)
-    if separator is not None and not (
-        isinstance(separator, str) and separator.isascii() and re.fullmatch('[^"\r\n]+', separator)
-    ):
-        raise ConfigError(f"TableSource.separator is {separator!r}. Give one like ';' or '::'.")
-    try:
-        codecs.lookup(encoding or "utf-8")
-    except (LookupError, TypeError):
-        raise ConfigError(
-            f"TableSource.encoding is {encoding!r}. Give one that Python knows, like 'shift_jis'."
-        ) from None
-    if date_format is not None and "%" not in str(date_format):
-        raise ConfigError(f"TableSource.date_format is {date_format!r}. Give one like '%d/%m/%Y'.")
-    options = {
-        "separator": separator,
-        "quoting": quoting and checks.choice("TableSource.quoting", quoting, _QUOTINGS),
-        "header": None if header is None else checks.boolean("TableSource.header", header),
-        "skip_lines": checks.optional_whole("TableSource.skip_lines", skip_lines, 0),
-        "encoding": encoding,
-        "decimal": decimal and checks.choice("TableSource.decimal", decimal, (".", ",")),
-        "date_format": date_format,
-    }
-    return cast(Options, {name: value for name, value in options.items() if value is not None})

@@ -3,26 +3,29 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import checks
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, DataError
 from trainer.schema import Feature
-from trainer.sources.cache.rows import Chunk, Ragged
-from trainer.sources.cache.shards import Marked
-from trainer.sources.cached import CachedSource
+from trainer.sources.chunks import Chunk, LocatedChunk, Ragged, converted, map_in_threads
 from trainer.sources.files import File, NoRows, Paths, no_rows
 from trainer.sources.findings import CORRUPT, UNLABELLED, Findings
 from trainer.sources.records import examples, framing, inspection
-from trainer.sources.records.parsing import parse_blocks
+from trainer.sources.records.framing import RecordBlock
+from trainer.sources.tensor_files import TensorFileSource
+
+v1 = tf.compat.v1
 
 
-class TFRecordSource(CachedSource):
+class TFRecordSource(TensorFileSource):
     """Reads plain or compressed records. `label` is a key or a list of them, and `weight` a key.
 
     `features` is a list of keys, or a dict of key to Feature; what it leaves open is inferred.
@@ -43,107 +46,97 @@ class TFRecordSource(CachedSource):
         exclude: Sequence[str] = (),
     ) -> None:
         super().__init__(files, parts, exclude, label, weight)
-        self._declared = None if features is None else _declarations(features)
-        self._max_corrupt = checks.whole(
+        self._chosen_features = None if features is None else _declarations(features)
+        self._cache_settings = self._max_corrupt = checks.whole(
             f"{self._name}.max_corrupt_records", max_corrupt_records, minimum=0
         )
 
-    def _settings(self) -> object:
-        return self._max_corrupt
-
-    def _chosen_features(self) -> dict[str, Feature | None] | None:
-        return self._declared
-
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
-        wanted = {} if targets_only else dict(self._declared or {})
-        wanted |= {name: (self._declared or {}).get(name) for name in self._targets}
+        chosen = self._chosen_features or {}
+        wanted = {} if targets_only else dict(chosen)
+        wanted |= {name: chosen.get(name) for name in self._targets}
         unknown = {name for name, feature in wanted.items() if feature is None}
-        takes_all, found = self._declared is None and not targets_only, dict[str, Feature]()
+        takes_all, found = self._chosen_features is None and not targets_only, dict[str, Feature]()
         # A key may first appear in any record.
-        for block in _blocks(files, self._damage()):
+        for block in _blocks(files, self._corrupt_records()):
             keys = inspection.keys(block)
             found |= inspection.infer(block, (keys if takes_all else keys & unknown) - found.keys())
             if not takes_all and unknown <= found.keys():
                 break
-        for name in sorted(unknown - found.keys()):
-            raise inspection.lacking(self._first_block(files), name)
+        lacking = unknown - found.keys()
+        if lacking:
+            raise inspection.missing_key_error(self._first_block(files), min(lacking))
         if takes_all:
             return dict(sorted(found.items()))
         return {name: feature or found[name] for name, feature in wanted.items()}
 
     def _decode(
         self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
-    ) -> Iterator[Marked]:
-        # The whole has been judged, before it was cut into pieces.
+    ) -> Iterator[LocatedChunk]:
+        # A piece was checked with its whole file, before that was cut.
         is_piece = files[0].span.position is not None
-        damage = framing.Damage(sys.maxsize, "") if is_piece else self._damage()
+        corrupt = framing.CorruptRecords(sys.maxsize, "") if is_piece else self._corrupt_records()
+        parser = _parser(tuple(columns.items()), self._weight)
         # A key that no record has is taken for a mistake, and not for missing values.
         unseen = {name for name, column in columns.items() if not column.is_optional}
-        absent: collections.Counter[str] = collections.Counter()
-        block = None
-        for parsed in parse_blocks(_blocks(files, damage), columns, [str(self._weight)]):
-            block, chunk = parsed.block, parsed.chunk
+        absences: collections.Counter[str] = collections.Counter()
+        block, threads = None, min(8, os.cpu_count() or 1)
+        for block, chunk, absent in map_in_threads(parser.parse, _blocks(files, corrupt), threads):
             for name, values in chunk.items():
                 if not isinstance(values, Ragged):
-                    if not np.all(parsed.absent.get(name, False)):
+                    if name not in absent or not absent[name].all():
                         unseen.discard(name)
                 elif len(values.values):
                     unseen.discard(name)
-                elif examples.step_shape(columns[name]) and not is_piece:
+                elif columns[name].step_shape and not is_piece:
                     _require(block, [name], columns)
-            absent.update({name: int(rows.sum()) for name, rows in parsed.absent.items()})
-            unlabelled = [rows for n, rows in parsed.absent.items() if n in self._labels.values()]
+            absences.update({name: int(rows.sum()) for name, rows in absent.items()})
+            unlabelled = [rows for name, rows in absent.items() if name in self._labels.values()]
             if unlabelled:
-                chunk = _without(chunk, np.any(unlabelled, 0))
-                findings.count({UNLABELLED: int(np.any(unlabelled, 0).sum())})
+                kept = ~np.any(unlabelled, 0)
+                chunk = {
+                    n: v.where(kept) if isinstance(v, Ragged) else v[kept] for n, v in chunk.items()
+                }
+                findings.count({UNLABELLED: int((~kept).sum())})
             if not (is_piece or self.names_its_features):
                 findings.add_unused(sorted(inspection.keys(block) - columns.keys()))
-            yield Marked(chunk, block.path, block.start)
+            yield LocatedChunk(chunk, block.path, block.start)
         if block is not None and not is_piece:
             _require(block, sorted(unseen), columns)
-        findings.absent = absent
-        findings.count({CORRUPT: len(damage.places)})
-        if places := damage.places:
-            doubt = f"Skipped {len(places)} corrupt records: {'; '.join(places[:10])}."
-            findings.doubts["corrupt"] = doubt
+        findings.absent = absences
+        findings.count({CORRUPT: len(corrupt.places)})
+        if corrupt.places:
+            count, shown = len(corrupt.places), "; ".join(corrupt.places[:10])
+            findings.warnings["corrupt"] = f"Skipped {count} corrupt records: {shown}."
 
     def _can_cut(self, file: File) -> bool:
         return framing.is_plain(file)
 
-    def _first_block(self, files: list[File]) -> framing.RecordBlock:
-        for block in _blocks(files, self._damage()):
+    def _first_block(self, files: list[File]) -> RecordBlock:
+        for block in _blocks(files, self._corrupt_records()):
             return block
         raise no_rows(files[0].path)
 
-    def _damage(self) -> framing.Damage:
+    def _corrupt_records(self) -> framing.CorruptRecords:
         remedy = f"Write the file again, or raise {self._name}.max_corrupt_records to skip some."
-        return framing.Damage(self._max_corrupt, remedy)
+        return framing.CorruptRecords(self._max_corrupt, remedy)
 
 
-def _blocks(files: Sequence[File], damage: framing.Damage) -> Iterator[framing.RecordBlock]:
+def _blocks(files: Sequence[File], corrupt: framing.CorruptRecords) -> Iterator[RecordBlock]:
     for file in files:
         with contextlib.suppress(NoRows):
-            yield from framing.blocks(file, damage)
+            yield from framing.blocks(file, corrupt)
 
 
-def _without(chunk: Chunk, rows: np.ndarray) -> Chunk:
-    return {
-        name: Ragged(found.values[~rows.repeat(found.lengths)], found.lengths[~rows])
-        if isinstance(found, Ragged)
-        else found[~rows]
-        for name, found in chunk.items()
-    }
-
-
-def _require(
-    block: framing.RecordBlock, names: Sequence[str], columns: Mapping[str, Feature]
-) -> None:
+def _require(block: RecordBlock, names: Sequence[str], columns: Mapping[str, Feature]) -> None:
+    """Refuses a block whose first record lacks one of these keys."""
     for name in names:
         if name not in inspection.entries(block, 0):
-            raise inspection.mismatch(block, 0, name, columns)
+            raise inspection.mismatch_error(block, 0, name, columns)
 
 
-def _declarations(features: Any) -> dict[str, Feature | None]:
+def _declarations(features: object) -> dict[str, Feature | None]:
+    """Validates TFRecordSource.features, and returns it as a dict."""
     declared = dict.fromkeys(features) if isinstance(features, list | tuple) else features
     if not isinstance(declared, Mapping) or not all(
         isinstance(name, str) and (feature is None or _is_valid(feature))
@@ -159,14 +152,89 @@ def _declarations(features: Any) -> dict[str, Feature | None]:
     }
 
 
-def _is_valid(feature: Any) -> bool:
-    try:
-        sizes = list(feature.shape)
-        dtype = tf.as_dtype(feature.dtype)
-    except (AttributeError, TypeError):
+def _is_valid(feature: object) -> bool:
+    if not (isinstance(feature, Feature) and isinstance(feature.dtype, str)):
         return False
-    return (
-        isinstance(feature.dtype, str)
-        and (dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.string))
-        and all(isinstance(n, int) and n > 0 for n in sizes[sizes[:1] == [None] :])
-    )
+    try:
+        sizes, dtype = list(feature.shape), tf.as_dtype(feature.dtype)
+    except TypeError:
+        return False
+    if sizes[:1] == [None]:
+        del sizes[0]
+    is_storable = dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.string)
+    return is_storable and all(isinstance(size, int) and size > 0 for size in sizes)
+
+
+class _Parsed(NamedTuple):
+    """A parsed block. `absent` says which records lack a key, for the keys that some lack."""
+
+    block: RecordBlock
+    chunk: Chunk
+    absent: Mapping[str, np.ndarray]
+
+
+@functools.lru_cache(maxsize=4)
+def _parser(features: tuple[tuple[str, Feature], ...], required: str | None) -> "_Parser":
+    """Returns a shared parser, since making one takes longer than parsing a small shard."""
+    return _Parser(dict(features), required)
+
+
+class _Parser:
+    """Parses blocks of records with TensorFlow's ops. Records may lack any key but `required`.
+
+    It parses strictly, which is quicker, until a record lacks a key.
+    """
+
+    def __init__(self, features: Mapping[str, Feature], required: str | None) -> None:
+        self._features = features
+        # As a list of any length, a key may be absent or empty.
+        self._optional = {
+            name: Feature(dtype=examples.stored_type(feature).name, shape=(None,))
+            for name, feature in features.items()
+            if not (name == required or feature.is_sequence or examples.is_packed(feature))
+        }
+        with tf.Graph().as_default() as graph:
+            self._serialized = v1.placeholder(tf.string, [None])
+            self._fetches = self._parse_ops(features)
+            self._lenient = self._parse_ops({**features, **self._optional})
+        # With -1, each call runs on the thread that made it.
+        config = v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        self._session = v1.Session(graph=graph, config=config)
+
+    def parse(self, block: RecordBlock) -> _Parsed:
+        fetches, chunk, absent = self._fetches, {}, {}
+        try:
+            parsed = self._session.run(fetches, {self._serialized: np.array(block.records, object)})
+        except (tf.errors.OpError, UnicodeDecodeError) as error:
+            if fetches is self._lenient:
+                raise self._error(block, str(error).split("\n\n")[0]) from None
+            self._fetches = self._lenient
+            return self.parse(block)
+        for name, feature in self._features.items():
+            values = parsed[name]
+            if isinstance(values, Ragged) and not feature.is_sequence:
+                if not values.lengths.all():
+                    absent[name] = values.lengths == 0
+                values = self._filled(block, name, values)
+            chunk[name] = converted(values, feature, f"{name!r} in {block.path}")
+        return _Parsed(block, chunk, absent)
+
+    def _parse_ops(self, features: Mapping[str, Feature]) -> dict[str, tf.Tensor | Ragged]:
+        ops = examples.parse(self._serialized, features)
+        for name, value in ops.items():
+            if isinstance(value, tf.RaggedTensor):
+                ops[name] = Ragged(value.values, value.row_lengths())
+        return ops
+
+    def _filled(self, block: RecordBlock, name: str, lists: Ragged) -> np.ndarray:
+        """Returns a feature that was parsed as lists in its own shape, filling the empty ones."""
+        filler = examples.absent(self._features[name])
+        if not np.isin(lists.lengths, (0, filler.size)).all():
+            raise self._error(block, f"{name!r} has another length")
+        filled = np.repeat(filler[None], len(lists.lengths), 0).astype(lists.values.dtype)
+        filled[lists.lengths > 0] = lists.values.reshape(-1, *filler.shape)
+        return filled
+
+    def _error(self, block: RecordBlock, cause: str) -> DataError:
+        return inspection.parse_error(block, self._features, cause, optional=self._optional)

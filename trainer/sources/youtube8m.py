@@ -8,9 +8,9 @@ from trainer.base import checks
 from trainer.errors import DataError
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
 from trainer.sources.base import Rows
-from trainer.sources.cached import Seen
 from trainer.sources.files import File, Paths
 from trainer.sources.records import inspection
+from trainer.sources.tensor_files import LabelValues
 from trainer.sources.tfrecord import TFRecordSource
 
 _CLASSES = 3862
@@ -69,13 +69,13 @@ class YouTube8MSource(TFRecordSource):
         frames = any(entry.steps is not None for entry in first.values())
         return {**(_FRAMES if frames else _VIDEO), _LABEL: _LABEL_IDS}
 
-    def _label(self, name: str, stored: Feature, seen: Seen) -> Label:
+    def _label(self, name: str, stored: Feature, seen: LabelValues) -> Label:
         return Label(feature=Feature(dtype="uint8", shape=(self._classes,)))
 
-    def _stored(self, found: Feature, label: Label) -> Feature:
+    def _stored_label(self, found: Feature, label: Label) -> Feature:
         return _LABEL_IDS
 
-    def _check_label(self, name: str, label: Label, seen: Seen) -> None:
+    def _check_label(self, name: str, label: Label, seen: LabelValues) -> None:
         if label.feature.shape:
             self._classes = label.feature.shape[0] or self._classes
         low, high = seen["range"] or (0, 0)

@@ -49,7 +49,7 @@ def compute(
             waits = total.tensors() if total else []
             is_first = not (totals or turn)
             with tf.device(device), tf.control_dependencies(waits):
-                rows = batch.part(turn, turns)
+                rows = batch.micro_batch(turn, turns)
                 latest = _differentiate(job, pull, rows, leads and is_first, summarize and is_first)
                 total = add([total, latest]) if total else latest
         assert total

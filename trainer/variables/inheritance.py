@@ -13,8 +13,7 @@ from trainer.base.mixing import mix
 from trainer.checkpoints.warm_start import Match
 from trainer.errors import ConfigError
 from trainer.features import encoding
-from trainer.features.columns import Column, Label, ids_name, is_named, words_name
-from trainer.schema import Schema
+from trainer.schema import Column, Label, Schema
 from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
@@ -42,7 +41,9 @@ def inherit(schema: Schema, inventory: Inventory, match: Match) -> Schema:
 
 def _inherited(schema: Schema, old: Schema, inventory: Inventory, match: Match) -> Schema:
     labels = {
-        name: _label(label, old.all_labels.get(name), is_text=bool(schema.table) or is_named(label))
+        name: _label(
+            label, old.all_labels.get(name), is_text=bool(schema.table) or label.has_named_classes
+        )
         for name, label in schema.all_labels.items()
     }
     if not (schema.table and old.table):
@@ -89,8 +90,8 @@ class _Heir:
         if new.is_key or old.is_key:
             return self._keyed(new, old)
         old = dataclasses.replace(old, **{field: getattr(new, field) for field in _READING})
-        ids = new.name if new.type == "id" else ids_name(new)
-        if ids is None or not (ids_name(old) or old.limit):
+        ids = new.name if new.type == "id" else new.ids_name
+        if ids is None or not (old.ids_name or old.limit):
             return old
         grown, rows = _grown_ids(new, old) if new.type == "id" else _grown_words(new, old)
         if ids in self._tables:
@@ -112,12 +113,12 @@ class _Heir:
         if old.is_key and old.type != "list":
             kept += ["revision", "is_text"]
         new = dataclasses.replace(new, **{field: getattr(old, field) for field in kept})
-        if new.is_key and not old.is_key and words_name(old):
+        if new.is_key and not old.is_key and old.value_name:
             words = {word: index for index, word in enumerate(old.vocabulary, 1)}
             words |= {word: words[as_] for word, as_ in encoding.stored_spellings(old).items()}
             keys = encoding.keys_of(words, new) + encoding.MISSING_KEY
             order = np.argsort(mix(keys))
-            for name in self._tables.get(str(words_name(new)), ()):
+            for name in self._tables.get(str(new.value_name), ()):
                 self._match.keys[name] = keys[order]
                 self._match.rows[name] = np.array([*words.values()], np.int64)[order]
         return new

@@ -8,22 +8,23 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from trainer.errors import ConfigError, DataError, suggestion
-from trainer.schema import LENGTH_SUFFIX, Column, Schema, Table
+from trainer.schema import LENGTH_SUFFIX, Column, Schema, Table, without_lengths
 from trainer.serving.predict import json_lines, objects
 from trainer.serving.predict.predictor import Predictor
 from trainer.serving.predict.request import Request
 from trainer.sources import idx
-from trainer.sources.archives import open_archive
-from trainer.sources.cache.rows import Chunk, Ragged
+from trainer.sources.chunks import Chunk, Ragged
 from trainer.sources.files import WHOLE, File
 from trainer.sources.findings import Findings
-from trainer.sources.records import examples, framing, inspection
-from trainer.sources.tables import cells, values
-from trainer.sources.tables.choices import USUAL_MARKS
-from trainer.sources.tables.formats import open_table
+from trainer.sources.npz import open_archive
+from trainer.sources.records import framing, inspection
+from trainer.sources.tables import cells
+from trainer.sources.tables.audit import total_row_warning
 from trainer.sources.tables.json_lines import JsonTable
-from trainer.sources.tables.reading import CellBlock, Hints, TableFile, Tally
-from trainer.sources.tables.suspicions import total_row
+from trainer.sources.tables.scanning import locate_columns, open_table
+from trainer.sources.tables.settings import USUAL_MARKS
+from trainer.sources.tables.table_file import CellBlock, Hints, ReadCounts, TableFile
+from trainer.sources.tables.values import ColumnValues
 
 _log = logging.getLogger(__name__)
 _NO_TABLE = Table(columns=(), rows=0, has_header=True, missing=USUAL_MARKS)
@@ -45,8 +46,8 @@ def requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[
 
 
 def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
-    table, names = schema.table or _NO_TABLE, values.names_of(opened)
-    places = values.locate(opened, table, table.inputs) if schema.table else {}
+    table, names = schema.table or _NO_TABLE, opened.unique_names
+    places = locate_columns(opened, table, table.inputs) if schema.table else {}
     found = {**{name: index for index, name in enumerate(names)}, **places}
     for key in (key for key in keys if key not in found):
         if not (key.isdecimal() and int(key) < len(names)):
@@ -56,9 +57,9 @@ def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[R
     if not schema.table:
         copied = {found[key] for key in keys if key not in schema.features}
         spans = _spans(opened, schema, [name for name in names if found[name] not in copied])
-    tally, last, rows = Tally(), None, 0
+    tally, last, rows = ReadCounts(), None, 0
     for last in opened.blocks(WHOLE, tally, keep_empty=True):
-        inputs = {c.name: values.raw(last, places[c.name], c, table) for c in table.inputs}
+        inputs = {c.name: ColumnValues(last, places[c.name], c, table).raw() for c in table.inputs}
         for name, span in spans.items():
             feature = schema.features[name]
             if feature.dtype == "string":
@@ -76,16 +77,16 @@ def _trimmed(cell: object) -> object:
     return cell.strip() if isinstance(cell, str) else cell
 
 
-def _tell(opened: TableFile, tally: Tally, rows: int, last: CellBlock | None) -> None:
+def _tell(opened: TableFile, tally: ReadCounts, rows: int, last: CellBlock | None) -> None:
     """Says whatever would upset a join of the input and the output by position."""
     findings = Findings(spanning=tally.spanning)
     answered = {"answered": rows - tally.empty_rows, "answered though empty": tally.empty_rows}
     findings.count({**answered, **tally.skipped})
     if findings.spanning or findings.outcomes.keys() - {"answered"}:
-        _log.warning("%s", findings.account([opened.source]))
+        _log.warning("%s", findings.summary([opened.source]))
     for name in opened.absent:
         _log.warning("%s has no column %r, so its rows have no value there.", opened.path, name)
-    if last and opened.is_text and (doubt := total_row(last)):
+    if last and opened.is_text and (doubt := total_row_warning(last)):
         _log.warning("%s", doubt)
 
 
@@ -107,7 +108,7 @@ def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, lis
 
 
 def _complete(block: CellBlock, place: int, name: str) -> np.ndarray:
-    found = values.numbers(block, place, Column(name=name, type="number"), _NO_TABLE)
+    found = ColumnValues(block, place, Column(name=name, type="number"), _NO_TABLE).numbers()
     if (missing := np.isnan(found)).any():
         raise DataError(f"{block.place(int(missing.argmax()))}, has no {name}. Fill it in.")
     return found
@@ -116,9 +117,7 @@ def _complete(block: CellBlock, place: int, name: str) -> np.ndarray:
 def _arrays(file: File, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
     raw = schema.raw_features()
     with open_archive(file) as archive:
-        columns = (
-            {n: archive.feature(n) for n in raw} if schema.table else examples.without_lengths(raw)
-        )
+        columns = {n: archive.feature(n) for n in raw} if schema.table else without_lengths(raw)
         columns = {key: archive.feature(key) for key in keys} | columns
         total, done = archive.rows(list(columns)), 0
         for chunk in archive.chunks(columns, {}):
@@ -153,9 +152,8 @@ def _cells(file: File, table: Table, found: Callable[[str], Sequence[object]]) -
 
 def _images(file: File, schema: Schema) -> Iterator[Request]:
     ((name, feature),) = schema.features.items()
-    chunks = idx.chunks(file, 2048)
-    total, done = next(chunks), 0
-    for images in chunks:
+    total, done = idx.read_header(file).rows, 0
+    for images in idx.read_rows(file, 2048):
         done += len(images)
         if images.shape[1:] != feature.shape:
             raise DataError(
@@ -166,7 +164,7 @@ def _images(file: File, schema: Schema) -> Iterator[Request]:
 
 
 def _records(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
-    for block in framing.blocks(file, framing.Damage(0, "Write the file again.")):
+    for block in framing.blocks(file, framing.CorruptRecords(0, "Write the file again.")):
         rows = range(len(block.records))
         copies = {key: [_record_key(file, block, row, key) for row in rows] for key in keys}
         yield Request(_parsed(file, block, predictor), copies, block.progress)

@@ -8,14 +8,13 @@ from collections.abc import Callable, Container, Iterator, Sequence
 import numpy as np
 
 from trainer.errors import DataError, suggestion
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema, without_lengths
 from trainer.serving.predict import objects
 from trainer.serving.predict.request import Request
 from trainer.sources.bound import pad
-from trainer.sources.cache.rows import Ragged
+from trainer.sources.chunks import Ragged
 from trainer.sources.records import examples
-from trainer.sources.tables.json_lines import JsonTable
-from trainer.sources.tables.objects import at, parse
+from trainer.sources.tables.json_lines import JsonTable, at, parse
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _READ_BYTES = 1 << 20
@@ -77,7 +76,7 @@ def request_of(
         for each in table.inputs:
             inputs[each.name] = objects.raw(column(each.name, each.is_optional), each, table)
     else:
-        for name, feature in examples.without_lengths(schema.features).items():
+        for name, feature in without_lengths(schema.features).items():
             inputs.update(_feature(rows, name, feature))
     return Request(inputs, {key: column(key) for key in keys})
 

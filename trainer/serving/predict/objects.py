@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.features.columns import Column, Table
-from trainer.sources.cache.rows import Ragged
+from trainer.schema import Column, Table
+from trainer.sources.chunks import Ragged
 from trainer.sources.tables import cells, lists, values
-from trainer.sources.tables.objects import as_cells
-from trainer.sources.tables.reading import Hints
+from trainer.sources.tables.json_lines import as_cells
+from trainer.sources.tables.table_file import Hints
 
 # In days since 1970. A greater number counts seconds, or smaller units.
 _LATEST_DAY = 3_000_000

@@ -14,7 +14,7 @@ import numpy as np
 
 from trainer import storage
 from trainer.errors import ConfigError
-from trainer.features.columns import output_name
+from trainer.schema import output_name
 from trainer.schema import Schema
 
 # A spreadsheet would run a cell that starts like this.

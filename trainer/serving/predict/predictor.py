@@ -12,15 +12,13 @@ from trainer.base.graphs import on_host
 from trainer.cluster import gpus
 from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError
-from trainer.features.columns import output_name
 from trainer.features.encoding import stored_spellings
 from trainer.run.directory import RunDir
-from trainer.schema import Schema
+from trainer.schema import Schema, output_name
 from trainer.serving import input_names, versions
 from trainer.serving.dry_run import has_fixed_length
 from trainer.serving.signatures import EXAMPLES_SIGNATURE, RAW_SIGNATURE
-from trainer.sources.cache.rows import Chunk, Ragged
-from trainer.sources.cached import converted
+from trainer.sources.chunks import Chunk, Ragged, converted
 from trainer.sources.records import examples
 from trainer.storage import links
 

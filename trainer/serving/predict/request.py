@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from trainer.sources.cache.rows import Chunk
+from trainer.sources.chunks import Chunk
 
 
 @dataclasses.dataclass(frozen=True)

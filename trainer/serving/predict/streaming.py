@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import tqdm
 
-from trainer.diagnostics.unseen import Unseen, raw_values
+from trainer.diagnostics.data import UnseenValues, raw_values
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs
 from trainer.serving.predict.predictor import Predictor
 from trainer.serving.predict.request import Request
 from trainer.sources.files import File, NoRows
-from trainer.sources.tables.suspicions import Spellings
+from trainer.sources.tables.audit import SpellingCheck
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class _Misspellings:
     def __init__(self, schema: Schema) -> None:
         columns = schema.table.inputs if schema.table else ()
         self._columns = [column for column in columns if column.type in ("category", "list")]
-        self._spellings = Spellings()
+        self._spellings = SpellingCheck()
 
     def add(self, request: Request) -> None:
         for column in [*self._columns]:
@@ -37,7 +37,7 @@ class _Misspellings:
             with contextlib.suppress(pa.ArrowInvalid):
                 words = pa.array(raw_values(request.inputs[column.name], column), pa.string())
                 self._spellings.add(column, words, "The input")
-            if doubt := self._spellings.doubts.get(column.name):
+            if doubt := self._spellings.warnings.get(column.name):
                 _log.warning("%s", doubt)
                 self._columns.remove(column)
 
@@ -52,7 +52,7 @@ def predict_files(
     hidden = not sys.stderr.isatty() or (output is None and sys.stdout.isatty())
     total, done = sum(file.size for file in files), 0
     bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False)
-    unseen, spellings = Unseen(predictor.schema), _Misspellings(predictor.schema)
+    unseen, spellings = UnseenValues(predictor.schema), _Misspellings(predictor.schema)
     with outputs.opened(output) as stream, bar:
         writer = outputs.Writer(stream, as_json, predictor.schema)
         for file in files:
@@ -65,7 +65,7 @@ def predict_files(
             done += file.size
         if not writer.rows:
             raise DataError(f"{files[0].path} has no rows. Give --input a file that has some.")
-    for doubt in unseen.doubts("the input"):
+    for doubt in unseen.warnings("the input"):
         _log.warning("%s", doubt)
     _log.info("Predicted %s rows%s.", f"{writer.rows:,}", f" into {output}" if output else "")
 

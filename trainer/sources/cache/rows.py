@@ -10,18 +10,19 @@ import math
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import google_crc32c
 import numpy as np
 
 from trainer import storage
-from trainer.schema import LENGTH_SUFFIX, Feature
+from trainer.schema import LENGTH_SUFFIX, Feature, without_lengths
 from trainer.sources.base import Locality
-from trainer.sources.cache import entries, room
-from trainer.sources.cache.pages import PagedFile
+from trainer.sources.cache import directory
+from trainer.sources.chunks import Chunk, Notes, Ragged
 
 _FORMAT = 3
 _IN_MEMORY_BYTES = 64 << 20
@@ -33,44 +34,30 @@ _CACHED_WINDOWS = 2.25
 # Spans this long are worth a system call each.
 _LONG_SPAN_BYTES = 16 << 10
 _SPAN = np.dtype((np.int64, (2,)))
+_READERS = 4
+_PARALLEL_BYTES = 1 << 20
+_BUFFERS_A_CALL = 512
 
-
-class Ragged(NamedTuple):
-    """Sequences laid end to end in `values`, and the length of each."""
-
-    values: np.ndarray
-    lengths: np.ndarray
-
-    def part(self, start: int, stop: int) -> "Ragged":
-        first, last = (int(self.lengths[:edge].sum()) for edge in (start, stop))
-        return Ragged(self.values[first:last], self.lengths[start:stop])
-
-    def padded(self, filler: object = 0) -> np.ndarray:
-        shape = (len(self.lengths), self.lengths.max(initial=0), *self.values.shape[1:])
-        padded = np.full(shape, filler, self.values.dtype)
-        padded[np.arange(shape[1]) < self.lengths[:, None]] = self.values
-        return padded
-
-
-Chunk = Mapping[str, np.ndarray | Ragged]
+# A byte offset, and the buffers to fill from there on.
+_Request = tuple[int, list[np.ndarray]]
 
 
 def open_row_cache(
     identity: object,
     columns: Mapping[str, Feature],
-    decode: Callable[[dict[str, Any]], Iterable[Chunk]],
+    decode: Callable[[Notes], Iterable[Chunk]],
     share: float = 1.0,
 ) -> "RowCache":
-    """This host's cache for `identity`, built from `decode`'s chunks unless it already exists.
+    """Opens this host's cache for `identity`, building it from `decode`'s chunks if need be.
 
-    `identity` is a JSON value that holds everything the rows depend on. `decode` receives a dict
-    in which it may leave JSON values, to be found again in `RowCache.notes`. The length of a
-    sequence needs no column of its own. It takes that `share` of a reader's memory.
+    `identity` is a JSON value that holds everything the rows depend on. `decode` receives a dict in
+    which it may leave JSON values, to be found again in `RowCache.notes`. The length of a sequence
+    needs no column of its own. The cache takes `share` of a reader's memory.
     """
-    columns = _stored(columns)
+    columns = without_lengths(columns)
     key = [_FORMAT, identity, [(name, c.dtype, c.shape) for name, c in columns.items()]]
-    entry = entries.location() / entries.named(key)
-    with entries.locked(entry):
+    entry = directory.location() / directory.entry_name(key)
+    with directory.locked(entry):
         if not _is_whole(entry):
             _build(entry, columns, decode)
         return RowCache(entry, columns, share)
@@ -79,8 +66,8 @@ def open_row_cache(
 def measure(
     columns: Mapping[str, Feature], chunk: Chunk, longest: dict[str, int]
 ) -> tuple[int, int]:
-    """A chunk's rows, and the bytes that they take. It raises `longest` for each sequence."""
-    columns = _stored(columns)
+    """Returns a chunk's rows and the bytes that they take. It updates each sequence's `longest`."""
+    columns = without_lengths(columns)
     first = chunk[next(iter(columns))]
     rows = len(first.lengths if isinstance(first, Ragged) else first)
     size = 0
@@ -89,16 +76,15 @@ def measure(
         if isinstance(values, Ragged):
             longest[name] = int(values.lengths.max(initial=longest.get(name, 0)))
             size, values = size + rows * _SPAN.itemsize, values.values
-        size += (
-            values.size * (_SPAN if column.dtype == "string" else np.dtype(column.dtype)).itemsize
-        )
         if column.dtype == "string":
-            size += sum(map(len, values.ravel().tolist()))
+            size += values.size * _SPAN.itemsize + sum(map(len, values.ravel().tolist()))
+        else:
+            size += values.size * np.dtype(column.dtype).itemsize
     return rows, size
 
 
-def blocks_of(row_bytes: float, share: float = 1.0) -> Locality:
-    """The order in which a RowCache reads each of its bytes once."""
+def block_locality(row_bytes: float, share: float = 1.0) -> Locality:
+    """Returns the order in which a RowCache reads each of its bytes once."""
     return Locality(max(int(_BLOCK_BYTES / row_bytes), 1), max(int(_WINDOW_BLOCKS * share), 1))
 
 
@@ -106,9 +92,9 @@ class RowCache:
     """Decoded rows. One thread at a time may read."""
 
     def __init__(self, entry: Path, columns: Mapping[str, Feature], share: float) -> None:
-        weakref.finalize(self, os.close, entries.mark_in_use(entry))
-        manifest = json.loads((entry / entries.MANIFEST).read_bytes())
-        self.notes: dict[str, Any] = manifest["notes"]
+        weakref.finalize(self, os.close, directory.mark_in_use(entry))
+        manifest = json.loads((entry / directory.MANIFEST).read_bytes())
+        self.notes: Notes = manifest["notes"]
         self.longest: dict[str, int] = manifest["longest"]  # of each sequence
         self._rows: int = manifest["rows"]
         self._columns = columns
@@ -131,19 +117,19 @@ class RowCache:
             elif self._block_rows == 1:
                 cached = max(1, _BLOCK_BYTES * window // (page_items * item.itemsize))
                 cached = min(cached, window)
-            self._files[name] = PagedFile(entry / name, item, page_items, cached)
+            self._files[name] = _PagedFile(entry / name, item, page_items, cached)
 
     def __len__(self) -> int:
         return self._rows
 
     def locality(self) -> Locality | None:
-        """None when the rows fit in memory, or are so large that each is a block of its own."""
+        """Returns None if any order will do: the rows fit in memory, or each fills a block."""
         if self._in_memory or self._block_rows == 1:
             return None
         return Locality(self._block_rows, _WINDOW_BLOCKS)
 
     def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        """Every column of these rows. Sequences come padded, beside their lengths."""
+        """Returns every column of these rows. Sequences come padded, beside their lengths."""
         indices = np.asarray(indices, np.int64)
         if len(indices) and not 0 <= indices.min() <= indices.max() < self._rows:
             raise IndexError(f"there are only {self._rows} rows")
@@ -181,26 +167,20 @@ class RowCache:
         return strings.reshape(spans.shape[:-1])
 
 
-def _stored(columns: Mapping[str, Feature]) -> dict[str, Feature]:
-    lengths = {name + LENGTH_SUFFIX for name, column in columns.items() if column.is_sequence}
-    return {name: column for name, column in columns.items() if name not in lengths}
-
-
 def _positions(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Every position inside the spans, one span after another."""
+    """Returns every position inside the spans, one span after another."""
     return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
 
 
 def _element(column: Feature) -> np.dtype:
-    """The stored type of a fixed-shape column's row, or of one step of a sequence."""
-    shape: Any = column.shape[1:] if column.is_sequence else column.shape
+    """Returns the stored type of a fixed-shape column's row, or of one step of a sequence."""
     if column.dtype == "string":
-        return np.dtype((np.int64, (*shape, 2)))
-    return np.dtype((column.dtype, shape))
+        return np.dtype((np.int64, (*column.step_shape, 2)))
+    return np.dtype((column.dtype, column.step_shape))
 
 
 def _item_types(columns: Mapping[str, Feature]) -> dict[str, np.dtype]:
-    """The files of an entry, and the type of each one's items."""
+    """Returns the files of an entry, and the type of each one's items."""
     fields, types = [], {}
     for number, column in enumerate(columns.values()):
         fields.append((str(number), _SPAN if column.is_sequence else _element(column)))
@@ -212,8 +192,8 @@ def _item_types(columns: Mapping[str, Feature]) -> dict[str, np.dtype]:
 
 
 def _is_whole(entry: Path) -> bool:
-    """A crash or a bad disk can leave a file of the right size with other bytes in it."""
-    manifest = storage.read_json(str(entry / entries.MANIFEST), patient=False)
+    """Verifies the checksums: a crash can leave a file of the right size with other bytes in it."""
+    manifest = storage.read_json(str(entry / directory.MANIFEST), patient=False)
     try:
         return all(_checksum(entry / name) == n for name, n in manifest["checksums"].items())
     except (FileNotFoundError, TypeError, KeyError):
@@ -223,21 +203,21 @@ def _is_whole(entry: Path) -> bool:
 def _checksum(path: Path) -> int:
     total = 0
     with open(path, "rb") as file:
-        while block := file.read(_CHECKED_BYTES):
+        for block in iter(lambda: file.read(_CHECKED_BYTES), b""):
             total = google_crc32c.extend(total, block)
     return total
 
 
 def _build(
-    entry: Path, columns: Mapping[str, Feature], decode: Callable[[dict[str, Any]], Iterable[Chunk]]
+    entry: Path, columns: Mapping[str, Feature], decode: Callable[[Notes], Iterable[Chunk]]
 ) -> None:
-    folder = entries.partial(entry)
+    folder = directory.build_folder(entry)
     files: dict[str, BinaryIO] = {}
-    notes: dict[str, Any] = {}
+    notes: Notes = {}
     types, rows, size = _item_types(columns), 0, 0
     longest: dict[str, int] = {}
     try:
-        with entries.writing(entry.parent):
+        with directory.writing(entry.parent):
             storage.remove(str(entry))
             storage.remove(str(folder))
             folder.mkdir(0o700)
@@ -246,17 +226,17 @@ def _build(
         for chunk in decode(notes):
             count, more = measure(columns, chunk, longest)
             rows, size = rows + count, size + more
-            with entries.writing(entry.parent):
-                room.reserve(entry, size)
+            with directory.writing(entry.parent):
+                directory.reserve(entry, size)
                 _append(files, np.empty(count, types["rows"]), columns, chunk)
-        with entries.writing(entry.parent):
+        with directory.writing(entry.parent):
             for file in files.values():
                 file.flush()
                 os.fsync(file.fileno())
             sizes = {name: file.tell() for name, file in files.items()}
             manifest = {"rows": rows, "sizes": sizes, "longest": longest, "notes": notes}
             manifest["checksums"] = {name: _checksum(folder / name) for name in files}
-            storage.write_json(str(folder / entries.MANIFEST), manifest)
+            storage.write_json(str(folder / directory.MANIFEST), manifest)
             folder.rename(entry)
     finally:
         for file in files.values():
@@ -268,6 +248,7 @@ def _build(
 def _append(
     files: Mapping[str, BinaryIO], records: np.ndarray, columns: Mapping[str, Feature], chunk: Chunk
 ) -> None:
+    """Writes a chunk to an entry's files. `records` is room for its rows."""
     for number, (name, column) in enumerate(columns.items()):
         given = chunk[name]
         values = given.values if isinstance(given, Ragged) else given
@@ -281,12 +262,103 @@ def _append(
             items = np.ascontiguousarray(values, item.base).reshape(-1).view(np.uint8)
             if len(items) != given.lengths.sum() * item.itemsize:
                 raise ValueError(f"{name}'s values do not match its lengths and shape")
-            values = _write_spans(files[f"{number}.items"], items, given.lengths, item.itemsize)
+            values = _write_spans(
+                files[f"{number}.items"], items.data, given.lengths, item.itemsize
+            )
         records[str(number)] = values
     files["rows"].write(records.view(np.uint8).data)
 
 
-def _write_spans(file: BinaryIO, data: Any, lengths: np.ndarray, item_bytes: int) -> np.ndarray:
+def _write_spans(
+    file: BinaryIO, data: bytes | memoryview, lengths: np.ndarray, item_bytes: int
+) -> np.ndarray:
+    """Appends data to a file, and returns the (start, length) of each span in it."""
     starts = file.tell() // item_bytes + np.cumsum(lengths, dtype=np.int64) - lengths
     file.write(data)
     return np.stack([starts, lengths], axis=1)
+
+
+class _PagedFile:
+    """A file of equal items, of which the `cached_pages` pages used last stay in memory.
+
+    A memory map would be simpler, but its pages count towards a task's resident memory.
+    """
+
+    def __init__(self, path: Path, item: np.dtype, page_items: int, cached_pages: int) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._item = item
+        self._size = os.fstat(self._descriptor).st_size
+        self._page_items = page_items
+        self._page_bytes = page_items * item.itemsize
+        pages = -(-self._size // self._page_bytes)
+        slots = min(pages, cached_pages)
+        self._memory = np.empty((slots * page_items, item.itemsize), np.uint8)
+        self._slot_of_page = np.full(pages, -1, np.int32)
+        self._page_in_slot = np.full(slots, -1, np.int64)
+        self._last_use = np.zeros(slots, np.int64)
+        self._clock = 0
+
+    def take(self, items: np.ndarray) -> np.ndarray:
+        """Returns the items at these positions, in this order."""
+        return np.frombuffer(self._take_bytes(items), self._item)
+
+    def read_into(self, starts: np.ndarray, targets: Sequence[np.ndarray]) -> None:
+        """Fills each target with the items from its start on, bypassing the cache."""
+        requests = [
+            (int(start) * self._item.itemsize, [target.reshape(-1).view(np.uint8)])
+            for start, target in zip(starts, targets, strict=True)
+            if target.size
+        ]
+        self._read_all(requests)
+
+    def _take_bytes(self, items: np.ndarray) -> np.ndarray:
+        pages, within = np.divmod(items, self._page_items)
+        slots = self._slot_of_page[pages]
+        self._clock += 1
+        self._last_use[slots[slots >= 0]] = self._clock
+        if (slots < 0).any():
+            needed = np.unique(pages)
+            if len(needed) > len(self._page_in_slot):
+                # They do not all fit at once, so take them by halves.
+                taken = np.empty((len(items), self._item.itemsize), np.uint8)
+                low = pages < needed[len(needed) // 2]
+                taken[low] = self._take_bytes(items[low])
+                taken[~low] = self._take_bytes(items[~low])
+                return taken
+            self._load(needed[self._slot_of_page[needed] < 0])
+            slots = self._slot_of_page[pages]
+        return self._memory.take(slots.astype(np.int64) * self._page_items + within, axis=0)
+
+    def _load(self, pages: np.ndarray) -> None:
+        """Reads pages into the slots that were used longest ago. Neighbours share one call."""
+        slots = np.argsort(self._last_use, kind="stable")[: len(pages)]
+        evicted = self._page_in_slot[slots]
+        self._slot_of_page[evicted[evicted >= 0]] = -1
+        self._page_in_slot[slots] = -1
+        memory = self._memory.reshape(-1, self._page_bytes)
+        requests: list[_Request] = []
+        previous = -2
+        for page, slot in zip(pages.tolist(), slots.tolist(), strict=True):
+            offset = page * self._page_bytes
+            if page != previous + 1 or len(requests[-1][1]) == _BUFFERS_A_CALL:
+                requests.append((offset, []))
+            requests[-1][1].append(memory[slot, : self._size - offset])
+            previous = page
+        self._read_all(requests)
+        self._slot_of_page[pages] = slots
+        self._page_in_slot[slots] = pages
+        self._last_use[slots] = self._clock
+
+    def _read_all(self, requests: list[_Request]) -> None:
+        if sum(len(b) for _, buffers in requests for b in buffers) < _PARALLEL_BYTES:
+            self._read(requests)
+            return
+        with ThreadPoolExecutor(_READERS, "page-reader") as pool:
+            list(pool.map(self._read, [requests[i::_READERS] for i in range(_READERS)]))
+
+    def _read(self, requests: list[_Request]) -> None:
+        for offset, buffers in requests:
+            if os.preadv(self._descriptor, buffers, offset) != sum(map(len, buffers)):  # type: ignore[arg-type]
+                raise OSError(f"the cache file {self._path} was cut short")

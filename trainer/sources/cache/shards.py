@@ -4,32 +4,23 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from trainer.errors import DataError
 from trainer.schema import Feature
 from trainer.sources.cache.index import Index
-from trainer.sources.cache.rows import Chunk, Ragged, RowCache, open_row_cache
+from trainer.sources.cache.rows import RowCache, open_row_cache
+from trainer.sources.chunks import Chunk, Decode, Notes, concatenate_padded
 from trainer.sources.files import File, Span
 
 
-class Marked(NamedTuple):
-    """Decoding can begin again at `start` in the file. See Piece."""
-
-    chunk: Chunk
-    path: str
-    start: int = 0
-    position: int = 0
-
-
-Decode: TypeAlias = Callable[[Sequence[File], dict[str, Any]], Iterable[Marked]]
-
-
 class ShardedRows:
-    """It reads like a RowCache. `name` stands for all that the rows depend on."""
+    """Reads like a RowCache, but caches each shard of an index apart.
+
+    `name` stands for all that the rows depend on.
+    """
 
     def __init__(
         self,
@@ -40,7 +31,7 @@ class ShardedRows:
         decode: Decode,
     ) -> None:
         self.index = index
-        self.notes: Mapping[str, Any] = index.notes
+        self.notes: Notes = dict(index.notes)
         self.longest = index.longest
         self._name, self._units, self._columns, self._decode = name, units, columns, decode
         self._open: dict[int, RowCache] = {}
@@ -53,7 +44,7 @@ class ShardedRows:
         return int(self.index.edges[-1])
 
     def arrange(self, index: Index, lanes: int, groups: int) -> None:
-        """Before any read. They will come from `lanes` places at a time, in one of the groups."""
+        """Sets the order before any read: rows will come from `lanes` places of one group."""
         self.index, self._lanes, self._groups = index, lanes, groups
 
     def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
@@ -64,7 +55,7 @@ class ShardedRows:
         if cuts[-1] - cuts[0] < len(indices):
             raise IndexError(f"there are only {len(self)} rows")
         needed = np.flatnonzero(np.diff(cuts)).tolist()
-        parts = []
+        chunks = []
         if len({*self._open, *needed}) > self._lanes:
             self._open = {shard: self._open[shard] for shard in needed if shard in self._open}
         for shard in needed:
@@ -72,17 +63,19 @@ class ShardedRows:
                 # One that is open cannot be removed to make room.
                 if len(self._open) >= 2 * self._lanes:
                     del self._open[min(self._open)]
-                self._open[shard] = self._opened(shard)
+                self._open[shard] = self._open_shard(shard)
                 self._asked.discard(shard)
-            parts.append(
+            chunks.append(
                 self._open[shard].read(ordered[cuts[shard] : cuts[shard + 1]] - edges[shard])
             )
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        return {name: _joined([part[name] for part in parts])[back] for name in parts[0]}
+        return {
+            name: concatenate_padded([chunk[name] for chunk in chunks])[back] for name in chunks[0]
+        }
 
     def prepare(self, shards: Iterable[int]) -> None:
-        """Decodes these in the background, if there is room."""
+        """Decodes these shards in the background, if there is room."""
         with self._lock:
             is_idle = not self._queue
             fresh = [
@@ -98,27 +91,25 @@ class ShardedRows:
             # Whatever is wrong, the read that needs the shard will say.
             with contextlib.suppress(Exception):
                 if self._queue[0] in self._asked:
-                    self._opened(self._queue[0])
+                    self._open_shard(self._queue[0])
             with self._lock:
                 self._queue.popleft()
                 if not self._queue:
                     return
 
-    def _opened(self, shard: int) -> RowCache:
+    def _open_shard(self, shard: int) -> RowCache:
+        """Returns a shard's rows, decoding them unless this host has them."""
         index, numbers = self.index, self.index.shards[shard]
-        pieces, rows = [index.pieces[n] for n in numbers], int(np.diff(index.edges[shard:])[0])
-        files = [
-            dataclasses.replace(
-                file,
-                span=Span(piece.start, index.stop(number), piece.position),
-                dialect=tuple(index.dialects.get(str(piece.unit), {}).items()),
-            )
-            for number, piece in zip(numbers, pieces, strict=True)
-            for file in self._units[piece.unit]
-        ]
+        pieces = [index.pieces[number] for number in numbers]
+        rows, files = sum(piece.rows for piece in pieces), []
+        for number, piece in zip(numbers, pieces, strict=True):
+            span = Span(piece.start, index.stop(number), piece.position)
+            dialect = tuple(index.dialects.get(str(piece.unit), {}).items())
+            unit = self._units[piece.unit]
+            files += [dataclasses.replace(file, span=span, dialect=dialect) for file in unit]
 
-        def decode(notes: dict[str, Any]) -> Iterator[Chunk]:
-            return (marked.chunk for marked in self._decode(files, notes))
+        def decode(notes: Notes) -> Iterator[Chunk]:
+            return (located.chunk for located in self._decode(files, notes))
 
         share = min(1 / self._lanes + rows * self._groups / len(self), 1)
         opened = open_row_cache([self._name, pieces], self._columns, decode, share)
@@ -128,14 +119,3 @@ class ShardedRows:
                 "Restore the files and the source's settings, or use another --train_dir."
             )
         return opened
-
-
-def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Each shard pads sequences to its own longest."""
-    if len({array.shape[1:] for array in arrays}) == 1:
-        return np.concatenate(arrays)
-    steps = np.concatenate(
-        [array.reshape(len(array) * array.shape[1], *array.shape[2:]) for array in arrays]
-    )
-    lengths = np.repeat([array.shape[1] for array in arrays], [len(array) for array in arrays])
-    return Ragged(steps, lengths).padded(b"" if steps.dtype == object else 0)

@@ -1,1 +1,1 @@
-"""The parts of reading TFRecord files: framing, inspection and parsing."""
+"""TFRecord files: splitting them into records, and the Examples in those."""

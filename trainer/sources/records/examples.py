@@ -5,24 +5,19 @@ uint8 is one bytes value. A sequence is a feature list, or a plain list when its
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.schema import LENGTH_SUFFIX, Feature, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Schema, without_lengths
 
 _MISSING_CELL = {"float32": math.nan, "string": "", "int64": -1}
 
 
-def step_shape(feature: Feature) -> list[Any]:
-    """The shape of a fixed feature, or of one step of a sequence."""
-    return list(feature.shape[1:] if feature.is_sequence else feature.shape)
-
-
 def is_packed(feature: Feature) -> bool:
-    return feature.dtype == "uint8" and bool(step_shape(feature))
+    """Returns whether a feature is an array of uint8, which is stored as one bytes value."""
+    return feature.dtype == "uint8" and bool(feature.step_shape)
 
 
 def stored_type(feature: Feature) -> tf.DType:
@@ -31,31 +26,25 @@ def stored_type(feature: Feature) -> tf.DType:
     return tf.float32 if tf.as_dtype(feature.dtype).is_floating else tf.int64
 
 
-def without_lengths(features: Mapping[str, Feature]) -> dict[str, Feature]:
-    lengths = {name + LENGTH_SUFFIX for name, feature in features.items() if feature.is_sequence}
-    return {name: feature for name, feature in features.items() if name not in lengths}
-
-
 def absent(feature: Feature) -> np.ndarray:
-    """What the model gets from a record that lacks a feature."""
+    """Returns what the model gets from a record that lacks a feature."""
     is_text = feature.dtype == "string"
-    return np.full(step_shape(feature), b"" if is_text else 0, object if is_text else feature.dtype)
+    return np.full(feature.step_shape, b"" if is_text else 0, object if is_text else feature.dtype)
 
 
 def parse(
     serialized: tf.Tensor, features: Mapping[str, Feature], *, fill_missing: bool = False
 ) -> dict[str, tf.Tensor | tf.RaggedTensor]:
-    """Each feature in its stored type, and ragged when it is a sequence."""
-    plain: dict[str, Any] = {}
-    listed: dict[str, Any] = {}
+    """Returns each feature in its stored type, and ragged if it is a sequence."""
+    plain, listed = {}, {}
     for name, feature in features.items():
-        shape, dtype = [] if is_packed(feature) else step_shape(feature), stored_type(feature)
+        shape, dtype = () if is_packed(feature) else feature.step_shape, stored_type(feature)
         if not feature.is_sequence:
             default = _default(feature, fill_missing)
             plain[name] = tf.io.FixedLenFeature(shape, dtype, default)
             continue
         listed[name] = tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
-        if not step_shape(feature):
+        if not feature.step_shape:
             plain[name] = tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
     if listed:
         # On the wire an Example is a SequenceExample with no feature lists, so this reads both.
@@ -67,7 +56,7 @@ def parse(
         parsed[name] = tf.concat([parsed[name], steps], 1) if name in plain else steps
     for name, feature in features.items():
         if is_packed(feature):
-            parsed[name] = tf.ragged.map_flat_values(_unpack, parsed[name], step_shape(feature))
+            parsed[name] = tf.ragged.map_flat_values(_unpack, parsed[name], feature.step_shape)
     return parsed
 
 
@@ -75,11 +64,11 @@ def _default(feature: Feature, is_cell: bool) -> tf.Tensor | None:
     if not (is_cell or feature.is_optional):
         return None
     filler = _MISSING_CELL[feature.dtype] if is_cell else absent(feature).item(0)
-    return tf.fill(step_shape(feature), tf.convert_to_tensor(filler, stored_type(feature)))
+    return tf.fill(feature.step_shape, tf.convert_to_tensor(filler, stored_type(feature)))
 
 
 def parse_padded(serialized: tf.Tensor, schema: Schema) -> dict[str, tf.Tensor]:
-    """The schema's raw features. A table's cells and optional features may be absent."""
+    """Returns the schema's raw features. A table's cells and optional features may be absent."""
     raw = schema.raw_features()
     stored = raw if schema.table else without_lengths(raw)
     features = {}
@@ -95,6 +84,7 @@ def parse_padded(serialized: tf.Tensor, schema: Schema) -> dict[str, tf.Tensor]:
 
 
 def _narrowed(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Casts stored values to a feature's type, asserting that each integer fits."""
     if values.dtype != tf.int64 or dtype == tf.int64:
         return tf.cast(values, dtype)
     narrow = tf.cast(values, dtype)
@@ -104,5 +94,5 @@ def _narrowed(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         return tf.identity(narrow)
 
 
-def _unpack(values: tf.Tensor, shape: list[int]) -> tf.Tensor:
+def _unpack(values: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     return tf.reshape(tf.io.decode_raw(values, tf.uint8), [tf.size(values), *shape])

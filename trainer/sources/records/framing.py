@@ -30,9 +30,9 @@ _POSSIBLE_HEADER = re.compile(rb".{4}\0{4}(?!\0{4}).{4}", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class RecordBlock:
-    """Records of one file. `progress` is the share of the file read so far.
+    """Some records of one file, and the byte offset of each.
 
-    Reading can begin again at `start`, and come to them.
+    `progress` is the share of the file read so far. `start` is where the block's piece begins.
     """
 
     path: str
@@ -45,7 +45,7 @@ class RecordBlock:
         return f"{self.path}, the record at byte offset {self.offsets[index]},"
 
 
-class Damage:
+class CorruptRecords:
     """Counts corrupt records over any number of files, and refuses more than `limit`."""
 
     def __init__(self, limit: int, remedy: str) -> None:
@@ -53,7 +53,7 @@ class Damage:
         self._remedy = remedy
         self.places: list[str] = []
 
-    def found(self, path: str, offset: int, cause: str) -> None:
+    def add(self, path: str, offset: int, cause: str) -> None:
         self.places.append(f"{path} at byte offset {offset}")
         if len(self.places) > self._limit:
             beyond = f" That is more than the {self._limit} allowed." if self._limit else ""
@@ -69,15 +69,16 @@ def is_tfrecord(file: File) -> bool:
 
 
 def is_plain(file: File) -> bool:
+    """Returns whether a file holds records, and is not compressed."""
     return _is_header(file.head(_HEADER_BYTES))
 
 
-def blocks(file: File, damage: Damage) -> Iterator[RecordBlock]:
-    """The file's sound records, a few megabytes at a time. Offsets count uncompressed bytes."""
+def blocks(file: File, corrupt: CorruptRecords) -> Iterator[RecordBlock]:
+    """Yields the sound records, a few megabytes at a time. Offsets count uncompressed bytes."""
     with file.open() as raw:
         stream = _unpacked(raw) if not file.span.start else raw
         can_cut, start = stream is raw, 0
-        scanner = _Scanner(file.path, file.span.of(raw) if can_cut else stream, damage)
+        scanner = _Scanner(file.path, file.span.of(raw) if can_cut else stream, corrupt)
         try:
             while scanner.fill(min(file.span.piece_bytes or _READ_BYTES, _READ_BYTES)):
                 records, offsets = scanner.take()
@@ -95,10 +96,12 @@ def blocks(file: File, damage: Damage) -> Iterator[RecordBlock]:
 
 
 class _Scanner:
-    def __init__(self, path: str, stream: BinaryIO, damage: Damage) -> None:
+    """Finds records in a stream: `fill` reads more, and `take` removes those that are whole."""
+
+    def __init__(self, path: str, stream: BinaryIO, corrupt: CorruptRecords) -> None:
         self._path = path
         self._stream = stream
-        self._damage = damage
+        self._corrupt = corrupt
         self._buffer = b""
         self._wanted = 0
         self._searching = False
@@ -107,13 +110,14 @@ class _Scanner:
         self.offset = 0
 
     def fill(self, size: int) -> bool:
+        """Reads at least `size` more bytes, and returns False at the end of the file."""
         more = self._stream.read(max(size, self._wanted - len(self._buffer)))
         self._buffer += more
         if not more and self._buffer:
             if self.offset == 0 and not _is_header(self._buffer[:_HEADER_BYTES]):
                 raise self._not_records()
             if not self._searching:
-                self._damage.found(self._path, self.offset, "the file ends inside it")
+                self._corrupt.add(self._path, self.offset, "the file ends inside it")
             self.offset += len(self._buffer)
         return bool(more)
 
@@ -125,7 +129,9 @@ class _Scanner:
         while start + _HEADER_BYTES <= size:
             data = start + _HEADER_BYTES
             length = lengths.get(buffer[start:data])
-            if length is None and (length := self._new_length(start)) is None:
+            if length is None:
+                length = self._new_length(start)
+            if length is None:
                 start = self._next_header(start + 1)
                 continue
             end = data + length
@@ -138,19 +144,20 @@ class _Scanner:
         offsets = (np.array(starts, np.int64) + self.offset).tolist()
         bad = _failed_checksums(buffer, starts, records)
         for index in bad:
-            self._damage.found(self._path, offsets[index], "its data does not match its checksum")
+            self._corrupt.add(self._path, offsets[index], "its data does not match its checksum")
         for index in reversed(bad):
             del records[index], offsets[index]
         self._buffer, self.offset = buffer[start:], self.offset + start
         return records, offsets
 
     def _new_length(self, start: int) -> int | None:
+        """Checks a header that has not been seen before. Returns its length, or None if corrupt."""
         header, offset = self._buffer[start : start + _HEADER_BYTES], self.offset + start
         if not _is_header(header):
             # The first length of a real file is small, even if a bit of it has flipped.
             if offset == 0 and header[:8].count(0) < 3:
                 raise self._not_records()
-            self._damage.found(self._path, offset, "its length does not match its checksum")
+            self._corrupt.add(self._path, offset, "its length does not match its checksum")
             return None
         length: int = _HEADER.unpack(header)[0]
         if length > MAX_RECORD_BYTES:
@@ -163,14 +170,15 @@ class _Scanner:
         return length
 
     def _next_header(self, start: int) -> int:
-        """The next sound header, or else the point from which to search on after a `fill`."""
+        """Returns where the next sound header is, or where to search on after a `fill`."""
         buffer, last = self._buffer, len(self._buffer) - _HEADER_BYTES
-        while found := _POSSIBLE_HEADER.search(buffer, start):
-            start = found.start()
+        found = _POSSIBLE_HEADER.search(buffer, start)
+        while found:
             if _is_header(found.group()):
                 self._searching = False
-                return start
-            start += 1
+                return found.start()
+            start = found.start() + 1
+            found = _POSSIBLE_HEADER.search(buffer, start)
         self._searching = True
         return max(start, last + 1)
 
@@ -201,7 +209,7 @@ def _failed_checksums(buffer: bytes, starts: list[int], records: list[bytes]) ->
 
 
 def _unpacked(raw: BinaryIO) -> BinaryIO:
-    """The stream without its compression, which the first bytes reveal whatever the name."""
+    """Returns the stream without its compression, which its first bytes show."""
     head = raw.read(_HEADER_BYTES)
     raw.seek(0)
     if _is_header(head):

@@ -1,10 +1,9 @@
-"""Looks inside records one at a time: to infer features, and to explain a failure to parse."""
+"""Looks inside records one at a time: to infer features, and to parse_error a failure to parse."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +20,7 @@ _DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What a record holds under one key: `counts` has the sizes of its list, or of its steps."""
+    """What a record holds under one key. `counts` has the sizes of its list, or of its steps."""
 
     dtype: str | None
     counts: frozenset[int]
@@ -46,21 +45,24 @@ def decode(block: RecordBlock, index: int) -> tf.train.SequenceExample:
         ) from None
 
 
-def values(stored: tf.train.Feature) -> Sequence[Any]:
-    """The list inside a tf.train.Feature."""
+def values(stored: tf.train.Feature) -> Sequence[float | int | bytes]:
+    """Returns the list inside a tf.train.Feature."""
     kind = stored.WhichOneof("kind")
     return getattr(stored, kind).value if kind else []
 
 
 def cell(record: tf.train.SequenceExample, name: str, *, is_list: bool) -> object:
-    """What a record has under a key: None, a value or a list."""
+    """Returns what a record has under a key: None, a value or a list."""
     lists = record.feature_lists.feature_list
     stored = lists[name].feature if name in lists else [record.context.feature[name]]
     found = [np.float32(v) if isinstance(v, float) else v for each in stored for v in values(each)]
-    return found if is_list or found[1:] else next(iter(found), None)
+    if is_list or len(found) > 1:
+        return found
+    return found[0] if found else None
 
 
 def entries(block: RecordBlock, index: int) -> dict[str, Entry]:
+    """Returns what one record holds, by key."""
     record = decode(block, index)
     found = {name: _entry([stored], None) for name, stored in record.context.feature.items()}
     for name, steps in record.feature_lists.feature_list.items():
@@ -76,7 +78,7 @@ def _entry(lists: Sequence[tf.train.Feature], steps: int | None) -> Entry:
 
 
 def keys(block: RecordBlock) -> set[str]:
-    """Those that any of its records has. Messages that are joined end to end parse as one."""
+    """Returns the keys of all the block's records. Messages joined end to end parse as one."""
     try:
         merged = tf.train.SequenceExample.FromString(b"".join(block.records))
     except DecodeError:
@@ -85,24 +87,25 @@ def keys(block: RecordBlock) -> set[str]:
 
 
 def infer(block: RecordBlock, names: Collection[str]) -> dict[str, Feature]:
-    """Those of these features that have values in the block, as a sample of it suggests them."""
+    """Infers, from a sample of the block, each of the named features that it has values for."""
     seen: dict[str, list[Entry]] = {}
     # At random, because a fixed stride could miss a key that comes in a pattern.
     shuffled = np.random.default_rng(0).permutation(len(block.records)).tolist()
 
     def add(indices: Iterable[int], wanted: Collection[str]) -> None:
-        for index in sorted(itertools.islice(indices, _SAMPLE_RECORDS)) if wanted else ():
+        for index in sorted(itertools.islice(indices, _SAMPLE_RECORDS)):
             for name, entry in entries(block, index).items():
                 if entry.dtype and name in wanted:
                     seen.setdefault(name, []).append(entry)
 
-    add(shuffled, names)
+    if names:
+        add(shuffled, names)
     for rare in set(names) - seen.keys():
         add((index for index in shuffled if rare.encode() in block.records[index]), [rare])
     return {name: _feature(block.path, name, found) for name, found in seen.items()}
 
 
-def lacking(first: RecordBlock, name: str) -> DataError:
+def missing_key_error(first: RecordBlock, name: str) -> DataError:
     found = entries(first, 0)
     return DataError(
         f"{first.place(0)} lacks {name!r}, as do the records after it. Found {_listed(found)}. "
@@ -112,9 +115,11 @@ def lacking(first: RecordBlock, name: str) -> DataError:
 
 def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
     counts = sorted(set().union(*(entry.counts for entry in seen)))
-    dtype, step = str(seen[0].dtype), () if counts == [1] else (counts[-1],)
+    dtype = str(seen[0].dtype)
+    step = () if counts == [1] else (counts[-1],)
     if seen[0].steps is None:
-        return Feature(dtype=dtype, shape=step if len(counts) == 1 and counts[0] else (None,))
+        is_fixed = len(counts) == 1 and counts[0] > 0
+        return Feature(dtype=dtype, shape=step if is_fixed else (None,))
     if len(counts) > 1 or "/" in dtype:
         raise DataError(
             f"The steps of {name!r} in {path} differ: they hold {counts} values of {dtype}. Give "
@@ -123,35 +128,35 @@ def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
     return Feature(dtype=dtype, shape=(None, *step))
 
 
-def explain(
+def parse_error(
     block: RecordBlock, features: Mapping[str, Feature], cause: str, *, optional: Collection[str]
 ) -> DataError:
-    """The error for a block that did not parse, naming the first record that does not fit."""
+    """Returns the error for a block that did not parse, naming the first record at fault."""
     for index in range(len(block.records)):
         found = entries(block, index)
         for name, feature in features.items():
             is_absent = name not in found or not found[name].dtype
             if not (is_absent and name in optional) and not _fits(found.get(name), feature):
-                return mismatch(block, index, name, features)
+                return mismatch_error(block, index, name, features)
     return DataError(f"{block.place(0)} or one soon after, cannot be used: {cause}")
 
 
-def mismatch(
+def mismatch_error(
     block: RecordBlock, index: int, name: str, features: Mapping[str, Feature]
 ) -> DataError:
     found = entries(block, index)
     problem = f"has {name!r} as {found[name]}" if name in found else f"lacks {name!r}"
     return DataError(
         f"{block.place(index)} {problem}.\n"
-        f"  Expected: {_listed({key: describe(f) for key, f in features.items()})}\n"
+        f"  Expected: {_listed({key: _describe(f) for key, f in features.items()})}\n"
         f"  Found: {_listed(found)}\n"
         "Give files that hold the expected keys, or declare the source's `features`: a list "
         "whose length varies has the shape (None,)."
     )
 
 
-def describe(feature: Feature) -> str:
-    count = math.prod(examples.step_shape(feature))
+def _describe(feature: Feature) -> str:
+    count = math.prod(feature.step_shape)
     text = f"{examples.stored_type(feature).name}[{count}]"
     if examples.is_packed(feature):
         text = f"string[1] of {count} bytes"
@@ -164,10 +169,10 @@ def _fits(entry: Entry | None, feature: Feature) -> bool:
     if entry.dtype != examples.stored_type(feature).name:
         return False
     if feature.is_sequence and entry.steps is None:
-        return not examples.step_shape(feature)
+        return not feature.step_shape
     if not feature.is_sequence and entry.steps is not None:
         return False
-    count = math.prod(examples.step_shape(feature))
+    count = math.prod(feature.step_shape)
     if examples.is_packed(feature):
         return entry.counts == {1} and entry.value_bytes == {count}
     return entry.counts == {count}

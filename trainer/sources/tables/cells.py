@@ -1,5 +1,6 @@
 """Turns a column of cells, as they were written, into text, numbers or dates."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.features.encoding import PADDING, PRINTED_FLOAT, RESPELLINGS, missing_numbers
-from trainer.sources.tables.choices import USUAL_MARKS
+from trainer.sources.tables.settings import USUAL_MARKS
 
 # Among words these may be values. Among numbers they can only mean that there is none.
 _NO_NUMBER = ("", "-", "--", "\u2013", "\u2014", ".", "None", "none", "na", "NaT", "#DIV/0!")
@@ -36,14 +37,15 @@ def is_text(cells: pa.Array) -> bool:
 
 
 def text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
-    """Trimmed text with one spelling for each value, and "" where the value is missing."""
+    """Returns trimmed text with one spelling for each value, and "" where it is missing."""
     values = pc.utf8_trim(pc.fill_null(_printed(cells), ""), PADDING)
     values = pc.if_else(pc.is_in(values, pa.array(missing, pa.string())), "", values)
     if not pc.any(pc.match_substring_regex(values, _RESPELLED)).as_py():
         return values
     for pattern, replacement in RESPELLINGS:
         values = pc.replace_substring_regex(values, pattern, replacement)
-    if pc.any(is_float := pc.match_substring_regex(values, PRINTED_FLOAT)).as_py():
+    is_float = pc.match_substring_regex(values, PRINTED_FLOAT)
+    if pc.any(is_float).as_py():
         printed = _printed(pc.cast(pc.if_else(is_float, values, None), pa.float64()))
         is_whole = pc.fill_null(pc.invert(pc.match_substring(printed, ".")), False)
         values = pc.if_else(is_whole, printed, values)
@@ -51,15 +53,16 @@ def text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 
 def distinct_text(cells: pa.Array, missing: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-    """The `text` of each distinct cell, and each cell's place among those."""
+    """Returns the `text` of each distinct cell, and each cell's index among those."""
     encoded = pc.dictionary_encode(cells, null_encoding="encode")
     return text(encoded.dictionary, missing), encoded.indices.to_numpy()
 
 
 def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
-    """`text` that holds these values, in one spelling. Plain digits stay, with leading zeros."""
+    """Returns one spelling of the `words` that hold these numbers. Leading zeros stay."""
     # Past 2**53 a float does not hold every digit.
-    if (is_long := np.abs(values) >= 2**53).any():
+    is_long = np.abs(values) >= 2**53
+    if is_long.any():
         pattern = f"^-?[1-9][0-9]{{0,2}}(([.,]|{_GROUPING})[0-9]{{3}})+$"
         grouped = pc.and_(pc.match_substring_regex(words, pattern), is_long)
         words = pc.if_else(grouped, pc.replace_substring_regex(words, "[^-0-9]", ""), words)
@@ -68,37 +71,34 @@ def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
 
 
 def numbers(cells: pa.Array, decimal: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's value, NaN where there is none, and which cells are not numbers at all."""
+    """Returns each cell's value, or NaN, and the strays: which cells are not numbers at all."""
+    no_strays = np.zeros(len(cells), bool)
     if not is_text(cells):
-        values = _floats(cells)
-        return _without_marks(values, missing), np.zeros(len(values), bool)
+        return _without_marks(_floats(cells), missing), no_strays
     if decimal == ".":
-        try:
+        with contextlib.suppress(pa.ArrowInvalid):
             # A failed cast is slow, so a few cells go first.
             _floats(cells[:_FEW_CELLS])
-            values = _floats(cells)
-            return _without_marks(values, missing), np.zeros(len(values), bool)
-        except pa.ArrowInvalid:
-            pass
+            return _without_marks(_floats(cells), missing), no_strays
     encoded = pc.dictionary_encode(cells, null_encoding="encode")
     written = pc.utf8_trim(pc.fill_null(encoded.dictionary, ""), PADDING)
     absent = _is_absent(written, missing)
     plain = _plain(written, decimal)
     valid = pc.and_not(pc.match_substring_regex(plain, _NUMBER), absent)
     values = _floats(pc.if_else(valid, plain, None))
-    values = np.where(_mask(pc.ends_with(written, "%")), values / 100, values)
-    places = encoded.indices.to_numpy()
-    return _without_marks(values, missing)[places], ~_mask(pc.or_(valid, absent))[places]
+    values = np.where(np.asarray(pc.ends_with(written, "%")), values / 100, values)
+    codes = encoded.indices.to_numpy()
+    return _without_marks(values, missing)[codes], ~np.asarray(pc.or_(valid, absent))[codes]
 
 
 def dates(cells: pa.Array, pattern: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Days since 1970, NaN where there is no value, and which cells are not such dates."""
+    """Returns days since 1970, or NaN, and the strays: which cells are not such dates."""
     if pa.types.is_temporal(cells.type):
         cells, pattern = pc.cast(cells, pa.string()), DATE_FORMATS[0]
     written = text(cells, missing)
     parts = pc.extract_regex(written, _CLOCK)
 
-    def part(name: str) -> np.ndarray:
+    def field(name: str) -> np.ndarray:
         found = pc.struct_field(parts, name)
         return _floats(pc.if_else(pc.equal(found, ""), "0", found))
 
@@ -108,20 +108,24 @@ def dates(cells: pa.Array, pattern: str, missing: Sequence[str]) -> tuple[np.nda
         day = pc.if_else(pc.match_substring_regex(day, "[0-9]{4}"), day, None)
     secs = _floats(pc.strptime(day, pattern, "s", error_is_null=True).cast(pa.int64()))
     half = pc.utf8_lower(pc.fill_null(pc.struct_field(parts, "half"), ""))
-    hours = np.where(_mask(pc.equal(half, "")), part("h"), part("h") % 12)
-    hours = hours + 12 * _mask(pc.equal(half, "pm")) - part("zh")
-    secs = secs + hours * 3600 + (part("m") - np.copysign(part("zm"), part("zh"))) * 60 + part("s")
-    return secs / 86400, np.isnan(secs) & ~_mask(_is_absent(written, missing))
+    hours = np.where(np.asarray(pc.equal(half, "")), field("h"), field("h") % 12)
+    hours = hours + 12 * np.asarray(pc.equal(half, "pm")) - field("zh")
+    secs = (
+        secs + hours * 3600 + (field("m") - np.copysign(field("zm"), field("zh"))) * 60 + field("s")
+    )
+    return secs / 86400, np.isnan(secs) & ~np.asarray(_is_absent(written, missing))
 
 
 def has(cells: pa.Array, mark: str) -> bool:
+    """Returns whether any cell is text that holds `mark`."""
     return is_text(cells) and bool(pc.any(pc.match_substring(cells, mark)).as_py())
 
 
 def proven_mark(cells: pa.Array) -> str:
-    """The decimal mark that a column of numbers shows, if any. "1.234" and "1,234" show neither."""
+    """Returns the decimal mark that a column of numbers shows, or "". "1.234" shows none."""
     for some in (cells[:_FEW_CELLS], cells):
-        if not len(marked := _with_marks(some)):
+        marked = _with_marks(some)
+        if not len(marked):
             continue
         proofs = marked.filter(pc.invert(pc.match_substring_regex(marked, _AMBIGUOUS)))[:1000]
         counts = {mark: int((~numbers(proofs, mark, ())[1]).sum()) for mark in ".,"}
@@ -132,7 +136,7 @@ def proven_mark(cells: pa.Array) -> str:
 
 
 def ambiguous_number(cells: pa.Array) -> str:
-    """A cell whose value depends on the decimal mark: one with a comma, if there is any."""
+    """Returns a cell whose value depends on the decimal mark, preferably one with a comma."""
     marked = _with_marks(cells)
     found = marked.filter(pc.match_substring_regex(marked, _AMBIGUOUS))
     found = found.filter(pc.match_substring(found, ",")) if has(found, ",") else found
@@ -140,7 +144,7 @@ def ambiguous_number(cells: pa.Array) -> str:
 
 
 def _with_marks(cells: pa.Array) -> pa.Array:
-    """The cells that have a point or a comma, and could be numbers."""
+    """Returns the cells that have a point or a comma, and could be numbers."""
     if not (has(cells, ".") or has(cells, ",")):
         return pa.array([], pa.string())
     marked = pc.utf8_trim(cells, PADDING)
@@ -148,7 +152,7 @@ def _with_marks(cells: pa.Array) -> pa.Array:
 
 
 def date_formats(cells: pa.Array, among: Sequence[str], missing: Sequence[str]) -> list[str]:
-    """The formats that fit the most of these cells, if they fit any."""
+    """Returns the formats that fit the most of these cells, if they fit any."""
     if not is_text(cells):
         return []
     days = pc.unique(pc.struct_field(pc.extract_regex(text(cells, missing), _CLOCK), "day"))
@@ -157,7 +161,7 @@ def date_formats(cells: pa.Array, among: Sequence[str], missing: Sequence[str]) 
 
 
 def looks_like_a_value(cell: str) -> bool:
-    """Whether a cell is a number or a date, and so no column's name."""
+    """Returns whether a cell is a number or a date, and so no column's name."""
     return bool(re.fullmatch(r"[^\w]*\d[\d\W]*([eE][-+]?\d+|T[\d\W]+Z?|[AP]M)?", cell))
 
 
@@ -166,7 +170,7 @@ def looks_missing(cell: str) -> bool:
 
 
 def _printed(cells: pa.Array) -> pa.Array:
-    """A data frame keeps whole numbers as floats once one is missing."""
+    """Prints cells. A whole float has no point: data frames turn integers into floats."""
     printed = pc.cast(cells, pa.string())
     if not pa.types.is_floating(cells.type):
         return printed
@@ -175,7 +179,7 @@ def _printed(cells: pa.Array) -> pa.Array:
 
 
 def _plain(written: pa.Array, decimal: str) -> pa.Array:
-    """Numbers with no currency, grouping or brackets, and with a decimal point."""
+    """Returns numbers with no currency, grouping or brackets, and with a decimal point."""
     thousands = f"(?:{_GROUPING}|{re.escape(',' if decimal == '.' else '.')})"
     values = pc.replace_substring_regex(written, f" ?{_DECORATION} ?", "")
     values = pc.replace_substring_regex(values, r"^\((.*)\)$", r"-\1")
@@ -194,13 +198,10 @@ def _is_absent(written: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 
 def _without_marks(values: np.ndarray, missing: Sequence[str]) -> np.ndarray:
+    """Returns values with NaN for each number that means a missing one, such as -999."""
     marks = missing_numbers(missing)
     return np.where(np.isin(values, marks), np.nan, values) if marks else values
 
 
 def _floats(cells: pa.Array) -> np.ndarray:
-    return np.asarray(pc.cast(cells, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
-
-
-def _mask(flags: pa.Array) -> np.ndarray:
-    return np.asarray(flags.to_numpy(zero_copy_only=False))
+    return np.asarray(pc.cast(cells, pa.float64(), safe=False))

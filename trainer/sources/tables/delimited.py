@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin, in any common encoding and compression."""
+"""CSV, TSV and other tables of delimited text."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ from trainer.sources.files import WHOLE, File, Span
 from trainer.sources.findings import EMPTY, REMARK, REPEATED_HEADER, TITLE
 from trainer.sources.tables import layout, quoting
 from trainer.sources.tables.quoting import MAX_ROW_BYTES, STAND_IN, Grammar, Misfit, Quoting
-from trainer.sources.tables.reading import LEAST_BLOCK_ROWS, Hints, TableFile, Tally
+from trainer.sources.tables.table_file import LEAST_BLOCK_ROWS, Hints, ReadCounts, TableFile
 from trainer.sources.tables.text_file import Lines, open_lines, too_long
 
 _SAMPLE_CHARACTERS = 256 << 10
@@ -24,13 +24,15 @@ _LEAST_SAMPLE_LINES = 20
 
 
 class DelimitedTable(TableFile):
+    """A file of delimited text. Its layout is guessed on opening, and its quoting when needed."""
+
     is_text = True
 
     def __init__(self, file: File, hints: Hints) -> None:
         super().__init__(file, hints)
         self._encoding = hints.options.get("encoding")
         with self._errors():
-            self._layout = found = layout.detect(file.path, self._start(), hints)
+            self._layout = found = layout.detect(file.path, self._first_lines(), hints)
         self.has_header, self.separator = found.header is not None, found.separator
         self.names = [_tidy(name) for name in found.header or [""] * found.width]
         del self.names[self._used_width() :]
@@ -40,8 +42,8 @@ class DelimitedTable(TableFile):
         if found.separator != ",":
             self.notes.append(f"separator {found.separator!r}")
 
-    def _start(self) -> str:
-        """Whole lines from the top."""
+    def _first_lines(self) -> str:
+        """Returns whole lines from the top of the file."""
         with open_lines(self.source, self._encoding) as lines:
             start = lines.read(_SAMPLE_CHARACTERS)
             if quoting.count_lines(start) < _LEAST_SAMPLE_LINES:
@@ -55,80 +57,80 @@ class DelimitedTable(TableFile):
         return start
 
     def _used_width(self) -> int:
-        """Without the columns that nobody meant, which a separator at each line's end makes."""
-        width = len(self.names)
-        while width > 1 and not any([self.names[width - 1], *self._sampled(width - 1)]):
+        """Counts the columns, without empty ones that a separator at each line's end makes."""
+        width, sample = len(self.names), self._layout.sample
+        while width > 1 and not (self.names[width - 1] or any(row[width - 1] for row in sample)):
             width -= 1
         if width < len(self.names) and "width" not in self.dialect:
             for block in self.blocks():
-                filled = [n for n in range(width, len(self.names)) if _any(block.columns[n])]
-                width = max(filled, default=width - 1) + 1
+                for index in range(width, len(self.names)):
+                    if not _equal_rows([block.columns[index]], [""]).all():
+                        width = index + 1
             self.dialect["width"] = str(width)
         return int(self.dialect.get("width", width))
 
-    def _sampled(self, place: int) -> list[str]:
-        return [row[place] for row in self._layout.sample]
-
     def _columns(
-        self, span: Span, tally: Tally, keep_empty: bool
+        self, span: Span, counts: ReadCounts, keep_empty: bool
     ) -> Iterator[tuple[int, list[pa.Array]]]:
-        line, waiting = self._layout.lines, 0
+        line, held_back = self._layout.lines, 0  # empty rows that have not been yielded
         with open_lines(self.source, self._encoding, span) as lines:
             if not span.start:
                 lines.skip(self._layout.lines)
-                tally.skipped[TITLE] += len(self._layout.titles)
-            while True:
-                start = lines.mark()
-                if not (text := lines.read(self._block_size(span))):
-                    break
-                columns, text = self._parse(text, lines, line, tally)
+                counts.skipped[TITLE] += len(self._layout.titles)
+            for start, text in lines.blocks(self._block_size(span)):
+                columns, text = self._parse(text, lines, line, counts)
                 line += quoting.count_lines(text)
-                tally.bytes_read = lines.bytes_read()
-                columns = self._without_headers(columns[: len(self.names)], tally)
+                counts.bytes_read = lines.bytes_read()
+                columns = self._without_headers(columns[: len(self.names)], counts)
                 is_empty = _equal_rows(columns, [""] * len(columns))
-                # Whether empty rows are the file's last is known only once others follow them.
-                last = len(is_empty) - int(np.append(is_empty[::-1], False).argmin())
-                if keep_empty and last:
-                    tally.empty_rows += waiting + int(is_empty[:last].sum())
-                    before = pa.array([""] * waiting, pa.string())
-                    yield start, [pa.concat_arrays([before, c[:last]]) for c in columns]
-                    waiting = len(is_empty) - last
-                else:
-                    waiting += int(is_empty.sum())
-                    yield (
-                        start,
-                        [c.filter(~is_empty) for c in columns] if is_empty.any() else columns,
-                    )
-        tally.skipped[EMPTY] += waiting
+                if keep_empty and not is_empty.all():
+                    # Whether empty rows are the file's last is known only once others follow them.
+                    stop = int(np.flatnonzero(~is_empty)[-1]) + 1
+                    counts.empty_rows += held_back + int(is_empty[:stop].sum())
+                    before = pa.array([""] * held_back, pa.string())
+                    columns = [pa.concat_arrays([before, column[:stop]]) for column in columns]
+                    held_back = len(is_empty) - stop
+                elif is_empty.any():
+                    held_back += int(is_empty.sum())
+                    columns = [column.filter(~is_empty) for column in columns]
+                yield start, columns
+        counts.skipped[EMPTY] += held_back
 
     def _block_size(self, span: Span) -> int:
-        """A few megabytes. Arrow's own streaming reads far ahead."""
+        """Returns the characters to parse at once. Arrow's own streaming reads too far ahead."""
         size = max(MAX_ROW_BYTES // 2, LEAST_BLOCK_ROWS * _TYPICAL_CELL_BYTES * len(self.names))
         return min(size, span.piece_bytes or size)
 
     def _parse(
-        self, text: str, lines: Lines, line: int, tally: Tally
+        self, text: str, lines: Lines, line: int, counts: ReadCounts
     ) -> tuple[list[pa.Array], str]:
-        """The columns of some lines that follow `line`, and those lines with any more it took."""
-        separator, way = self._layout.separator, Quoting.NONE
-        if self._has_quoting(text):
-            way = self._quoting()
-            grammar = self._grammar(way)
-            try:
-                records = grammar.records(text, lines.read, trusted=True)
-            except Misfit as misfit:
-                raise self._explain(misfit, line) from None
-            text, standard = records.source, grammar.standard(records.kept)
-            tally.spanning += records.spanning
-            for dropped in records.dropped:
-                _count_no_row(dropped, tally)
-        else:
-            standard = quoting.separated(text, separator)
-        misfits = []
+        """Parses lines that follow line `line`. Returns their columns, and the text it took.
+
+        That is longer than `text` if its last record goes on in the `lines` after it.
+        """
+        if not self._has_quoting(text):
+            standard = quoting.separated(text, self._layout.separator)
+            return self._read_csv(standard, Quoting.NONE, line, counts), text
+        way = self._quoting()
+        grammar = self._grammar(way)
+        try:
+            records = grammar.records(text, lines.read, trusted=True)
+        except Misfit as misfit:
+            raise self._explain(misfit, line) from None
+        counts.spanning += records.spanning
+        for dropped in records.dropped:
+            _count_no_row(dropped, counts)
+        return self._read_csv(grammar.standard(records.kept), way, line, counts), records.source
+
+    def _read_csv(
+        self, standard: str, way: Quoting, line: int, counts: ReadCounts
+    ) -> list[pa.Array]:
+        """Has Arrow parse standard CSV into columns of text."""
+        separator, misfits = self._layout.separator, []
 
         def judge(row: pyarrow.csv.InvalidRow) -> str:
             if quoting.is_no_row(row.text):
-                _count_no_row(row.text, tally)
+                _count_no_row(row.text, counts)
             else:
                 misfits.append(row)
             return "skip"
@@ -151,15 +153,16 @@ class DelimitedTable(TableFile):
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-        for row in misfits:
+        if misfits:
+            row = misfits[0]
             place = re.search(rf"(?<![^\r\n]){re.escape(row.text)}(?![^\r\n])", standard)
             before = quoting.count_lines(standard[: place.start()]) if place else 0
             raise self._misfit(line + before + 1, row.text.replace(STAND_IN, separator))
         table = table if len(names) > 1 else table[1:]
-        return [column.combine_chunks() for column in table.columns], text
+        return [column.combine_chunks() for column in table.columns]
 
     def _has_quoting(self, text: str) -> bool:
-        """Whether the way of quoting may matter. A longer separator is used instead of quotes."""
+        """Returns whether the way of quoting matters. Some separators stand in for quotes."""
         if len(self._layout.separator) > 1 or self._layout.separator == "\x01":
             return False
         return '"' in text or ("\\" in text and bool(re.search(r"\\(?!N)", text)))
@@ -168,23 +171,24 @@ class DelimitedTable(TableFile):
         return Grammar(way, self._layout.separator, self._layout.width, self._layout.sample)
 
     def _quoting(self) -> Quoting:
-        """The first way that fits every record of the file. The run's own is tried first."""
-        if given := self._hints.options.get("quoting"):
-            return Quoting(given)
+        """Returns the way of quoting: as set, or else the first that fits every record."""
+        if "quoting" in self._hints.options:
+            return Quoting(self._hints.options["quoting"])
         with self._lock:
             if "quoting" not in self.dialect:
                 self.dialect["quoting"] = self._choose_quoting()
             return Quoting(self.dialect["quoting"])
 
     def _choose_quoting(self) -> Quoting:
-        known = self._hints.dialect
-        is_alike = known.get("separator") == self.separator and "quoting" in known
-        ways = dict.fromkeys([Quoting(known["quoting"]), *Quoting] if is_alike else Quoting)
+        ways, in_run = list(Quoting), self._hints.dialect
+        if in_run.get("separator") == self.separator and "quoting" in in_run:
+            ways.sort(key=lambda way: way != in_run["quoting"])
+        if self._layout.is_quoted:
+            ways.remove(Quoting.NONE)
         failures = []
         for way in ways:
-            if way is Quoting.NONE and self._layout.is_quoted:
-                continue
-            if not (failure := self._first_misfit(way)):
+            failure = self._first_misfit(way)
+            if failure is None:
                 return way
             misfit, line, is_last = failure
             if is_last and way is Quoting.DOUBLED and self._grammar(way).is_unclosed(misfit.line):
@@ -194,14 +198,18 @@ class DelimitedTable(TableFile):
                     "again, or set TableSource.quoting = 'none' if that quote is part of a value."
                 )
             failures.append((misfit, line))
+        # The way that came furthest is the likeliest to be the file's own.
         raise self._explain(*max(reversed(failures), key=lambda f: f[1] + f[0].lines_before))
 
     def _first_misfit(self, way: Quoting) -> tuple[Misfit, int, bool] | None:
-        """With the line that its block follows, and whether it is the file's last line."""
+        """Finds the first record that is not quoted in this way.
+
+        Returns it with the line that its block follows, and whether it is the file's last line.
+        """
         grammar, line = self._grammar(way), self._layout.lines
         with open_lines(self.source, self._encoding) as lines:
             lines.skip(line)
-            while text := lines.read(self._block_size(WHOLE)):
+            for _, text in lines.blocks(self._block_size(WHOLE)):
                 try:
                     if self._has_quoting(text):
                         text = grammar.records(text, lines.read, trusted=False).source
@@ -231,32 +239,29 @@ class DelimitedTable(TableFile):
             "separator, and complete or remove the line."
         )
 
-    def _without_headers(self, columns: list[pa.Array], tally: Tally) -> list[pa.Array]:
-        """The header comes again where files were joined end to end."""
-        if (
-            not self._layout.header
-            or not (found := _equal_rows(columns, self._layout.header)).any()
-        ):
+    def _without_headers(self, columns: list[pa.Array], counts: ReadCounts) -> list[pa.Array]:
+        """Drops copies of the header, which come where files were joined end to end."""
+        if not self._layout.header:
             return columns
-        tally.skipped[REPEATED_HEADER] += int(found.sum())
+        found = _equal_rows(columns, self._layout.header)
+        if not found.any():
+            return columns
+        counts.skipped[REPEATED_HEADER] += int(found.sum())
         return [column.filter(~found) for column in columns]
 
 
-def _count_no_row(line: str, tally: Tally) -> None:
+def _count_no_row(line: str, counts: ReadCounts) -> None:
     if line.strip():
-        tally.skipped[REMARK if line.startswith("#") else EMPTY] += 1
+        counts.skipped[REMARK if line.startswith("#") else EMPTY] += 1
 
 
 def _equal_rows(columns: list[pa.Array], row: Sequence[str]) -> np.ndarray:
+    """Returns which rows have just these cells, once trimmed."""
     matches = np.ones(len(columns[0]), bool)
     for column, cell in zip(columns, row, strict=False):
         if matches.any():
-            matches &= pc.equal(pc.utf8_trim(column, PADDING), cell).to_numpy(zero_copy_only=False)
+            matches &= np.asarray(pc.equal(pc.utf8_trim(column, PADDING), cell))
     return matches
-
-
-def _any(column: pa.Array) -> bool:
-    return not _equal_rows([column], [""]).all()
 
 
 def _tidy(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Guesses a column's type, and how it is written, from cells that come from all of its rows."""
+"""Guesses a column's type, and how it is written, from a sample of all its rows."""
 
 import collections
 import dataclasses
@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.errors import ConfigError
-from trainer.features.columns import KEY_NAME, Column
 from trainer.features.encoding import WEIGHTED, printed_list
+from trainer.schema import KEY_NAME, Column
 from trainer.sources.tables import cells, lists
-from trainer.sources.tables.choices import USUAL_MARKS, Options
+from trainer.sources.tables.settings import USUAL_MARKS, Options
 
 _SAMPLE_CELLS = 2000
 _NEARLY_ALL = 0.9
@@ -24,11 +24,11 @@ _CELLS_TO_TELL_A_LIST = 50
 # A longer sparse vector is cheaper as a list of its indices.
 _LONGEST_SPARSE_VECTOR = 4096
 _LEAST_WEIGHTED_NAMES, _GREATEST_WHOLE_WEIGHT = 10, 1000
-UNEVEN = "lists of numbers whose lengths differ"
+_UNEVEN = "lists of numbers whose lengths differ"
 
 
 class Sample:
-    """Some of a column's cells that have a value, as text. Each row is as likely as any other."""
+    """A uniform sample of a column's cells that have a value, as text."""
 
     def __init__(self, missing: Sequence[str]) -> None:
         self.words = pa.array([], pa.string())
@@ -38,7 +38,7 @@ class Sample:
         self._ranks = np.empty(0, np.uint64)
 
     def add(self, written: pa.Array, ranks: np.ndarray, order: np.ndarray) -> None:
-        """Keeps the cells of the lowest `ranks`. `order` has the rows in the order of those."""
+        """Keeps the cells whose rows have the lowest `ranks`. `order` sorts the rows by rank."""
         is_list = pa.types.is_list(written.type)
         self.has_bar = self.has_bar or cells.has(written.flatten() if is_list else written, "|")
         for rows in np.split(order, [2 * _SAMPLE_CELLS]):
@@ -47,8 +47,9 @@ class Sample:
             if not len(rows):
                 break
             words = cells.text(_printed(written.take(rows)), self._missing)
-            present = pc.not_equal(words, "").to_numpy(zero_copy_only=False)
-            self.types |= {written.type} if present.any() else set()
+            present = np.asarray(pc.not_equal(words, ""))
+            if present.any():
+                self.types.add(written.type)
             merged = np.append(self._ranks, ranks[rows][present])
             kept = np.argsort(merged)[:_SAMPLE_CELLS]
             self._ranks = merged[kept]
@@ -56,7 +57,7 @@ class Sample:
 
 
 def guess(column: Column, sample: Sample, missing: Sequence[str], options: Options) -> Column:
-    """The column with its type and format. Any type that it has been `set_as` is kept."""
+    """Returns the column with its type and format. A type that it was `set_as` is kept."""
     words, given = sample.words, column.set_as
     if any(map(pa.types.is_list, sample.types)) and given not in ("", "list", "vector"):
         if given in ("date", "id"):
@@ -70,24 +71,27 @@ def guess(column: Column, sample: Sample, missing: Sequence[str], options: Optio
     kind = given or _single_type(column, sample, options)
     if kind in ("number", "raw", "id", "date"):
         return dataclasses.replace(column, type=kind, format=_format(words, kind, options))
-    if kind in ("", "vector") and (vector := _as_vector(column, sample, missing)):
+    vector = _as_vector(column, sample, missing) if kind in ("", "vector") else None
+    if vector:
         return vector
-    if kind in ("", "list") and (listed := _as_list(column, sample, is_list=bool(kind))):
+    listed = _as_list(column, sample, is_list=bool(kind)) if kind in ("", "list") else None
+    if listed:
         found = lists.entries(words, listed, missing)
-        found = lists.weighted(found, missing)[0] if listed.has_weights else found
+        found = lists.split_weights(found, missing)[0] if listed.has_weights else found
         return dataclasses.replace(listed, not_missing=marks_that_are_values(found.values))
     return dataclasses.replace(column, type="category", not_missing=marks_that_are_values(words))
 
 
 def marks_that_are_values(words: pa.Array, *, is_label: bool = False) -> tuple[str, ...]:
-    """The usual marks for a missing value that look just like these values, as NA does among codes.
+    """Returns the usual marks for a missing value that look like these values, as NA among codes.
 
-    A mistake costs a feature little, and would give a label another class.
+    A label must show it more clearly, since a mistake would give it another class.
     """
     distinct, found = set(words.to_pylist()), []
     for mark in USUAL_MARKS:
         pattern, least = ("[A-Z]+", 2) if mark.isupper() else ("[a-z]+", 10)
-        pattern = r"[^\w\s]" if len(mark) == 1 else pattern
+        if len(mark) == 1:
+            pattern = r"[^\w\s]"
         alike = [word for word in distinct if re.fullmatch(pattern, word)]
         equally_long = sum(len(word) == len(mark) for word in alike)
         share, least = (0.8, least + 1) if is_label or mark.islower() else (0.2, least)
@@ -100,12 +104,12 @@ def marks_that_are_values(words: pa.Array, *, is_label: bool = False) -> tuple[s
 def _printed(written: pa.Array) -> pa.Array:
     if not pa.types.is_list(written.type):
         return written
-    printed = (row and json.dumps(row, default=str) for row in written.to_pylist())
-    return pa.array((text or "" for text in printed), pa.string())
+    printed = [json.dumps(row, default=str) if row else "" for row in written.to_pylist()]
+    return pa.array(printed, pa.string())
 
 
 def _format(words: pa.Array, kind: str, options: Options) -> str:
-    """The decimal mark or the date format that these cells show, if they leave only one."""
+    """Returns the decimal mark or date format that these cells show, if they leave only one."""
     if kind != "date":
         return cells.proven_mark(words)
     fitting = cells.date_formats(words, cells.DATE_FORMATS, ())
@@ -113,7 +117,10 @@ def _format(words: pa.Array, kind: str, options: Options) -> str:
 
 
 def _single_type(column: Column, sample: Sample, options: Options) -> str:
-    """The type of a column of numbers or dates, and otherwise "". Files may write them apart."""
+    """Returns the type of a column of numbers or dates, or else "".
+
+    Each file may write them in its own way, so a cell may fit any mark or format.
+    """
     words = sample.words
     if any(map(pa.types.is_temporal, sample.types)):
         return "date"
@@ -137,7 +144,7 @@ def _share(flags: pa.Array) -> float:
 
 
 def _as_vector(column: Column, sample: Sample, missing: Sequence[str]) -> Column | None:
-    """For rows of equally many numbers that are measures, and not ids."""
+    """Returns the column as a vector, if its rows are equally many measures, and not ids."""
     found = lists.vectors(sample.words, missing)
     # NumPy prints "..." for the middle of a long array. Reading such a row names it.
     numbers, strays = cells.numbers(found.values, ".", [*missing, "..."])
@@ -156,7 +163,7 @@ def _as_vector(column: Column, sample: Sample, missing: Sequence[str]) -> Column
         )
     if np.mean(sizes == size) < _NEARLY_ALL:
         are_measures = np.nansum(numbers % 1) and len(np.unique(numbers)) * 2 > len(numbers)
-        return dataclasses.replace(column, type="ignore", reason=UNEVEN) if are_measures else None
+        return dataclasses.replace(column, type="ignore", reason=_UNEVEN) if are_measures else None
     # Quantised measures. Only hashed ids are negative, and -1 may pad a list of others.
     if -(2**15) <= np.nanmin(numbers, initial=0) < -1:
         return vector
@@ -174,6 +181,7 @@ def _holds_floats(kind: pa.DataType) -> bool:
 
 
 def _as_list(column: Column, sample: Sample, *, is_list: bool) -> Column | None:
+    """Returns the column as a list, if it looks like one or the user says that it `is_list`."""
     words = sample.words
     is_printed = pc.match_substring_regex(words, printed_list(is_bracketed=False))
     in_brackets = lists.is_bracketed(words)
@@ -200,11 +208,11 @@ def _as_list(column: Column, sample: Sample, *, is_list: bool) -> Column | None:
 
 
 def _has_weights(words: pa.Array, column: Column, is_map: bool) -> bool:
-    """Whether entries like a:3 have weights. They may also be times, or ids with a prefix."""
+    """Returns whether entries like a:3 have weights. They may be times, or ids with a prefix."""
     found = lists.entries(words, column, ())
     if _share(pc.match_substring_regex(found.values, WEIGHTED)) < _NEARLY_ALL:
         return False
-    names, weights = lists.weighted(found, ())
+    names, weights = lists.split_weights(found, ())
     # A name that has a weight inside it has been split at the wrong mark.
     if _share(pc.match_substring_regex(names.values, r"[:=]\s*[-+.0-9]+(\W|$)")) > 1 - _NEARLY_ALL:
         return False
@@ -216,34 +224,34 @@ def _has_weights(words: pa.Array, column: Column, is_map: bool) -> bool:
 
 
 def _is_number_list(words: pa.Array) -> bool:
-    """Whether cells like 101,117,104 are lists: one kind of number comes first and later."""
+    """Returns whether cells like 101,117,104 are lists, and not grouped digits."""
     if not cells.has(words, ","):
         return False
     rows = [word.split(",") for word in set(words.to_pylist())]
-    if not all(re.fullmatch(r"0|[1-9]\d*", part) for row in rows for part in row):
+    if not all(re.fullmatch(r"0|[1-9]\d*", item) for row in rows for item in row):
         return False
-    firsts, later = {row[0] for row in rows}, [part for row in rows for part in row[1:]]
-    # Two parts may be a decimal comma's.
-    is_long = max(map(len, rows)) > 2 or {len(part) for part in (*firsts, *later)} == {3}
-    is_alike = sum(part in firsts for part in later) * 2 > len(later)
+    firsts, later = {row[0] for row in rows}, [item for row in rows for item in row[1:]]
+    # Two items may be a decimal comma's.
+    is_long = max(map(len, rows)) > 2 or {len(item) for item in (*firsts, *later)} == {3}
+    is_alike = sum(item in firsts for item in later) * 2 > len(later)
     return is_long and is_alike and len(later) >= _CELLS_TO_TELL_A_LIST
 
 
 def _separator(words: list[str], marks: Sequence[str]) -> str:
-    """The mark that splits cells into values that repeat more than the cells do."""
+    """Returns the mark that splits cells into values that repeat more than the cells do."""
     distinct = set(words)
     are_unique = len(distinct) * 2 > len(words) > _CELLS_TO_TELL_A_LIST
     varying = []
     for mark in marks:
         counts = [word.count(mark) for word in words]
-        parts = {part.strip() for word in distinct for part in word.split(mark)}
-        if mark in _USUAL_SEPARATORS and len(parts) < 0.8 * len(distinct):
+        items = {item.strip() for word in distinct for item in word.split(mark)}
+        if mark in _USUAL_SEPARATORS and len(items) < 0.8 * len(distinct):
             return mark
         # Names such as "United States" are one value. Sentences are many.
         if mark == " " and are_unique and np.mean(counts) >= 3 and "|" not in varying:
             return mark
         if len(set(counts)) >= 3 and np.mean(counts) >= 0.5:
-            if len(parts) < 0.5 * len(distinct) and len(distinct) > _CELLS_TO_TELL_A_LIST:
+            if len(items) < 0.5 * len(distinct) and len(distinct) > _CELLS_TO_TELL_A_LIST:
                 return mark
             if mark in _USUAL_SEPARATORS and are_unique:
                 # Its values are too many to repeat in a sample.

@@ -1,68 +1,193 @@
-"""Describes the training table as a Schema: one pass to tell the types, and one to measure."""
+"""Infers the Schema of the training table, and reports it.
+
+The files' headers give the columns. One pass over the rows then guesses each column's type from a
+sample, and a second measures it. Large Parquet data with keys is judged by some pieces alone.
+"""
 
 import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
 from trainer.base.hashing import scramble, spread
 from trainer.errors import ConfigError, DataError
-from trainer.features.columns import Column, Feature, Label, Table
-from trainer.schema import Schema
-from trainer.sources.files import File
+from trainer.schema import REVISION, Column, Feature, Label, Schema, Table
+from trainer.sources.files import File, NoRows, no_rows
 from trainer.sources.tables import cells, guessing, labels
-from trainer.sources.tables.choices import Choices, listed, with_missing
-from trainer.sources.tables.formats import is_parquet
+from trainer.sources.tables.audit import similar_values
 from trainer.sources.tables.guessing import Sample
-from trainer.sources.tables.outline import ROW_INDEX, outline
 from trainer.sources.tables.quoting import Quoting
-from trainer.sources.tables.report import report
-from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split
-from trainer.sources.tables.survey import Numbers, Words
+from trainer.sources.tables.scanning import (
+    ParquetPiece,
+    Scanner,
+    Split,
+    is_parquet,
+    open_table,
+)
+from trainer.sources.tables.settings import (
+    EMPTY,
+    NOT_CHOSEN,
+    ROW_INDEX,
+    ColumnFinder,
+    TableSettings,
+    plain_name,
+    with_missing,
+)
+from trainer.sources.tables.statistics import CategoryStats, NumberStats
+from trainer.sources.tables.table_file import Hints, TableFile
 
 _log = logging.getLogger(__name__)
 
-EMPTY = "it is empty"
 # With fewer rows than this, a different value in each says little.
 _ROWS_TO_TELL_A_KEY = 50
 _SAMPLE_ROWS, _SAMPLE_PLACES = 1 << 19, 16
 # What pandas, R and Spark call an index that has become a column. A real one may be named so too.
 _LIKELY_INDEX = re.compile(r"index|level_0|\.\.\.1|_c0")
 
+_COLUMNS_SHOWN = 60
+_CLASSES_SHOWN = 10
 
-def describe(files: Sequence[File], choices: Choices, split: Split) -> Schema:
-    table, files, first = outline(files, choices)
-    pieces = _parquet_pieces(table, files, choices)
-    sample = _sample(pieces)
-    survey = _Survey(table, sample, choices) if sample else None
+
+def infer_schema(files: Sequence[File], settings: TableSettings, split: Split) -> Schema:
+    first, files, names, optional = _read_headers(files, settings)
+    table = _outline(first, files, names, optional, settings)
+    pieces = _parquet_pieces(table, files, settings)
+    sample = _sample_of(pieces)
+    survey = _Survey(table, sample, settings) if sample else None
     if survey and survey.covers(pieces):
         survey.measure(split)
     if survey and survey.rows:
         survey.extend_to(pieces)
         first.notes.append(f"columns judged by a sample of {survey.scanned:,} rows")
     else:
-        survey = _Survey(table, files, choices)
+        survey = _Survey(table, files, settings)
         survey.measure(split)
     if not survey.rows:
         raise DataError(
             f"No training row of {files[0].path} has a value in the label column, "
-            f"{listed(column.name for column in table.labels)}. Set TableSource.label, or LABEL in "
-            "tabular.gin."
+            f"{_label_names(table)}. Set TableSource.label, or LABEL in tabular.gin."
         )
     schema = survey.schema()
-    _log.info("%s", report(schema, first, len(files)))
+    _log.info("%s", _report(schema, first, len(files)))
     return schema
 
 
-class _Survey:
-    """It guesses the types of a table's columns in these files, and can then `measure` them."""
+def _read_headers(
+    files: Sequence[File], settings: TableSettings
+) -> tuple[TableFile, list[File], list[str], set[str]]:
+    """Returns the first file that has rows, all that do, their columns, and those some lack."""
+    hints, first, kept = Hints(settings.options, settings.names()), None, []
+    names: dict[str, str] = {}  # each one's plain form
+    in_all: set[str] = set()
+    for file in files:
+        try:
+            opened = open_table(file, hints)
+        except NoRows:
+            continue
+        kept.append(dataclasses.replace(file, dialect=tuple(opened.dialect.items())))
+        plain = {plain_name(name) for name in (*opened.unique_names, *opened.folders())}
+        if first is None:
+            # Only its names may differ from each other in nothing but their spelling.
+            first, in_all = opened, plain
+            names = {name: plain_name(name) for name in opened.unique_names}
+        elif first.has_header and opened.has_header:
+            known = set(names.values())
+            for name in opened.unique_names:
+                if plain_name(name) not in known and name not in opened.unnamed_index:
+                    names[name] = plain_name(name)
+            in_all &= plain
+        known_names = list(names) if first.has_header else []
+        dialect = {"separator": first.separator}
+        hints = Hints(settings.options, known_names, first.has_header, len(first.names), dialect)
+    if first is None:
+        raise no_rows(files[0].path)
+    return first, kept, list(names), {name for name in names if names[name] not in in_all}
 
-    def __init__(self, table: Table, files: Sequence[File], choices: Choices) -> None:
-        self._choices = choices
+
+def _outline(
+    first: TableFile,
+    files: Sequence[File],
+    names: Sequence[str],
+    optional: Container[str],
+    settings: TableSettings,
+) -> Table:
+    """Returns the table as its headers and the settings describe it. A feature's type is ""."""
+    # A data frame's index is stored last, but has no position: it must not pass for the label.
+    counted = [name for n, name in enumerate(first.unique_names) if n not in first.frame_index]
+    folders = [name for file in files for name, _ in file.folders if name not in names]
+    if first.counts_folders:
+        counted = [*dict.fromkeys(folders), *counted]
+    ordered = list(dict.fromkeys([*counted, *names, *folders]))
+    find = ColumnFinder(ordered, len(ordered) - len(counted))
+    label_keys = settings.labels
+    if settings.label is None:
+        label_keys = [next((n for n in reversed(counted) if n not in first.unnamed_index), -1)]
+    targets = {find.one("label", key): "label" for key in label_keys}
+    if settings.weight is not None:
+        weight = find.one("weight", settings.weight)
+        if weight in targets:
+            raise ConfigError(
+                f"The column {weight!r} is both the weight and the label, which by default is the "
+                "last column. Set TableSource.label, or LABEL in tabular.gin."
+            )
+        targets[weight] = "weight"
+    types, chosen = find.by_name("types", settings.types), find.features(settings.features)
+    _check_types(types, targets, chosen)
+
+    def outlined(name: str) -> Column:
+        if name in targets:
+            return Column(name=name, type=targets[name], revision=REVISION)
+        set_as, is_optional = types.get(name, ""), name in optional
+        column = Column(
+            name=name, type="", set_as=set_as, is_optional=is_optional, revision=REVISION
+        )
+        if name not in chosen:
+            return _ignored(column, NOT_CHOSEN)
+        if set_as == "ignore":
+            return _ignored(column, "as set")
+        if name in first.unnamed_index and not set_as and settings.features is None:
+            return _ignored(column, ROW_INDEX)
+        return column
+
+    table = Table(
+        columns=tuple(map(outlined, ordered)),
+        rows=0,
+        has_header=first.has_header,
+        missing=(),
+        options=settings.options,
+        folders=len(ordered) - len(counted),
+        revision=2,
+        dialect={"separator": first.separator},
+        limits=settings.limits,
+    )
+    return with_missing(table, settings.missing)
+
+
+def _check_types(types: Mapping[str, str], targets: Mapping[str, str], chosen: set[str]) -> None:
+    """Refuses a type for a column that is no feature."""
+    for name, kind in types.items():
+        if name in targets:
+            remedy = "Set TableSource.task instead, or" if targets[name] == "label" else "Then"
+            raise ConfigError(
+                f"TableSource.types has {name!r}, which is the {targets[name]} and takes no type. "
+                f"{remedy} leave it out of TableSource.types."
+            )
+        if kind != "ignore" and name not in chosen:
+            raise ConfigError(
+                f"TableSource.types has {name!r}, which TableSource.features leaves out. Add it to "
+                "the one, or remove it from the other."
+            )
+
+
+class _Survey:
+    """Guesses the types of a table's columns from some files, and can then `measure` them."""
+
+    def __init__(self, table: Table, files: Sequence[File], settings: TableSettings) -> None:
+        self._settings = settings
         self.rows = self.scanned = 0
         samples, dialects = _samples(table, files)
         self._empty = [name for name, sample in samples.items() if not len(sample.words)]
@@ -72,42 +197,41 @@ class _Survey:
         quoting = [way for way in shown if way != Quoting.DOUBLED] or shown
         dialect = {**table.dialect, "quoting": quoting[0]} if quoting else table.dialect
         table = dataclasses.replace(table, columns=columns, dialect=dialect)
-        self._table = table = with_missing(table, choices.missing)
+        self._table = table = with_missing(table, settings.missing)
         if len(set(shown)) == 1:
             files = [dataclasses.replace(f, dialect=tuple(dialects[f.path].items())) for f in files]
         self._files = files
-        self._labels = {c.name: labels.LabelSurvey(c, table, choices.task) for c in table.labels}
-        self._surveys = {column.name: self._begin(column) for column in table.inputs}
+        self._labels = {c.name: labels.LabelStats(c, settings.task) for c in table.labels}
+        self._stats = {column.name: self._new_stats(column) for column in table.inputs}
 
     def covers(self, pieces: Sequence[ParquetPiece]) -> bool:
-        """Whether the columns that are empty in its files are so in all these too."""
+        """Returns whether the columns that are empty in its files are empty in these too."""
         tables = {id(piece.opened): piece for piece in pieces}.values()
-        return not any(t.opened.has_values(t.places[name]) for t in tables for name in self._empty)
+        return not any(t.opened.has_values(t.indices[name]) for t in tables for name in self._empty)
 
     def measure(self, split: Split) -> None:
-        table = self._table
-        scanner = Scanner(table, [*table.inputs, *table.labels])
-        for block, places, position in scanner.blocks(self._files):
-            used = split.used(position, len(block))
-            self.scanned += len(block)
-            labelled = np.ones(len(block), bool)
-            for name, label in self._labels.items():
-                labelled &= label.add(block, places[name], used)
-            used = used & labelled
+        """Gathers each column's statistics from the labelled rows of a split."""
+        for scanned in Scanner(self._table).blocks(self._files):
+            in_split = used = split.used(scanned.position, len(scanned.block))
+            for label in self._labels.values():
+                used = used & label.add(scanned, in_split)
+            self.scanned += len(used)
             self.rows += int(used.sum())
-            for name, survey in self._surveys.items():
-                survey.add(block, places[name], used)
+            for stats in self._stats.values():
+                stats.add(scanned, used)
 
     def extend_to(self, pieces: Sequence[ParquetPiece]) -> None:
-        """Its files were a sample of these. A rare class may be in no sample."""
+        """Scales up from a sample to all these pieces, and looks in them for rare classes."""
         self.rows = self.rows * sum(piece.rows for piece in pieces) // self.scanned
         for piece, (name, label) in itertools.product(pieces, self._labels.items()):
             if label.may_have_classes:
-                for block in piece.opened.values_of(piece.file.span, [piece.places[name]])[0]:
-                    label.add(block, piece.places[name], np.zeros(len(block), bool))
+                piece = piece._replace(table=self._table)
+                summary = piece.footer_values([name])
+                for scanned in [summary] if summary else piece.read_columns([name]):
+                    label.add(scanned, np.zeros(len(scanned.block), bool))
 
     def schema(self) -> Schema:
-        measured = {name: survey.result() for name, survey in self._labels.items()}
+        measured = {name: label.result() for name, label in self._labels.items()}
         columns = [
             measured[column.name][0] if column.name in measured else self._measured(column)
             for column in self._table.columns
@@ -116,7 +240,7 @@ class _Survey:
         features = [item for column in table.inputs for item in column.features().items()]
         if not features:
             raise DataError(
-                f"The table has no column to train on besides {listed(measured)}. Check "
+                f"The table has no column to train on besides {_label_names(table)}. Check "
                 "TableSource.separator, and name the columns to use in TableSource.types."
             )
         if len(dict(features)) < len(features):
@@ -124,16 +248,15 @@ class _Survey:
                 "A column has the name of another's feature, ending in _length, /bucket, /value or "
                 "/weight. Rename it, or set it to 'ignore' in TableSource.types."
             )
-        is_dict = isinstance(self._choices.label, list)
-        targets = {
-            name if is_dict else None: Label(
-                feature=Feature(dtype="int64" if classes else "float32"), classes=classes
-            )
-            for name, (_, classes) in measured.items()
-        }
+        is_dict = isinstance(self._settings.label, list)
+        targets = {}
+        for name, (_, classes) in measured.items():
+            feature = Feature(dtype="int64" if classes else "float32")
+            targets[name if is_dict else None] = Label(feature=feature, classes=classes)
         return Schema.of(dict(features), targets, table)
 
     def _guessed(self, column: Column, sample: Sample | None, table: Table) -> Column:
+        """Returns the column with the type and format that its sample suggests."""
         if sample is None:
             return column
         if column.type == "label":
@@ -147,57 +270,61 @@ class _Survey:
             )
         if not column.set_as and not len(sample.words):
             return _ignored(column, EMPTY)
-        if not column.set_as and self._choices.features is None and _is_serial(column, sample):
+        if not column.set_as and self._settings.features is None and _is_serial(column, sample):
             return _ignored(column, ROW_INDEX)
-        return guessing.guess(column, sample, table.marks(column), self._choices.options)
+        return guessing.guess(column, sample, table.marks(column), self._settings.options)
 
-    def _begin(self, column: Column) -> Numbers | Words:
-        words = Words(column, self._table, self._choices)
+    def _new_stats(self, column: Column) -> NumberStats | CategoryStats:
+        categories = CategoryStats(column, self._settings)
         if column.type in ("category", "list"):
-            return words
-        may_name = column.type == "number" and not column.set_as
-        return Numbers(column, self._table, words if may_name else None)
+            return categories
+        may_be_names = column.type == "number" and not column.set_as
+        return NumberStats(column, categories if may_be_names else None)
 
     def _measured(self, column: Column) -> Column:
-        survey = self._surveys.get(column.name)
-        if survey is None:
+        """Returns the column with its statistics, or ignored if it has proved useless."""
+        stats = self._stats.get(column.name)
+        if stats is None:
             return column
-        if isinstance(survey, Numbers) and survey.stray:
-            raise survey.stray
-        if not column.set_as and not survey.count:
+        if isinstance(stats, NumberStats) and stats.stray:
+            raise stats.stray
+        if not column.set_as and not stats.count:
             return _ignored(column, EMPTY)
-        is_asked_for = column.set_as or self._choices.features is not None
-        if not (is_asked_for or self._choices.keys) and _is_key(survey):
-            return _ignored(column, "nearly every row has a value of its own")
-        return survey.result()
+        is_asked_for = column.set_as or self._settings.features is not None or self._settings.keys
+        if isinstance(stats, CategoryStats) and column.type == "category" and not is_asked_for:
+            is_unique = stats.count >= _ROWS_TO_TELL_A_KEY and stats.distinct > 0.9 * stats.count
+            if is_unique:
+                return _ignored(column, "nearly every row has a value of its own")
+        return stats.result()
 
 
 def _samples(
     table: Table, files: Sequence[File]
 ) -> tuple[dict[str, Sample], dict[str, Mapping[str, str]]]:
-    """A sample of each feature and label, and by path what reading each file settled."""
-    needed = [*table.inputs, *table.labels]
-    samples = {column.name: Sample(table.marks(column)) for column in needed}
+    """Returns a sample of each feature and label, and by path each file's dialect."""
+    samples = {c.name: Sample(table.marks(c)) for c in (*table.inputs, *table.labels)}
     dialects: dict[str, Mapping[str, str]] = {file.path: dict(file.dialect) for file in files}
-    for block, places, position in Scanner(table, needed).blocks(files):
+    for block, indices, position, _ in Scanner(table).blocks(files):
         ranks = scramble(np.arange(position, position + len(block), dtype=np.uint64), 2)
         order = np.argsort(ranks)
         for name, sample in samples.items():
-            sample.add(block.columns[places[name]], ranks, order)
+            sample.add(block.columns[indices[name]], ranks, order)
         dialects[block.file.path] = block.file.dialect
     return samples, dialects
 
 
-def _parquet_pieces(table: Table, files: Sequence[File], choices: Choices) -> list[ParquetPiece]:
-    """For data that a sample can describe: keys need no vocabulary, and Parquet has types."""
+def _parquet_pieces(
+    table: Table, files: Sequence[File], settings: TableSettings
+) -> list[ParquetPiece]:
+    """Returns the pieces of data that a sample can describe: Parquet, with no vocabulary."""
     # An id needs its greatest value.
-    if not (choices.keys and "id" not in choices.types.values() and all(map(is_parquet, files))):
+    if not (settings.keys and "id" not in settings.types.values() and all(map(is_parquet, files))):
         return []
-    return list(Scanner(table, [*table.inputs, *table.labels]).parquet_pieces(files))
+    return list(Scanner(table).parquet_pieces(files))
 
 
-def _sample(pieces: Sequence[ParquetPiece]) -> list[File]:
-    """The first rows of pieces from all over. Nothing, if they are small or too few to tell by."""
+def _sample_of(pieces: Sequence[ParquetPiece]) -> list[File]:
+    """Returns the first rows of pieces from all over, or nothing if the data is small."""
     if len(pieces) < _SAMPLE_PLACES or sum(piece.rows for piece in pieces) <= _SAMPLE_ROWS:
         return []
     chosen = sorted(spread(len(pieces))[:_SAMPLE_PLACES])
@@ -212,7 +339,12 @@ def _ignored(column: Column, reason: str) -> Column:
     return dataclasses.replace(column, type="ignore", reason=reason)
 
 
+def _label_names(table: Table) -> str:
+    return " and ".join(repr(column.name) for column in table.labels)
+
+
 def _is_serial(column: Column, sample: Sample) -> bool:
+    """Returns whether a column is a data frame's index, by its name and its values."""
     words = sample.words
     return bool(
         _LIKELY_INDEX.fullmatch(column.name)
@@ -221,7 +353,70 @@ def _is_serial(column: Column, sample: Sample) -> bool:
     )
 
 
-def _is_key(survey: Numbers | Words) -> bool:
-    if not isinstance(survey, Words) or survey.column.type != "category":
-        return False
-    return survey.count >= _ROWS_TO_TELL_A_KEY and survey.distinct > 0.9 * survey.count
+def _report(schema: Schema, first: TableFile, files: int) -> str:
+    """Returns the log's description of a table: a line for each column."""
+    table = schema.table
+    assert table
+    source = f"{first.path} and {files - 1} more" if files > 1 else first.path
+    lines = [f"{source}: {'; '.join([f'{table.rows:,} training rows', *first.notes])}."]
+    # However many columns there are, it names each that the model does not get.
+    shown = list(table.columns[:_COLUMNS_SHOWN])
+    for column in table.columns[_COLUMNS_SHOWN:]:
+        is_dropped = column.type == "ignore" and not column.set_as and column.reason != NOT_CHOSEN
+        if is_dropped or column.type == "label":
+            shown.append(column)
+    width = max(len(column.name) for column in shown)
+    for column in shown:
+        details = [column.reason or _detail(column, schema), *_remarks(column)]
+        lines.append(f"  {column.name:<{width}}  {column.type:<8}  {'; '.join(details)}")
+    if len(shown) < len(table.columns):
+        lines.append(f"  and {len(table.columns) - len(shown)} more")
+    return "\n".join([*lines, "To change these, set TableSource.types, label or task."])
+
+
+def _detail(column: Column, schema: Schema) -> str:
+    """Describes what was inferred of one column."""
+    if column.type == "label":
+        classes = schema.classes_of(column)
+        if not classes:
+            return "regression"
+        names = [repr(name) for name in classes[:_CLASSES_SHOWN]]
+        if len(classes) > _CLASSES_SHOWN:
+            names.append("...")
+        return f"{'binary' if len(classes) == 2 else 'multiclass'}: {', '.join(names)}"
+    if column.type in ("raw", "weight"):
+        return "as written"
+    if column.type == "id":
+        return f"from 0 to {column.limit - 1:,}"
+    if column.type == "vector":
+        return f"{column.size:,} numbers"
+    if column.type == "date":
+        return column.format
+    details = []
+    if column.type == "number":
+        details = [f"mean {column.mean:.6g}", f"deviation {column.scale:.6g}"]
+        details.append(f"{len(column.boundaries) + 1} buckets")
+    if column.is_key:
+        details.append(f"{column.size:,} keys so far")
+    elif column.hash_buckets:
+        details.append(f"{len(column.vocabulary):,} values")
+    if column.type != "number" and column.hash_buckets > 1:
+        details.append(f"and {column.hash_buckets:,} hash buckets")
+    if column.type == "list":
+        details.append("of a sparse vector" if column.is_sparse else f"split at {column.format!r}")
+    if column.has_weights:
+        details.append("with weights")
+    return ", ".join(details)
+
+
+def _remarks(column: Column) -> list[str]:
+    remarks = []
+    values = [mark for mark in column.not_missing if mark not in (column.missing or ())]
+    if values:
+        remarks.append(f"{' or '.join(values)} would be a value, and not a missing one")
+    if column.is_optional and column.type != "ignore":
+        remarks.append("some files lack it")
+    pair = similar_values(column)
+    if pair:
+        remarks.append(f"{pair[0]!r} and {pair[1]!r} are two values")
+    return remarks

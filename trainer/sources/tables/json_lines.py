@@ -1,27 +1,30 @@
-"""Tables with a JSON object on each line."""
+"""Tables with a JSON object on each line, and Python values written as a table's cells."""
 
 import collections
 import io
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from trainer.errors import DataError
-from trainer.features.columns import Column
+from trainer.schema import Column
 from trainer.sources.files import WHOLE, File, Span, no_rows
 from trainer.sources.findings import REMARK
-from trainer.sources.tables import cells, objects
+from trainer.sources.tables import cells, lists
 from trainer.sources.tables.quoting import MAX_ROW_BYTES
-from trainer.sources.tables.reading import Hints, TableFile, Tally
-from trainer.sources.tables.text_file import Lines, open_lines
+from trainer.sources.tables.table_file import Hints, ReadCounts, TableFile
+from trainer.sources.tables.text_file import open_lines
 
 # An object that has this many keys, and few of them in each row, is a map and not a struct.
 _LEAST_MAP_KEYS, _MOST_MAP_SHARE = 8, 0.5
+_DEEPEST = 32
 
 
 class JsonTable(TableFile):
-    """Its columns are the keys of all its rows. A struct's fields are NAME.FIELD."""
+    """A file of JSON lines. Its columns are the keys of all rows; a struct's are NAME.FIELD."""
 
     omits_empty_columns = True
 
@@ -35,28 +38,32 @@ class JsonTable(TableFile):
         if not self.names:
             raise no_rows(file.path)
 
-    def decimal(self, place: int, written: pa.Array, column: Column) -> str:
+    def decimal_mark(self, index: int, written: pa.Array, column: Column) -> str:
         """JSON's own numbers have points, so only text can have a decimal comma."""
         has_commas = cells.has(written, ",")
-        return super().decimal(place, written, column) if has_commas else "."
+        return super().decimal_mark(index, written, column) if has_commas else "."
 
     def objects(self) -> Iterator[tuple[list[dict[str, object]], float]]:
-        """Its rows as they were parsed, some at a time, and the share of the file read so far."""
-        with self._errors(), open_lines(self.source, self._hints.options.get("encoding")) as lines:
-            for _, rows in self._rows(lines, WHOLE, Tally()):
+        """Yields the parsed rows, some at a time, with the share of the file read so far."""
+        counts = ReadCounts()
+        with self._errors():
+            for _, rows in self._rows(WHOLE, counts):
                 if rows:
-                    yield rows, lines.bytes_read() / self.size
+                    yield rows, counts.bytes_read / self.size
 
     def _find_keys(self) -> list[tuple[str, ...]]:
-        """The path of each column. The last is one that no other follows, and most rows end in."""
+        """Returns the path of each column.
+
+        The last is the default label, so it is a key that no other follows and most rows end in.
+        """
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         ends: collections.Counter[tuple[str, ...]] = collections.Counter()
         followed: set[tuple[str, ...]] = set()
-        with open_lines(self.source, self._hints.options.get("encoding")) as lines:
-            for _, rows in self._rows(lines, WHOLE, Tally()):
-                followed.update((key,) for keys in {(*row,) for row in rows} for key in keys[:-1])
-                counts.update(path for row in rows for path in objects.paths(row))
-                ends.update((next(reversed(row)),) for row in rows if row)
+        for _, rows in self._rows(WHOLE, ReadCounts()):
+            for keys in {tuple(row) for row in rows}:
+                followed.update((key,) for key in keys[:-1])
+            counts.update(path for row in rows for path in _paths(row))
+            ends.update((next(reversed(row)),) for row in rows if row)
         fields = collections.defaultdict(list)
         for path in sorted(counts, key=lambda path: (path[:1] not in followed, ends[path])):
             fields[path[:-1]].append(path)
@@ -74,29 +81,27 @@ class JsonTable(TableFile):
         fields: list[tuple[str, ...]],
         counts: Mapping[tuple[str, ...], int],
     ) -> bool:
-        """For objects: whether they are maps or vectors. The run's columns tell, if it has them."""
+        """Returns whether the objects at `path` are maps or vectors, and not structs."""
         name, known = ".".join(path), self._hints.names
         if any(each.startswith(f"{name}.") for each in known):
             return False
-        if name in known or objects.is_vector({field[-1] for field in fields}):
+        keys = {field[-1] for field in fields}
+        if name in known or {"type", "values"} <= keys <= lists.SPARK_VECTOR_FIELDS:
             return True
         share = sum(counts[field] for field in fields) / len(fields) / counts[path]
         return len(fields) >= _LEAST_MAP_KEYS and share < _MOST_MAP_SHARE
 
     def _columns(
-        self, span: Span, tally: Tally, keep_empty: bool
+        self, span: Span, counts: ReadCounts, keep_empty: bool
     ) -> Iterator[tuple[int, list[pa.Array]]]:
-        with open_lines(self.source, self._hints.options.get("encoding"), span) as lines:
-            for start, rows in self._rows(lines, span, tally):
-                tally.bytes_read = lines.bytes_read()
-                self._check_structs(rows)
-                found = ([objects.at(row, path) for row in rows] for path in self._keys)
-                yield start, [objects.as_cells(values) for values in found]
+        for start, rows in self._rows(span, counts):
+            self._check_structs(rows)
+            yield start, [as_cells([at(row, path) for row in rows]) for path in self._keys]
 
     def _check_structs(self, rows: list[dict[str, object]]) -> None:
-        """No column would get a plain value that stands where other rows have a struct."""
+        """Refuses a plain value where other rows have a struct, since no column would get it."""
         for parent in {tuple(path[:-1]) for path in self._keys if path[1:]}:
-            for value in (objects.at(row, parent) for row in rows):
+            for value in (at(row, parent) for row in rows):
                 if value and not isinstance(value, dict):
                     raise DataError(
                         f"{self.path} has {str(value)[:80]!r} for {'.'.join(parent)!r}, which is "
@@ -104,21 +109,75 @@ class JsonTable(TableFile):
                     )
 
     def _rows(
-        self, lines: Lines, span: Span, tally: Tally
+        self, span: Span, counts: ReadCounts
     ) -> Iterator[tuple[int, list[dict[str, object]]]]:
+        """Yields each block's `start` and its parsed rows."""
         number, size = 0, min(span.piece_bytes or MAX_ROW_BYTES, MAX_ROW_BYTES // 2)
-        while True:
-            start = lines.mark()
-            if not (text := lines.read(size)):
-                return
-            rows = []
-            for line in io.StringIO(text, newline=None):
-                number += 1
-                try:
-                    if line.lstrip().startswith(("#", "//")):
-                        tally.skipped[REMARK] += 1
-                    elif line.strip("\n\t \x1a"):
-                        rows.append(objects.parse(line))
-                except ValueError as error:
-                    raise DataError(f"{self.path}, line {number:,}: {error}.") from None
-            yield start, rows
+        with open_lines(self.source, self._hints.options.get("encoding"), span) as lines:
+            for start, text in lines.blocks(size):
+                rows = []
+                for line in io.StringIO(text, newline=None):
+                    number += 1
+                    try:
+                        if line.lstrip().startswith(("#", "//")):
+                            counts.skipped[REMARK] += 1
+                        elif line.strip("\n\t \x1a"):
+                            rows.append(parse(line))
+                    except ValueError as error:
+                        raise DataError(f"{self.path}, line {number:,}: {error}.") from None
+                counts.bytes_read = lines.bytes_read()
+                yield start, rows
+
+
+def parse(line: str | bytes) -> dict[str, object]:
+    """Parses one line as a row. It raises ValueError."""
+    try:
+        row = json.loads(line.removeprefix("\ufeff") if isinstance(line, str) else line)
+    except ValueError:
+        row = None
+    except RecursionError:
+        raise ValueError("it is nested too deeply. Give flat values, or lists of them") from None
+    if not isinstance(row, dict):
+        raise ValueError('it is not a JSON object. Write each row on one line, like {"age": 39}')
+    return row
+
+
+def _paths(row: Mapping[str, object], parent: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yields the keys that lead to each value of a row, at any depth."""
+    for key, value in row.items():
+        yield (*parent, key)
+        if isinstance(value, dict) and len(parent) < _DEEPEST:
+            yield from _paths(value, (*parent, key))
+
+
+def at(row: object, path: Sequence[str]) -> object:
+    """Returns the value that a path of keys leads to, or None."""
+    for key in path:
+        row = row.get(key) if isinstance(row, dict) else None
+    return row
+
+
+def as_cells(values: Sequence[object]) -> pa.Array:
+    """Returns values from JSON, a record or an array as a text table would have them."""
+    try:
+        return pa.array(map(_as_cell, values), pa.string())
+    except UnicodeEncodeError:
+        # JSON can spell half of a character, as when text was cut short.
+        return pa.array((_as_cell(v).encode(errors="replace") for v in values), pa.string())
+
+
+def _as_cell(value: object) -> str:
+    match value:
+        case None | str():
+            return value or ""
+        case bytes():
+            return value.decode()
+        case float() | np.floating() if math.isfinite(value):
+            return str(int(value) if value.is_integer() and abs(float(value)) < 2**63 else value)
+        case {"type": 0, "size": size, "indices": list(indices), "values": list(numbers)}:
+            return f"({size},{indices},{numbers})"
+        case {"type": 1, "values": list(numbers)}:
+            value = numbers
+        case [*items] if any(isinstance(item, bytes | np.generic) for item in items):
+            value = list(map(_as_cell, items))
+    return json.dumps(value, default=float, ensure_ascii=False)

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.errors import DataError
-from trainer.schema import Column, Table
-from trainer.sources.cached import MAX_CLASSES
-from trainer.sources.tables import cells, values
-from trainer.sources.tables.reading import CellBlock
-from trainer.sources.tables.survey import Numbers
+from trainer.schema import Column
+from trainer.sources.tables import cells
+from trainer.sources.tables.scanning import ScannedBlock
+from trainer.sources.tables.statistics import NumberStats
+from trainer.sources.tables.values import ColumnValues
+from trainer.sources.tensor_files import MAX_CLASSES
 
 # A label of whole numbers with more values than this is taken for a quantity.
 _MOST_NUMBERED_CLASSES = 20
@@ -27,61 +28,61 @@ class Spelling(NamedTuple):
     plain: str
 
 
-def spellings(
-    block: CellBlock, place: int, column: Column, table: Table
-) -> tuple[list[Spelling], np.ndarray]:
-    """The distinct labels, with "" for none, and each row's place among them."""
-    written, missing = values.single(block, place, column), table.marks(column)
-    words, places = cells.distinct_text(written, missing)
-    found, _ = cells.numbers(words, block.file.decimal(place, written, column), missing)
-    spelled = []
-    for word, number in zip(words.to_pylist(), found.tolist(), strict=True):
-        word = word.removesuffix(".") or word
-        plain = _spelled(number) if np.isfinite(number) else word
+def _spellings(given: ColumnValues) -> tuple[list[Spelling], np.ndarray]:
+    """Returns the distinct labels, with "" for none, and each row's index among them."""
+    words, codes = cells.distinct_text(given.scalars(), given.missing)
+    numbers, _ = cells.numbers(words, given.decimal_mark(), given.missing)
+    spellings = []
+    for word, number in zip(words.to_pylist(), numbers.tolist(), strict=True):
+        plain = word = word.removesuffix(".") or word
+        if np.isfinite(number):
+            plain = str(int(number)) if number.is_integer() else repr(number)
         # Only digits tell two equal numbers apart, as in 1.1 and 1.10.
-        spelled.append(Spelling(word if re.fullmatch(r"-?\d+(\.\d+)?", word) else plain, plain))
-    return spelled, places
+        spellings.append(Spelling(word if re.fullmatch(r"-?\d+(\.\d+)?", word) else plain, plain))
+    return spellings, codes
 
 
-class LabelSurvey:
-    """`task` is "classification", "regression" or None."""
+class LabelStats:
+    """Finds out whether a label has classes, and which. `task` is TableSource.task."""
 
-    def __init__(self, column: Column, table: Table, task: str | None) -> None:
-        self._column, self._table, self._task = column, table, task
-        self._numbers = Numbers(column, table)
+    def __init__(self, column: Column, task: str | None) -> None:
+        self.column, self._task = column, task
+        self._numbers = NumberStats(column)
+        # None once there are too many values for classes.
         self._counts: collections.Counter[Spelling] | None = collections.Counter()
         self._files: dict[Spelling, set[str]] = collections.defaultdict(set)
 
     @property
     def may_have_classes(self) -> bool:
-        counts, is_free = self._counts, not (self._task or self._numbers.strays)
-        if counts is None or self._task == "regression":
+        if self._counts is None or self._task == "regression":
             return False
-        return not (is_free and len({each.plain for each in counts}) > _MOST_NUMBERED_CLASSES)
+        if self._task or self._numbers.strays:
+            return True
+        return len({each.plain for each in self._counts}) <= _MOST_NUMBERED_CLASSES
 
-    def add(self, block: CellBlock, place: int, used: np.ndarray) -> np.ndarray:
-        """Which rows have a label. Rows that are not `used` still count towards the classes."""
-        self._numbers.add(block, place, used)
+    def add(self, scanned: ScannedBlock, used: np.ndarray) -> np.ndarray:
+        """Returns which rows have a label. Those that are not `used` still add their classes."""
+        self._numbers.add(scanned, used)
         if self._task == "regression" or self._counts is None:
-            return np.isfinite(values.numbers(block, place, self._column, self._table))
-        names, places = spellings(block, place, self._column, self._table)
-        for name, count in zip(names, np.bincount(places).tolist(), strict=True):
+            return np.isfinite(scanned.values(self.column).numbers())
+        names, codes = _spellings(scanned.values(self.column))
+        for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
             self._counts[name] += count
-            self._files[name].add(block.file.path)
+            self._files[name].add(scanned.block.file.path)
         del self._counts[Spelling("", "")]
         if len(self._counts) > MAX_CLASSES:
             if self._task or self._numbers.strays > self._numbers.count:
                 raise DataError(
-                    f"The label {self._column.name!r} has over {MAX_CLASSES:,} different values. "
+                    f"The label {self.column.name!r} has over {MAX_CLASSES:,} different values. "
                     "Check that it is the label: set TableSource.label, or LABEL in tabular.gin."
                 )
             self._counts = None
-        return np.array([name.plain != "" for name in names])[places]
+        return np.array([name.plain != "" for name in names])[codes]
 
     def result(self) -> tuple[Column, tuple[str, ...] | None]:
-        """The label's column, and its classes unless it is a quantity."""
+        """Returns the label's column, and its classes unless it is a quantity."""
         found = collections.Counter(self._counts)
-        numbers, name = self._numbers, self._column.name
+        numbers, name = self._numbers, self.column.name
         # Two files may write one number differently. In one file, they are different classes.
         uses = collections.Counter((e.plain, path) for e in found for path in self._files[e])
         apart = {plain for (plain, _), count in uses.items() if count > 1}
@@ -102,47 +103,46 @@ class LabelSurvey:
                 "the label: set TableSource.label, or LABEL in tabular.gin."
             )
         ordered = sorted(counts)
-        with contextlib.suppress(ValueError):
-            ordered = ordered if numbers.strays else sorted(ordered, key=float)
-        return self._column, tuple(ordered)
+        if not numbers.strays:
+            with contextlib.suppress(ValueError):
+                ordered = sorted(ordered, key=float)
+        return self.column, tuple(ordered)
 
 
-def encode(
-    block: CellBlock, place: int, column: Column, table: Table, classes: Sequence[str] | None
-) -> np.ndarray:
-    """Each row's quantity or class number as a float, and NaN for a row with no label."""
+def encode(given: ColumnValues, classes: Sequence[str] | None) -> np.ndarray:
+    """Returns each row's quantity or class number as a float, and NaN for a row with no label."""
     if classes is None:
-        return values.numbers(block, place, column, table)
-    names, places = spellings(block, place, column, table)
+        return given.numbers()
+    # Case is ignored, unless it tells two classes apart.
     folded = collections.Counter(name.casefold() for name in classes)
     ids = {n.casefold(): float(i) for i, n in enumerate(classes) if folded[n.casefold()] == 1}
-    ids.update({"": np.nan, **{name: float(index) for index, name in enumerate(classes)}})
-    tried = ((*name, name.plain.casefold()) for name in names)
-    found = np.array([next((ids[n] for n in each if n in ids), -1.0) for each in tried])[places]
-    if (unknown := found < 0).any():
-        row = int(unknown.argmax())
+    ids[""] = np.nan
+    ids |= {name: float(index) for index, name in enumerate(classes)}
+
+    def id_of(name: Spelling) -> float:
+        forms = (name.written, name.plain, name.plain.casefold())
+        return next((ids[form] for form in forms if form in ids), -1.0)
+
+    names, codes = _spellings(given)
+    encoded = np.array([id_of(name) for name in names])[codes]
+    if (encoded < 0).any():
+        row = int((encoded < 0).argmax())
         raise DataError(
-            f"{block.place(row)}, has the label {names[places[row]].written!r}, which is none of "
-            f"the training classes {list(classes[:20])}. Correct it, or add it to "
+            f"{given.block.place(row)}, has the label {names[codes[row]].written!r}, which is none "
+            f"of the training classes {list(classes[:20])}. Correct it, or add it to "
             "TableSource.missing to skip such rows. Only a new run can learn another class."
         )
-    return found
+    return encoded
 
 
-def weights(
-    block: CellBlock, place: int | None, column: Column, table: Table, used: np.ndarray
-) -> np.ndarray:
-    if place is None:
-        return np.ones(len(block))
-    found = values.numbers(block, place, column, table)
-    if (unusable := used & ~(np.isfinite(found) & (found >= 0))).any():
+def weights(given: ColumnValues, labelled: np.ndarray) -> np.ndarray:
+    """Returns each row's weight. Only those of `labelled` rows must be valid."""
+    numbers = given.numbers()
+    unusable = labelled & ~(np.isfinite(numbers) & (numbers >= 0))
+    if unusable.any():
         row = int(unusable.argmax())
         raise DataError(
-            f"{block.place(row)}, has the weight {block.columns[place][row].as_py()!r} in column "
-            f"{column.name!r}. A weight is a number, 0 or more."
+            f"{given.block.place(row)}, has the weight {given.written[row].as_py()!r} in column "
+            f"{given.column.name!r}. A weight is a number, 0 or more."
         )
-    return found
-
-
-def _spelled(number: float) -> str:
-    return str(int(number)) if number.is_integer() else repr(number)
+    return numbers

@@ -1,4 +1,4 @@
-"""Works out from the start of a text file how its rows are laid out."""
+"""Guesses how a text file is laid out from its first lines: separator, titles and header."""
 
 import collections
 import csv
@@ -12,9 +12,9 @@ from trainer.errors import DataError
 from trainer.features.encoding import PADDING
 from trainer.sources.files import no_rows
 from trainer.sources.tables import cells
-from trainer.sources.tables.choices import plain_name
 from trainer.sources.tables.quoting import MAX_ROW_BYTES, STAND_IN, count_lines
-from trainer.sources.tables.reading import Hints
+from trainer.sources.tables.settings import plain_name
+from trainer.sources.tables.table_file import Hints
 
 # Hive's comes first, since its lists and text may hold any of the others.
 _SEPARATORS = ("\x01", "\t", ";", "|", ",", "::")
@@ -27,7 +27,7 @@ _MOST_TITLE_ROWS = 30
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
-    """`lines` come before the first row of data. Each row has `width` cells."""
+    """How a text table is laid out. `lines` come before its first row, which has `width` cells."""
 
     separator: str
     lines: int
@@ -54,7 +54,7 @@ class _Unquoted(csv.excel):
 
 
 def detect(path: str, start: str, hints: Hints) -> Layout:
-    """The layout of a file whose first whole lines are `start`."""
+    """Returns the layout of a file whose first whole lines are `start`."""
     separator, header = hints.options.get("separator"), hints.options.get("header")
     skip_lines, names = hints.options.get("skip_lines", 0), set(map(plain_name, hints.names))
     if not separator and len(_LIBSVM_ROW.findall(start)) > 0.5 * len(start.splitlines()):
@@ -62,24 +62,27 @@ def detect(path: str, start: str, hints: Hints) -> Layout:
             f"{path} is in LIBSVM's format. Save it as CSV or Parquet, with a column for each "
             "feature, or read it through a Source of your own."
         )
-    hint = re.match(r'"?sep=(.)"?[,;]*[\r\n]', start)
-    skip_lines = max(skip_lines, int(bool(hint)))
-    separator = separator or (hint[1] if hint else _separator(start, skip_lines, hints))
+    declared = re.match(r'"?sep=(.)"?[,;]*[\r\n]', start)  # Excel's first line
+    if declared:
+        separator, skip_lines = separator or declared[1], max(skip_lines, 1)
+    separator = separator or _separator(start, skip_lines, hints)
     rows = _sample(start, separator, skip_lines)
     if not rows:
         raise no_rows(path)
     width = _usual_width(rows)
     first, has_header = _first_row(rows, width, header, names, hints.has_header)
-    body = [row.cells for row in rows[first + has_header :] if len(row.cells) == width]
+    data_start = first + 1 if has_header else first
+    before, after = rows[:data_start], rows[data_start:]
+    if not after:
+        raise no_rows(path)
+    body = [row.cells for row in after if len(row.cells) == width]
     top = rows[first].cells
     if has_header and len(top) == width - 1 and any(row[-1] for row in body):
         top = ["", *top]  # R writes row names, and gives them no column name.
-    if not rows[first + has_header :]:
-        raise no_rows(path)
-    before = rows[: first + has_header]
     edge = rf"[^{re.escape(separator)}\r\n]"
     quoted = re.compile(rf'(?<!{edge}) *"[^"\r\n]*" *(?!{edge})')
     header_line = start.splitlines()[before[-1].last_line - 1] if has_header else ""
+    is_mostly_quoted = len(quoted.findall(start)) * 2 > count_lines(start) > 4
     return Layout(
         separator=separator,
         lines=before[-1].last_line if before else skip_lines,
@@ -87,13 +90,12 @@ def detect(path: str, start: str, hints: Hints) -> Layout:
         header=[*top, ""][:width] if has_header else None,
         width=width,
         sample=body,
-        is_quoted=bool(quoted.search(header_line))
-        or len(quoted.findall(start)) * 2 > count_lines(start) > 4,
+        is_quoted=is_mostly_quoted or bool(quoted.search(header_line)),
     )
 
 
 def _sample(start: str, separator: str, skip_lines: int) -> list[_Row]:
-    """The first rows, under the quoting with which the fewest differ in width."""
+    """Returns the first rows, under the quoting with which the fewest differ in width."""
 
     def evenness(rows: Sequence[_Row]) -> tuple[int, int]:
         widths = collections.Counter(len(row.cells) for row in rows)
@@ -135,14 +137,16 @@ def _usual_width(rows: Sequence[_Row]) -> int:
 
 
 def _separator(start: str, skip_lines: int, hints: Hints) -> str:
-    """The run's own where that gives the run's columns, and otherwise the one that fits best."""
+    """Returns the run's separator if it gives the run's columns, or else the best fit."""
     known, names = hints.dialect.get("separator"), set(map(plain_name, hints.names))
-    if known and (rows := _sample(start, known, skip_lines)):
+    rows = _sample(start, known, skip_lines) if known else []
+    if known and rows:
         is_named = all(plain_name(cell) in names for cell in rows[0].cells)
         if {len(row.cells) for row in rows} == {len(rows[0].cells) if is_named else hints.width}:
             return known
 
     def score(separator: str) -> tuple[int, float]:
+        """Returns how many rows fit, and the share of cells that hold no other separator."""
         rows = _sample(start, separator, skip_lines)
         width = _usual_width(rows) if rows else 1
         fitting = [row.cells for row in rows if len(row.cells) == width > 1]
@@ -154,13 +158,16 @@ def _separator(start: str, skip_lines: int, hints: Hints) -> str:
     if scores[_SEPARATORS[0]][0]:
         return _SEPARATORS[0]
     best = max(scores, key=scores.__getitem__)
-    return " " if score(" ")[0] > 2 * scores[best][0] else best if scores[best][0] else ","
+    fitting_rows = scores[best][0]
+    if score(" ")[0] > 2 * fitting_rows:
+        return " "
+    return best if fitting_rows else ","
 
 
 def _first_row(
     rows: Sequence[_Row], width: int, header: bool | None, names: set[str], is_likely: bool
 ) -> tuple[int, bool]:
-    """The place of the first row that is no title, and whether that row is a header.
+    """Returns the index of the first row that is no title, and whether it is a header.
 
     Unless a header `is_likely`, only words above a column of numbers make one.
     """
@@ -187,27 +194,27 @@ def _first_row(
 def _is_header(
     top: Sequence[str], body: Sequence[Sequence[str]], names: set[str], is_likely: bool
 ) -> bool:
-    known = sum(plain_name(cell) in names for cell in top if cell)
+    """Returns whether `top` names the columns of `body`. `names` are those that are expected."""
+    filled = [cell for cell in top if cell]
+    known = sum(plain_name(cell) in names for cell in filled)
     if known and known * 2 >= min(len(names), len(top)):
         return True
-    numbered = [cell for cell in top if cell]
-    if (
-        is_likely
-        and len(numbered) > 2
-        and numbered == [str(index) for index in range(len(numbered))]
-    ):
+    if is_likely and len(filled) > 2 and filled == [str(index) for index in range(len(filled))]:
         return True
-    among_values, repeats = [], False
-    for index, cell in enumerate(top[: len(body[0])] if body else top):
+    if not body:
+        has_values = any(cells.looks_like_a_value(cell) for cell in top)
+        return is_likely and not has_values and not names
+    # For each column of numbers or dates, whether its top cell is a word. And whether the top
+    # cell of any other column comes again below.
+    are_words, repeats = [], False
+    for index, cell in enumerate(top[: len(body[0])]):
         column = [row[index] for row in body if not cells.looks_missing(row[index])]
-        if cells.looks_missing(cell):
+        if cells.looks_missing(cell) or not column:
             continue
         if sum(map(cells.looks_like_a_value, column)) >= 0.9 * len(column):
-            among_values += [not cells.looks_like_a_value(cell)] * bool(column or not body)
-        else:
-            repeats |= sum(row[index] == cell and list(row) != list(top) for row in body) > 0
-    if not body:
-        return is_likely and all(among_values) and not names
-    if among_values:
-        return any(among_values) and (not repeats or all(among_values))
+            are_words.append(not cells.looks_like_a_value(cell))
+        elif any(row[index] == cell and list(row) != list(top) for row in body):
+            repeats = True
+    if are_words:
+        return all(are_words) if repeats else any(are_words)
     return is_likely and not repeats

@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.features.columns import Column
 from trainer.features.encoding import ANY_BRACKETS, WEIGHTED, printed_list
+from trainer.schema import Column
 from trainer.sources.tables import cells
 
 # Hive joins a list's values by the first, and a map's keys to their values by the second.
 HIVE_ITEMS, HIVE_KEYS = "\x02", "\x03"
-# Spark's (size,[indices],[values]).
+SPARK_VECTOR_FIELDS = {"type", "size", "indices", "values"}
+# A sparse vector as Spark prints it: (size,[indices],[values]).
 SPARSE = r"^\(\s*([0-9]+)\s*,\s*\[([0-9,\s]*)\]\s*,\s*\[([^\]]*)\]\s*\)$"
 
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -44,7 +45,7 @@ class Entries(NamedTuple):
 
 
 class Vectors(NamedTuple):
-    """Each row's size, which is 0 if it is missing, and the row, place and value of each entry."""
+    """The vectors of some cells: each row's size, or 0, and each entry's row, place and value."""
 
     sizes: np.ndarray
     rows: np.ndarray
@@ -53,39 +54,37 @@ class Vectors(NamedTuple):
 
 
 def entries(written: pa.Array, column: Column, missing: Sequence[str]) -> Entries:
-    """The `text` of each entry that is present. One with a weight is like "a:0.3"."""
+    """Returns the `cells.text` of each entry that is present. One with a weight is like "a:0.3"."""
     if column.is_sparse:
         found = vectors(written, missing)
         numbers, _ = cells.numbers(found.values, ".", missing)
         pairs = (pa.array(each).cast(pa.string()) for each in (found.places, numbers))
         kept = np.nan_to_num(numbers) != 0
         return Entries(pc.binary_join_element_wise(*pairs, ":").filter(kept), found.rows[kept])
-    if pa.types.is_list(written.type):
-        found_entries = _flattened(written)
-    else:
-        found_entries = Entries(written, np.arange(len(written)))
-    values, rows = cells.text(found_entries.values, missing), found_entries.rows
-    if column.revision > 1 and not pa.types.is_list(written.type):
+    is_list = pa.types.is_list(written.type)
+    values, rows = _flattened(written) if is_list else (written, np.arange(len(written)))
+    values = cells.text(values, missing)
+    if column.revision > 1 and not is_list:
         values = _unwrapped_cells(values, column)
-    if column.revision > 1 or not pa.types.is_list(written.type):
+    if column.revision > 1 or not is_list:
         split = _flattened(pc.split_pattern(values, column.format))
         values, rows = cells.text(split.values, missing), rows[split.rows]
-    present = pc.not_equal(values, "").to_numpy(zero_copy_only=False)
+    present = np.asarray(pc.not_equal(values, ""))
     return Entries(values.filter(present), rows[present])
 
 
-def weighted(found: Entries, missing: Sequence[str]) -> tuple[Entries, np.ndarray]:
-    """The values without their weights, and those weights. A value that has none weighs 1."""
+def split_weights(found: Entries, missing: Sequence[str]) -> tuple[Entries, np.ndarray]:
+    """Returns entries without their weights, and those weights. One that has none weighs 1."""
     has_weight = pc.match_substring_regex(found.values, WEIGHTED)
     written = pc.if_else(has_weight, pc.replace_substring_regex(found.values, WEIGHTED, r"\2"), "1")
     words = cells.text(pc.replace_substring_regex(found.values, WEIGHTED, r"\1"), missing)
-    present = pc.not_equal(words, "").to_numpy(zero_copy_only=False)
+    present = np.asarray(pc.not_equal(words, ""))
     weights, _ = cells.numbers(written, ".", ())
     return Entries(words.filter(present), found.rows[present]), weights[present]
 
 
 def vectors(written: pa.Array, missing: Sequence[str]) -> Vectors:
-    """Text is like "[1, 2]", "1 2", or "(8,[1],[0.5])" for a sparse vector."""
+    """Reads lists, or text like "[1, 2]", "1 2", or "(8,[1],[0.5])" for a sparse vector."""
     if pa.types.is_list(written.type):
         return _dense(written)
     text = cells.text(written, missing)
@@ -112,7 +111,7 @@ def vectors(written: pa.Array, missing: Sequence[str]) -> Vectors:
 def as_matrix(
     written: pa.Array, size: int, missing: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Vectors, with NaN for a missing one; which rows are not numbers; and which do not fit."""
+    """Returns vectors, with NaN for a missing one; the rows that are not numbers; and misfits."""
     found = vectors(written, missing)
     numbers, others = cells.numbers(found.values, ".", missing)
     matrix = np.repeat(np.where(found.sizes > 0, 0.0, np.nan)[:, None], size, 1)
@@ -124,8 +123,8 @@ def as_matrix(
     return matrix, strays, misfits
 
 
-def unwrapped(cell: str) -> list[str]:
-    """The entries of a list, a set or a dict as a program printed it."""
+def _printed_entries(cell: str) -> list[str]:
+    """Returns the entries of a list, a set or a dict, as a program printed it."""
     cell = _NUMPY_SCALAR.sub(r"\1", _WRAPPED.sub(r"\1", cell))
     body = cell.lstrip("ABLMSVWacdefilopqrstuy")[1:-1]
     if _NUMBERS.fullmatch(body):
@@ -149,14 +148,14 @@ def _unquoted(item: str) -> str:
 
 
 def _unwrapped_cells(text: pa.Array, column: Column) -> pa.Array:
-    """Each cell with its entries joined by the column's separator."""
+    """Returns each cell with its entries joined by the column's separator."""
     for mark, replacement in ((HIVE_KEYS, ":"), (HIVE_ITEMS, column.format)):
         text = pc.replace_substring(text, mark, replacement) if cells.has(text, mark) else text
     is_printed = pc.match_substring_regex(text, printed_list(is_bracketed=column.is_bracketed))
     if not pc.any(is_printed).as_py():
         return text
     printed = pc.dictionary_encode(text.filter(is_printed))
-    joined = [column.format.join(unwrapped(cell)) for cell in printed.dictionary.to_pylist()]
+    joined = [column.format.join(_printed_entries(cell)) for cell in printed.dictionary.to_pylist()]
     return pc.replace_with_mask(
         text, is_printed, pa.array(joined, pa.string()).take(printed.indices)
     )

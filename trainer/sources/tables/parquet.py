@@ -1,27 +1,37 @@
-"""Parquet files."""
+"""Parquet files, with Arrow's many types turned into text, numbers, times and lists."""
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from trainer.sources.files import File, Span, no_rows
-from trainer.sources.tables.nested import flattened
-from trainer.sources.tables.reading import (
+from trainer.sources.tables import lists
+from trainer.sources.tables.table_file import (
     BLOCK_CELLS,
     LEAST_BLOCK_ROWS,
     CellBlock,
     Hints,
+    ReadCounts,
     TableFile,
-    Tally,
 )
 
 HEAD_ROWS = 1 << 15
+_TEXTS = (
+    *(pa.binary(), pa.large_binary(), pa.binary_view()),
+    *(pa.large_string(), pa.string_view(), pa.null()),
+)
+_TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class ParquetTable(TableFile):
+    """A Parquet file. Its spans count rows."""
+
     counts_folders = True
 
     def __init__(self, file: File, hints: Hints) -> None:
@@ -29,29 +39,33 @@ class ParquetTable(TableFile):
         with self._errors(), file.open() as stream:
             opened = pyarrow.parquet.ParquetFile(stream)
             self._metadata, schema = opened.metadata, opened.schema_arrow
-            columns = [
-                (field, name)
-                for field in schema
-                for name, _ in flattened(field.name, pa.nulls(0, field.type))
-            ]
+            # Each column's name, and the stored field that it comes from.
+            self._names, self._fields = [], []
+            for field in schema:
+                for name, _ in _flattened(field.name, pa.nulls(0, field.type)):
+                    self._names.append(name)
+                    self._fields.append(field)
         self.rows: int = opened.metadata.num_rows
         if not self.rows:
             raise no_rows(file.path)
         self._groups = [self._metadata.row_group(n) for n in range(self._metadata.num_row_groups)]
         self._edges = list(itertools.accumulate((g.num_rows for g in self._groups), initial=0))
-        # For each column, the stored one that it comes from.
-        self._fields = [field for field, _ in columns]
-        self._names = [name for _, name in columns]
         self.names = ["" if name.startswith("__index_level_") else name for name in self._names]
         index = (schema.pandas_metadata or {}).get("index_columns", ())
-        self.index = [n for n, name in enumerate(self._names) if name in index or not self.names[n]]
+        self.frame_index = [
+            n for n, name in enumerate(self._names) if name in index or not self.names[n]
+        ]
 
     @property
     def types(self) -> list[pa.DataType]:
+        """The stored type that each column comes from."""
         return [field.type for field in self._fields]
 
     def pieces(self, least_bytes: int) -> list[Span]:
-        """Runs of row groups. A large group's head is apart, so that training can soon begin."""
+        """Cuts the file between row groups, into pieces of at least this size.
+
+        The head of a large group is a piece of its own, so that training can begin soon.
+        """
         starts, size = [0], 0
         for group, first in zip(self._groups, self._edges, strict=False):
             if size >= least_bytes:
@@ -61,56 +75,52 @@ class ParquetTable(TableFile):
             size += sum(group.column(n).total_compressed_size for n in range(group.num_columns))
         return [Span(*pair) for pair in itertools.pairwise(sorted({*starts, self.rows}))]
 
-    def has_values(self, place: int) -> bool:
-        """As far as the footer says."""
+    def has_values(self, index: int) -> bool:
+        """Returns False if the footer shows that a column is all null."""
         paths = [column.path for column in self._metadata.schema]
-        if place >= len(self.names) or self._names[place] not in paths:
+        if index >= len(self.names) or self._names[index] not in paths:
             return True
-        column = paths.index(self._names[place])
-        found = ((group.column(column).statistics, group.num_rows) for group in self._groups)
-        return not pa.types.is_null(self.types[place]) and not all(
-            s and s.has_null_count and s.null_count >= rows for s, rows in found
-        )
+        column = paths.index(self._names[index])
+        for group in self._groups:
+            stats = group.column(column).statistics
+            if not (stats and stats.has_null_count and stats.null_count >= group.num_rows):
+                return not pa.types.is_null(self.types[index])
+        return False
 
-    def values_of(self, span: Span, places: Collection[int]) -> tuple[Iterable[CellBlock], bool]:
-        """Blocks that have only these columns, and whether they have the span's very rows.
+    def footer_values(self, span: Span, indices: Collection[int]) -> CellBlock | None:
+        """Returns a block with every value of these columns in a span, if the footer tells."""
+        found = {n: self._two_values(span, n) for n in indices}
+        if any(values is None for values in found.values()):
+            return None
+        return self._block_of(found, 2, span.start)
 
-        Otherwise they have just the values that its row groups do, known from the footer.
-        """
-        own = [place for place in places if place < len(self.names)]
-        known = {place: self._only_values(span, place) for place in own}
-        if None not in known.values():
-            return [self._sparse(known, 2, span.start)], False
-        return self.columns_of(span, own), True
-
-    def columns_of(self, span: Span, places: Collection[int]) -> Iterator[CellBlock]:
-        """The span's rows, as blocks that have only these columns."""
-        places = [place for place in places if place < len(self.names)]
-        row, names = span.start, list({self._fields[place].name for place in places})
+    def read_columns(self, span: Span, indices: Collection[int]) -> Iterator[CellBlock]:
+        """Yields a span's rows, as blocks in which all other columns are null."""
+        row, names = span.start, list({self._fields[index].name for index in indices})
         with self._errors():
             for batch in self._batches(span, names):
                 by_name = dict(_flat(batch))
-                found = {place: by_name[self._names[place]] for place in places}
-                yield self._sparse(found, len(batch), row)
+                found = {index: by_name[self._names[index]] for index in indices}
+                yield self._block_of(found, len(batch), row)
                 row += len(batch)
 
-    def _sparse(self, found: Mapping[int, pa.Array], count: int, row: int) -> CellBlock:
-        columns = [found.get(place, pa.nulls(count)) for place in range(len(self.names))]
+    def _block_of(self, found: Mapping[int, pa.Array], count: int, row: int) -> CellBlock:
+        columns = [found.get(index, pa.nulls(count)) for index in range(len(self.names))]
         return self._block(columns, row + 1, row)
 
-    def _only_values(self, span: Span, place: int) -> pa.Array | None:
-        """For a column of whole numbers that has only two neighbours, such as 0 and 1."""
-        kind, paths = self.types[place], [c.path for c in self._metadata.schema]
+    def _two_values(self, span: Span, index: int) -> pa.Array | None:
+        """Returns a column's values if the footer shows only two neighbours, like 0 and 1."""
+        kind, paths = self.types[index], [c.path for c in self._metadata.schema]
         if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
             return None
-        column = paths.index(self._names[place])
-        found = [self._groups[number].column(column).statistics for number in self._within(span)]
+        column = paths.index(self._names[index])
+        found = [self._groups[number].column(column).statistics for number in self._groups_in(span)]
         if not all(s and s.has_min_max and s.has_null_count and not s.null_count for s in found):
             return None
         low, high = min(s.min for s in found), max(s.max for s in found)
         return pa.array([low, high], kind) if high - low <= 1 else None
 
-    def _within(self, span: Span) -> range:
+    def _groups_in(self, span: Span) -> range:
         stop = bisect.bisect_left(self._edges, span.stop or self.rows)
         return range(bisect.bisect_right(self._edges, span.start) - 1, stop)
 
@@ -118,15 +128,15 @@ class ParquetTable(TableFile):
         return span.start
 
     def _columns(
-        self, span: Span, tally: Tally, keep_empty: bool
+        self, span: Span, counts: ReadCounts, keep_empty: bool
     ) -> Iterator[tuple[int, list[pa.Array]]]:
         for piece in self.pieces(span.piece_bytes) if span.piece_bytes else [span]:
             for batch in self._batches(piece, None):
-                tally.bytes_read += self.size * len(batch) // self.rows
+                counts.bytes_read += self.size * len(batch) // self.rows
                 yield piece.start, [column for _, column in _flat(batch)]
 
     def _batches(self, span: Span, names: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-        groups, stop = self._within(span), span.stop or self.rows
+        groups, stop = self._groups_in(span), span.stop or self.rows
         row, size = self._edges[groups[0]], max(BLOCK_CELLS // len(self.names), LEAST_BLOCK_ROWS)
         with self.source.open() as stream:
             table = pyarrow.parquet.ParquetFile(
@@ -135,10 +145,103 @@ class ParquetTable(TableFile):
             for batch in table.iter_batches(min(size, stop - row), groups, names):
                 if row + len(batch) > span.start:
                     yield batch[max(span.start - row, 0) : stop - row]
-                if (row := row + len(batch)) >= stop:
+                row += len(batch)
+                if row >= stop:
                     break
 
 
 def _flat(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        yield from flattened(name, column)
+        yield from _flattened(name, column)
+
+
+def _flattened(name: str, column: pa.Array) -> list[tuple[str, pa.Array]]:
+    """Returns the named columns that a stored one gives: for a struct, each NAME.FIELD."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _flattened(name, column.dictionary_decode())
+    if isinstance(kind, pa.BaseExtensionType):
+        return _flattened(name, column.storage)
+    if pa.types.is_struct(kind):
+        fields = dict(zip((field.name for field in kind), column.flatten(), strict=True))
+        if fields.keys() == lists.SPARK_VECTOR_FIELDS:
+            return [(name, _spark_vectors(fields))]
+        return [
+            each for key, field in fields.items() for each in _flattened(f"{name}.{key}", field)
+        ]
+    if pa.types.is_map(kind):
+        column = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    if not hasattr(column.type, "value_type"):
+        return [(name, _simplest(column))]
+    lengths = pc.fill_null(pc.list_value_length(column), 0).to_numpy()
+    offsets = pa.array(np.append(0, lengths.cumsum()), pa.int32())
+    inner = _flattened(name, column.flatten())
+    if len(inner) == 2 and (pa.types.is_map(kind) or _is_weighted(*(each for _, each in inner))):
+        keys, values = (_as_text(each) for _, each in inner)
+        inner = [(name, pc.binary_join_element_wise(keys, values, ":", null_handling="skip"))]
+    return [(own, _list_of(offsets, values)) for own, values in inner]
+
+
+def _is_weighted(keys: pa.Array, weights: pa.Array) -> bool:
+    is_key = pa.types.is_string(keys.type) or pa.types.is_integer(keys.type)
+    return bool(is_key and pa.types.is_floating(weights.type))
+
+
+def _list_of(offsets: pa.Array, values: pa.Array) -> pa.Array:
+    """Makes a column of lists. A list of lists becomes one list."""
+    if pa.types.is_list(values.type):
+        return pa.ListArray.from_arrays(values.offsets.take(offsets), values.values)
+    return pa.ListArray.from_arrays(offsets, values)
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """Prints a column. A float always has its point, which tells a weight from part of a name."""
+    if pa.types.is_list(column.type):
+        return pc.binary_join(column.cast(pa.list_(pa.string())), " ")
+    text = column.cast(pa.string())
+    if pa.types.is_floating(column.type):
+        return pc.replace_substring_regex(text, "^(-?[0-9]+)$", r"\1.0")
+    return text
+
+
+def _spark_vectors(fields: dict[str, pa.Array]) -> pa.Array:
+    """Returns lists of numbers or, if any vector is sparse, text as Spark prints them."""
+    ((_, values),) = _flattened("", fields["values"])
+    is_sparse = pc.fill_null(pc.equal(fields["type"], 0), False)
+    if not pc.any(is_sparse).as_py():
+        return values
+    ((_, indices),) = _flattened("", fields["indices"])
+    size, indices, numbers = (_as_text(each) for each in (fields["size"], indices, values))
+    sparse = pc.binary_join_element_wise("(", size, ",[", indices, "],[", numbers, "])", "")
+    return pc.if_else(is_sparse, sparse, numbers)
+
+
+def _simplest(column: pa.Array) -> pa.Array:
+    """Returns a column of single values as text, numbers or times."""
+    kind = column.type
+    if pa.types.is_duration(kind) or pa.types.is_time(kind):
+        ticks = column.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
+        return pc.divide(ticks.cast(pa.float64(), safe=False), _TICKS_A_SECOND[kind.unit])
+    if kind == pa.float16():
+        return column.cast(pa.float32())
+    if kind == pa.binary(16):
+        return _respelled(column, lambda value: str(uuid.UUID(bytes=value)))
+    if kind in _TEXTS or pa.types.is_fixed_size_binary(kind):
+        try:
+            return column.cast(pa.string())
+        except pa.ArrowInvalid:
+            return _respelled(column.cast(pa.binary()), _bytes_as_text)
+    return column
+
+
+def _respelled(column: pa.Array, spell: Callable[[bytes], str]) -> pa.Array:
+    encoded = pc.dictionary_encode(column)
+    return pa.array(map(spell, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+
+
+def _bytes_as_text(value: bytes) -> str:
+    """Decodes bytes that need not be text. Stored vocabularies depend on this spelling."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("cp1252", errors="replace")

@@ -25,7 +25,7 @@ _LINES_TO_TELL_BY_WIDTH = 5
 
 
 class Quoting(enum.StrEnum):
-    """In the order in which they are tried."""
+    """The ways of quoting, in the order in which they are tried."""
 
     DOUBLED = enum.auto()  # "a ""b""", as the standard has it
     BACKSLASH = enum.auto()  # "a \"b\"", as Spark writes it
@@ -46,7 +46,7 @@ class Misfit(Exception):
 
 
 class Records(NamedTuple):
-    """Whole records. `source` is their text, which `kept` has without the `dropped` lines."""
+    """Whole records. `source` is their text, and `kept` is that without the `dropped` lines."""
 
     source: str
     kept: str
@@ -55,7 +55,10 @@ class Records(NamedTuple):
 
 
 class Grammar:
-    """The records of a table that has `width` cells a row. `sample` has some of its rows."""
+    """Recognises the records of a table under one way of quoting.
+
+    Each row has `width` cells. `sample` has some rows, by which to tell what a row looks like.
+    """
 
     def __init__(
         self, quoting: Quoting, separator: str, width: int, sample: Sequence[Sequence[str]]
@@ -74,7 +77,7 @@ class Grammar:
             inside, inside_line = r'(?:[^"\\]++|\\.)*+', r'(?:[^"\\\r\n]++|\\[^\r\n])*+'
         ends = rf"(?=[{stops}\r\n]|\Z)"
         bare = rf"[^{stops}\r\n]*+"
-        # Each way's cell that keeps to one line, and any cell.
+        # `simple` matches a cell that keeps to one line, which is quick, and `cell` any cell.
         quoted, quoted_line = (f'{pad}"{text}"{pad}{ends}' for text in (inside, inside_line))
         if quoting is Quoting.NONE:
             # Only a writer that quotes would double a quote.
@@ -115,7 +118,7 @@ class Grammar:
         self._escape = re.compile('"(")' if doubles else rf"\\({escaped})")
 
     def records(self, text: str, read: Callable[[int], str], *, trusted: bool) -> Records:
-        """Checks whole lines. It will `read` more of them to finish a record.
+        """Checks whole lines, and will `read` more of them to finish a record.
 
         Unless the quoting is `trusted`, a cell whose lines look like rows is a Misfit.
         """
@@ -124,13 +127,14 @@ class Grammar:
             stop = self._simple_records.match(text, start).end()  # type: ignore[union-attr]
             if stop == start:
                 text = self._with_whole_record(text, start, read)
-                if record := self._record.match(text, start):
+                record, line = self._record.match(text, start), line_at(text, start)
+                if record:
                     stop = record.end()
                     lines = re.split(r"\r\n|\r|\n", record[0].rstrip("\r\n"))
-                    if lines[1:] and not trusted and self._are_rows(lines):
+                    if len(lines) > 1 and not trusted and self._are_rows(lines):
                         raise Misfit(text, start, len(lines))
                     spanning += len(lines) > 1
-                elif is_no_row(line := line_at(text, start)):
+                elif is_no_row(line):
                     dropped.append(line)
                     start += len(line)
                     continue
@@ -141,11 +145,11 @@ class Grammar:
         return Records(text, "".join(kept), dropped, spanning)
 
     def is_unclosed(self, line: str) -> bool:
-        """Whether it opens a quote that is still open at its end."""
+        """Returns whether a line opens a quote that is still open at its end."""
         return self._quoting is not Quoting.NONE and bool(self._unclosed.match(line))
 
     def standard(self, text: str) -> str:
-        """Checked records as standard CSV. Under NONE, the quotes stay as they are."""
+        """Rewrites checked records as standard CSV. Under NONE, the quotes stay as they are."""
         if self._quoting is Quoting.NONE:
             return separated(text, self._separator)
         if self._separator == " ":
@@ -165,6 +169,7 @@ class Grammar:
         return '"' + value.replace('"', '""') + '"'
 
     def _with_whole_record(self, text: str, start: int, read: Callable[[int], str]) -> str:
+        """Extends the text until it closes the quote of the record at `start`, if it can."""
         size = 0
         while self._quoting is not Quoting.NONE and self._unclosed.match(text, start):
             more = read(size) if len(text) - start <= MAX_ROW_BYTES else ""
@@ -174,7 +179,7 @@ class Grammar:
         return text
 
     def _are_rows(self, lines: Sequence[str]) -> bool:
-        """Whether the lines of one record have the width, and the kinds of value, of the rows."""
+        """Returns whether the lines of one record have the width and the values of rows."""
         separator = None if self._separator == " " else self._separator
         rows = [line.split(separator) for line in lines if line.strip()]
         whole = [row for row in rows if len(row) == self._width]
@@ -191,7 +196,7 @@ class Grammar:
 
 
 def _tests_of(sample: Sequence[Sequence[str]]) -> dict[int, Callable[[str], bool]]:
-    """For each column of numbers, or of a few words: whether a cell would fit in."""
+    """Returns a test of whether a cell fits, for each column of numbers or of a few words."""
     tests: dict[int, Callable[[str], bool]] = {}
     for number, column in enumerate(zip(*sample, strict=True)):
         words = {cell for cell in column if '"' not in cell and "\n" not in cell}
@@ -207,14 +212,14 @@ def _is_value(cell: str) -> bool:
 
 
 def separated(text: str, separator: str) -> str:
-    """Text in which nothing is quoted, with a separator that Arrow can take."""
+    """Returns text in which nothing is quoted, with a separator that Arrow can take."""
     if separator == " ":
         return re.sub(r"[ \t]+", STAND_IN, _INDENTS.sub("", text))
     return text if len(separator) == 1 else text.replace(separator, STAND_IN)
 
 
 def is_no_row(line: str) -> bool:
-    """For a line with the wrong number of cells: whether it is a remark, or has nothing in it."""
+    """Returns whether a line with the wrong number of cells is a remark, or has nothing in it."""
     return line.startswith("#") or not line.strip(PADDING + '\x1a",;|' + STAND_IN)
 
 

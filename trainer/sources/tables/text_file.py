@@ -1,4 +1,4 @@
-"""What the tables that are stored as lines of text share: their encoding, and their lines."""
+"""Reads the lines of a table that is stored as text."""
 
 import contextlib
 import io
@@ -30,20 +30,29 @@ class Lines:
         self._offset = len(BOM_UTF8) if self._piece_bytes and file.head(3) == BOM_UTF8 else 0
 
     def read(self, size: int) -> str:
-        """At least `size` characters, to the end of a line that no backslash continues."""
+        """Returns at least `size` characters, to the end of a line that no backslash continues."""
         pieces = [self._text.read(size), self._line()]
         while pieces[-1].endswith(("\\\n", "\\\r\n", "\\\r")):
             pieces.append(self._line())
         return self._counted("".join(pieces))
 
+    def blocks(self, size: int) -> Iterator[tuple[int, str]]:
+        """Yields whole lines, and where their piece begins. A caller may `read` more in between."""
+        while True:
+            start = self._piece_start()
+            text = self.read(size)
+            if not text:
+                return
+            yield start, text
+
     def skip(self, count: int) -> None:
         for _ in range(count):
             self._counted(self._line())
 
-    def mark(self) -> int:
-        """Between two records: the byte at which the piece of the next begins.
+    def _piece_start(self) -> int:
+        """Returns the byte at which the next record's piece begins.
 
-        It stays put unless the text is just the file's bytes.
+        It only moves on while the text is just the file's bytes.
         """
         is_due = self._piece_bytes and self._offset - self._start >= self._piece_bytes
         if is_due and is_verbatim(self._text):

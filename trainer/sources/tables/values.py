@@ -1,188 +1,124 @@
-"""Reads a file's cells as the values of a run's columns, wherever the file has them."""
-
-import dataclasses
-from collections.abc import Sequence
+"""Reads one column of a block of cells as the values that the run's schema says it holds."""
 
 import numpy as np
 import pyarrow as pa
 
-from trainer.errors import DataError, suggestion
+from trainer.errors import DataError
 from trainer.features import encoding
-from trainer.features.columns import REVISION, Column, Table, positioned
-from trainer.sources.cache.rows import Ragged
+from trainer.schema import REVISION, Column, Table
+from trainer.sources.chunks import Ragged
 from trainer.sources.tables import cells, lists
-from trainer.sources.tables.choices import plain_name
-from trainer.sources.tables.reading import CellBlock, TableFile
+from trainer.sources.tables.table_file import CellBlock
 
 MAX_LIST_VALUES = 200_000
 
 
-def names_of(file: TableFile) -> list[str]:
-    """A different name for each column. The second "a" is "a_2"."""
-    names: dict[str, None] = {}
-    written_names, counts = set(file.names), dict[str, int]()
-    for index, written in enumerate(file.names):
-        name = stem = written or f"column_{index}"
-        while name in names or (name != written and name in written_names):
-            counts[stem] = counts.get(stem, 1) + 1
-            name = f"{stem}_{counts[stem]}"
-        names[name] = None
-    return list(names)
+class ColumnValues:
+    """The cells at `index` in a block, read as `column`. Errors name the file, row and column."""
 
+    def __init__(self, block: CellBlock, index: int, column: Column, table: Table) -> None:
+        self.block, self.index, self.column = block, index, column
+        self.written = block.columns[index]
+        self.missing = table.marks(column)
 
-def locate(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
-    """Each of the table's columns that the file or its folders have, and its place in a block.
+    def numbers(self) -> np.ndarray:
+        """Returns the values of a number, a vector, a date, an id or a numeric label."""
+        numbers, strays = self.try_numbers()
+        if strays.any():
+            raise self.stray_error(strays)
+        return numbers
 
-    One that a file may lack is empty there, and is noted in its `absent`.
-    """
-    folders, stored = file.folders(), set(map(plain_name, names_of(file)))
-    outside = list(table.columns[len(positioned(table)) :])
-    if file.has_header:
-        outside += [
-            column
-            for column in positioned(table)
-            if column.name in folders
-            or column.is_optional
-            or (file.omits_empty_columns and column.type not in ("label", "weight"))
-        ]
-    constants = [c.name for c in outside if plain_name(c.name) not in stored]
-    places = {name: file.add_constant(name, folders.get(name, "")) for name in constants}
-    file.absent = [c.name for c in needed if c.name in places and c.name not in folders]
-    rest = tuple(column for column in table.columns if column.name not in places)
-    needed = [column for column in needed if column.name not in places]
-    return {**_own_places(file, dataclasses.replace(table, columns=rest), needed), **places}
+    def try_numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the numbers, and the strays: which cells hold something else."""
+        try:
+            if self.column.type == "vector":
+                return self._vectors()
+            if self.column.type == "date":
+                file = self.block.file
+                pattern = file.date_format(self.index, self.written, self.column, self.missing)
+                return cells.dates(self.written, pattern, self.missing)
+            return cells.numbers(self.written, self.decimal_mark(), self.missing)
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            return np.full(len(self.block), np.nan), np.ones(len(self.block), bool)
 
+    def decimal_mark(self) -> str:
+        return self.block.file.decimal_mark(self.index, self.written, self.column)
 
-def _own_places(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
-    names, wanted = names_of(file), [column.name for column in table.columns]
-    loose = {plain_name(name): index for index, name in enumerate(names)}
-    found = {name: loose[plain_name(name)] for name in wanted if plain_name(name) in loose}
-    exact = {name: index for index, name in enumerate(names)}
-    found.update({name: exact[name] for name in wanted if name in exact})
-    lacking = [column.name for column in needed if column.name not in found]
-    if file.has_header and (table.has_header or not lacking):
-        if lacking:
+    def stray_error(self, strays: np.ndarray) -> DataError:
+        """Returns the error for the first of the cells that are not numbers."""
+        row, column = int(strays.argmax()), self.column
+        kind = column.type if column.type in ("date", "vector") else "number"
+        setting = "TableSource.task = 'classification'"
+        if column.type != "label":
+            setting = f"TableSource.types = {{{column.name!r}: 'category'}}"
+        return DataError(
+            f"{self.block.place(row)}, has {str(self.written[row].as_py())[:80]!r} in column "
+            f"{column.name!r}, which is not a {kind}. Correct it, or add it to "
+            f"TableSource.missing. A new run can also set {setting}."
+        )
+
+    def number_names(self, numbers: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """Returns its distinct `numbers` as text, and each row's index among them."""
+        words, codes = cells.distinct_text(self.written, self.missing)
+        distinct = np.empty(len(words))
+        distinct[codes] = numbers
+        return cells.number_names(words, distinct), codes
+
+    def scalars(self) -> pa.Array:
+        """Returns the cells of a column that must have one value a row."""
+        if pa.types.is_list(self.written.type):
             raise DataError(
-                f"{file.path} has no column {', '.join(map(repr, lacking))}. It has "
-                f"{', '.join(names[:50])}. Give it the columns that the run trains on."
-                + suggestion(lacking[0], set(names) - set(wanted))
+                f"{self.block.file.path} has lists in column {self.column.name!r}, which is a "
+                f"{self.column.type}. Store one value a row there."
             )
-        return found
-    # Columns that are not needed may be left out: the weight, or that and the labels.
-    spare = {column.name for column in table.columns} - {column.name for column in needed}
-    for kinds in ((), ("weight",), ("weight", "label")):
-        order = [c.name for c in table.columns if not (c.type in kinds and c.name in spare)]
-        if len(order) == len(names):
-            return {name: index for index, name in enumerate(order)}
-    raise DataError(
-        f"{file.path} has {len(names)} columns and the training data has {len(wanted)}. With no "
-        "header on both, columns are matched by position, so give it the same ones."
-    )
+        return self.written
+
+    def entries(self) -> lists.Entries:
+        """Returns the entries of a list."""
+        entries = lists.entries(self.written, self.column, self.missing)
+        lengths = entries.lengths(len(self.block))
+        if lengths.max(initial=0) > MAX_LIST_VALUES:
+            raise DataError(
+                f"{self.block.place(int(lengths.argmax()))}, has {lengths.max():,} values in "
+                f"{self.column.name!r}, and the limit is {MAX_LIST_VALUES:,}. Shorten that list."
+            )
+        return entries
+
+    def raw(self) -> np.ndarray | Ragged:
+        """Returns the column as an export takes it, except that a list is not padded."""
+        if self.column.type == "category":
+            return np.asarray(cells.text(self.scalars(), self.missing))
+        if self.column.type == "list":
+            entries = self.entries()
+            return Ragged(np.asarray(entries.values), entries.lengths(len(self.block)))
+        numbers = self.numbers()
+        if self.column.is_text:
+            words, codes = self.number_names(numbers)
+            return np.asarray(words)[codes]
+        return narrowed(numbers, self.column)
+
+    def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        size = self.column.size
+        matrix, strays, misfits = lists.as_matrix(self.written, size, self.missing)
+        if misfits.any():
+            raise DataError(
+                f"{self.block.place(int(misfits.argmax()))}, does not have the {size:,} numbers "
+                f"that other rows have in {self.column.name!r}. Give them one length. A new run "
+                "can also set it to 'ignore' or 'list' in TableSource.types."
+            )
+        return matrix, strays
 
 
-def numbers(block: CellBlock, place: int, column: Column, table: Table) -> np.ndarray:
-    """The values of a number, a date, an id or a numeric label."""
-    values, strays = try_numbers(block, place, column, table)
-    if strays.any():
-        raise stray_error(block, place, int(strays.argmax()), column)
-    return values
-
-
-def try_numbers(
-    block: CellBlock, place: int, column: Column, table: Table
-) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and which cells hold something else."""
-    written, missing = block.columns[place], table.marks(column)
-    try:
-        if column.type == "vector":
-            return _vectors(block, place, column, table)
-        if column.type == "date":
-            pattern = block.file.date_format(place, written, column, table)
-            return cells.dates(written, pattern, missing)
-        return cells.numbers(written, block.file.decimal(place, written, column), missing)
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        return np.full(len(written), np.nan), np.ones(len(written), bool)
-
-
-def _vectors(
-    block: CellBlock, place: int, column: Column, table: Table
-) -> tuple[np.ndarray, np.ndarray]:
-    found, strays, misfits = lists.as_matrix(block.columns[place], column.size, table.marks(column))
-    if misfits.any():
-        raise DataError(
-            f"{block.place(int(misfits.argmax()))}, does not have the {column.size:,} numbers that "
-            f"other rows have in {column.name!r}. Give them one length. A new run can also set it "
-            "to 'ignore' or 'list' in TableSource.types."
-        )
-    return found, strays
-
-
-def number_names(
-    block: CellBlock, place: int, found: np.ndarray, missing: Sequence[str]
-) -> tuple[pa.Array, np.ndarray]:
-    """The names of a column's distinct numbers, which were `found`, and each row's among them."""
-    words, places = cells.distinct_text(block.columns[place], missing)
-    distinct = np.empty(len(words))
-    distinct[places] = found
-    return cells.number_names(words, distinct), places
-
-
-def single(block: CellBlock, place: int, column: Column) -> pa.Array:
-    """The cells of a column that has one value a row."""
-    if pa.types.is_list(block.columns[place].type):
-        raise DataError(
-            f"{block.file.path} has lists in column {column.name!r}, which is a {column.type}. "
-            "Store one value a row there."
-        )
-    return block.columns[place]
-
-
-def listed(block: CellBlock, place: int, column: Column, table: Table) -> lists.Entries:
-    found = lists.entries(block.columns[place], column, table.marks(column))
-    lengths = found.lengths(len(block))
-    if lengths.max(initial=0) > MAX_LIST_VALUES:
-        raise DataError(
-            f"{block.place(int(lengths.argmax()))}, has {lengths.max():,} values in "
-            f"{column.name!r}, and the limit is {MAX_LIST_VALUES:,}. Shorten that list."
-        )
-    return found
-
-
-def stray_error(block: CellBlock, place: int, row: int, column: Column) -> DataError:
-    kind = column.type if column.type in ("date", "vector") else "number"
-    setting = "TableSource.task = 'classification'"
-    if column.type != "label":
-        setting = f"TableSource.types = {{{column.name!r}: 'category'}}"
-    return DataError(
-        f"{block.place(row)}, has {str(block.columns[place][row].as_py())[:80]!r} in column "
-        f"{column.name!r}, which is not a {kind}. Correct it, or add it to TableSource.missing. A "
-        f"new run can also set {setting}."
-    )
-
-
-def raw(block: CellBlock, place: int, column: Column, table: Table) -> np.ndarray | Ragged:
-    """A column as an export takes it, once a list is padded."""
-    missing = table.marks(column)
-    if column.type == "category":
-        return cells.text(single(block, place, column), missing).to_numpy(zero_copy_only=False)
-    if column.type == "list":
-        entries = listed(block, place, column, table)
-        return Ragged(entries.values.to_numpy(zero_copy_only=False), entries.lengths(len(block)))
-    found = numbers(block, place, column, table)
-    if column.is_text:
-        words, places = number_names(block, place, found, missing)
-        return words.to_numpy(zero_copy_only=False)[places]
-    return narrowed(found, column)
-
-
-def narrowed(found: np.ndarray, column: Column) -> np.ndarray:
+def narrowed(numbers: np.ndarray, column: Column) -> np.ndarray:
+    """Returns float64 values in the type that an export takes: int64 for ids, or float32."""
     if column.type == "id":
-        return np.where(np.abs(found) < 2**62, found, -1).astype(np.int64)
+        return np.where(np.abs(numbers) < 2**62, numbers, -1).astype(np.int64)
     with np.errstate(over="ignore"):
-        return found.astype(np.float32)
+        return numbers.astype(np.float32)
 
 
 def fingerprints(text: pa.Array, revision: int = REVISION) -> np.ndarray:
+    """Returns the fingerprint of each string, straight from Arrow's buffers."""
     _, offsets, data = text.buffers()
     edges = np.frombuffer(offsets, np.int32)[text.offset : text.offset + len(text) + 1]
     joined = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]

@@ -1,4 +1,4 @@
-"""Gathers each column's statistics in one pass and in bounded memory."""
+"""Gathers each column's statistics, in one pass and in bounded memory."""
 
 import dataclasses
 import math
@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from trainer.base.hashing import scramble
 from trainer.errors import DataError
-from trainer.schema import Column, Table
+from trainer.schema import Column
 from trainer.sources.tables import cells, lists, values
-from trainer.sources.tables.choices import Choices
-from trainer.sources.tables.reading import CellBlock
+from trainer.sources.tables.scanning import ScannedBlock
+from trainer.sources.tables.settings import TableSettings
 
 # A number with no more values than this gets a bucket for each.
 _FEW_VALUES = 256
@@ -29,48 +29,53 @@ _LONG_ID = 2**23
 _TIMES = (1e9, 4.1e9)
 
 
-class Numbers:
-    """A survey of a number, a vector, a date or an id. `stray` is the first cell that was none.
+class NumberStats:
+    """The statistics of a number, a vector, a date or an id.
 
-    For as long as the numbers are whole, they are also counted as `names`.
+    `strays` counts the cells that were something else, and `stray` is the error for the first.
+    Whole numbers may be identifiers, so until a fraction appears they are also counted in `names`.
     """
 
-    def __init__(self, column: Column, table: Table, names: "Words | None" = None) -> None:
+    def __init__(self, column: Column, names: "CategoryStats | None" = None) -> None:
         self.column = column
-        self._table = table
-        self._names = names
         self.count = self.strays = 0
         self.stray: DataError | None = None
-        self._distinct: np.ndarray | None = np.empty(0)
+        self._names = names
+        self._distinct: np.ndarray | None = np.empty(0)  # None once there are many
         self._mean = self._squares = self._largest = 0.0
         self._ranks, self._sample = np.empty(0, np.uint64), np.empty(0)
 
-    def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
-        found, strays = values.try_numbers(block, place, self.column, self._table)
-        is_fraction = np.floor(found) < found
-        if self.column.type == "id" and (bad := is_fraction | (found >= _MOST_IDS)).any():
-            raise DataError(
-                f"{block.place(int(bad.argmax()))}, has {found[bad][0]:g} in {self.column.name!r}. "
-                f"An id is a whole number below {_MOST_IDS:,}. Make the column a 'category'."
-            )
+    def add(self, scanned: ScannedBlock, used: np.ndarray) -> None:
+        """Checks every row of a block, and measures those that are `used`."""
+        block, given = scanned.block, scanned.values(self.column)
+        numbers, strays = given.try_numbers()
+        is_fraction = np.floor(numbers) < numbers
+        if self.column.type == "id":
+            bad = is_fraction | (numbers >= _MOST_IDS)
+            if bad.any():
+                raise DataError(
+                    f"{block.place(int(bad.argmax()))}, has {numbers[bad][0]:g} in "
+                    f"{self.column.name!r}. An id is a whole number below {_MOST_IDS:,}. Make the "
+                    "column a 'category'."
+                )
         if strays.any():
             self.strays += int(strays.sum())
-            row = int(strays.argmax())
-            self.stray = self.stray or values.stray_error(block, place, row, self.column)
-        if not self.column.format and (shown := block.file.shown_format(place)):
+            self.stray = self.stray or given.stray_error(strays)
+        if not self.column.format:
+            shown = block.file.shown_format(given.index)
             self.column = dataclasses.replace(self.column, format=shown)
         if is_fraction.any():
             self._names = None
         elif self._names:
-            words, places = values.number_names(block, place, found, self._table.marks(self.column))
-            self._names.count_words(words, places[used])
-        found = found[used]
-        found = found[np.abs(found) <= np.finfo(np.float32).max]
-        if len(found):
-            self._largest = max(self._largest, found.max())
+            words, codes = given.number_names(numbers)
+            self._names.count_words(words, codes[used])
+        numbers = numbers[used]
+        numbers = numbers[np.abs(numbers) <= np.finfo(np.float32).max]
+        if len(numbers):
+            self._largest = max(self._largest, numbers.max())
             if self.column.type not in ("id", "raw"):
-                self._measure(found)
-            self.count += len(found)
+                self._measure(numbers)
+            self.count += len(numbers)
 
     def result(self) -> Column:
         if self.column.type == "id":
@@ -86,11 +91,12 @@ class Numbers:
         )
         if not self._names:
             return column
-        return (self._with_keys if self._names.gives_keys else self._with_names)(
-            column, self._names
-        )
+        if self._names.gives_keys:
+            return self._with_keys(column, self._names)
+        return self._with_vocabulary(column, self._names)
 
     def _boundaries(self) -> tuple[float, ...]:
+        """Returns the edges of the buckets: between all values if they are few, or quantiles."""
         if self._distinct is not None:
             edges = self._distinct[1:] / 2 + self._distinct[:-1] / 2
         else:
@@ -100,8 +106,8 @@ class Numbers:
             edges = np.concatenate([np.quantile(pool, shares) for pool in pools])
         return tuple(np.unique(edges.astype(np.float32)).tolist())
 
-    def _with_keys(self, column: Column, names: "Words") -> Column:
-        """Any whole numbers may be ids, of which more will come. Flags and times are not."""
+    def _with_keys(self, column: Column, names: "CategoryStats") -> Column:
+        """Makes whole numbers keys too, since they may be ids. Flags and times are not."""
         low, high = self._sample.min(initial=np.inf), self._sample.max(initial=-np.inf)
         if self._distinct is not None and set(self._distinct) <= {0, 1}:
             return dataclasses.replace(column, is_whole=True)
@@ -113,7 +119,8 @@ class Numbers:
             column, is_whole=True, is_key=True, is_text=is_text, size=max(names.distinct, 1)
         )
 
-    def _with_names(self, column: Column, names: "Words") -> Column:
+    def _with_vocabulary(self, column: Column, names: "CategoryStats") -> Column:
+        """Gives whole numbers a vocabulary too, unless each already has a bucket to itself."""
         known = np.array([] if self._distinct is None else self._distinct, np.float32)
         if len(np.unique(np.searchsorted(column.boundaries, known, "right"))) == names.distinct:
             return dataclasses.replace(column, is_whole=True)
@@ -128,10 +135,13 @@ class Numbers:
             column,
             is_whole=True,
             is_text=is_text,
-            **{field: getattr(named, field) for field in ("vocabulary", "hash_buckets", "rare")},
+            vocabulary=named.vocabulary,
+            hash_buckets=named.hash_buckets,
+            rare=named.rare,
         )
 
     def _measure(self, found: np.ndarray) -> None:
+        """Updates the mean, the variance, the distinct values and the sample."""
         total, shift = self.count + len(found), found.mean() - self._mean
         self._squares += found.var() * len(found) + shift**2 * self.count * len(found) / total
         self._mean += shift * len(found) / total
@@ -144,34 +154,36 @@ class Numbers:
         self._ranks, self._sample = ranks[kept], np.append(self._sample, found)[kept]
 
 
-class Words:
-    """A survey of a category, or of the values in a list. It counts the `most` commonest."""
+class CategoryStats:
+    """The statistics of a category, or of the values in a list. It counts only the commonest."""
 
-    def __init__(self, column: Column, table: Table, choices: Choices) -> None:
+    def __init__(self, column: Column, settings: TableSettings) -> None:
         self.column = column
-        self.gives_keys = choices.keys
-        self._table = table
-        self._most = _MOST_SPELLINGS if choices.keys else choices.max_vocabulary
-        self._hash_buckets = choices.hash_buckets
+        self.gives_keys = settings.keys
+        self._most = _MOST_SPELLINGS if settings.keys else settings.max_vocabulary
+        self._hash_buckets = settings.hash_buckets
         self._squares = 0.0  # of the weights
         self.count = 0
         self._counts = pa.table({"value": pa.array([], "string"), "count": pa.array([], "int64")})
-        self._smallest = np.empty(0, np.uint64)
+        self._smallest = np.empty(0, np.uint64)  # hashes, from which `distinct` is estimated
 
-    def add(self, block: CellBlock, place: int, used: np.ndarray) -> None:
-        column, missing = self.column, self._table.marks(self.column)
-        if column.type == "list":
-            found = values.listed(block, place, column, self._table)
-            if column.has_weights:
-                found, weights = lists.weighted(found, missing)
-                self._squares += np.square(weights[used[found.rows] & (abs(weights) < 1e38)]).sum()
-            written = found.values.filter(used[found.rows])
+    def add(self, scanned: ScannedBlock, used: np.ndarray) -> None:
+        given = scanned.values(self.column)
+        if self.column.type == "list":
+            entries = given.entries()
+            if self.column.has_weights:
+                entries, weights = lists.split_weights(entries, given.missing)
+                self._squares += np.square(
+                    weights[used[entries.rows] & (abs(weights) < 1e38)]
+                ).sum()
+            written = entries.values.filter(used[entries.rows])
         else:
-            written = values.single(block, place, column).filter(used)
-        self.count_words(*cells.distinct_text(written, missing))
+            written = given.scalars().filter(used)
+        self.count_words(*cells.distinct_text(written, given.missing))
 
-    def count_words(self, words: pa.Array, places: np.ndarray) -> None:
-        counts = pa.table({"value": words, "count": np.bincount(places, minlength=len(words))})
+    def count_words(self, words: pa.Array, codes: np.ndarray) -> None:
+        """Counts values that are given as distinct `words`, and an index into those for each."""
+        counts = pa.table({"value": words, "count": np.bincount(codes, minlength=len(words))})
         counts = counts.filter(pc.and_(pc.not_equal(words, ""), pc.greater(counts["count"], 0)))
         self.count += pc.sum(counts["count"]).as_py() or 0
         keys = values.fingerprints(counts["value"].combine_chunks()).astype(np.uint64)
@@ -184,12 +196,13 @@ class Words:
 
     @property
     def distinct(self) -> int:
-        """Exact up to a few thousand, and then estimated from the smallest hashes."""
+        """The number of different values: exact up to a few thousand, and then estimated."""
         if len(self._smallest) < _SKETCH:
             return len(self._smallest)
         return round((_SKETCH - 1) * 2.0**64 / float(self._smallest[-1]))
 
     def result(self) -> Column:
+        """Returns the column with its vocabulary, or as one that gives keys."""
         kept, column = self._commonest(self._most), self.column
         if self._squares:
             column = dataclasses.replace(column, scale=math.sqrt(self._squares / self.count))

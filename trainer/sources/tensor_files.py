@@ -1,21 +1,21 @@
-"""What TFRecord, .npz and IDX sources share: files decoded once into a RowCache."""
+"""The base of the TFRecord, .npz and IDX sources, whose files hold features as typed arrays."""
 
 import dataclasses
 import functools
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
 from trainer.errors import ConfigError, DataError
-from trainer.features.columns import is_named
-from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
+from trainer.schema import Feature, Label, Schema, with_lengths, without_lengths
 from trainer.sources import files as data_files
 from trainer.sources.base import Rows, as_rows
-from trainer.sources.cache.rows import Chunk, Ragged, RowCache
-from trainer.sources.cache.shards import Marked, ShardedRows
+from trainer.sources.cache.rows import RowCache
+from trainer.sources.cache.shards import ShardedRows
+from trainer.sources.chunks import Chunk, LocatedChunk, Notes, Ragged
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import USED, Findings, label_name, row_hashes, weight_name
 from trainer.sources.from_files import FileSource
@@ -26,15 +26,20 @@ MAX_CLASSES = 100_000
 _TEXT = Feature(dtype="string")
 
 
-class Seen(TypedDict):
+class LabelValues(TypedDict):
     """What a label holds: its names, or its least and greatest whole number."""
 
     names: list[str]
     range: list[int]
 
 
-class CachedSource(FileSource):
-    """A subclass says which columns its files have, and decodes them."""
+class TensorFileSource(FileSource):
+    """Decodes its files once into the cache. A subclass implements `_infer` and `_decode`."""
+
+    # The features that the user has named, if any, with each type that was given.
+    _chosen_features: Mapping[str, Feature | None] | None = None
+    # Whatever else decides the decoded rows, as JSON.
+    _cache_settings: object = None
 
     def __init__(
         self,
@@ -46,7 +51,8 @@ class CachedSource(FileSource):
     ) -> None:
         super().__init__(files, parts, exclude)
         self._name = type(self).__name__
-        listed = label if isinstance(label, list | tuple) else [label] * (label is not None)
+        label = [] if label is None else label
+        listed = label if isinstance(label, list | tuple) else [label]
         if not all(isinstance(name, str) for name in listed):
             raise ConfigError(
                 f"{self._name}.label is {label!r}. Give a name, a list of them, or []."
@@ -60,36 +66,32 @@ class CachedSource(FileSource):
 
     @property
     def _targets(self) -> list[str]:
-        """The columns that are no features."""
+        """The columns of the labels and the weight."""
         return [*self._labels.values(), *filter(None, [self._weight])]
 
     def _infer(self, files: list[File], *, targets_only: bool = False) -> dict[str, Feature]:
-        """The stored columns, with the labels and the weight under their own names."""
+        """Returns the files' columns, with the labels and the weight under their own names."""
         raise NotImplementedError
 
     def _decode(
         self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
-    ) -> Iterator[Marked]:
-        """The rows. It adds to `findings` the records and the columns that it leaves out."""
+    ) -> Iterator[LocatedChunk]:
+        """Yields the rows, and adds to `findings` the records and columns that it leaves out."""
         raise NotImplementedError
-
-    def _chosen_features(self) -> Mapping[str, Feature | None] | None:
-        """Those that its user has named, with any type that was given."""
-        return None
 
     @property
     def names_its_features(self) -> bool:
-        return self._chosen_features() is not None
+        return self._chosen_features is not None
 
     def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterator[str]:
         began = [name for name in schema.all_labels if name is not None]
         if is_training and self._labels.keys() != schema.all_labels.keys():
             labels = f"the labels {began}" if began else f"{len(schema.all_labels)} unnamed label"
             yield f"{self._name}.label is {list(self._labels.values())}, but the run has {labels}"
-        chosen = self._chosen_features()
+        chosen = self._chosen_features
         if chosen is None:
             return
-        lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
+        lengths = schema.features.keys() - without_lengths(schema.features).keys()
         for name in sorted((chosen.keys() | schema.features.keys()) - lengths - {*self._targets}):
             own, run = chosen.get(name), schema.features.get(name)
             if run is None or name not in chosen:
@@ -97,10 +99,6 @@ class CachedSource(FileSource):
                 yield f"{self._name}.features {verb} {name!r}, but the run began {how} it"
             elif own and dataclasses.replace(own, is_optional=run.is_optional) != run:
                 yield f"{self._name}.features has {name!r} as {own}, but the run began with {run}"
-
-    def _settings(self) -> object:
-        """Whatever else decides the decoded rows, as JSON."""
-        return None
 
     def read(self, indices: np.ndarray) -> Rows:
         columns = self.decoded().read(indices)
@@ -115,9 +113,7 @@ class CachedSource(FileSource):
         features = {name: column for name, column in columns.items() if name not in self._targets}
         if not features:
             raise DataError(f"{files[0].path} has no features. Give data with more than a label.")
-        for name in [name for name, column in features.items() if column.is_sequence]:
-            features[name + LENGTH_SUFFIX] = Feature(dtype="int32")
-        notes = self._open(files, columns).notes
+        features, notes = with_lengths(features), self._open(files, columns).notes
         seen = notes["labels"]
         for name in features.keys() & Findings.of(notes).absent.keys():
             features[name] = dataclasses.replace(features[name], is_optional=True)
@@ -129,7 +125,8 @@ class CachedSource(FileSource):
         _log.info("%s: %s; the label is %s.", self._name, described, named)
         return Schema.of(features, labels)
 
-    def _label(self, name: str, stored: Feature, seen: Seen) -> Label:
+    def _label(self, name: str, stored: Feature, seen: LabelValues) -> Label:
+        """Describes a label from its stored type and its values."""
         if stored.is_sequence or (stored.dtype == "string" and stored.shape):
             raise DataError(
                 f"The label {name!r} holds several values of {stored.dtype}. Give one class a "
@@ -149,7 +146,8 @@ class CachedSource(FileSource):
                 f"The run trains on a table, which {self._name} cannot match. Use TableSource "
                 "for the evaluation data too."
             )
-        if inputs := [name for name in self._targets if name in schema.features]:
+        inputs = [name for name in self._targets if name in schema.features]
+        if inputs:
             raise ConfigError(
                 f"The run takes {inputs[0]!r} as a feature, so {self._name} cannot have it as a "
                 "label or a weight. Set that for the training data of a new run."
@@ -157,7 +155,7 @@ class CachedSource(FileSource):
         files, wanted = self._files(), schema.all_labels
         labels = {name: wanted[key] for key, name in self._labels.items() if key in wanted}
         found = self._infer(files, targets_only=True) if labels or self._weight else {}
-        columns = {name: self._stored(found[name], label) for name, label in labels.items()}
+        columns = {name: self._stored_label(found[name], label) for name, label in labels.items()}
         if self._weight:
             columns[self._weight] = found[self._weight]
         self._cache, self._class_ids = self._open(files, {**schema.features, **columns}), {}
@@ -165,18 +163,21 @@ class CachedSource(FileSource):
         for name, label in labels.items():
             self._check_label(name, label, self._cache.notes["labels"][name])
         findings = Findings.of(self._cache.notes)
-        findings.tell(files[:: self._files_a_unit])
+        findings.log(files[:: self._files_a_unit])
         for name, count in findings.absent.items():
             outcome = "are skipped" if name in labels else "get 0 or empty text for it"
             _log.warning("%s records lack %r, and %s.", f"{count:,}", name, outcome)
 
-    def _stored(self, found: Feature, label: Label) -> Feature:
-        """The type in which to keep a label that these files have as `found`."""
-        return _TEXT if is_named(label) or (label.classes and found == _TEXT) else label.feature
+    def _stored_label(self, found: Feature, label: Label) -> Feature:
+        """Returns the type in which to cache a label that these files have as `found`."""
+        is_text = label.has_named_classes or (label.classes and found == _TEXT)
+        return _TEXT if is_text else label.feature
 
-    def _check_label(self, name: str, label: Label, seen: Seen) -> None:
+    def _check_label(self, name: str, label: Label, seen: LabelValues) -> None:
+        """Refuses classes that the run lacks, and prepares to number the others."""
         ids = {word: index for index, word in enumerate(label.classes or ())}
-        if unknown := [word for word in seen["names"] if word not in ids]:
+        unknown = [word for word in seen["names"] if word not in ids]
+        if unknown:
             raise DataError(
                 f"{', '.join(self.patterns)} has the labels {unknown[:10]}, which match none of "
                 f"the training classes {list(ids)[:20]}. Correct them, or train on them too."
@@ -185,36 +186,35 @@ class CachedSource(FileSource):
             self._class_ids[name] = {word.encode(): index for word, index in ids.items()}
 
     def _open(self, files: list[File], columns: Mapping[str, Feature]) -> RowCache | ShardedRows:
-        lengths = {name + LENGTH_SUFFIX for name, column in columns.items() if column.is_sequence}
         # In one order, so that describing and binding find the same cache entry.
         stored = {
             name: dataclasses.replace(columns[name], cardinality=None)
-            for name in sorted(columns.keys() - lengths)
+            for name in sorted(without_lengths(columns))
         }
         labels = [name for name in self._labels.values() if name in stored]
 
-        def decode(files: Sequence[File], notes: dict[str, Any]) -> Iterator[Marked]:
-            seen = notes["labels"] = {name: Seen(names=[], range=[]) for name in labels}
+        def decode(files: Sequence[File], notes: Notes) -> Iterator[LocatedChunk]:
+            seen = notes["labels"] = {name: LabelValues(names=[], range=[]) for name in labels}
             findings, rows = Findings(), dict.fromkeys((file.path for file in files), 0)
             by_path = {file.path: file for file in files}
-            for marked in self._decode(files, stored, findings):
+            for located in self._decode(files, stored, findings):
                 for name in labels:
-                    _survey(name, marked.chunk[name], seen[name])
+                    _note_label_values(name, located.chunk[name], seen[name])
                 # A piece was audited with its whole file, before that was cut.
                 if files[0].span.position is None:
-                    file = by_path[marked.path]
-                    rows[file.path] += self._audit(marked.chunk, file, rows[file.path], findings)
-                yield marked
-            findings.keep(notes)
+                    file = by_path[located.path]
+                    rows[file.path] += self._audit(located.chunk, file, rows[file.path], findings)
+                yield located
+            findings.save_to(notes)
 
-        identity = [self._name, 3, [f.identity for f in files], labels, self._settings()]
+        identity = [self._name, 3, [f.identity for f in files], labels, self._cache_settings]
         cached = self._open_rows(files, identity, stored, decode)
         if not len(cached):
             raise data_files.no_rows(files[0].path)
         return cached
 
     def _audit(self, chunk: Chunk, file: File, before: int, findings: Findings) -> int:
-        """Notes some rows of a file that has had `before` others, and returns their number."""
+        """Adds a chunk that follows `before` rows to the findings, and returns its rows."""
 
         def place(row: int) -> str:
             return f"{file.path}, row {before + row + 1:,}"
@@ -225,8 +225,8 @@ class CachedSource(FileSource):
         for name, values in chunk.items():
             if isinstance(values, Ragged) or values.dtype == object:
                 continue
-            if name == self._weight and not (is_usable := values >= 0).all():
-                row = int(is_usable.reshape(len(values), -1).all(1).argmin())
+            if name == self._weight and not (values >= 0).all():
+                row = int((values >= 0).reshape(len(values), -1).all(1).argmin())
                 raise DataError(
                     f"{place(row)}, has the weight {values[row]}. Give one of 0 or more."
                 )
@@ -238,7 +238,7 @@ class CachedSource(FileSource):
         return len(hashes)
 
 
-def _survey(name: str, labels: np.ndarray | Ragged, seen: Seen) -> None:
+def _note_label_values(name: str, labels: np.ndarray | Ragged, seen: LabelValues) -> None:
     values = (labels.values if isinstance(labels, Ragged) else labels).ravel()
     if values.dtype.kind == "f":
         # Floats are classes only if all are 0 or 1.
@@ -260,16 +260,3 @@ def _survey(name: str, labels: np.ndarray | Ragged, seen: Seen) -> None:
                 f"The label {name!r} has more than {MAX_CLASSES:,} different names. Check that it "
                 "is the label, or store classes as numbers."
             )
-
-
-def converted(values: Any, feature: Feature, what: str) -> Any:
-    """An array or a Ragged in the feature's type. An integer that does not fit is an error."""
-    if isinstance(values, Ragged):
-        return Ragged(converted(values.values, feature, what), values.lengths)
-    result = values.astype(object if feature.dtype == "string" else feature.dtype, copy=False)
-    if result is not values and result.dtype.kind in "iub" and (changed := result != values).any():
-        raise DataError(
-            f"{what} holds {values[changed][0]}, which is no {feature.dtype}. Give it one type, "
-            "wide enough for its values, in all files."
-        )
-    return result

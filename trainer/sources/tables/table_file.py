@@ -1,23 +1,26 @@
-"""A table's file as blocks of columns, whatever its format."""
+"""TableFile: an open file of a table, read as blocks of columns whatever its format."""
 
 import collections
 import contextlib
 import csv
 import dataclasses
+import functools
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
 from trainer.errors import DataError
-from trainer.features.columns import Column, Table, positioned
+from trainer.schema import Column, Table
 from trainer.sources.files import BAD_PACKING, WHOLE, File, Span, named_folders
 from trainer.sources.tables import cells
-from trainer.sources.tables.choices import Options
+from trainer.sources.tables.settings import Options
 
 BLOCK_CELLS = 1 << 19
 # Each column of a block costs the same few calls, however short it is.
 LEAST_BLOCK_ROWS = 2048
+_INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +40,21 @@ class Hints:
 
     @classmethod
     def of(cls, table: Table) -> "Hints":
+        """Returns what a run's table says about its files."""
         marks = {column.format for column in table.columns if column.type != "list"} & {".", ","}
         return cls(
             Options(**table.options),  # type: ignore[typeddict-item]
             [column.name for column in table.columns if table.has_header],
             table.has_header,
-            len(positioned(table)),
+            len(table.positioned),
             table.dialect,
             marks.pop() if len(marks) == 1 else "",
         )
 
 
 @dataclasses.dataclass
-class Tally:
-    """What a reading of a file met besides its rows."""
+class ReadCounts:
+    """What reading a file met besides its rows."""
 
     skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     spanning: int = 0  # records that take several lines
@@ -60,9 +64,10 @@ class Tally:
 
 @dataclasses.dataclass(frozen=True)
 class CellBlock:
-    """Some rows of a file. `first_row` counts the file's rows of data from 1.
+    """Some rows of a file, as an array of cells for each column.
 
-    Reading can begin again at `start`, and come to them.
+    `first_row` counts the file's rows of data from 1. `start` is where the block's piece begins in
+    the file: a reader that begins there comes to these rows.
     """
 
     file: "TableFile"
@@ -74,15 +79,19 @@ class CellBlock:
         return len(self.columns[0])
 
     def place(self, row: int) -> str:
+        """Names one of its rows, for a message."""
         return f"{self.file.path}, row {self.first_row + row:,} of the data"
 
 
 class TableFile:
-    """An open table. `names` has "" for a column with none, and `notes` says what was unusual.
+    """An open file of a table. Each format is a subclass.
 
-    In a block, the `constants` follow the file's own columns. `dialect` has what has been settled
-    of how the file is written. Each entry holds for all of its rows, so a reader of one span can be
-    given the entries, and need not look through the whole file for them.
+    `names` has "" for a column with no name, and `notes` says what was unusual about the file. In a
+    block, the `constants` follow the file's own columns.
+
+    `dialect` has what has been settled about how the file is written. Each entry holds for all of
+    its rows, so a reader of one piece can be given the entries, and need not look through the whole
+    file for them.
     """
 
     names: list[str]
@@ -91,8 +100,8 @@ class TableFile:
     counts_folders = False
     # Whether a column that it lacks only means that no row of it has a value there.
     omits_empty_columns = False
-    # The places of columns that its writer says are an index.
-    index: Sequence[int] = ()
+    # The columns that its writer says are a data frame's index.
+    frame_index: Sequence[int] = ()
     separator = ","
     # Whether it is delimited text, which a person may have edited.
     is_text = False
@@ -108,28 +117,52 @@ class TableFile:
         self._hints = hints
         self._lock = threading.RLock()
 
+    @functools.cached_property
+    def unique_names(self) -> list[str]:
+        """A different name for each column. The second "a" is "a_2"."""
+        names: dict[str, None] = {}
+        written_names, counts = set(self.names), dict[str, int]()
+        for index, written in enumerate(self.names):
+            name = stem = written or f"column_{index}"
+            while name in names or (name != written and name in written_names):
+                counts[stem] = counts.get(stem, 1) + 1
+                name = f"{stem}_{counts[stem]}"
+            names[name] = None
+        return list(names)
+
+    @functools.cached_property
+    def unnamed_index(self) -> set[str]:
+        """The columns of a data frame's row numbers, which have no name or a made-up one."""
+        first_named = next((index for index, name in enumerate(self.names) if name), 0)
+        found = set()
+        for index, written in enumerate(self.names):
+            is_unnamed = not written and (index < first_named or index in self.frame_index)
+            if is_unnamed or _INDEX_NAME.fullmatch(written):
+                found.add(self.unique_names[index])
+        return found
+
     def blocks(
-        self, span: Span = WHOLE, tally: Tally | None = None, *, keep_empty: bool = False
+        self, span: Span = WHOLE, counts: ReadCounts | None = None, *, keep_empty: bool = False
     ) -> Iterator[CellBlock]:
-        """Its rows. With `keep_empty`, they include any rows of empty cells before the last row."""
+        """Yields the rows. `keep_empty` keeps rows of empty cells, unless they end the file."""
         row = self._rows_before(span) + 1
         with self._errors():
-            for start, columns in self._columns(span, tally or Tally(), keep_empty):
+            for start, columns in self._columns(span, counts or ReadCounts(), keep_empty):
                 if len(columns[0]):
                     yield self._block(columns, row, start)
                     row += len(columns[0])
 
     def folders(self) -> dict[str, str]:
-        """What the names of all the folders above it say, and the file does not."""
+        """Returns the NAME=VALUE folders above the file, except columns that it has itself."""
         return {name: value for name, value in named_folders(self.path) if name not in self.names}
 
     def add_constant(self, name: str, value: str) -> int:
-        """Gives every row this cell, and returns its place."""
+        """Gives every row one more cell, and returns that column's index."""
         self.constants[name] = value
         return len(self.names) + list(self.constants).index(name)
 
-    def decimal(self, place: int, written: pa.Array, column: Column) -> str:
-        """The decimal mark with which to read these cells of a column.
+    def decimal_mark(self, index: int, written: pa.Array, column: Column) -> str:
+        """Returns the decimal mark with which to read these cells of a column.
 
         The first of these that tells decides: any cell of the column; the setting; the file's other
         columns; the run's earlier files; and the separator.
@@ -137,13 +170,13 @@ class TableFile:
         given, known = self._hints.options.get("decimal"), column.format or self._hints.decimal
         if given == ".":
             return given
-        key = f"decimal {place}"
+        key = f"decimal {index}"
         with self._lock:
             if key in self.dialect:
                 return self.dialect[key]
             # Between commas, a point is a decimal one unless this very kind of file has shown not.
-            is_plain = not given and (known != "," or self._hints.dialect.get("separator") != ",")
-            if self.separator == "," and is_plain and not cells.has(written, ","):
+            may_be_comma = given or (known == "," and self._hints.dialect.get("separator") == ",")
+            if self.separator == "," and not may_be_comma and not cells.has(written, ","):
                 return "."
             mark = cells.proven_mark(written)
             example = mark or cells.ambiguous_number(written)
@@ -151,7 +184,7 @@ class TableFile:
                 return "."
             # Where the run's columns differ in their marks, other columns tell nothing.
             own = "" if self._hints.decimal else column.format
-            mark = mark or self._proven_mark(place) or given or own or self._usual_mark() or known
+            mark = mark or self._look_for_mark(index) or given or own or self._usual_mark() or known
             # Semicolons suggest a country that writes decimal commas, and commas rule it out.
             if not mark and (self.separator == "," or ("." in example and self.separator != ";")):
                 # That is no lesson for other files, and cells with a comma are still judged.
@@ -164,59 +197,63 @@ class TableFile:
             self.dialect[key] = mark
             return mark
 
-    def date_format(self, place: int, written: pa.Array, column: Column, table: Table) -> str:
-        """How a column's dates are written: as set, as its cells show, or else as in the run."""
-        if given := self._hints.options.get("date_format"):
-            return given
-        key, missing = f"date {place}", table.marks(column)
+    def date_format(
+        self, index: int, written: pa.Array, column: Column, missing: Sequence[str]
+    ) -> str:
+        """Returns how a column's dates are written: as set, as its cells show, or as in the run."""
+        if "date_format" in self._hints.options:
+            return self._hints.options["date_format"]
+        key = f"date {index}"
         with self._lock:
             if key in self.dialect:
                 return self.dialect[key]
             fitting = cells.date_formats(written, cells.DATE_FORMATS, missing)
             if not fitting:
                 return column.format or cells.DATE_FORMATS[0]
-            for block in self.blocks() if fitting[1:] else ():
-                fitting = cells.date_formats(block.columns[place], fitting, missing) or fitting
-                if not fitting[1:]:
-                    break
-            if fitting[1:] and column.format not in fitting:
+            if len(fitting) > 1:
+                for block in self.blocks():
+                    fitting = cells.date_formats(block.columns[index], fitting, missing) or fitting
+                    if len(fitting) == 1:
+                        break
+            if len(fitting) > 1 and column.format not in fitting:
                 example = next(filter(None, cells.text(written, missing).to_pylist()))
                 raise DataError(
                     f"{self.path} has dates such as {example!r} in column {column.name!r}, which "
                     f"may be {' or '.join(fitting)}. Set TableSource.date_format to the right one."
                 )
-            self.dialect[key] = column.format if fitting[1:] else fitting[0]
+            self.dialect[key] = column.format if len(fitting) > 1 else fitting[0]
             return self.dialect[key]
 
-    def shown_format(self, place: int) -> str:
-        """The decimal mark or the date format that has been settled for a column, if any."""
-        return self.dialect.get(f"decimal {place}") or self.dialect.get(f"date {place}", "")
+    def shown_format(self, index: int) -> str:
+        """Returns the decimal mark or date format that has been settled for a column, or ""."""
+        return self.dialect.get(f"decimal {index}") or self.dialect.get(f"date {index}", "")
 
-    def _proven_mark(self, place: int) -> str:
-        """That of any cell in a column. Looking for it may settle every column's."""
+    def _look_for_mark(self, index: int) -> str:
+        """Returns the decimal mark that any cell of a column proves. It may read the whole file."""
         if "marks" not in self.dialect:
-            marks = [" "] * len(self.names)
+            marks = [" "] * len(self.names)  # a space for each column that has shown none
             for block in self.blocks():
-                for number in (n for n, mark in enumerate(marks) if mark == " "):
-                    marks[number] = cells.proven_mark(block.columns[number]) or " "
-                if place < len(marks) and marks[place] != " ":
-                    return marks[place]
+                for number, mark in enumerate(marks):
+                    if mark == " ":
+                        marks[number] = cells.proven_mark(block.columns[number]) or " "
+                if index < len(marks) and marks[index] != " ":
+                    return marks[index]
             self.dialect["marks"] = "".join(marks)
-        return self.dialect["marks"][place : place + 1].strip()
+        return self.dialect["marks"][index : index + 1].strip()
 
     def _usual_mark(self) -> str:
-        """The one that the file's numbers agree on."""
+        """Returns the decimal mark that the file's columns agree on, or ""."""
         marks = set(self.dialect["marks"]) - {" "}
         return marks.pop() if len(marks) == 1 else ""
 
     def _columns(
-        self, span: Span, tally: Tally, keep_empty: bool
+        self, span: Span, counts: ReadCounts, keep_empty: bool
     ) -> Iterator[tuple[int, list[pa.Array]]]:
-        """Each block's `start` and columns."""
+        """Yields each block's `start` and its columns."""
         raise NotImplementedError
 
     def _rows_before(self, span: Span) -> int:
-        """For messages. Text is cut only once all of it has been found sound."""
+        """Counts the rows before a span, for messages. Text is cut only once it is found sound."""
         return 0
 
     def _block(self, columns: Sequence[pa.Array], row: int, start: int) -> CellBlock:
@@ -225,6 +262,7 @@ class TableFile:
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
+        """Turns the errors of decoders and parsers into a DataError that names the file."""
         try:
             yield
         except UnicodeDecodeError as error:
