@@ -22,8 +22,8 @@ from trainer.cluster.topology import Topology
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scores
 from trainer.run.directory import RunDir
+from trainer.tracing.specs import Kind, VariableSpec
 from trainer.updates.modes import choose
-from trainer.variables.specs import Kind, VariableSpec
 
 
 def test_both_loops_give_the_same_weights_and_leave_eager_mode_on(tmp_path):

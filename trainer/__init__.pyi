@@ -1,4 +1,4 @@
-from .cluster import TaskSpec as TaskSpec
+from .cluster.topology import TaskSpec as TaskSpec
 from .devices import Devices as Devices
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError

@@ -6,7 +6,6 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 from google.protobuf import text_format
@@ -15,7 +14,6 @@ from trainer import storage
 from trainer.base import checks
 from trainer.base.cpus import available_cpus
 from trainer.base.graphs import ConfigProto
-from trainer.cluster import gpus
 from trainer.errors import ConfigError, suggestion
 
 _SWITCHES = (
@@ -62,22 +60,19 @@ class Devices:
         json_file: str | os.PathLike[str] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS}
-        loaded = _load(checks.path("Devices.json_file", json_file)) if json_file is not None else {}
-        self._settings = {
-            name: value for name, value in [*loaded.items(), *given.items()] if value is not None
-        }
+        self._settings = _without_none(_load(json_file)) | _without_none(given)
         for name in _SWITCHES:
             checks.boolean(f"Devices.{name}", self._settings.get(name, False))
         self._asks_for_gpu = False
+        # This refuses any other bad value.
         self.config_for("worker", 1)
 
-    def changed(self, changes: Mapping[str, Any]) -> "Devices":
+    def changed(self, changes: Mapping[str, object]) -> "Devices":
         """These settings, with a role's own on top. A role's GPU setting asks for a GPU."""
-        path = changes.get("json_file")
-        loaded = _load(checks.path("Devices.json_file", path)) if path is not None else {}
-        devices = Devices(**{**self._settings, **loaded, **changes, "json_file": None})
-        own = {name for name, value in {**loaded, **changes}.items() if value is not None}
-        devices._asks_for_gpu = self._asks_for_gpu or bool(own & _GPU_SETTINGS)
+        own = {**_load(changes.get("json_file")), **changes, "json_file": None}
+        devices = Devices(**{**self._settings, **own})  # type: ignore[arg-type]
+        asks = not _GPU_SETTINGS.isdisjoint(_without_none(own))
+        devices._asks_for_gpu = self._asks_for_gpu or asks
         return devices
 
     def config_for(self, job: str, local_tasks: int, side_by_side: int = 1) -> ConfigProto:
@@ -139,13 +134,6 @@ class Devices:
             ) from None
         return config
 
-    def as_evaluator(self) -> "Devices":
-        """Settings that give any role a GPU only if these would give the evaluator one."""
-        counts = dict(self.config_for("evaluator", 1).device_count)
-        # A run that named its GPUs can be scored on a machine that has none.
-        unnamed = {} if gpus.present() else {"visible_device_list": None}
-        return self.changed({"device_count": counts, **unnamed})
-
     def check_threads(self) -> None:
         """Refuses a thread count that comes after TensorFlow has made the process's one pool."""
         count = self._settings.get("intra_op_threads")
@@ -167,7 +155,15 @@ class Devices:
 SETTINGS = [name for name in inspect.signature(Devices).parameters if name != "json_file"]
 
 
-def _load(path: str) -> dict[str, Any]:
+def _without_none(settings: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _load(json_file: object) -> dict[str, object]:
+    """The settings in a JSON file, if one is given."""
+    if json_file is None:
+        return {}
+    path = checks.path("Devices.json_file", json_file)
     try:
         settings = json.loads(storage.read_bytes(path))
     except (OSError, ValueError) as error:

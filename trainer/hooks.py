@@ -30,7 +30,7 @@ class Report:
 
 
 class Hook:
-    """Define either method, or both.
+    """The base class of hooks. Define `after_step`, `after_evaluation` or both.
 
     `after_step` runs on every training task, each time `every_steps` more steps have passed.
     Raising that lets the trainer run several steps in one call. `after_evaluation` runs on the
@@ -60,6 +60,9 @@ class EarlyStopping(Hook):
         best, waited = -math.inf, 0
         for metrics in report.history:
             score = self.criterion.score(metrics)
-            best, waited = (score, 0) if score > best + self.min_delta else (best, waited + 1)
+            if score > best + self.min_delta:
+                best, waited = score, 0
+            else:
+                waited += 1
         if waited >= self.patience:
             report.request_stop()

@@ -8,7 +8,10 @@ import tensorflow as tf
 
 
 class Metric:
-    """Gathers `tensors`, one entry an example, over the whole set, and calls `function` on them."""
+    """A metric that `function` computes from `tensors`, gathered over the whole evaluation set.
+
+    Each tensor has one entry for each example.
+    """
 
     def __init__(self, function: Callable[..., float], *tensors: tf.Tensor) -> None:
         self.function = function
@@ -25,7 +28,7 @@ class Metric:
 
 
 class WeightedMetric(Metric):
-    """Its function also gets `weights`, with a weight for each entry, unless they would all be 1.
+    """A Metric whose function also gets each entry's weight as `weights`, unless all are 1.
 
     An entry is a row or, with a `mask`, each place of that mask which is true.
     """

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import tensorflow as tf
 
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
+from trainer.optimizers import Optimizer
 from trainer.schema import Schema
 
 Labels: TypeAlias = tf.Tensor | dict[str, tf.Tensor] | None
@@ -16,7 +17,13 @@ Labels: TypeAlias = tf.Tensor | dict[str, tf.Tensor] | None
 
 class _KeyedTables(Protocol):
     def look_up(
-        self, name: str, keys: tf.Tensor, width: int, settings: Mapping[str, object]
+        self,
+        name: str,
+        keys: tf.Tensor,
+        width: int,
+        stddev: float,
+        min_count: int,
+        max_idle_steps: int | None,
     ) -> tf.Tensor: ...
 
     def rows(self, name: str) -> tuple[tf.Tensor, tf.Tensor]: ...
@@ -58,8 +65,7 @@ class Context:
         A key reads as zeros until it has been in `min_count` training rows, and is forgotten once
         no step has trained or counted it for `max_idle_steps`.
         """
-        settings = {"stddev": stddev, "min_count": min_count, "max_idle_steps": max_idle_steps}
-        return self._tables().look_up(name, keys, width, settings)
+        return self._tables().look_up(name, keys, width, stddev, min_count, max_idle_steps)
 
     def embedding_rows(self, name: str) -> tuple[tf.Tensor, tf.Tensor]:
         """All of such a table's keys, as int64, and their vectors. It is not for training."""
@@ -72,7 +78,7 @@ class Context:
 
 
 class ModelLike(Protocol):
-    """A model need not derive from Model."""
+    """The least that the trainer needs of a model, which need not derive from Model."""
 
     def forward(
         self, features: dict[str, tf.Tensor], context: Context, /
@@ -81,8 +87,26 @@ class ModelLike(Protocol):
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels, /) -> tf.Tensor: ...
 
 
+@runtime_checkable
+class CompiledModel(Protocol):
+    """A model that also says how it is to be trained, as a Keras model does.
+
+    Evaluation reports the loss that it trains on: the mean over the rows, plus its penalties.
+    """
+
+    def compiled_optimizer(self) -> Optimizer | None:
+        """What trains it unless Trainer.optimizer is given. It is asked after `forward`."""
+
+    def weighted_loss(
+        self, outputs: dict[str, tf.Tensor], labels: Labels, weights: tf.Tensor | None, /
+    ) -> tf.Tensor:
+        """One loss for each example, in which any weights have been counted."""
+
+
 class Model:
-    """Settings and arithmetic only. The trainer owns variables, gradients and placement.
+    """The base class of models. Define `forward`, `loss` and any `metrics`.
+
+    A model holds settings and arithmetic only. The trainer owns variables, gradients and placement.
 
     `signatures` gives the export further signatures: each one's name, and its outputs' names.
     """

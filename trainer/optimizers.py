@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 
 
 class Optimizer:
-    """Subclass this, and define `update` and any `slots`.
+    """The base class of optimizers. Define `update` and any `slots`.
 
     `clip_value` bounds each entry of the whole batch's gradient, then `clip_norm` the norm over
     this optimizer's variables. `weight_decay` shrinks weights by `learning_rate * weight_decay`
@@ -69,6 +69,7 @@ class Optimizer:
         )
 
     def slots_for(self, *, is_embedding: bool) -> list[Slot]:
+        """The slots of one variable, which may depend on whether it is an embedding."""
         return [Slot(name, float(first)) for name, first in self.slots().items()]
 
     def rate_at(self, step: Tensor) -> Tensor:
@@ -94,19 +95,19 @@ class Optimizer:
             rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - (first_step or 0)
         # A subclass that has an `update` of its own must not get its parent's kernel.
         owner = next(kind for kind in type(self).__mro__ if "update" in vars(kind))
-        if rows is None and constraint is None and "_kernel" in vars(owner):
+        if rows is None and constraint is None and "_fused_update" in vars(owner):
             decay = [self._decayed(state[0], rate)] if self.weight_decay else []
             with tf.control_dependencies([state[0].assign(w, read_value=False) for w in decay]):
-                return self._kernel([variable.handle for variable in state], gradient, rate, age)
+                return self._fused_update(
+                    [variable.handle for variable in state], gradient, rate, age
+                )
         # Gathering, computing and writing back beats the sparse kernels, which go row by row.
         with tf.control_dependencies([gradient, rate, age]):
-            weights, *slots = known or (
-                v.read_value() if rows is None else v.sparse_read(rows) for v in state
-            )
+            weights, *slots = known or [_read(variable, rows) for variable in state]
         names = [slot.name for slot in self.slots_for(is_embedding=rows is not None)]
         before = dict(zip(names, slots, strict=True))
         if first_step is not None:
-            before = self._holding(weights, before, rate)
+            before = self._adopt(weights, before, rate)
         answer = self.update(self._decayed(weights, rate), gradient, dict(before), rate, age)
         values = self._checked(answer, weights, before)
         if constraint:
@@ -115,22 +116,21 @@ class Optimizer:
         with tf.control_dependencies(values):
             return tf.group([_write(*pair, rows) for pair in zip(state, values, strict=True)])
 
-    def _kernel(
+    def _fused_update(
         self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
         """`update` as one fused op on whole variables, in a class that has such an op."""
         raise NotImplementedError
 
-    def _holding(
-        self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor
-    ) -> dict[str, Tensor]:
-        """Slots with which entries that have had no update yet would keep their weights."""
+    def _adopt(self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor) -> dict[str, Tensor]:
+        """Slots that are new to trained weights, adjusted so that those keep their values."""
         return slots
 
     def _decayed(self, weights: Tensor, rate: Tensor) -> Tensor:
         return weights * (1 - rate * self.weight_decay) if self.weight_decay else weights
 
     def _checked(self, answer: object, weights: Tensor, slots: Slots) -> list[Tensor]:
+        """What `update` returned as a list, the weights first, if it has the right form."""
         match answer:
             case (updated, Mapping() as named) if named.keys() == slots.keys():
                 pairs = [(updated, weights), *((named[name], slots[name]) for name in slots)]
@@ -142,6 +142,10 @@ class Optimizer:
             f"{type(self).__name__}.update returned {answer!r}. Return the weights and a dict of "
             f"the slots {list(slots)}, each with the type and shape that it came in."
         )
+
+
+def _read(variable: tf.Variable, rows: Tensor | None) -> Tensor:
+    return variable.read_value() if rows is None else variable.sparse_read(rows)
 
 
 def _write(variable: tf.Variable, value: Tensor, rows: Tensor | None) -> tf.Operation:
@@ -158,7 +162,7 @@ class SGD(Optimizer):
     ) -> Updated:
         return weights - rate * gradient, slots
 
-    def _kernel(
+    def _fused_update(
         self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
         return tf.raw_ops.ResourceApplyGradientDescent(
@@ -197,7 +201,7 @@ class Momentum(Optimizer):
         direction = gradient + self.momentum * velocity if self.nesterov else velocity
         return weights - rate * direction, {"Momentum": velocity}
 
-    def _kernel(
+    def _fused_update(
         self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
         return tf.raw_ops.ResourceApplyMomentum(
@@ -254,7 +258,7 @@ class Adagrad(Optimizer):
         scale = tf.reshape(tf.math.rsqrt(squares), [-1] + [1] * len(within_row))
         return weights - rate * gradient * scale, {"RowAdagrad": squares}
 
-    def _kernel(
+    def _fused_update(
         self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
         return tf.raw_ops.ResourceApplyAdagrad(
@@ -330,7 +334,7 @@ class Adam(Optimizer):
         change = rate * tf.sqrt(1 - power2) / (1 - power1) * m / (tf.sqrt(v) + self.epsilon)
         return weights - change, {"Adam": m, "Adam_1": v}
 
-    def _kernel(
+    def _fused_update(
         self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
     ) -> tf.Operation:
         power1, power2 = self._powers(step, gradient.dtype)
@@ -388,11 +392,9 @@ class Ftrl(Optimizer):
         linear = linear + gradient - growth * weights
         return self._weights(squares, linear, rate), {"Ftrl": squares, "Ftrl_1": linear}
 
-    def _holding(
-        self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor
-    ) -> dict[str, Tensor]:
-        holding = self._linear(slots["Ftrl"], weights, rate)
-        return {**slots, "Ftrl_1": tf.where(self._is_new(slots), holding, slots["Ftrl_1"])}
+    def _adopt(self, weights: Tensor, slots: dict[str, Tensor], rate: Tensor) -> dict[str, Tensor]:
+        adopted = self._linear(slots["Ftrl"], weights, rate)
+        return {**slots, "Ftrl_1": tf.where(self._is_new(slots), adopted, slots["Ftrl_1"])}
 
     def _is_new(self, slots: Slots) -> Tensor:
         return tf.equal(slots["Ftrl_1"], 0) & tf.equal(slots["Ftrl"], self.initial_accumulator)

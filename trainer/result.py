@@ -7,6 +7,8 @@ from typing import Any, TypedDict
 
 
 class PartResult(TypedDict):
+    """One part of the data, with any `metrics` from just before it was trained."""
+
     name: str
     rows: int
     metrics: Mapping[str, float]
@@ -17,7 +19,6 @@ class Result:
     """The contents of result.json. `goodput` is time in kept steps over elapsed time.
 
     With a `chosen_step`, the metrics and the export are that step's, and the same rows chose it.
-    Each of `parts` has a `name`, `rows`, and any `metrics` from just before it was trained.
     `parts_left` names the parts and files that have rows which were never trained.
     """
 

@@ -32,8 +32,8 @@ from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
 from trainer.sources.growing import GrowingSource
+from trainer.tracing.inventory import Inventory
 from trainer.updates.modes import choose
-from trainer.variables.inventory import Inventory
 from trainer.warm_start import WarmStart
 
 

@@ -31,7 +31,7 @@ class WarmStart:
         self.name_map = dict(name_map or {})
 
     def descriptions(self) -> list[str]:
-        """Its settings as text: with the path as it was given, and with the absolute one."""
+        """Its settings as a text that a run stores: once with the given path, once absolute."""
         settings = {
             "include": [each.pattern for each in self.include if each.pattern != ".*"],
             "exclude": [each.pattern for each in self.exclude],

@@ -10,6 +10,8 @@ import trainer
 from tests.support import jobs
 from trainer.base.cpus import available_cpus
 from trainer.cluster import gpus
+from trainer.config.device_settings import devices_outside_the_job
+from trainer.config.text import ConfigText
 
 CLUSTER = {"chief": ["a:1"], "worker": ["b:1"], "ps": ["c:1"]}
 
@@ -91,13 +93,41 @@ def test_require_gpu_fails_clearly_with_none(shell):
     assert "sees no GPU" in shell.refused(*flags, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
-def test_a_gpu_that_is_named_must_be_there_to_train_but_not_to_score(monkeypatch):
+def test_a_gpu_that_is_named_must_be_there_to_train(monkeypatch):
     monkeypatch.setattr(gpus, "present", lambda: 0)
     named = trainer.Devices().changed({"visible_device_list": 0})
     with pytest.raises(trainer.ConfigError, match="names GPU 0, but this machine has 0"):
         gpus.chosen(named.config_for("worker", 1))
-    for devices in (named.changed({"device_count": {"GPU": 0}}), named.as_evaluator()):
-        assert gpus.chosen(devices.config_for("worker", 1)) == []
+    assert gpus.chosen(named.changed({"device_count": {"GPU": 0}}).config_for("worker", 1)) == []
+
+
+def outside_the_job(tmp_path, saved, *given):
+    """The GPUs of a command that works on a run with this config.gin."""
+    path = tmp_path / "config.gin"
+    path.write_text(saved)
+    devices = devices_outside_the_job(ConfigText([str(path)], given), str(path))
+    return gpus.chosen(devices.config_for("worker", 1))
+
+
+@pytest.mark.parametrize("scope", ["", "evaluator/"])
+def test_a_gpu_that_the_run_named_need_not_be_there_to_score(tmp_path, monkeypatch, scope):
+    monkeypatch.setattr(gpus, "present", lambda: 0)
+    assert outside_the_job(tmp_path, f"{scope}Devices.visible_device_list = 0") == []
+
+
+def test_a_gpu_that_the_runs_device_count_rules_out_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "present", lambda: 1)
+    saved, named = "Devices.device_count = {'GPU': 0}", "Devices.visible_device_list = 0"
+    with pytest.raises(trainer.ConfigError, match="cannot take effect"):
+        outside_the_job(tmp_path, saved, named)
+    assert outside_the_job(tmp_path, saved, named, "Devices.device_count = {}") == [0]
+
+
+def test_a_command_refuses_a_gpu_that_it_is_given_and_that_is_not_there(shell):
+    shell.run(*jobs.flags(eval_data="@Rows()", export=True))
+    for command in ("evaluate", "export", "predict"):
+        flag, hidden = "--gin.Devices.visible_device_list=0", {"CUDA_VISIBLE_DEVICES": ""}
+        assert "names GPU 0, but this machine has 0" in shell.refused(command, flag, env=hidden)
 
 
 def test_a_gpu_setting_for_ps_tasks_alone_is_refused():

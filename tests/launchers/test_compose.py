@@ -9,7 +9,7 @@ import pytest
 from tests.support import launching, netns
 from tests.support.harness import wait_until
 from tests.support.launching import AWKWARD, ROOT, manifest
-from trainer import config
+from trainer.config.text import ConfigText
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def test_awkward_text_and_resources_reach_the_service(tmp_path):
     )
     worker = resolved["services"]["worker-1"]
     assert f"--train_dir=/runs/{AWKWARD}" in worker["command"]
-    assert resolved["configs"]["gin"]["content"] == config.flatten([], [binding])
+    assert resolved["configs"]["gin"]["content"] == ConfigText([], [binding]).text
     mounts = {mount["target"]: mount for mount in worker["volumes"]}
     assert mounts["/data"]["source"] == str(tmp_path / AWKWARD)
     assert mounts["/data"]["read_only"] and f"/runs/{AWKWARD}" in mounts

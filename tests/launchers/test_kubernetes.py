@@ -9,7 +9,7 @@ import yaml
 from tests.support import kube, launching, netns
 from tests.support.harness import read_json, wait_until
 from tests.support.launching import AWKWARD, ROOT, manifest
-from trainer import config
+from trainer.config.text import ConfigText
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +73,7 @@ def test_awkward_text_reaches_the_pod_unchanged(namespace):
     command, _ = kube.resolve(namespace.pod("job-worker-1"))
     assert {"--task=1", f"--train_dir=/runs/{AWKWARD}"} <= set(command)
     (stored,) = namespace.items("configmaps")
-    assert stored["data"]["config.gin"] == config.flatten([], [binding])
+    assert stored["data"]["config.gin"] == ConfigText([], [binding]).text
 
 
 @pytest.mark.parametrize("code", [1, 2])

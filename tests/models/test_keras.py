@@ -8,7 +8,7 @@ import tensorflow as tf
 import trainer
 from tests.support import jobs, keras_job
 from trainer.sources.bound import describe
-from trainer.variables.inventory import Inventory
+from trainer.tracing.inventory import Inventory
 
 
 def variable(weights, name):

@@ -12,8 +12,8 @@ from keras import layers, optimizers
 import trainer
 from tests.support import jobs
 from trainer.sources.bound import describe
-from trainer.variables.inventory import Inventory
-from trainer.variables.optimization import Assignment
+from trainer.tracing.inventory import Inventory
+from trainer.tracing.optimizer_assignment import OptimizerAssignment
 
 ROWS = jobs.Rows(32)
 FEATURES, LABELS = ROWS.read(np.arange(32))
@@ -100,7 +100,7 @@ def test_a_compiled_optimizer_gives_keras_own_updates(make, is_lazy):
     model.compile(make(), "mse")
     adapter, found = inventory(model)
     optimizer, variable = adapter.compiled_optimizer(), keras.Variable([1.0, -2.0, 0.5])
-    specs = Assignment(found.specs, {re.compile(""): optimizer}).specs
+    specs = OptimizerAssignment(found.specs, {re.compile(""): optimizer}).specs
     assert any(spec.is_embedding for spec in specs) == is_lazy
     gradients = np.random.default_rng(0).normal(size=(STEPS, 3)).astype("f")
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:

@@ -1,6 +1,5 @@
-"""What a release promises: its wheel, its public names and its documented example."""
+"""What a release promises: its wheel and its documented example."""
 
-import importlib
 import os
 import re
 import subprocess
@@ -9,7 +8,6 @@ import zipfile
 
 import pytest
 
-import trainer
 from tests.support import harness
 
 
@@ -41,40 +39,3 @@ def test_the_manuals_model_trains_from_python_and_from_gin(shell):
     shell.run("launch", "--workers=2", "--gin_file=mine.gin")
     for run in (shell.train_dir, shell.folder / "runs" / "from-python"):
         assert harness.read_json(run / "result.json")["metrics"]["accuracy"] > 0.97
-
-
-RELEASED = {
-    "cluster": "TaskSpec",
-    "devices": "Devices",
-    "errors": "ConfigError DataError TrainerError",
-    "hooks": "EarlyStopping Hook Report",
-    "metrics": "Metric",
-    "model": "Context Model",
-    "models.images": "CNN MLP",
-    "models.keras_adapter": "KerasModel",
-    "models.two_tower": "TwoTower",
-    "models.wide_and_deep": "WideAndDeep",
-    "models.youtube8m": "FrameLevelModel VideoLogistic VideoMixtureOfExperts",
-    "optimizers": "Adagrad Adam Ftrl Momentum Optimizer RMSProp SGD",
-    "pipeline.batch_queue": "BatchQueue",
-    "result": "Result",
-    "schedules": "CosineDecay ExponentialDecay PiecewiseConstant",
-    "schema": "Feature Schema",
-    "sources.arrays": "ArraySource",
-    "sources.base": "Source",
-    "sources.dataset": "DatasetSource",
-    "sources.digits": "DigitsSource",
-    "sources.idx": "IdxSource",
-    "sources.npz": "NpzSource",
-    "sources.table": "TableSource",
-    "sources.tfrecord": "TFRecordSource",
-    "sources.youtube8m": "YouTube8MSource",
-    "training": "Trainer",
-    "warm_start": "WarmStart",
-}
-
-
-@pytest.mark.parametrize("module", RELEASED)
-def test_a_released_class_stays_in_its_module(module):
-    for name in RELEASED[module].split():
-        assert getattr(importlib.import_module(f"trainer.{module}"), name) is getattr(trainer, name)

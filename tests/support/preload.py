@@ -9,7 +9,7 @@ from trainer.base.quiet import import_tensorflow
 
 import_tensorflow()
 
-with memory.lasting():
+with memory.without_gc():
     for name in trainer.__all__:
         getattr(trainer, name)
     for name in (

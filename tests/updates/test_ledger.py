@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
+from trainer.tracing.graph_search import upstream
 from trainer.updates.ledger import outstanding
-from trainer.variables.uses import upstream
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -10,10 +10,10 @@ from tests.support.keyed_job import Counter, Drift, counts, drifting, expected_c
 from tests.support.marks import slow_but
 from trainer.base import memory, mixing
 from trainer.base.graphs import scatter
+from trainer.tracing.graph_search import upstream
+from trainer.tracing.specs import Keying
 from trainer.variables.keyed import transfer
 from trainer.variables.keyed.shard import KeyedShard
-from trainer.variables.specs import Keying
-from trainer.variables.uses import upstream
 
 v1 = tf.compat.v1
 

@@ -1,4 +1,7 @@
-"""Checks of constructor arguments. Gin passes on values of any type."""
+"""Checks of settings, since gin passes on values of any type.
+
+Each takes a setting's name and its value, and returns the value or raises a ConfigError.
+"""
 
 import math
 import numbers

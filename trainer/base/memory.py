@@ -22,13 +22,16 @@ _HUGE_BYTES, _MADV_COLLAPSE = 64 << 20, 25
 
 
 def limit_arenas() -> None:
-    """For a process of our own. glibc would spread short-lived threads over 8 heaps a CPU."""
+    """Holds glibc to one heap a CPU. It would spread short-lived threads over 8 for each."""
     if _GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
         _GLIBC.mallopt(_M_ARENA_MAX, available_cpus())
 
 
 def use_system_allocator() -> None:
-    """Before TensorFlow's first tensor. It suits a ps, and slows convolutions by a seventh."""
+    """Has oneDNN use malloc, if called before TensorFlow makes its first tensor.
+
+    That suits a ps, but slows convolutions by a seventh.
+    """
     os.environ.setdefault(_SYSTEM_ALLOCATOR, "1")
 
 
@@ -40,8 +43,11 @@ def reservable() -> int:
 
 
 @contextlib.contextmanager
-def lasting() -> Iterator[None]:
-    """For imports in a process of our own. Python would search their objects again and again."""
+def without_gc() -> Iterator[None]:
+    """Exempts the objects that exist by the end of the block from garbage collection for good.
+
+    It is for large imports, whose objects Python would otherwise search again and again.
+    """
     gc.disable()
     try:
         yield
@@ -51,19 +57,19 @@ def lasting() -> Iterator[None]:
 
 
 def release() -> None:
-    """A graph is full of cycles."""
+    """Frees discarded graphs, which are full of cycles, and returns their memory to the system."""
     gc.collect()
     trim()
 
 
 def trim() -> None:
-    """glibc keeps what has been freed, such as a snapshot's copies."""
+    """Returns to the system what glibc keeps after it has been freed."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 def use_huge_pages() -> None:
-    """For the large tables that this process holds, whose rows are otherwise slow to reach.
+    """Moves this process's large tables to huge pages, where their rows are quicker to reach.
 
     TensorFlow does not say where a tensor is, so this takes every private region of that size.
     """
@@ -75,6 +81,8 @@ def _advise_huge(glibc: ctypes.CDLL) -> None:
     regions = re.findall(
         r"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", Path("/proc/self/maps").read_text(), re.M
     )
-    for start, stop in ((int(start, 16), int(stop, 16)) for start, stop in regions):
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE) if stop - start > _HUGE_BYTES else ():
-            glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
+    for first, end in regions:
+        start, size = int(first, 16), int(end, 16) - int(first, 16)
+        if size > _HUGE_BYTES:
+            for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
+                glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)

@@ -17,7 +17,7 @@ _GRPC_EXPERIMENTS = "-event_engine_client,-event_engine_listener,-event_engine_c
 
 
 def import_tensorflow() -> None:
-    """For the command line, which owns its process. A failed import shows all that it printed."""
+    """Imports TensorFlow quietly, changing the whole process. A failure shows what it printed."""
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault(_LEVEL_VARIABLE, "3")
@@ -29,7 +29,7 @@ def import_tensorflow() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Some notices are written to the descriptor before any log level is read.
     held = _held_stderr() if os.environ[_LEVEL_VARIABLE] != "0" else contextlib.nullcontext()
-    with held, memory.lasting(), _keras_deferred(), warnings.catch_warnings(action="ignore"):
+    with held, memory.without_gc(), _keras_deferred(), warnings.catch_warnings(action="ignore"):
         import tensorflow  # noqa: F401
 
 
@@ -38,8 +38,9 @@ def quiet_tensorflow() -> Iterator[None]:
     """Hides the deprecation warnings of the graph-mode classes that the trainer is built on."""
     loggers = [logging.getLogger(name) for name in ("tensorflow", "absl")]
     levels = [logger.level for logger in loggers]
-    for logger in loggers if os.environ.get(_LEVEL_VARIABLE) != "0" else ():
-        logger.setLevel(logging.ERROR)
+    if os.environ.get(_LEVEL_VARIABLE) != "0":
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`(tf\.layers|layer)\.\w+` is deprecated")
@@ -51,7 +52,7 @@ def quiet_tensorflow() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _keras_deferred() -> Iterator[None]:
-    """TensorFlow tries to preload Keras, which doubles its import. `tf.keras` loads it on use."""
+    """Keeps TensorFlow from preloading Keras, which doubles its import. It loads on first use."""
     blocked = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
     try:
         yield
@@ -62,6 +63,7 @@ def _keras_deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _held_stderr() -> Iterator[None]:
+    """Discards what is written to standard error, unless the block raises."""
     sys.stderr.flush()
     original = os.dup(2)
     with tempfile.TemporaryFile() as held:

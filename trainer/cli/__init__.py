@@ -23,6 +23,7 @@ _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs a command, and ends the process with its exit code."""
     code = run(sys.argv[1:] if arguments is None else arguments)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Runs a command, and returns its exit code."""
     log_to_stderr()
     try:
         name, rest = _pick_command(list(arguments))
@@ -44,7 +46,8 @@ def run(arguments: Sequence[str]) -> int:
         flags.parse(rest, name or "train", _flags_of(command))
         return command.run() or 0
     except TrainerError as error:
-        print("Error: " * (error.exit_code not in (130, 143)) + str(error), file=sys.stderr)
+        was_asked_to_stop = error.exit_code in (128 + signal.SIGINT, 128 + signal.SIGTERM)
+        print(error if was_asked_to_stop else f"Error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -73,7 +76,7 @@ def _pick_command(arguments: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _flags_of(command: ModuleType) -> list[str]:
-    """A command takes the shared flags in its `SHARED`, and those that it defines."""
+    """The names of a command's flags: those that it defines, and those in its `SHARED`."""
     own = [value for value in vars(command).values() if isinstance(value, absl_flags.FlagHolder)]
     return [holder.name for holder in (*own, *command.SHARED)]
 
@@ -87,10 +90,6 @@ def _help(name: str | None, command: ModuleType) -> str:
         lines += ["", "COMMAND --help lists a command's flags. Those of train, the default:"]
     for flag in (absl_flags.FLAGS[each] for each in _flags_of(command)):
         default = f" Default: {flag.default}." if flag.default else ""
-        lines += [
-            f"  --{flag.name}",
-            *textwrap.wrap(
-                flag.help + default, 94, initial_indent=" " * 6, subsequent_indent=" " * 6
-            ),
-        ]
+        lines.append(f"  --{flag.name}")
+        lines += [f"      {line}" for line in textwrap.wrap(flag.help + default, 88)]
     return "\n".join(lines)

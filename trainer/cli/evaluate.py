@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 
-from trainer.cli import assembly, flags
+from trainer.cli import flags, startup
 from trainer.errors import ConfigError, PeerLost
 from trainer.result import metrics_to_json
 from trainer.run.progress import Progress
@@ -23,7 +23,7 @@ _POLL_SECS = 0.2
 def run() -> None:
     if FOLLOW.value and flags.CHECKPOINT.present:
         raise ConfigError("--follow always takes the newest checkpoint. Drop --checkpoint.")
-    trainer = assembly.from_run()
+    trainer = startup.trainer_from_run()
     if FOLLOW.value:
         _follow(trainer)
     else:

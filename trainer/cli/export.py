@@ -1,9 +1,9 @@
 """Writes a checkpoint as a SavedModel, and prints its folder."""
 
-from trainer.cli import assembly, flags
+from trainer.cli import flags, startup
 
 SHARED = (flags.TRAIN_DIR, flags.CHECKPOINT, *flags.GIN)
 
 
 def run() -> None:
-    print(assembly.from_run().export(flags.CHECKPOINT.value))
+    print(startup.trainer_from_run().export(flags.CHECKPOINT.value))

@@ -7,10 +7,9 @@ from absl import flags
 
 from trainer import storage
 from trainer.cluster.firewall import parse_networks
-from trainer.config import ConfigText, binding_from_flag
-from trainer.config.text import DEFAULT_FILE
+from trainer.config.text import DEFAULT_FILE, ConfigText, binding_from_flag
 from trainer.errors import ConfigError, suggestion
-from trainer.launchers.command import JobSpec
+from trainer.launchers.job_spec import JobSpec
 
 JOB = flags.DEFINE_string(
     "job", None, "This task's job: master (or chief), worker, ps or evaluator."
@@ -49,6 +48,8 @@ WHOLE_JOB = (WORKERS, PS, EVALUATOR, MAX_RESTARTS, TRAIN_DIR, START_NEW_MODEL, *
 
 
 def parse(arguments: Sequence[str], command: str, accepted: Sequence[str]) -> None:
+    """Sets the flags' values, and refuses any flag that is not `accepted`."""
+
     def unknown(name: str) -> ConfigError:
         return ConfigError(
             f"{command} has no flag --{name}. See `python -m trainer {command} --help`."
@@ -101,8 +102,11 @@ def allow_hosts(has_ports: bool) -> str:
 
 
 def job_spec() -> JobSpec:
+    """The whole job that `launch` or `manifest` is asked for."""
     mode = config_text().value("Trainer.mode")
-    ps = int(mode != "allreduce") if PS.value is None else PS.value
+    ps = PS.value
+    if ps is None:
+        ps = 0 if mode == "allreduce" else 1
     return JobSpec(
         workers=WORKERS.value,
         ps=ps,

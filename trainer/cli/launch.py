@@ -17,6 +17,7 @@ def run() -> int:
 
 
 def _load_main() -> Main:
+    """Imports what every task needs, so that those forked from this process need not."""
     import_tensorflow()
     importlib.import_module("trainer.training")
     importlib.import_module("trainer.config.loading")

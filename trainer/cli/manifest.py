@@ -1,21 +1,25 @@
 """Prints the file that launches a job on Kubernetes, Kubeflow, Docker Compose or Slurm."""
 
-import importlib
 import logging
 import sys
 import uuid
 
 from absl import flags as absl_flags
 
-from trainer import config
 from trainer.cli import flags
 from trainer.errors import ConfigError
+from trainer.launchers import compose, kubernetes, slurm
 from trainer.launchers.deployment import Deployment, parse_resources, parse_volumes
 
 SHARED = (*flags.WHOLE_JOB, flags.ALLOW_HOSTS)
-_FORMATS = ("kubernetes", "tfjob", "compose", "slurm")
+_FORMATS = {
+    "kubernetes": kubernetes.render_jobs,
+    "tfjob": kubernetes.render_tfjob,
+    "compose": compose.render,
+    "slurm": slurm.render,
+}
 
-FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", _FORMATS, "The platform to print for.")
+FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", [*_FORMATS], "The platform to print for.")
 IMAGE = absl_flags.DEFINE_string("image", "trainer", "The container image that every task runs.")
 NAME = absl_flags.DEFINE_string("name", "trainer", "The job's name on the platform.")
 RESOURCES = absl_flags.DEFINE_multi_string(
@@ -35,7 +39,7 @@ def run() -> None:
         job=job,
         name=NAME.value,
         image=IMAGE.value,
-        config=config.flatten(job.gin_files, job.gin_bindings),
+        config=flags.config_text().text,
         max_restarts=flags.MAX_RESTARTS.value,
         # A failure is final for its launch id, so a file that has one cannot simply be used again.
         launch_id=uuid.uuid4().hex if job.start_new_model else None,
@@ -43,23 +47,12 @@ def run() -> None:
         volumes=parse_volumes(VOLUMES.value),
         tensorboard=TENSORBOARD.value,
     )
-    _check_resources(deployment)
     if FORMAT.value == "slurm" and IMAGE.present:
         raise ConfigError(
             "The Slurm script runs no container, so --image cannot take effect. Drop the flag, "
             "and submit with the trainer's environment active or PYTHON set to its interpreter."
         )
-    text = importlib.import_module(f"trainer.launchers.{FORMAT.value}").render(deployment)
+    text = _FORMATS[FORMAT.value](deployment)
     if FORMAT.value in ("kubernetes", "tfjob") and not IMAGE.present:
         _log.warning("Give --image, naming an image that the cluster's nodes can pull.")
     sys.stdout.buffer.write(text.encode())
-
-
-def _check_resources(deployment: Deployment) -> None:
-    for role, asked in deployment.resources.items():
-        if role not in deployment.job.roles():
-            raise ConfigError(f"--resources names {role}, but the job has none. Add --{role}.")
-        if role == "ps" and asked.gpu:
-            raise ConfigError(
-                "--resources gives ps tasks a GPU, but they work on the CPU alone. Drop their gpu=."
-            )

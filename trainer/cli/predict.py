@@ -8,9 +8,9 @@ import sys
 from absl import flags as absl_flags
 
 from trainer.base.quiet import quiet_tensorflow
-from trainer.cli import assembly, flags
-from trainer.config import ConfigText
-from trainer.errors import ConfigError, DataError
+from trainer.cli import flags, startup
+from trainer.config.text import COMMAND_LINE, ConfigText
+from trainer.errors import ConfigError
 from trainer.run.directory import RunDir
 from trainer.schema import Schema
 from trainer.sources import files as data_files
@@ -33,26 +33,24 @@ def run() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     run_dir = RunDir(flags.train_dir())
     run_dir.require_record()
-    files = (
-        None
-        if INPUT.value is None
-        else data_files.find(data_files.patterns("--input", INPUT.value))
-    )
+    files = None
+    if INPUT.value is not None:
+        files = data_files.find(data_files.patterns("--input", INPUT.value))
     data_files.refuse_logged_tables(files or ())
-    devices = assembly.devices_of(run_dir)
+    devices = startup.devices_for_run(run_dir)
     from trainer.serving.predict import streaming
     from trainer.serving.predict.predictor import Predictor
 
     with quiet_tensorflow():
         predictor = Predictor(run_dir, devices, SIGNATURE.value)
-        predictor.schema = _as_told(predictor.schema, run_dir)
+        predictor.schema = _with_reading_options(predictor.schema, run_dir)
         if files:
             streaming.predict_files(predictor, files, OUTPUT.value, KEYS.value)
-        elif failures := streaming.answer_lines(predictor, OUTPUT.value, KEYS.value):
-            raise DataError(f"{failures:,} lines could not be used. The answer to each says why.")
+        else:
+            streaming.answer_lines(predictor, OUTPUT.value, KEYS.value)
 
 
-def _as_told(schema: Schema, run_dir: RunDir) -> Schema:
+def _with_reading_options(schema: Schema, run_dir: RunDir) -> Schema:
     """An export's schema, with the run's settings for how files are written, and the command's."""
     from trainer.sources.tables import settings
     from trainer.sources.tables.settings import checked_marks, checked_options
@@ -63,8 +61,8 @@ def _as_told(schema: Schema, run_dir: RunDir) -> Schema:
         selector = binding.selector.removeprefix("trainer.")
         is_for_reading = binding.parameter in (*settings.Options.__annotations__, "missing")
         if selector == "TableSource" and is_for_reading and schema.table:
-            given[binding.parameter] = text.followed(binding.value)
-        elif selector != "Devices" and binding.parameter and binding.place == "the command line":
+            given[binding.parameter] = text.resolve(binding.value)
+        elif selector != "Devices" and binding.parameter and binding.place == COMMAND_LINE:
             raise ConfigError(
                 f"{binding.name} has no effect on predict, which runs the export as it is. It "
                 "takes only Devices, and TableSource's settings for how files are written."

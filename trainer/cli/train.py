@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from trainer.cli import assembly, flags
+from trainer.cli import flags, startup
 
 SHARED = flags.ONE_TASK
 
@@ -16,7 +16,7 @@ def run() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave)
     text = flags.config_text()
-    trainer, config = assembly.from_flags(text)
+    trainer, config = startup.trainer_from_flags(text)
     from trainer.run.settings import Invocation
 
     invocation = Invocation(
@@ -31,6 +31,9 @@ def run() -> None:
 
 
 def _leave(number: int, frame: object) -> None:
-    """Before the job is joined there is nothing to save. A container's first process needs this."""
+    """Exits at once, since a task that has not joined its job has nothing to save.
+
+    A container's first process would ignore a signal that it has no handler for.
+    """
     sys.stderr.flush()
     os._exit(128 + number)

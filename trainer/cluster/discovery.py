@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
-from trainer.cluster.topology import TaskSpec
+from trainer.cluster.topology import Jobs, TaskSpec
 from trainer.errors import ConfigError
 
 # Slurm numbers a step's tasks but gives them no roles, so these say how many are not workers.
@@ -18,7 +18,7 @@ _SLURM_PORTS = range(20000, 32000, 32)
 _MOST_NODES = 100_000
 _EXAMPLE = '{"cluster": {"worker": ["host:2222"]}, "task": {"type": "worker", "index": 0}}'
 
-_Cluster = dict[str, Any]  # as it was given, before `Topology` checks it
+T = TypeVar("T")
 
 
 def discover(
@@ -29,7 +29,7 @@ def discover(
     worker_hosts: str | None,
     ps_hosts: str | None,
     environ: Mapping[str, str],
-) -> tuple[_Cluster | None, TaskSpec]:
+) -> tuple[Jobs | None, TaskSpec]:
     """The cluster (None for a job in one process) and this task. `Topology` validates them."""
     lists = {"master": master_host, "worker": worker_hosts, "ps": ps_hosts}
     cluster = _without_empty_jobs({name: _split(hosts) for name, hosts in lists.items()})
@@ -49,11 +49,12 @@ def _split(hosts: str | None) -> list[str]:
     return [host.strip() for host in (hosts or "").split(",") if host.strip()]
 
 
-def _without_empty_jobs(cluster: _Cluster) -> _Cluster:
+def _without_empty_jobs(cluster: Jobs) -> Jobs:
     return {job: tasks for job, tasks in cluster.items() if tasks not in (None, [], {})}
 
 
-def _from_tf_config(text: str) -> tuple[_Cluster, str | None, int]:
+def _from_tf_config(text: str) -> tuple[Jobs, str | None, int]:
+    """The cluster, job and index in TF_CONFIG."""
     try:
         config = json.loads(text.strip() or "{}")
     except (ValueError, RecursionError) as error:
@@ -75,7 +76,7 @@ def _from_tf_config(text: str) -> tuple[_Cluster, str | None, int]:
     )
 
 
-def _field(name: str, value: object, kind: type, wanted: str) -> Any:
+def _field(name: str, value: object, kind: type[T], wanted: str) -> T:
     """The value, or an empty one for a null, which is how Go writes a field that is unset."""
     if value is None:
         return kind()
@@ -91,8 +92,8 @@ def _wrong(name: str, value: object, wanted: str) -> ConfigError:
     )
 
 
-def _from_slurm(environ: Mapping[str, str]) -> tuple[_Cluster, str | None, int]:
-    """Workers take a step's first tasks, ps tasks the next, and the evaluator the last."""
+def _from_slurm(environ: Mapping[str, str]) -> tuple[Jobs, str | None, int]:
+    """The cluster, job and index in a Slurm step: workers, then ps tasks, then the evaluator."""
     # A batch script has SLURM_PROCID too, but only what srun starts is part of a step.
     total = _number(environ, "SLURM_STEP_NUM_TASKS", default=1)
     if total <= 1:
@@ -116,7 +117,9 @@ def _from_slurm(environ: Mapping[str, str]) -> tuple[_Cluster, str | None, int]:
     port = _number(environ, SLURM_PORT_VARIABLE, default=_SLURM_PORTS[step % len(_SLURM_PORTS)])
     # On a single node, nothing needs to be reachable from outside.
     hosts = nodes if len(nodes) > 1 else ["localhost"]
-    addresses = [f"{h}:{port + i}" for h, n in zip(hosts, counts, strict=True) for i in range(n)]
+    addresses = []
+    for host, count in zip(hosts, counts, strict=True):
+        addresses += [f"{host}:{port + place}" for place in range(count)]
 
     rank = _number(environ, "SLURM_PROCID")
     if "SLURM_NODEID" in environ and "SLURM_LOCALID" in environ:
@@ -125,7 +128,7 @@ def _from_slurm(environ: Mapping[str, str]) -> tuple[_Cluster, str | None, int]:
     if rank >= total:
         raise _inconsistent(f"{total} tasks, but this is number {rank}")
     jobs = ["worker"] * (total - ps - evaluators) + ["ps"] * ps + ["evaluator"] * evaluators
-    cluster: _Cluster = {}
+    cluster: dict[str, list[str]] = {}
     for job, address in zip(jobs, addresses, strict=True):
         cluster.setdefault(job, []).append(address)
     return cluster, jobs[rank], rank - jobs.index(jobs[rank])

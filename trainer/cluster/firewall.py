@@ -38,7 +38,7 @@ def parse_networks(text: str) -> list[Network]:
 
 
 def _network(text: str) -> Network:
-    """A dual-stack socket writes IPv4 as ::ffff:192.0.2.7, but its packets are plain IPv4."""
+    """Parses a network. An address like ::ffff:192.0.2.7 is IPv4, as its packets are."""
     network = ipaddress.ip_network(text)
     if isinstance(network, ipaddress.IPv6Network) and network.network_address.ipv4_mapped:
         return ipaddress.IPv4Network((network.network_address.ipv4_mapped, network.prefixlen - 96))
@@ -55,7 +55,7 @@ class Firewall:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """The server must begin to listen in this block, during which nobody reaches it."""
+        """Puts the decoy in place. The server must begin to listen in this block, unreachable."""
         if self._always >= _EVERYONE:
             yield
         elif sys.platform != "linux":
@@ -103,7 +103,7 @@ class Firewall:
             ) from None
 
     def _check_shared(self, decoy: socket.socket) -> None:
-        """A server that listened in another way would be open to everyone."""
+        """Refuses a server that does not share the decoy's port, and so is open to everyone."""
         families = [each.family for each in _sockets_on(self._port) if _is_listening(each)]
         if len(families) < 2 or set(families) != {decoy.family}:
             raise self._failure("TensorFlow's server does not listen on it as expected")
@@ -117,7 +117,7 @@ class Firewall:
 
 
 def _has_ipv6() -> bool:
-    """gRPC's own test."""
+    """Whether gRPC will listen on IPv6, by its own test."""
     try:
         with socket.socket(socket.AF_INET6) as probe:
             probe.bind(("::1", 0))
@@ -127,7 +127,7 @@ def _has_ipv6() -> bool:
 
 
 def _fill_queue(decoy: socket.socket) -> None:
-    """The kernel ignores attempts to connect to a socket whose queue is full."""
+    """Fills the decoy's queue, so that the kernel ignores further attempts to connect to it."""
     decoy.setblocking(False)
     # A task that came early must try again, and not wait here for an answer.
     with contextlib.suppress(BlockingIOError):

@@ -23,7 +23,7 @@ def present() -> int:
 
 
 def hide_from_eager_mode() -> None:
-    """For the command line, which owns its process, before it imports the user's modules."""
+    """Keeps TensorFlow's eager context from taking any GPU. It must not have started yet."""
     tf.config.set_visible_devices([], "GPU")
 
 
@@ -39,7 +39,7 @@ def chosen(config: ConfigProto) -> list[int]:
             f"{present()}. Number them from 0, or set Devices.device_count = {{'GPU': 0}} to use "
             "the CPU."
         )
-    return (listed or _eager() or list(range(present())))[:limit]
+    return (listed or _eager_gpus() or list(range(present())))[:limit]
 
 
 def deal(config: ConfigProto, index: int, workers: int) -> None:
@@ -49,7 +49,8 @@ def deal(config: ConfigProto, index: int, workers: int) -> None:
         return
     place = index % len(gpus)
     options.visible_device_list = ",".join(map(str, gpus[place::workers]))
-    if (sharers := len(range(place, workers, len(gpus)))) > 1:
+    sharers = len(range(place, workers, len(gpus)))
+    if sharers > 1:
         asked = options.per_process_gpu_memory_fraction
         # The proto holds a float32, in which three thirds are more than 1.
         if round(asked * sharers, 6) > 1:
@@ -62,7 +63,7 @@ def deal(config: ConfigProto, index: int, workers: int) -> None:
 
 def claim(config: ConfigProto, *, required: bool = False) -> int:
     """Makes `config` the one that this process goes by. Returns how many GPUs it has."""
-    gpus, options, eager = chosen(config), config.gpu_options, _eager()
+    gpus, options, eager = chosen(config), config.gpu_options, _eager_gpus()
     if required and not gpus:
         raise ConfigError(
             "Devices.require_gpu is set, but TensorFlow sees no GPU. Check nvidia-smi and "
@@ -89,7 +90,8 @@ def claim(config: ConfigProto, *, required: bool = False) -> int:
     return len(gpus)
 
 
-def _eager() -> list[int]:
+def _eager_gpus() -> list[int]:
+    """The GPUs that TensorFlow's eager context may use."""
     physical = tf.config.list_physical_devices("GPU")
     return [physical.index(device) for device in tf.config.get_visible_devices("GPU")]
 

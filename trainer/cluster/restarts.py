@@ -1,4 +1,4 @@
-"""What a platform tells a task about its launch and its restarts."""
+"""The environment variables in which a launcher tells a task about its launch and its restarts."""
 
 import pathlib
 from collections.abc import Mapping
@@ -33,8 +33,8 @@ def check_restarts(environ: Mapping[str, str], task: object, counted: int = 0) -
     A task that was killed cannot tell the others that it will not return. So a platform starts it
     once more, and this error ends the whole job.
     """
-    if uncounted := environ.get(UNCOUNTED_VARIABLE):
-        pathlib.Path(uncounted).unlink(missing_ok=True)
+    if environ.get(UNCOUNTED_VARIABLE):
+        pathlib.Path(environ[UNCOUNTED_VARIABLE]).unlink(missing_ok=True)
     told, limit = environ.get(RESTARTS_VARIABLE, ""), environ.get(MAX_RESTARTS_VARIABLE, "")
     restarts = max(counted, int(told) if told.isdecimal() else 0)
     if limit.isdecimal() and restarts > int(limit):

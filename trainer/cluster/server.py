@@ -60,6 +60,7 @@ def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> Started:
 
 
 def check_port(topology: Topology) -> None:
+    """Refuses a port that this task cannot listen on."""
     _, port = split_address(topology.addresses[topology.task])
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -8,7 +8,8 @@ from typing import Protocol, TypeAlias, runtime_checkable
 
 from trainer.errors import ConfigError, suggestion
 
-JOBS = ("master", "chief", "worker", "ps", "evaluator")
+_MASTER_JOBS = ("master", "chief")
+JOBS = (*_MASTER_JOBS, "worker", "ps", "evaluator")
 Jobs: TypeAlias = Mapping[str, Sequence[str] | Mapping[int, str]]
 
 
@@ -36,7 +37,7 @@ class TaskSpec:
         index = self.index
         if isinstance(index, bool) or not isinstance(index, numbers.Integral) or index < 0:
             raise ConfigError(f"The task index is {index!r}. Give a whole number, 0 or more.")
-        if self.type in ("master", "chief") and index != 0:
+        if self.type in _MASTER_JOBS and index != 0:
             raise ConfigError(
                 f"A cluster has exactly one master, so {self.type} must be task 0, not {index}. "
                 "Run the other training tasks as workers."
@@ -86,10 +87,9 @@ class Topology:
         self.task = task
         self.addresses = _addresses(cluster)
         self._check_single_master()
-        self._check_membership()
-        task = self.task
+        self.task = task = self._as_listed(task)
         known = sorted(self.addresses) or [TaskSpec("worker") if task.type == "evaluator" else task]
-        self.master = next((t for t in known if t.type in ("master", "chief")), TaskSpec("worker"))
+        self.master = next((t for t in known if t.type in _MASTER_JOBS), TaskSpec("worker"))
         self.workers = [self.master, *(t for t in known if t.type == "worker" and t != self.master)]
         self.ps = [t for t in known if t.type == "ps"]
         self.is_master = task == self.master
@@ -97,7 +97,7 @@ class Topology:
 
     @property
     def identity(self) -> str:
-        """The same text for every task of one cluster."""
+        """A name for the cluster that all its tasks agree on. One process has none."""
         if not self.is_distributed:
             return ""
         return self.addresses.get(self.ps[0] if self.ps else self.master, "")
@@ -119,19 +119,20 @@ class Topology:
             return max(sum(machine(task) == "localhost" for task in self.addresses), 1)
         return sum(machine(task) == machine(self.task) for task in self.addresses)
 
-    def jobs(self) -> dict[str, dict[int, str]]:
-        """The tasks that run a TensorFlow server, in the form that ClusterSpec takes."""
+    def jobs(self, *, with_evaluator: bool = False) -> dict[str, dict[int, str]]:
+        """The cluster in the form that ClusterSpec takes. The evaluator runs no server."""
         jobs: dict[str, dict[int, str]] = {}
         for task, address in self.addresses.items():
-            if task.type != "evaluator":
+            if with_evaluator or task.type != "evaluator":
                 jobs.setdefault(task.type, {})[task.index] = address
         return jobs
 
     def name(self, task: TaskSpec) -> str:
+        """A task and its address, for messages."""
         return f"{task} at {self.addresses[task]}" if task in self.addresses else str(task)
 
     def _check_single_master(self) -> None:
-        masters = [t for t in self.addresses if t.type in ("master", "chief")]
+        masters = [t for t in self.addresses if t.type in _MASTER_JOBS]
         if len(masters) > 1:
             raise ConfigError(
                 "A cluster has exactly one master, but this one has both a master and a chief. "
@@ -148,30 +149,29 @@ class Topology:
         if any(t.type == "evaluator" and t.index for t in (self.task, *self.addresses)):
             raise ConfigError("A cluster has at most one evaluator. Run it as task 0.")
 
-    def _check_membership(self) -> None:
-        task = self.task
+    def _as_listed(self, task: TaskSpec) -> TaskSpec:
+        """The task as the cluster names it. Refuses one that is not in the cluster."""
         if task.type == "evaluator" or task in self.addresses:
-            return
+            return task
         if not self.addresses:
             if task.type == "ps" or task.index:
                 raise ConfigError(
                     f"Task {task} needs a cluster. Give --worker_hosts and --ps_hosts, or "
                     "TF_CONFIG; or run the whole job as --job=worker --task=0."
                 )
-            return
+            return task
         # The two names of the master's job mean the same task.
-        alias = TaskSpec(
-            {"master": "chief", "chief": "master"}.get(task.type, task.type), task.index
+        for master in map(TaskSpec, _MASTER_JOBS):
+            if task.type in _MASTER_JOBS and master in self.addresses:
+                return master
+        raise ConfigError(
+            f"Task {task} is not in the cluster, which has "
+            f"{', '.join(map(str, sorted(self.addresses)))}. Correct the job or the index."
         )
-        if alias not in self.addresses:
-            raise ConfigError(
-                f"Task {task} is not in the cluster, which has "
-                f"{', '.join(map(str, sorted(self.addresses)))}. Correct the job or the index."
-            )
-        self.task = alias
 
 
 def _addresses(cluster: Cluster | None) -> dict[TaskSpec, str]:
+    """Each task's host:port, checked."""
     jobs = cluster.as_dict() if isinstance(cluster, _ClusterSpec) else cluster or {}
     if not isinstance(jobs, Mapping):
         raise ConfigError(f"The cluster is {cluster!r}. Give a tf.train.ClusterSpec, or None.")
@@ -180,7 +180,7 @@ def _addresses(cluster: Cluster | None) -> dict[TaskSpec, str]:
     for job, tasks in jobs.items():
         if not isinstance(tasks, Mapping | list | tuple):
             raise ConfigError(f"The cluster's {job} job is {tasks!r}. Give a list of host:port.")
-        if job in ("master", "chief") and len(tasks) > 1:
+        if job in _MASTER_JOBS and len(tasks) > 1:
             raise ConfigError(
                 f"A cluster has exactly one master, but its {job} job has {len(tasks)} tasks. "
                 "Keep one, and list the others as workers."

@@ -1,5 +1,1 @@
-"""The only importer of gin. `flatten` needs neither TensorFlow nor the user's modules."""
-
-from trainer.config.text import ConfigText, binding_from_flag, flatten
-
-__all__ = ["ConfigText", "binding_from_flag", "flatten"]
+"""Reads gin configs, checks them, and builds a Trainer from them. No other package imports gin."""

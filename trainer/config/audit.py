@@ -2,27 +2,31 @@
 
 import inspect
 import logging
+from collections.abc import Iterable, Sequence
 
 from gin.config import Configurable
 
+from trainer.cluster.topology import JOBS
 from trainer.config import gin_private
 from trainer.config.text import Binding, ConfigText, Reference
 from trainer.errors import ConfigError, suggestion
 
 _log = logging.getLogger(__name__)
-ROLES = ("master", "chief", "worker", "ps", "evaluator")
 _REQUIRED = Reference("gin.REQUIRED", is_macro=True)
 
 
-def is_per_role(binding: Binding) -> bool:
-    return binding.scope in ROLES and binding.selector.removeprefix("trainer.") == "Devices"
+def chooses_devices(binding: Binding) -> bool:
+    """Whether it sets Trainer.devices or a role's Devices. The trainer reads those, and not gin."""
+    is_per_role = binding.scope in JOBS and binding.selector.removeprefix("trainer.") == "Devices"
+    return is_per_role or binding.name.endswith("Trainer.devices")
 
 
 def check_names(text: ConfigText) -> None:
+    """Refuses unknown classes and parameters, and macros that are misspelt or unset."""
     macros = {binding.name: binding for binding in text.bindings if not binding.parameter}
-    referenced = {ref.name for b in text.bindings for ref in b.references() if ref.is_macro}
+    referenced = _macros_used_by(text.bindings)
     for name, binding in macros.items():
-        if name not in referenced and binding.value != _REQUIRED and _near(name, referenced):
+        if name not in referenced and binding.value != _REQUIRED and suggestion(name, referenced):
             raise _unused(binding, suggestion(name, referenced))
     for binding in text.bindings:
         if binding.parameter:
@@ -36,36 +40,21 @@ def check_names(text: ConfigText) -> None:
                     f"set. Give --gin.{ref.name}=VALUE." + suggestion(ref.name, macros)
                 )
     last = {binding.name: binding for binding in text.bindings}
-    needed = {ref.name for binding in last.values() for ref in binding.references()}
-    if unset := [name for name in macros if name in needed and macros[name].value == _REQUIRED]:
+    needed = _macros_used_by(last.values())
+    unset = [name for name in macros if name in needed and macros[name].value == _REQUIRED]
+    if unset:
+        flags = " ".join(f"--gin.{name}=VALUE" for name in unset)
         raise ConfigError(
-            f"The config needs {' and '.join(unset)} ({macros[unset[0]].place}). Give "
-            + " ".join(f"--gin.{name}=VALUE" for name in unset)
-            + "."
+            f"The config needs {' and '.join(unset)} ({macros[unset[0]].place}). Give {flags}."
         )
 
 
 def check_used(text: ConfigText) -> None:
     """Refuses a binding that nothing used, unless a later line replaced what it configures."""
-    bindings = text.bindings
-    final = {_key(binding): index for index, binding in enumerate(bindings)}
-    idle = [i for i in final.values() if not _is_used(bindings[i])]
-    # For each line that is out of play, the line that put it out.
-    retired = {i: final[_key(b)] for i, b in enumerate(bindings) if final[_key(b)] != i}
-    for _ in idle:
-        for index in idle:
-            ends = [
-                end
-                for user, end in retired.items()
-                if end > index
-                and any(_configures(bindings[index], r) for r in bindings[user].references())
-            ]
-            if ends:
-                retired[index] = max(ends)
-    for binding in (bindings[index] for index in idle if index not in retired):
+    for binding in _idle(text.bindings):
         if not binding.parameter:
-            names = {ref.name for b in bindings for ref in b.references() if ref.is_macro}
-            raise _unused(binding, suggestion(binding.name, names - {binding.name}))
+            others = _macros_used_by(text.bindings) - {binding.name}
+            raise _unused(binding, suggestion(binding.name, others))
         found = _configurable(binding.selector, binding.place)
         if not binding.scope and not inspect.isclass(found.wrapped):
             # A hook or a source may still call it.
@@ -74,13 +63,38 @@ def check_used(text: ConfigText) -> None:
         raise _unused(binding, _hint(binding, found))
 
 
+def _idle(bindings: Sequence[Binding]) -> list[Binding]:
+    """The bindings that nothing used, apart from those that a later line made pointless."""
+    last = {_key(binding): line for line, binding in enumerate(bindings)}
+    unused = [line for line in last.values() if not _is_used(bindings[line])]
+    # For each line that no longer counts, the later line that is the reason.
+    replaced_by = {line: last[_key(binding)] for line, binding in enumerate(bindings)}
+    replaced_by = {line: later for line, later in replaced_by.items() if later != line}
+    # What only such a line referred to no longer counts either, and so on down a chain.
+    for _ in unused:
+        for line in unused:
+            reasons = [
+                later
+                for user, later in replaced_by.items()
+                if later > line
+                and any(_configures(bindings[line], ref) for ref in bindings[user].references())
+            ]
+            if reasons:
+                replaced_by[line] = max(reasons)
+    return [bindings[line] for line in unused if line not in replaced_by]
+
+
+def _macros_used_by(bindings: Iterable[Binding]) -> set[str]:
+    return {ref.name for binding in bindings for ref in binding.references() if ref.is_macro}
+
+
 def _hint(binding: Binding, found: Configurable) -> str:
     scopes = {scope for scope, name in gin_private.calls() if name == found.selector}
     if not scopes:
         return f" No @{binding.selector} is in use: bind one, such as Trainer.optimizer = @SGD()."
-    if binding.scope in ROLES:
+    if binding.scope in JOBS:
         return " Only Devices can differ by role."
-    return suggestion(binding.scope, scopes | set(ROLES if found.name == "Devices" else ()))
+    return suggestion(binding.scope, scopes | set(JOBS if found.name == "Devices" else ()))
 
 
 def _unused(binding: Binding, hint: str) -> ConfigError:
@@ -89,18 +103,15 @@ def _unused(binding: Binding, hint: str) -> ConfigError:
     )
 
 
-def _near(name: str, known: set[str]) -> bool:
-    return bool(suggestion(name, known))
-
-
 def _key(binding: Binding) -> tuple[str, str, str]:
+    """The scope, full selector and parameter under which gin records a binding."""
     if not binding.parameter:
         return binding.name, "gin.macro", "value"
     return binding.scope, _configurable(binding.selector, binding.place).selector, binding.parameter
 
 
 def _is_used(binding: Binding) -> bool:
-    if is_per_role(binding) or binding.name.endswith("Trainer.devices"):
+    if chooses_devices(binding):
         return True
     scope, selector, parameter = _key(binding)
     return any(
@@ -114,6 +125,7 @@ def _within(scope: str, outer: str) -> bool:
 
 
 def _configures(binding: Binding, reference: Reference) -> bool:
+    """Whether a binding sets something of what a reference names."""
     if reference.is_macro or not binding.parameter:
         return reference.is_macro and reference.name == binding.name
     scope, _, selector = reference.name.rpartition("/")
@@ -125,7 +137,8 @@ def _configurable(selector: str, place: str) -> Configurable:
     matches = gin_private.configurables(selector)
     if len(matches) == 1:
         return matches[0]
-    if names := [found.selector for found in matches]:
+    if matches:
+        names = [found.selector for found in matches]
         raise ConfigError(f"{selector}, at {place}, could be any of {names}. Write it in full.")
     raise ConfigError(
         f"Gin knows no {selector} ({place}). Correct the name, or mark your class with "

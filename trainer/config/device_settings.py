@@ -10,38 +10,44 @@ _NAMES = ("Devices", "trainer.Devices")
 
 
 def devices_outside_the_job(text: ConfigText, saved_path: str) -> Devices:
-    """The evaluator's settings, read from the text alone, since `predict` imports no model.
+    """The evaluator's settings as the run saved them, with the command's own on top.
 
-    What the command itself is given counts as the evaluator's own.
+    They are read from the text alone, since `predict` imports no model.
     """
     bound = text.value("Trainer.devices")
     scope = bound.name.rpartition("/")[0] if isinstance(bound, Reference) else ""
-    common: dict[str, object] = {}
-    own: dict[str, object] = {}
+    saved: dict[str, object] = {}
+    evaluators: dict[str, object] = {}
+    given: dict[str, object] = {}
     for binding in (binding for binding in text.bindings if binding.selector in _NAMES):
         if binding.parameter not in (*SETTINGS, "json_file"):
             raise ConfigError(
                 f"Devices has no setting {binding.parameter!r} ({binding.place})."
                 + suggestion(binding.parameter, SETTINGS)
             )
-        is_saved = binding.place.startswith(saved_path)
-        value = text.followed(binding.value)
-        # The run's own JSON file may be far away by now, and only gin can evaluate a reference.
-        if (
-            value is None
-            or isinstance(value, Reference)
-            or (is_saved and _is_gone(binding.parameter, value))
-        ):
+        value = text.resolve(binding.value)
+        # Only gin can evaluate a reference.
+        if value is None or isinstance(value, Reference):
             continue
-        if binding.scope == "evaluator" or (binding.scope in ("", scope) and not is_saved):
-            own[binding.parameter] = value
-        elif binding.scope in ("", scope):
-            common[binding.parameter] = value
-    devices = Devices(**common)  # type: ignore[arg-type]
-    # A job that needed a GPU to train can be scored on a machine that has none.
-    devices = (devices if gpus.present() else devices.changed({"require_gpu": False})).changed(own)
-    return devices.as_evaluator()
-
-
-def _is_gone(parameter: str, value: object) -> bool:
-    return parameter == "json_file" and not storage.exists(str(value))
+        if binding.scope not in ("", scope, "evaluator"):
+            continue
+        if not binding.place.startswith(saved_path):
+            given[binding.parameter] = value
+        # The run's own JSON file may be far away by now.
+        elif binding.parameter != "json_file" or storage.exists(str(value)):
+            settings = evaluators if binding.scope == "evaluator" else saved
+            settings[binding.parameter] = value
+    devices = Devices(**saved).changed(evaluators)  # type: ignore[arg-type]
+    # A run that needed or named GPUs can be scored on a machine that has none.
+    if not gpus.present():
+        devices = devices.changed({"require_gpu": None, "visible_device_list": None})
+    devices = devices.changed(given)
+    counts = dict(devices.config_for("evaluator", 1).device_count)
+    names_gpus = given.get("visible_device_list", "") not in ("", [])
+    if names_gpus and "device_count" not in given and counts.get("GPU") == 0:
+        raise ConfigError(
+            "Devices.visible_device_list cannot take effect, because the run's device_count has "
+            "GPU 0. Drop it, or add --gin.Devices.device_count={}."
+        )
+    # The command's task is a worker, which would otherwise take a GPU unasked.
+    return devices.changed({"device_count": counts})

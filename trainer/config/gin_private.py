@@ -31,7 +31,7 @@ def calls() -> Mapping[tuple[str, str], Mapping[str, object]]:
 
 
 def operative_text() -> str:
-    """Gin would sort each dict, and the order of Trainer.optimizer's patterns matters."""
+    """The operative config with dicts unsorted: the order of Trainer.optimizer's keys matters."""
     in_order = types.SimpleNamespace(pformat=functools.partial(pprint.pformat, sort_dicts=False))
     gin.config.pprint = in_order
     try:

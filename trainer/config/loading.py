@@ -11,7 +11,7 @@ import gin
 import tensorflow as tf
 
 import trainer
-from trainer.cluster.topology import Cluster, TaskSpec, Topology
+from trainer.cluster.topology import JOBS, Cluster, TaskSpec, Topology
 from trainer.config import audit, gin_private
 from trainer.config.text import ConfigText
 from trainer.devices import Devices
@@ -21,21 +21,11 @@ from trainer.sources.base import SourceLike
 from trainer.sources.files import Paths
 from trainer.training import Trainer
 
+# Public names that are interfaces, results or errors.
 _NOT_CONFIGURABLE = {
-    *(
-        "BatchQueue",
-        "GrowingSource",
-        "Part",
-        "Context",
-        "Feature",
-        "Hook",
-        "Metric",
-        "Model",
-        "Optimizer",
-        "Report",
-        "Result",
-    ),
-    *("Schema", "Source", "TaskSpec", "ConfigError", "DataError", "TrainerError"),
+    *("Hook", "Model", "Optimizer", "Source", "BatchQueue", "Context", "Feature", "Metric"),
+    *("Report", "Result", "Schema", "TaskSpec", "ConfigError", "DataError", "TrainerError"),
+    *("GrowingSource", "Part"),
 }
 _FROM_FLAGS = ["cluster", "task", "train_dir"]
 _TENSORFLOWS_HOOKS = ("LoggingTensorHook", "NanTensorHook", "ProfilerHook", "StopAtStepHook")
@@ -46,8 +36,9 @@ def _source_if_given(source: Callable[..., SourceLike], files: Paths | None) -> 
     return None if files is None else source(files=files)
 
 
-# A program from before these were offered may have classes of its own by the same names.
-_YIELDING = {
+# These are registered only if the user has no class of the same name. A stored config.gin may
+# refer to such a class without its module, which would otherwise become ambiguous.
+_UNLESS_TAKEN = {
     "RMSProp": trainer.RMSProp,
     "TwoTower": trainer.TwoTower,
     "source_if_given": _source_if_given,
@@ -58,6 +49,7 @@ _YIELDING = {
 
 @functools.cache
 def _register() -> dict[str, type]:
+    """Registers the public classes, and returns the wrappers through which gin configures them."""
     # Unlike the decorator, this leaves direct calls from Python alone.
     return {
         name: gin.external_configurable(
@@ -66,12 +58,15 @@ def _register() -> dict[str, type]:
             denylist=_FROM_FLAGS if name == "Trainer" else None,
         )
         for name in trainer.__all__  # type: ignore[attr-defined]
-        if name not in _NOT_CONFIGURABLE and name not in _YIELDING
+        if name not in _NOT_CONFIGURABLE and name not in _UNLESS_TAKEN
     }
 
 
 class Config:
-    """Gin's state is global, so a process has one of these."""
+    """A config that gin has parsed. Gin's state is global, so a process has one of these.
+
+    `folders` are where the modules that it imports are looked for.
+    """
 
     def __init__(self, text: ConfigText, folders: Sequence[str] = ()) -> None:
         self._text = text
@@ -80,7 +75,7 @@ class Config:
         sys.path[:0] = self.folders
         for module, place in text.imports.items():
             self._import(module, place)
-        for name, kind in _YIELDING.items():
+        for name, kind in _UNLESS_TAKEN.items():
             if not gin_private.configurables(name):
                 gin.external_configurable(kind, name, module="trainer")
         audit.check_names(text)
@@ -98,7 +93,7 @@ class Config:
         train_dir: str,
         devices: Devices | None = None,
     ) -> Trainer:
-        """Without `devices`, the task has those that the config gives its role."""
+        """Builds the Trainer. Without `devices`, it has those that the config gives its role."""
         try:
             devices = devices or self._devices(Topology(cluster, task))
             return self._classes["Trainer"](cluster, task, train_dir, devices=devices)
@@ -117,24 +112,23 @@ class Config:
         bound = gin.get_bindings("trainer.Trainer", resolve_references=False).get("devices")
         common = copy.deepcopy(bound) or self._classes["Devices"]()
         # Every task checks every role's settings, so that all of them refuse a bad one.
-        for role in audit.ROLES:
+        for role in JOBS:
             _for_roles(common, [role])
         roles = ["worker", "master", "chief"] if topology.is_master else [topology.task.type]
         return _for_roles(common, roles)
 
     def operative(self) -> str:
-        """Call this once the model is built. It refuses bindings that nothing has used."""
+        """The text of config.gin, once the model is built. Refuses bindings that nothing used."""
         if self._operative is None:
             lines = [
                 f"{binding.name} = {gin.query_parameter(binding.name)!r}"
                 for binding in self._text.bindings
-                if audit.is_per_role(binding) or binding.name.endswith("Trainer.devices")
+                if audit.chooses_devices(binding)
             ]
             audit.check_used(self._text)
-            roles = "".join(f"{line}\n" for line in dict.fromkeys(lines))
-            self._operative = gin_private.operative_text() + (
-                roles and f"\n# Devices by role:\n{roles}"
-            )
+            self._operative = gin_private.operative_text()
+            if lines:
+                self._operative += "\n".join(["\n# Devices by role:", *dict.fromkeys(lines), ""])
         return self._operative
 
     def _import(self, module: str, place: str) -> None:
@@ -153,7 +147,9 @@ class Config:
 
 
 def _for_roles(devices: Devices, roles: Sequence[str]) -> Devices:
+    """`devices`, with the settings in each role's scope on top."""
     for role in roles:
         changes = gin.get_bindings(f"{role}/trainer.Devices", inherit_scopes=False)
-        devices = devices.changed(changes) if changes and isinstance(devices, Devices) else devices
+        if changes and isinstance(devices, Devices):
+            devices = devices.changed(changes)
     return devices

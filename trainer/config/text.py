@@ -1,4 +1,7 @@
-"""Finds gin files, and reads them and the command line's bindings as one text."""
+"""Finds gin files, and reads them and the command line's bindings as one text.
+
+This needs neither TensorFlow nor the modules that the config imports.
+"""
 
 import dataclasses
 import io
@@ -7,7 +10,7 @@ import pathlib
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from gin import config_parser
 
@@ -18,7 +21,11 @@ from trainer.errors import ConfigError, suggestion
 DEFAULT_FILE = "digits.gin"
 _PACKAGE = pathlib.Path(__file__).resolve().parent.parent
 # A wheel holds the configs inside the package, and a checkout beside it.
-SHIPPED = next((p for p in [_PACKAGE / "configs"] if p.is_dir()), _PACKAGE.parent / "configs")
+SHIPPED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+COMMAND_LINE = "the command line"
+_Statement: TypeAlias = (
+    config_parser.BindingStatement | config_parser.ImportStatement | config_parser.IncludeStatement
+)
 _SYNTAX_ERRORS = (SyntaxError, tokenize.TokenError, ValueError, TypeError)
 
 
@@ -32,7 +39,10 @@ class Reference:
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
-    """`scope/selector.parameter = value`. A macro has no parameter."""
+    """`scope/selector.parameter = value`. A macro has no parameter.
+
+    `place` says where it was written, for messages.
+    """
 
     scope: str
     selector: str
@@ -58,7 +68,10 @@ class _Delegate(config_parser.ParserDelegate):
 
 
 class ConfigText:
-    """The files, with their includes written out, and then the bindings."""
+    """A config as `text`: the files, with their includes written out, and then the bindings.
+
+    `imports` has each module that it imports, and where. `folders` are those of the user's files.
+    """
 
     def __init__(self, files: Sequence[str], bindings: Sequence[str]) -> None:
         self.bindings: list[Binding] = []
@@ -70,9 +83,11 @@ class ConfigText:
 
     def value(self, name: str) -> object:
         """What a parameter or a macro is last bound to, with macros followed."""
-        return self.followed(Reference(name, is_macro=True))
+        return self.resolve(Reference(name, is_macro=True))
 
-    def followed(self, value: object) -> object:
+    def resolve(self, value: object) -> object:
+        """The value itself or, for a macro, what that stands for."""
+        # Bounded, since macros may refer to each other in a circle.
         for _ in self.bindings:
             if isinstance(value, Reference) and value.is_macro:
                 names = (value.name, f"trainer.{value.name}")
@@ -80,16 +95,18 @@ class ConfigText:
         return value
 
     def _file(self, name: str, beside: str, including: tuple[str, ...]) -> str:
+        """Adds a file. `including` are the files whose includes have led to it."""
         path = _find(name, beside, including)
         if storage.is_local(path) and not path.startswith(str(SHIPPED)):
             self.folders.append(os.path.dirname(path))
         return self._add(_read(path), path, (*including, path))
 
     def _add(self, text: str, path: str | None, including: tuple[str, ...]) -> str:
+        """Notes a text's bindings and imports, and returns it with its includes written out."""
         lines = text.removesuffix("\n").split("\n")
         for statement in _parse(text, path):
             line = statement.location.line_num
-            place = f"{path}, line {line}" if path else "the command line"
+            place = f"{path}, line {line}" if path else COMMAND_LINE
             if isinstance(statement, config_parser.BindingStatement):
                 self.bindings.append(Binding(*statement[:4], place))  # type: ignore[call-arg]
             elif isinstance(statement, config_parser.ImportStatement):
@@ -98,10 +115,6 @@ class ConfigText:
                 beside = os.path.dirname(path or "")
                 lines[line - 1] = self._file(statement.filename, beside, including).rstrip("\n")
         return "\n".join(lines) + "\n"
-
-
-def flatten(files: Sequence[str], bindings: Sequence[str]) -> str:
-    return ConfigText(files, bindings).text
 
 
 def binding_from_flag(text: str) -> str:
@@ -121,21 +134,26 @@ def binding_from_flag(text: str) -> str:
     return f"{name} = {value!r}"
 
 
-def _parse(text: str, path: str | None) -> list[Any]:
+def _parse(text: str, path: str | None) -> list[_Statement]:
     try:
         return list(config_parser.ConfigParser(text + "\n", _Delegate()))
     except _SYNTAX_ERRORS as error:
         line = getattr(error, "lineno", None)
-        shown = (getattr(error, "text", None) or ("" if path else text)).strip()
-        place = f"{path}{f', line {line},' if line else ''}" if path else "A binding"
+        culprit = getattr(error, "text", None) or ""
+        if path:
+            place = f"{path}, line {line}," if line else path
+        else:
+            place, culprit = "A binding", culprit or text
         cause = str(error.args[0]).splitlines()[0].rstrip(".")
+        shown = f": {culprit.strip()}" if culprit.strip() else ""
         raise ConfigError(
-            f"{place} is not valid gin ({cause}){f': {shown}' if shown else ''}. Write each "
-            "setting like Trainer.max_steps = 500, with text in quotes and brackets closed."
+            f"{place} is not valid gin ({cause}){shown}. Write each setting like "
+            "Trainer.max_steps = 500, with text in quotes and brackets closed."
         ) from None
 
 
 def _find(name: str, beside: str, including: tuple[str, ...]) -> str:
+    """A gin file's path: beside the file that includes it, as given, or among those shipped."""
     storage.check_scheme(name)
     name = os.path.expanduser(name)
     places = [os.path.join(beside, name) if storage.is_local(name) else name, name]
@@ -143,17 +161,19 @@ def _find(name: str, beside: str, including: tuple[str, ...]) -> str:
     paths = [os.path.abspath(p) if storage.is_local(p) else p for p in places if storage.exists(p)]
     paths = [path for path in paths if not storage.is_folder(path)]
     # A file may include the shipped config of its own name.
-    if fresh := [path for path in paths if path not in including]:
-        return fresh[0]
+    for path in paths:
+        if path not in including:
+            return path
     if paths:
         raise ConfigError(
             f"{paths[0]} includes itself, by way of {including[-1]}. Drop an include."
         )
     shipped = storage.listdir(str(SHIPPED))
     near = [*shipped, *storage.listdir(os.path.dirname(places[0]) or ".")]
+    included = f", which {including[-1]} includes" if including else ""
     raise ConfigError(
-        f"There is no gin file {name!r}{f', which {including[-1]} includes' if including else ''}. "
-        f"Give a path, or one of {', '.join(shipped)}." + suggestion(os.path.basename(name), near)
+        f"There is no gin file {name!r}{included}. Give a path, or one of {', '.join(shipped)}."
+        + suggestion(os.path.basename(name), near)
     )
 
 

@@ -101,7 +101,7 @@ class UnseenValues:
     def add(self, features: Mapping[str, np.ndarray]) -> None:
         for column in self._columns:
             name = column.ids_name
-            if name in features:
+            if name and name in features:
                 self._count(column, features[name])
 
     def add_raw(self, inputs: Chunk) -> None:

@@ -11,8 +11,8 @@ from trainer.checkpoints.restoring import restore
 from trainer.evaluation.scoring import Scores, Scoring
 from trainer.run.settings import Settings
 from trainer.sources.bound import BoundSource
+from trainer.tracing.inventory import Inventory
 from trainer.variables.group import Home
-from trainer.variables.inventory import Inventory
 from trainer.variables.store import Store
 
 _RESIDENT_BYTES = 32 << 20

@@ -10,12 +10,11 @@ import tensorflow as tf
 from trainer.base.graphs import Session, scratch_variable
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.model import Context
-from trainer.models.compiled import CompiledModel
+from trainer.model import CompiledModel, Context
 from trainer.pipeline.batches import Batch, BatchInput, Stamp
 from trainer.run.settings import Settings
 from trainer.sources.bound import BoundSource
-from trainer.variables.repeatable import Draws
+from trainer.tracing.determinism import DeterminismPass
 from trainer.variables.store import Store, build_on
 
 _READ_BYTES = 8 << 20
@@ -56,9 +55,9 @@ class Scoring:
             position=batch.stamp.position,
         )
         with tf.device(tower):
-            draws = Draws()
+            determinism = DeterminismPass()
             built, _ = build_on(store.pull(), settings.model, batch, context, summarize=True)
-            draws.make_repeatable(built.results(), context.seed)
+            determinism.apply(built.results(), context.seed)
             self._losses = built.losses
             if built.penalty is not None and self._is_compiled:
                 self._losses = tf.cast(self._losses, tf.float32) + built.penalty

@@ -14,7 +14,7 @@ from trainer.run.settings import Settings
 from trainer.sources.files import NoRows
 from trainer.sources.from_files import continued
 from trainer.sources.identity import Gone
-from trainer.variables.inventory import Inventory
+from trainer.tracing.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import random
 import signal
 import socket
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
+
+import numpy as np
 
 from trainer.errors import ConfigError
 
@@ -39,7 +39,7 @@ def reserve_port() -> socket.socket:
 class Child:
     """`python -m trainer` with these arguments, in a process group of its own.
 
-    With `main`, it is a fork that calls that, which spares it seconds of importing TensorFlow. That
+    With `main`, the fork calls that, which spares it seconds of importing TensorFlow. That
     is safe only while this process has run no op and opened no remote file.
     """
 
@@ -53,27 +53,20 @@ class Child:
     ) -> None:
         self.code: int | None = None
         launcher = os.getpid()
+        sys.stdout.flush()
+        sys.stderr.flush()
         with open(log, "ab") as output:
-            if not main:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-m", "trainer", *arguments],
-                    env=environ,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    preexec_fn=lambda: _detach(name, launcher),
-                )
-                self.pid = self._process.pid
-                return
-            sys.stdout.flush()
-            sys.stderr.flush()
             # A signal that arrives before the child has dropped our handlers must wait for that.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
             self.pid = os.fork()
             if not self.pid:
-                _become_task(
-                    name, launcher, functools.partial(main, arguments), environ, output.fileno()
-                )
+                try:
+                    _detach(name, launcher, environ, output.fileno())
+                    (main or _start_afresh)(arguments)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def poll(self) -> int | None:
@@ -89,6 +82,7 @@ class Child:
         return self.code
 
     def is_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP has suspended it."""
         options = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
         with contextlib.suppress(ChildProcessError, AttributeError):
             return os.waitid(os.P_PID, self.pid, options) is not None
@@ -99,7 +93,8 @@ class Child:
             os.kill(self.pid, number)
 
 
-def _detach(name: str, launcher: int) -> None:
+def _detach(name: str, launcher: int, environ: Mapping[str, str], log: int) -> None:
+    """Drops what a new fork has inherited, and has the kernel end it with its launcher."""
     os.setsid()
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
@@ -107,27 +102,17 @@ def _detach(name: str, launcher: int) -> None:
         libc.prctl(_PR_SET_NAME, name.encode())
     if os.getppid() != launcher:
         os._exit(1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    os.environ.clear()
+    os.environ.update(environ)
+    np.random.seed()
 
 
-def _become_task(
-    name: str, launcher: int, main: Callable[[], object], environ: Mapping[str, str], log: int
-) -> NoReturn:
-    try:
-        import numpy as np
-
-        _detach(name, launcher)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        os.environ.clear()
-        os.environ.update(environ)
-        np.random.seed()
-        main()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+def _start_afresh(arguments: Sequence[str]) -> NoReturn:
+    os.execv(sys.executable, [sys.executable, "-m", "trainer", *arguments])

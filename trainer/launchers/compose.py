@@ -1,13 +1,12 @@
-"""Docker Compose: a service for each task, on a network of the job's own."""
+"""Prints a Docker Compose file: a service for each task, on a network of the job's own."""
 
 import hashlib
 import posixpath
 import re
-from typing import Any
 
+from trainer.cluster.topology import TaskSpec
 from trainer.errors import ConfigError
 from trainer.launchers import yaml_text
-from trainer.launchers.command import task_arguments
 from trainer.launchers.deployment import (
     CONFIG_PATH,
     GRACE_SECS,
@@ -19,6 +18,7 @@ from trainer.launchers.deployment import (
     Resources,
     Volume,
 )
+from trainer.launchers.yaml_text import Object
 
 _INSTRUCTIONS = """
 Start or resume with `docker compose -f FILE up`. `down` keeps the run; `down -v` deletes it.
@@ -35,45 +35,39 @@ def render(deployment: Deployment) -> str:
             f"The name is {deployment.name!r}. Compose takes lower-case letters, digits, hyphens "
             "and underscores, starting with a letter or a digit."
         )
-    services = {
-        f"{role}-{index}": _task(deployment, role, index)
-        for role, count in deployment.job.roles().items()
-        for index in range(count)
-    }
-    networks: dict[str, Any] = {"cluster": {}}
+    services = {str(task): _task(deployment, task) for task in deployment.job.tasks()}
+    networks: Object = {"cluster": {}}
     if deployment.tensorboard:
         services["tensorboard"] = _tensorboard(deployment)
         networks["tensorboard"] = {}
     sources = [_source(volume) for volume in deployment.mounts()]
-    project = {
+    project: Object = {
         "name": deployment.name,
         "services": services,
         "networks": networks,
         "volumes": {source: {} for source in sources if not _is_folder(source)},
         "configs": {"gin": {"content": deployment.config}},
     }
-    return yaml_text.dump(_INSTRUCTIONS, [_literal(project)])
+    return yaml_text.dump(_INSTRUCTIONS, [_escaped(project)])
 
 
-def _task(deployment: Deployment, role: str, index: int) -> dict[str, Any]:
+def _task(deployment: Deployment, task: TaskSpec) -> Object:
     job = deployment.container_job()
-    workers = [f"worker-{number}:{PORT}" for number in range(job.workers)]
-    ps = [f"ps-{number}:{PORT}" for number in range(job.ps)]
     return {
         **_service(deployment, read_only=False),
-        "hostname": f"{role}-{index}",
+        "hostname": str(task),
         "entrypoint": list(KEEPER),
-        "command": task_arguments(job, role, str(index), workers, ps),
+        "command": job.task_arguments(task.type, task.index, lambda peer: f"{peer}:{PORT}"),
         "environment": deployment.environment(),
         "configs": [{"source": "gin", "target": CONFIG_PATH}],
         "networks": ["cluster"],
         "restart": "no",
         "stop_grace_period": f"{GRACE_SECS}s",
-        **_limits(deployment.resources.get(role, Resources())),
+        **_limits(deployment.resources.get(task.type, Resources())),
     }
 
 
-def _tensorboard(deployment: Deployment) -> dict[str, Any]:
+def _tensorboard(deployment: Deployment) -> Object:
     program, *arguments = deployment.tensorboard_command("0.0.0.0")
     return {
         **_service(deployment, read_only=True),
@@ -84,11 +78,12 @@ def _tensorboard(deployment: Deployment) -> dict[str, Any]:
     }
 
 
-def _service(deployment: Deployment, read_only: bool) -> dict[str, Any]:
-    mounts: list[dict[str, Any]] = []
+def _service(deployment: Deployment, read_only: bool) -> Object:
+    """What the service of a task and that of TensorBoard have in common."""
+    mounts: list[Object] = []
     for volume in deployment.mounts():
         source = _source(volume)
-        mount = {"type": "bind" if _is_folder(source) else "volume", "source": source}
+        mount: Object = {"type": "bind" if _is_folder(source) else "volume", "source": source}
         mounts.append(mount | {"target": volume.path, "read_only": read_only or volume.read_only})
         if volume.source is None and not read_only and volume.path != _OWNED_FOLDER:
             mounts[-1]["volume"] = {"nocopy": True}
@@ -103,13 +98,13 @@ def _service(deployment: Deployment, read_only: bool) -> dict[str, Any]:
     }
 
 
-def _limits(asked: Resources) -> dict[str, Any]:
+def _limits(asked: Resources) -> Object:
     if asked.disk_mib:
         raise ConfigError(
             "Compose cannot reserve disk, because its containers share the engine's. Drop disk= "
             "from --resources."
         )
-    limits: dict[str, Any] = {}
+    limits: Object = {}
     if asked.cpu:
         limits["cpus"] = f"{asked.cpu:g}"
     if asked.memory_mib:
@@ -121,6 +116,7 @@ def _limits(asked: Resources) -> dict[str, Any]:
 
 
 def _source(volume: Volume) -> str:
+    """A folder of the host, or the name of a Docker volume."""
     if volume.source is None:
         # Named after the path, so that another train_dir is another run.
         words = re.findall("[A-Za-z0-9]+", posixpath.basename(volume.path))
@@ -137,10 +133,10 @@ def _is_folder(source: str) -> bool:
     return source.startswith(("/", ".", "~"))
 
 
-def _literal(value: Any) -> Any:
+def _escaped(value: object) -> object:
     """Keeps Compose from replacing $NAME, which it does in every value."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [_escaped(item) for item in value]
     return value.replace("$", "$$") if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from trainer import storage
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE
 from trainer.errors import ConfigError, suggestion
-from trainer.launchers.command import JobSpec
+from trainer.launchers.job_spec import JobSpec
 
 PORT = 2222
 TENSORBOARD_PORT = 6006
@@ -52,6 +52,8 @@ class Volume:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """A job with its image, resources and volumes. `config` is the text of all its gin."""
+
     job: JobSpec
     name: str
     image: str
@@ -64,8 +66,10 @@ class Deployment:
 
     def __post_init__(self) -> None:
         job = self.job
-        paths = [text for volume in self.volumes for text in (volume.source or "", volume.path)]
-        for text in (job.train_dir, *job.gin_files, *job.gin_bindings, *paths, self.config):
+        texts = [job.train_dir, *job.gin_files, *job.gin_bindings]
+        for volume in self.volumes:
+            texts += [volume.source or "", volume.path]
+        for text in [*texts, self.config]:
             if re.search("[\0\ud800-\udfff]", text):
                 raise ConfigError(
                     f"{text[:200]!r} is not UTF-8 text, or holds a NUL, so a manifest cannot "
@@ -76,6 +80,14 @@ class Deployment:
                 f"The image is {self.image!r}. An image is named like registry/repository:tag, "
                 "in letters, digits and . _ - / : @."
             )
+        for role, asked in self.resources.items():
+            if role not in job.roles():
+                raise ConfigError(f"--resources names {role}, but the job has none. Add --{role}.")
+            if role == "ps" and asked.gpu:
+                raise ConfigError(
+                    "--resources gives ps tasks a GPU, but they work on the CPU alone. Drop their "
+                    "gpu=."
+                )
 
     def container_job(self) -> JobSpec:
         """The job as a container sees it, with all of its gin in one mounted file."""
@@ -160,6 +172,7 @@ def parse_volumes(texts: Sequence[str]) -> list[Volume]:
 
 
 def _in_container(path: str) -> str:
+    """The absolute path that a container makes of a relative one."""
     return "/" + posixpath.normpath(posixpath.join(WORKING_DIR, path)).lstrip("/")
 
 
@@ -168,6 +181,7 @@ def _holds(folder: str, path: str) -> bool:
 
 
 def _mount_point(path: str, flag: str) -> str:
+    """`path`, if a volume can be mounted there."""
     if ":" in path:
         raise ConfigError(f"{flag} is mounted at {path!r}, and a mount path cannot hold a colon.")
     if path == "/tmp" or _holds(path, CONFIG_PATH):

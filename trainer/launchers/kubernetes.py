@@ -1,42 +1,127 @@
-"""Kubernetes with no operator: an Indexed Job for each role, named by a headless Service."""
+"""Prints manifests for Kubernetes: plain Jobs, which need no operator, or Kubeflow's TFJob."""
 
 import dataclasses
+import posixpath
+import re
+from collections.abc import Sequence
 
+from trainer.cluster.restarts import REPLACEMENT_SECS_VARIABLE
 from trainer.errors import ConfigError, TrainerError
-from trainer.launchers import pods, yaml_text
-from trainer.launchers.command import task_arguments
-from trainer.launchers.deployment import KEEPER, PORT, Deployment
+from trainer.launchers import yaml_text
+from trainer.launchers.deployment import (
+    CONFIG_PATH,
+    GRACE_SECS,
+    KEEPER,
+    PORT,
+    USER_ID,
+    WORKING_DIR,
+    Deployment,
+    Resources,
+)
+from trainer.launchers.yaml_text import Object
 
+# No manifest holds the claim, because deleting a job would then delete its checkpoints.
+_DEFAULT_CLAIM = "trainer-runs"
+_DEFAULT_RESOURCES = Resources(cpu=2, memory_mib=4096)
+_TENSORBOARD_RESOURCES = Resources(cpu=0.5, memory_mib=2048)
+_LONGEST_NAME = 63 - len("-worker-99999")
+_LARGEST_CONFIG = 2**20
 # For pods that are lost whole. Kubernetes cannot tell progress, so each task counts its own
 # restarts, and fails with exit code 1.
 _MOST_RESTARTS = 10_000
+# Kubernetes takes about 6 minutes to give up on a silent node's pods, and a Job then backs off for
+# up to 10.
+_REPLACEMENT_SECS = (6 + 10) * 60
+# Of a pod's disk. The rest is for its logs and temporary files.
+_CACHE_SHARE = 0.9
+_REPLICA_TYPES = {"worker": "Worker", "ps": "PS", "evaluator": "Evaluator"}
 
 
-def render(deployment: Deployment) -> str:
-    pods.check(deployment)
+def render_jobs(deployment: Deployment) -> str:
+    """An Indexed Job for each role, and a headless Service that gives their pods names."""
+    _check(deployment)
     service = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
-        "selector": pods.labels(deployment),
+        "selector": _labels(deployment),
         "ports": [{"name": "grpc", "port": PORT}],
     }
-    documents = [
-        *pods.surroundings(deployment),
-        pods.named(deployment, "v1", "Service") | {"spec": service},
-        *(_job(deployment, role, count) for role, count in deployment.job.roles().items()),
-        *pods.tensorboard(deployment),
+    jobs = [_job(deployment, role, count) for role, count in deployment.job.roles().items()]
+    return _manifest(deployment, [_object(deployment, "v1", "Service", spec=service), *jobs])
+
+
+def render_tfjob(deployment: Deployment) -> str:
+    """A TFJob, whose operator gives each task its role and peers in TF_CONFIG."""
+    _check(deployment)
+    arguments = _escaped(deployment.container_job().shared_arguments())
+    replicas = {}
+    for role, count in deployment.job.roles().items():
+        # The operator looks for this container name and this port name.
+        template = _task_template(deployment, role, arguments, "tensorflow", "tfjob-port")
+        replica = {"replicas": count, "restartPolicy": "ExitCode", "template": template}
+        replicas[_REPLICA_TYPES[role]] = replica
+    # Once the job has succeeded or failed, pods that still run go, and finished ones keep logs.
+    spec = {"runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
+    return _manifest(deployment, [_object(deployment, "kubeflow.org/v1", "TFJob", spec=spec)])
+
+
+def _check(deployment: Deployment) -> None:
+    """Refuses names and sizes that Kubernetes would."""
+    name = deployment.name
+    if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name) or len(name) > _LONGEST_NAME:
+        raise ConfigError(
+            f"The name is {name!r}. Kubernetes makes hostnames of it, so give at most "
+            f"{_LONGEST_NAME} lower-case letters, digits and hyphens, starting with a letter and "
+            "not ending in a hyphen."
+        )
+    label = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+    for claim in (volume.source for volume in deployment.volumes if volume.source):
+        if not re.fullmatch(rf"{label}(\.{label})*", claim) or len(claim) > 253:
+            raise ConfigError(
+                f"--volume has the source {claim!r}. On Kubernetes, give the name of a "
+                "PersistentVolumeClaim: lower-case letters, digits, hyphens and dots."
+            )
+    if len(deployment.config.encode()) > _LARGEST_CONFIG:
+        raise ConfigError(
+            "The gin config is larger than the 1 MiB that a ConfigMap holds. Move its long "
+            "values to a file on a volume."
+        )
+
+
+def _manifest(deployment: Deployment, tasks: Sequence[Object]) -> str:
+    """The whole file: a firewall, the config, the objects that run the `tasks`, and TensorBoard."""
+    own_pods = {"podSelector": {"matchLabels": _labels(deployment)}}
+    ingress = [{"from": [own_pods], "ports": [{"protocol": "TCP", "port": PORT}]}]
+    policy = {**own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
+    files = {posixpath.basename(CONFIG_PATH): deployment.config}
+    objects = [
+        _object(deployment, "networking.k8s.io/v1", "NetworkPolicy", spec=policy),
+        # Immutable, so that a task that restarts reads what its peers read.
+        _object(deployment, "v1", "ConfigMap", immutable=True, data=files),
+        *tasks,
     ]
-    return yaml_text.dump(pods.instructions(deployment), documents)
+    if deployment.tensorboard:
+        objects.append(_tensorboard(deployment))
+    usage = "Start with `kubectl apply -f FILE`. To run it again, first `kubectl delete -f FILE`."
+    if any(volume.source is None for volume in deployment.mounts()):
+        usage += f"\nIt needs a ReadWriteMany PersistentVolumeClaim named {_DEFAULT_CLAIM}."
+    return yaml_text.dump(usage, objects)
 
 
-def _job(deployment: Deployment, role: str, count: int) -> pods.Object:
+def _job(deployment: Deployment, role: str, count: int) -> Object:
+    name, job = deployment.name, deployment.container_job()
+    (train_dir,) = _escaped([job.train_dir])
+    arguments = dataclasses.replace(job, train_dir=train_dir).task_arguments(
+        role, "$(JOB_COMPLETION_INDEX)", lambda peer: f"{name}-{peer}.{name}:{PORT}"
+    )
+    template = _task_template(
+        deployment, role, arguments, "trainer", "grpc", restartPolicy="Never", subdomain=name
+    )
     final_codes = [TrainerError.exit_code, ConfigError.exit_code]
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": final_codes}},
     ]
-    template = pods.task_template(deployment, role, _container(deployment, role))
-    template["spec"] = {"restartPolicy": "Never", "subdomain": deployment.name, **template["spec"]}
     spec = {
         "completionMode": "Indexed",
         "completions": count,
@@ -48,21 +133,124 @@ def _job(deployment: Deployment, role: str, count: int) -> pods.Object:
         "podReplacementPolicy": "Failed",
         "template": template,
     }
-    return pods.named(deployment, "batch/v1", "Job", f"-{role}") | {"spec": spec}
+    return _object(deployment, "batch/v1", "Job", f"-{role}", spec=spec)
 
 
-def _container(deployment: Deployment, role: str) -> pods.Object:
-    name, job = deployment.name, deployment.container_job()
-    workers, ps = (
-        [f"{name}-{kind}-{index}.{name}:{PORT}" for index in range(count)]
-        for kind, count in (("worker", job.workers), ("ps", job.ps))
+def _task_template(
+    deployment: Deployment,
+    role: str,
+    arguments: list[str],
+    container_name: str,
+    port_name: str,
+    **pod_fields: str,
+) -> Object:
+    """The template of a role's pods."""
+    asked = deployment.resources.get(role, Resources())
+    resources = dataclasses.replace(
+        asked,
+        cpu=asked.cpu or _DEFAULT_RESOURCES.cpu,
+        memory_mib=asked.memory_mib or _DEFAULT_RESOURCES.memory_mib,
     )
-    (train_dir,) = pods.literal([job.train_dir])
-    job = dataclasses.replace(job, train_dir=train_dir)
-    return {
-        "name": "trainer",
-        # A Job waits ever longer to replace a pod, so a task restarts inside the one that it has.
+    variables = deployment.environment() | {REPLACEMENT_SECS_VARIABLE: str(_REPLACEMENT_SECS)}
+    if asked.disk_mib:
+        # A pod that outgrows its disk is evicted, and the cache would see only the node's.
+        variables["TRAINER_CACHE_GB"] = f"{asked.disk_mib * 2**20 * _CACHE_SHARE / 1e9:.4g}"
+    container: Object = {
+        "name": container_name,
+        # A task restarts inside its pod. A Job waits ever longer to replace a pod, and the TFJob
+        # operator keeps no count of those that it replaces.
         "command": list(KEEPER),
-        "args": task_arguments(job, role, "$(JOB_COMPLETION_INDEX)", workers, ps),
-        "ports": [{"name": "grpc", "containerPort": PORT}],
+        "args": arguments,
+        "ports": [{"name": port_name, "containerPort": PORT}],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        # `kubectl describe pod` then shows why a task failed.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    pod = _pod(deployment, container, resources, is_task=True)
+    spec = {**pod_fields, **pod, "terminationGracePeriodSeconds": GRACE_SECS}
+    # A sidecar would outlive the task, and keep its pod from finishing.
+    extra = {"app.kubernetes.io/component": role, "sidecar.istio.io/inject": "false"}
+    return {"metadata": {"labels": _labels(deployment) | extra}, "spec": spec}
+
+
+def _tensorboard(deployment: Deployment) -> Object:
+    """TensorBoard on loopback, where only `kubectl port-forward` reaches it."""
+    program, *arguments = _escaped(deployment.tensorboard_command("127.0.0.1"))
+    container: Object = {"name": "tensorboard", "command": [program], "args": arguments}
+    pod = _pod(deployment, container, _TENSORBOARD_RESOURCES, is_task=False)
+    labels = _labels(deployment, "tensorboard")
+    template = {"metadata": {"labels": labels}, "spec": pod}
+    spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
+    return _object(deployment, "apps/v1", "Deployment", "-tensorboard", spec=spec)
+
+
+def _pod(deployment: Deployment, container: Object, asked: Resources, *, is_task: bool) -> Object:
+    """An unprivileged pod around one container. Only a task gets the config, and may write."""
+    amounts = {"cpu": f"{asked.cpu:g}", "memory": f"{asked.memory_mib}Mi"}
+    if asked.gpu:
+        amounts["nvidia.com/gpu"] = str(asked.gpu)
+    if asked.disk_mib:
+        amounts["ephemeral-storage"] = f"{asked.disk_mib}Mi"
+    volumes: list[Object] = [{"name": "tmp", "emptyDir": {}}]
+    mounts: list[Object] = [{"name": "tmp", "mountPath": "/tmp"}]
+    names: dict[str, str] = {}
+    for volume in deployment.mounts():
+        claim = volume.source or _DEFAULT_CLAIM
+        # A pod that lists one claim twice never starts.
+        if claim not in names:
+            names[claim] = f"volume-{len(names)}"
+            volumes.append({"name": names[claim], "persistentVolumeClaim": {"claimName": claim}})
+        mount: Object = {"name": names[claim], "mountPath": volume.path}
+        if volume.source is None:
+            mount["subPath"] = volume.path.removeprefix(f"{WORKING_DIR}/").lstrip("/")
+        if volume.read_only or not is_task:
+            mount["readOnly"] = True
+        mounts.append(mount)
+    if is_task:
+        volumes.append({"name": "config", "configMap": {"name": deployment.name}})
+        folder = posixpath.dirname(CONFIG_PATH)
+        mounts.append({"name": "config", "mountPath": folder, "readOnly": True})
+    container = {
+        "name": container["name"],
+        "image": deployment.image,
+        "workingDir": WORKING_DIR,
+        **container,
+        # A task sizes its thread pools by its CPU limit.
+        "resources": {"requests": amounts, "limits": amounts},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+        "volumeMounts": mounts,
+    }
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER_ID,
+            "runAsGroup": USER_ID,
+            "fsGroup": USER_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [container],
+        "volumes": volumes,
+    }
+
+
+def _object(
+    deployment: Deployment, api_version: str, kind: str, suffix: str = "", **fields: object
+) -> Object:
+    metadata = {"name": deployment.name + suffix, "labels": _labels(deployment)}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
+
+
+def _labels(deployment: Deployment, program: str = "trainer") -> dict[str, str]:
+    return {"app.kubernetes.io/name": program, "app.kubernetes.io/instance": deployment.name}
+
+
+def _escaped(arguments: Sequence[str]) -> list[str]:
+    """Keeps Kubernetes from expanding $(NAME), and from reading $$ as $."""
+    return [argument.replace("$", "$$") for argument in arguments]

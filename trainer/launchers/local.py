@@ -17,8 +17,8 @@ from trainer.cluster.topology import TaskSpec
 from trainer.coordination import claim
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beat, read_beats
 from trainer.errors import ConfigError, PeerLost, Stopped, TrainerError
-from trainer.launchers import command
 from trainer.launchers.children import Child, Main, reserve_port
+from trainer.launchers.job_spec import JobSpec
 from trainer.run.directory import RunDir, StateFile
 from trainer.run.failure import Failure
 from trainer.run.progress import LINE_PREFIX, Display, Progress, Stall
@@ -33,6 +33,8 @@ _FIRST_BEAT_SECS = 120.0
 
 @dataclasses.dataclass
 class _Slot:
+    """One task of the cluster, and the process that runs it at present."""
+
     task: TaskSpec
     address: str | None
     log: str
@@ -43,15 +45,22 @@ class _Slot:
 
     @property
     def code(self) -> int | None:
+        """The exit code, or None while it runs."""
         return self.child.poll() if self.child else 0
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has exited with a code that no restart would mend."""
+        return self.code is not None and 0 < self.code < 128
 
 
 class LocalCluster:
-    """`load_main` imports what a task needs, and gives the function that a forked task calls."""
+    """Starts a job's tasks, and restarts those that die or freeze until the job ends.
 
-    def __init__(
-        self, spec: command.JobSpec, max_restarts: int, load_main: Callable[[], Main]
-    ) -> None:
+    `load_main` imports what a task needs, and gives the function that a forked task calls.
+    """
+
+    def __init__(self, spec: JobSpec, max_restarts: int, load_main: Callable[[], Main]) -> None:
         self._load_main = load_main
         self._spec = spec
         self._max_restarts = max_restarts
@@ -87,23 +96,20 @@ class LocalCluster:
         # A log is appended to, which an object store cannot do.
         self._logs = self._run_dir.join("logs") if self._is_local else tempfile.mkdtemp("-logs")
         storage.makedirs(self._logs)
-        for job, count in self._spec.roles().items():
-            for task in (TaskSpec(job, index) for index in range(count)):
-                port = stack.enter_context(reserve_port()).getsockname()[1]
-                address = None if job == "evaluator" else f"localhost:{port}"
-                self._slots.append(_Slot(task, address, os.path.join(self._logs, f"{task}.log")))
+        for task in self._spec.tasks():
+            port = stack.enter_context(reserve_port()).getsockname()[1]
+            address = None if task.type == "evaluator" else f"localhost:{port}"
+            self._slots.append(_Slot(task, address, os.path.join(self._logs, f"{task}.log")))
         self._master_log = stack.enter_context(open(self._slots[0].log, "ab+"))  # noqa: SIM115
 
     def _start(self, slot: _Slot) -> None:
-        workers, ps = (
-            [str(s.address) for s in self._slots if s.task.type == job] for job in ("worker", "ps")
-        )
-        arguments = command.task_arguments(
-            self._spec, slot.task.type, str(slot.task.index), workers, ps
+        addresses = {each.task: str(each.address) for each in self._slots}
+        arguments = self._spec.task_arguments(
+            slot.task.type, slot.task.index, addresses.__getitem__
         )
         environ = {**os.environ, LAUNCH_ID_VARIABLE: self._launch}
         # Each worker finds its own share, because this process must not start CUDA before it forks.
-        environ[GPU_SHARERS_VARIABLE] = str(len(workers))
+        environ[GPU_SHARERS_VARIABLE] = str(self._spec.workers)
         with storage.writing(self._run_dir.path):
             slot.child = Child(str(slot.task), arguments, environ, slot.log, self._main)
             slot.beat, slot.silent_secs = None, 0.0
@@ -119,32 +125,27 @@ class LocalCluster:
         master, checked = self._slots[0], time.monotonic()
         while not self._signal:
             time.sleep(_POLL_SECS)
-            self._relay()
+            self._relay_master_log()
             if master.code == 0:
-                self._wind_down(_END_SECS)
+                self._await_exits(_END_SECS)
                 return 0
             for slot in self._slots:
-                if slot.code is not None and 0 < slot.code < 128:
+                if slot.has_failed:
                     return self._fail(slot)
                 # A task leaves a finished job at once, but the master may find work to redo.
                 finished = self._run_dir.state(StateFile.FINISHED)
                 if slot.code or (slot.code == 0 and not finished.read()):
                     self._restart(slot)
-            if (secs := time.monotonic() - checked) > period_secs(self._run_dir):
+            secs = time.monotonic() - checked
+            if secs > period_secs(self._run_dir):
                 checked += secs
                 # If this process was suspended, so were the tasks.
                 self._kill_frozen(min(secs, 4 * period_secs(self._run_dir)))
-                if (
-                    self._display.is_terminal
-                    and master.beat
-                    and master.beat.state == TaskState.TRAINING
-                ):
+                is_training = master.beat and master.beat.state == TaskState.TRAINING
+                if is_training and self._display.is_terminal:
                     self._display.show(Progress.read(self._run_dir) or Progress())
-        number = signal.SIGTERM if self._signal == signal.SIGHUP else self._signal
-        for slot in self._slots:
-            if slot.child:
-                slot.child.send(number)
-        self._wind_down(_END_SECS)
+        self._signal_all(signal.SIGTERM if self._signal == signal.SIGHUP else self._signal)
+        self._await_exits(_END_SECS)
         if master.code == 0:
             return 0
         raise Stopped("The cluster has stopped. Run the same command to resume.", self._signal)
@@ -153,13 +154,10 @@ class LocalCluster:
         if slot.code:
             slot.stall = slot.stall.after_restart(self._run_dir)
         if slot.stall.restarts > self._max_restarts:
-            code = slot.code
-            for other in self._slots:
-                if other.child:
-                    other.child.send(signal.SIGTERM)
-            self._wind_down(_END_SECS)
+            self._signal_all(signal.SIGTERM)
+            self._await_exits(_END_SECS)
             raise PeerLost(
-                f"{slot.task} exited with {code} after {self._max_restarts} restarts without "
+                f"{slot.task} exited with {slot.code} after {self._max_restarts} restarts without "
                 f"progress, which is all that --max_restarts allows. See {slot.log}, then run the "
                 "same command to resume."
             )
@@ -168,18 +166,20 @@ class LocalCluster:
         self._start(slot)
 
     def _fail(self, slot: _Slot) -> int:
+        """Ends the job after a task has failed. The master's own report comes first."""
         failure = Failure.read(self._run_dir)
         recorded = failure.message if failure and failure.launch == self._launch else None
         master = self._slots[0]
         # With no notice to read, the others would wait for the task that failed.
-        self._wind_down(_END_SECS if recorded or slot is not master else 0, only=[master])
-        if master.code is not None and 0 < master.code < 128:
+        self._await_exits(_END_SECS if recorded or slot is not master else 0, only=[master])
+        if master.code and master.has_failed:
             return master.code
         kind = ConfigError if slot.code == ConfigError.exit_code else TrainerError
         cause = recorded or _last_line(slot.log)
         raise kind(f"{slot.task} failed: {cause}\nIts log is {slot.log}.")
 
     def _kill_frozen(self, secs: float) -> None:
+        """Kills each task whose heartbeat has stopped. `secs` have passed since the last look."""
         for slot in self._slots:
             if not slot.child or slot.code is not None:
                 continue
@@ -195,7 +195,7 @@ class LocalCluster:
                 _log.warning("%s has been silent for %.0f s. Ending it.", slot.task, limit)
                 slot.child.send(signal.SIGKILL)
 
-    def _wind_down(self, secs: float, only: list[_Slot] | None = None) -> None:
+    def _await_exits(self, secs: float, only: list[_Slot] | None = None) -> None:
         """Waits for tasks to exit, and for longer while the master is saving."""
         began, signalled, master = time.monotonic(), self._signal, self._slots[0]
         while any(slot.code is None for slot in only or self._slots) and self._signal == signalled:
@@ -206,27 +206,32 @@ class LocalCluster:
             if time.monotonic() - began > (_STOP_SECS if saving else secs):
                 break
             time.sleep(_POLL_SECS)
-            self._relay()
+            self._relay_master_log()
             self._kill_frozen(_POLL_SECS)
-        self._relay()
+        self._relay_master_log()
 
-    def _relay(self) -> None:
+    def _relay_master_log(self) -> None:
         """Shows the master's messages, since they are the job's."""
-        while (line := self._master_log.readline()).endswith(b"\n"):
+        for line in iter(self._master_log.readline, b""):
+            if not line.endswith(b"\n"):
+                self._master_log.seek(-len(line), os.SEEK_CUR)
+                return
             text = line.decode(errors="replace").rstrip()
             if not (self._display.is_terminal and text.startswith(LINE_PREFIX)):
                 _log.info("%s", text)
-        self._master_log.seek(-len(line), os.SEEK_CUR)
 
     def _catch(self, number: int, frame: object) -> None:
         # A second Ctrl-C ends the wait for a last checkpoint.
         self._signal = signal.SIGTERM if self._signal == number == signal.SIGINT else number
 
-    def _kill_all(self) -> None:
-        self._display.close()
+    def _signal_all(self, number: int) -> None:
         for slot in self._slots:
             if slot.child:
-                slot.child.send(signal.SIGKILL)
+                slot.child.send(number)
+
+    def _kill_all(self) -> None:
+        self._display.close()
+        self._signal_all(signal.SIGKILL)
         deadline = time.monotonic() + _END_SECS
         while any(slot.code is None for slot in self._slots) and time.monotonic() < deadline:
             time.sleep(_POLL_SECS / 5)

@@ -1,4 +1,4 @@
-"""Slurm: an sbatch script with one step, whose tasks take their roles from Slurm's variables."""
+"""Prints an sbatch script with one step, whose tasks take their roles from Slurm's variables."""
 
 import math
 import re
@@ -7,7 +7,6 @@ import shlex
 from trainer.cluster.discovery import SLURM_EVALUATOR_VARIABLE, SLURM_PS_VARIABLE
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE
 from trainer.errors import ConfigError
-from trainer.launchers.command import job_arguments
 from trainer.launchers.deployment import KEEPER, Deployment, Resources
 
 
@@ -19,7 +18,7 @@ def render(deployment: Deployment) -> str:
         f"--output={deployment.name}-%j.log",
         "--open-mode=append",
         "--requeue",
-        f"--ntasks={sum(job.roles().values())}",
+        f"--ntasks={len(job.tasks())}",
         *_resource_options(deployment),
     ]
     start = "srun --label --export=ALL --kill-on-bad-exit=1 --wait=0"
@@ -41,7 +40,7 @@ def render(deployment: Deployment) -> str:
         "# Slurm never restarts a single task, so the keeper does, on exit codes from 128.",
         f"export {MAX_RESTARTS_VARIABLE}={deployment.max_restarts}",
         "",
-        " \\\n    ".join([start, program, *map(_quote, job_arguments(job))]),
+        " \\\n    ".join([start, program, *map(_quote, job.shared_arguments())]),
     ]
     return "\n".join(lines) + "\n"
 
@@ -60,7 +59,7 @@ def _check(deployment: Deployment) -> None:
 
 
 def _resource_options(deployment: Deployment) -> list[str]:
-    """The tasks of one step are all alike, so each gets the most that any role asks for."""
+    """Options that give each task the most that any role asks for: a step's tasks are all alike."""
     asked = [deployment.resources.get(role, Resources()) for role in deployment.job.roles()]
     cpus = math.ceil(max(resources.cpu for resources in asked))
     amounts = {

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import yaml
 
+Object: TypeAlias = dict[str, object]
+
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
@@ -25,7 +27,7 @@ def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
 _Dumper.add_representer(str, _represent_text)
 
 
-def dump(comment: str, documents: Sequence[dict[str, Any]]) -> str:
+def dump(comment: str, documents: Sequence[object]) -> str:
     """The documents, under a comment that must hold no unchecked text."""
     header = "".join(f"# {line}".rstrip() + "\n" for line in comment.strip().splitlines())
     return header + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=2**30)

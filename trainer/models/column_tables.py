@@ -1,4 +1,4 @@
-"""Gives each id feature a table."""
+"""Embedding tables for the built-in models: one for each feature that holds ids."""
 
 import dataclasses
 import itertools
@@ -23,6 +23,8 @@ _ODD = 0x2545F4914F6CDD1D
 
 
 class KeyRules(TypedDict):
+    """When a key gets a vector and when it loses it, as arguments for `context.embedding`."""
+
     min_count: int
     max_idle_steps: int | None
 
@@ -36,8 +38,9 @@ def key_rules(model: str, min_count: int, max_idle_steps: int | None) -> KeyRule
 
 @dataclasses.dataclass(frozen=True)
 class Ids:
-    """An id a row, a matrix of them, or lists with their `lengths`. Each is below `count`.
+    """A feature's ids: one a row, a matrix of them, or lists with their `lengths`.
 
+    `slug` names its tables. Each id is below `count`.
     Ids that `are_keys` can be anything, and `count` is how many the first part had. The values of
     lists may have `weights`.
     """
@@ -65,6 +68,8 @@ def inputs_of(schema: Schema) -> dict[str, str]:
 
 
 class ColumnTables:
+    """Looks up vectors for `ids`, which has an entry for each feature that holds ids."""
+
     def __init__(
         self, features: Mapping[str, tf.Tensor], context: Context, keying: KeyRules
     ) -> None:
@@ -72,31 +77,35 @@ class ColumnTables:
         columns = table.inputs if table else ()
         sizes = {column.value_name: column.size for column in columns if column.is_key}
         weights = {c.name: features[c.name + WEIGHT_SUFFIX] for c in columns if c.has_weights}
-        self.ids = {
-            name: Ids(
-                slug,
-                features[name],
-                count,
-                features.get(name + LENGTH_SUFFIX),
-                name in sizes,
-                weights.get(name),
-            )
-            for name, slug in inputs_of(schema).items()
-            if (count := sizes.get(name) or schema.features[name].cardinality)
-        }
+        self.ids: dict[str, Ids] = {}
+        for name, slug in inputs_of(schema).items():
+            count = sizes.get(name) or schema.features[name].cardinality
+            if count:
+                lengths = features.get(name + LENGTH_SUFFIX)
+                self.ids[name] = Ids(
+                    slug, features[name], count, lengths, name in sizes, weights.get(name)
+                )
         if not sizes and keying != KeyRules(min_count=1, max_idle_steps=None):
             raise ConfigError(
                 "The model's min_count and max_idle_steps are for keyed columns, and the data has "
                 "none. Remove them, or begin a run with TableSource.keys = True."
             )
         self._context, self._keying = context, keying
-        self._shares = bool(table and table.revision > 1 and len(table.inputs) > _MOST_SEPARATE)
+        self._shares_tables = bool(
+            table and table.revision > 1 and len(table.inputs) > _MOST_SEPARATE
+        )
 
     def look_up(self, scope: str, ids: Sequence[Ids], width: int, deviation: float) -> tf.Tensor:
-        """[rows, len(ids), width]. A list counts as the mean of its weighted values."""
-        shared = [each for each in ids if self._shares and each.values.shape.rank == 1]
-        single, keys = ([e for e in shared if e.are_keys == kind] for kind in (False, True))
-        others = [each for each in ids if not (self._shares and each.values.shape.rank == 1)]
+        """Vectors of shape [rows, len(ids), width]. A list gives its values' weighted mean."""
+        # With very many columns, those with one id a row share a fixed table and a keyed one.
+        fixed, keyed, separate = [], [], []
+        for each in ids:
+            if not self._shares_tables or each.values.shape.rank != 1:
+                separate.append(each)
+            elif each.are_keys:
+                keyed.append(each)
+            else:
+                fixed.append(each)
         first = v1.random_normal_initializer(0, deviation) if deviation else v1.zeros_initializer()
 
         def vectors_of(each: Ids, values: tf.Tensor) -> tf.Tensor:
@@ -110,19 +119,21 @@ class ColumnTables:
             )
 
         parts = []
-        if single:
-            *offsets, count = itertools.accumulate((each.count for each in single), initial=0)
-            rows = tf.stack([each.values for each in single], 1) + offsets
+        if fixed:
+            *offsets, count = itertools.accumulate((each.count for each in fixed), initial=0)
+            rows = tf.stack([each.values for each in fixed], 1) + offsets
             parts.append(vectors_of(Ids("all.columns", rows, count), rows))
-        if keys:
-            salts = tf.constant([stable_seed(0, each.slug) for each in keys], tf.int64)
-            rows = joint_keys([tf.stack([each.values for each in keys], 1), salts])
+        if keyed:
+            salts = tf.constant([stable_seed(0, each.slug) for each in keyed], tf.int64)
+            rows = joint_keys([tf.stack([each.values for each in keyed], 1), salts])
             parts.append(vectors_of(Ids("all.keys", rows, 0, are_keys=True), rows))
-        if others:
-            parts.append(tf.stack([_pooled(vectors_of, each) for each in others], 1))
+        if separate:
+            parts.append(tf.stack([_pooled(vectors_of, each) for each in separate], 1))
         vectors = tf.concat(parts, 1)
-        places = {id(each): index for index, each in enumerate(single + keys + others)}
-        return tf.gather(vectors, [places[id(e)] for e in ids], axis=1) if parts[1:] else vectors
+        if len(parts) == 1:
+            return vectors
+        places = {id(each): index for index, each in enumerate(fixed + keyed + separate)}
+        return tf.gather(vectors, [places[id(each)] for each in ids], axis=1)
 
 
 def joint_keys(parts: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -134,6 +145,7 @@ def joint_keys(parts: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def _pooled(vectors_of: Callable[[Ids, tf.Tensor], tf.Tensor], ids: Ids) -> tf.Tensor:
+    """One vector for each row: the mean, where a row has several ids."""
     if ids.values.shape.rank == 1:
         return vectors_of(ids, ids.values)
     if ids.lengths is None:

@@ -24,9 +24,10 @@ def widths(schema: Schema, model: str) -> list[int]:
 
 
 def outputs_of(scores: list[tf.Tensor], schema: Schema) -> Outputs:
-    columns = {
-        c.name if schema.labels else None: c for c in (schema.table.labels if schema.table else ())
-    }
+    """Each label's logits or prediction, from its scores."""
+    labels = schema.table.labels if schema.table else ()
+    # A lone label has no name.
+    columns = {column.name if schema.labels else None: column for column in labels}
     outputs = {}
     for own, (name, label) in zip(scores, schema.all_labels.items(), strict=True):
         if label.classes:
@@ -40,7 +41,7 @@ def outputs_of(scores: list[tf.Tensor], schema: Schema) -> Outputs:
 
 
 def loss(outputs: Outputs, labels: Labels) -> tf.Tensor:
-    """The sum over the labels."""
+    """Each row's loss, summed over the labels."""
     terms = []
     for name, truth in _by_name(labels).items():
         logits = outputs.get(output_name(name, "logits"))
@@ -57,11 +58,11 @@ def loss(outputs: Outputs, labels: Labels) -> tf.Tensor:
 
 
 def metrics(outputs: Outputs, labels: Labels) -> dict[str, tf.Tensor | Metric]:
-    return {
-        output_name(name, metric): value
-        for name, truth in _by_name(labels).items()
-        for metric, value in _metrics(outputs, name, truth).items()
-    }
+    found = {}
+    for name, truth in _by_name(labels).items():
+        for metric, value in _metrics(outputs, name, truth).items():
+            found[output_name(name, metric)] = value
+    return found
 
 
 def _metrics(outputs: Outputs, name: str | None, truth: tf.Tensor) -> dict[str, tf.Tensor | Metric]:

@@ -13,6 +13,8 @@ from trainer.models import layers
 
 
 class _Classifier(Model):
+    """What MLP and CNN share: dense layers on top, and a softmax over the classes."""
+
     def __init__(self, hidden: Sequence[int], classes: int | None, dropout: float) -> None:
         name = type(self).__name__
         self._hidden = checks.sizes(f"{name}.hidden", hidden)
@@ -42,7 +44,11 @@ class _Classifier(Model):
 
     def _head(self, values: tf.Tensor, context: Context) -> dict[str, tf.Tensor]:
         label, name = context.schema.label, type(self).__name__
-        if label is None or label.shape not in ((), (1,)) or label.dtype.startswith(("float", "s")):
+        if (
+            label is None
+            or label.shape not in ((), (1,))
+            or label.dtype.startswith(("float", "string"))
+        ):
             raise ConfigError(
                 f"{name} needs one whole-number label a row, and the data has {label}."
             )

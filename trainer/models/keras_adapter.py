@@ -35,7 +35,7 @@ class KerasModel(Model):
         features: Sequence[str] | None = None,
     ) -> None:
         # Keras loads only for those who use it.
-        from trainer.models.keras.private import Compiled
+        from trainer.models.keras.private import CompileArguments
         from trainer.models.keras.scores import KerasScores
 
         if not callable(model):
@@ -51,12 +51,12 @@ class KerasModel(Model):
         KerasScores(loss, metrics, loss_weights)
         self._model = model
         self._features = [features] if isinstance(features, str) else features
-        self._given = Compiled(loss, loss_weights, weighted_metrics=metrics)
+        self._given = CompileArguments(loss, loss_weights, weighted_metrics=metrics)
         self._run: tuple[int, Schema] | None = None
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         from trainer.models.keras.build import build
-        from trainer.models.keras.call import Call
+        from trainer.models.keras.call import ModelCall
         from trainer.models.keras.objective import Objective
 
         run = (context.run_seed, context.schema)
@@ -64,7 +64,7 @@ class KerasModel(Model):
             self._built = build(self._model, self._features, context.schema, context.run_seed)
             self._objective = Objective(self._built, self._given)
             self._run = run
-        return self._objective.outputs(Call(self._built, features, context))
+        return self._objective.outputs(ModelCall(self._built, features, context))
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         return self._objective.loss(outputs, labels, None)

@@ -11,12 +11,12 @@ from trainer.models.column_tables import key_rules
 from trainer.schema import Schema
 
 v1 = tf.compat.v1
-_RANKS = 20
+_TOP = 20
 _ITEMS_AT_ONCE = 1 << 15
 # Recent counts of the items, by hash. A prime, so that the keys' structure does not matter.
 _BUCKETS = 65521
-_FORGETTING = 0.02
-_OUT = -1e9
+_DECAY = 0.02
+_LOWEST_SCORE = -1e9
 
 
 class TwoTower(Model):
@@ -51,20 +51,20 @@ class TwoTower(Model):
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         query_keys, item_keys = (features[self._feature(r, context.schema)] for r in self._names)
-        tastes = context.embedding("query", query_keys, self._size, **self._keying)
+        query_vectors = context.embedding("query", query_keys, self._size, **self._keying)
         items = context.embedding("item", item_keys, self._size + 1, **self._keying)
-        queries = tf.pad(tastes, [[0, 0], [0, 1]], constant_values=1)
+        queries = tf.pad(query_vectors, [[0, 0], [0, 1]], constant_values=1)
         losses = _softmax_losses(queries, items, _as_numbers(item_keys), context)
         if context.training:
-            squares = tf.reduce_sum(tf.square(tastes) + tf.square(items[:, :-1]), 1)
+            squares = tf.reduce_sum(tf.square(query_vectors) + tf.square(items[:, :-1]), 1)
             l2 = tf.where(context.epoch > 0, self._repeat_l2, self._l2)
             return {**_outputs(queries, items), "_losses": losses + l2 * squares}
         # The table gives an unknown item zeros, which would outrank every negative score.
         is_known = tf.reduce_any(tf.not_equal(items, 0), 1)
-        last = tf.one_hot(self._size, self._size + 1, on_value=_OUT)
+        last = tf.one_hot(self._size, self._size + 1, on_value=_LOWEST_SCORE)
         outputs = _outputs(queries, tf.where(is_known[:, None], items, last))
-        _, every = context.embedding_rows("item")
-        is_found = is_known & _is_among_best(queries, items, every)
+        _, all_items = context.embedding_rows("item")
+        is_found = is_known & _is_among_best(queries, items, all_items)
         return {**outputs, "_losses": losses, "_is_found": is_found}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
@@ -73,16 +73,16 @@ class TwoTower(Model):
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
-        return {f"recall_at_{_RANKS}": outputs["_is_found"]}
+        return {f"recall_at_{_TOP}": outputs["_is_found"]}
 
     def _feature(self, role: str, schema: Schema) -> str:
+        """The name of the feature that holds the query or the item."""
         given, columns = self._names[role], schema.table.columns if schema.table else ()
-        usable = [
-            name
-            for name, each in schema.features.items()
-            if not each.shape
-            and (each.is_key if columns else each.dtype.startswith(("int", "uint", "string")))
-        ]
+        usable = []
+        for name, each in schema.features.items():
+            is_id = each.is_key if columns else each.dtype.startswith(("int", "uint", "string"))
+            if is_id and not each.shape:
+                usable.append(name)
         if isinstance(given, int) and -len(columns) <= given < len(columns):
             given = columns[given].name
         if given not in usable:
@@ -107,12 +107,12 @@ def _as_numbers(keys: tf.Tensor) -> tf.Tensor:
 def _softmax_losses(
     queries: tf.Tensor, items: tf.Tensor, keys: tf.Tensor, context: Context
 ) -> tf.Tensor:
-    """Over the batch's distinct items. A row with no item has no loss."""
+    """Each row's softmax loss over the batch's distinct items. A row with no item has none."""
     distinct, places = tf.unique(keys)
     count = tf.size(distinct)
     vectors = tf.gather(items, tf.math.unsorted_segment_min(tf.range(tf.size(keys)), places, count))
     chances = _chances(distinct % _BUCKETS, context)
-    offsets = tf.where(tf.equal(distinct, MISSING_KEY), _OUT, -tf.math.log(chances))
+    offsets = tf.where(tf.equal(distinct, MISSING_KEY), _LOWEST_SCORE, -tf.math.log(chances))
     logits = tf.matmul(queries, vectors, transpose_b=True) + offsets
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(places, logits)
     return tf.where(tf.equal(keys, MISSING_KEY), 0.0, losses)
@@ -126,24 +126,24 @@ def _chances(buckets: tf.Tensor, context: Context) -> tf.Tensor:
     # The last entry is in every batch, so dividing by it makes up for starting from 0.
     present = tf.concat([buckets, [_BUCKETS]], 0)
     seen = tf.minimum(tf.scatter_nd(present[:, None], tf.ones(tf.shape(present)), shares.shape), 1)
-    moved = shares * (1 - _FORGETTING) + seen * _FORGETTING
+    moved = shares * (1 - _DECAY) + seen * _DECAY
     if context.training:
         v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, shares.assign(moved))
     return tf.gather(moved, buckets) / moved[-1]
 
 
-def _is_among_best(queries: tf.Tensor, items: tf.Tensor, every: tf.Tensor) -> tf.Tensor:
-    """Whether each row's item is among the best of `every` for its query."""
+def _is_among_best(queries: tf.Tensor, items: tf.Tensor, all_items: tf.Tensor) -> tf.Tensor:
+    """Whether each row's item is among the best of `all_items` for its query."""
     own = tf.reduce_sum(queries * items, 1, keepdims=True)
     # A little below, so that rounding cannot hide the item itself, and ties count against it.
     bar = own - 1e-5 * tf.reduce_sum(tf.abs(queries * items), 1, keepdims=True)
 
     def count(start: tf.Tensor, ahead: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        scores = tf.matmul(queries, every[start : start + _ITEMS_AT_ONCE], transpose_b=True)
+        scores = tf.matmul(queries, all_items[start : start + _ITEMS_AT_ONCE], transpose_b=True)
         return start + _ITEMS_AT_ONCE, ahead + tf.reduce_sum(tf.cast(scores >= bar, tf.int32), 1)
 
     none = tf.zeros(tf.shape(queries)[:1], tf.int32)
     _, ahead = tf.while_loop(
-        lambda start, _: start < tf.shape(every)[0], count, (0, none), parallel_iterations=1
+        lambda start, _: start < tf.shape(all_items)[0], count, (0, none), parallel_iterations=1
     )
-    return ahead <= _RANKS
+    return ahead <= _TOP

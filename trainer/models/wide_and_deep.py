@@ -14,8 +14,7 @@ from trainer.metrics import Metric
 from trainer.model import Context, Labels, Model
 from trainer.models import heads, layers
 from trainer.models.column_tables import ColumnTables, Ids, inputs_of, joint_keys, key_rules
-from trainer.models.priors import Priors
-from trainer.schema import BUCKET_SUFFIX
+from trainer.schema import BUCKET_SUFFIX, Schema
 
 _PRIME, _MULTIPLIER = 2**31 - 1, 742938285
 # The strengths of the priors, tuned on the tables of benchmarks/tables.py.
@@ -25,9 +24,47 @@ _CLASS_NOISE, _QUANTITY_NOISE = 0.5, 2.0
 _NOISY_ERROR = 0.4
 _PAIR_SIZE = 16
 # Far past the first count, the terms of a sum together move as the second count would.
-_MANY_TERMS, _CALM_TERMS = 128, 16
+_MANY_TERMS, _DAMPED_TERMS = 128, 16
 # Products of small vectors have tiny gradients, so these are stored at a third of their length.
 _PAIR_SCALE = 3.0
+_FIRST_SPREAD, _LEAST_SPREAD = 0.2, 0.02
+
+
+class _Priors:
+    """The penalties that hold weights to what the rows can show. Each has a value for every row.
+
+    They are scaled by how many of the table's `rows` share a weight, so one `strength` suits tables
+    of any size.
+    """
+
+    def __init__(self, rows: int, strength: float) -> None:
+        self._rows = rows
+        self._strength = strength
+        self._terms: list[tf.Tensor] = []
+
+    def total(self) -> tf.Tensor:
+        return self._strength * sum(self._terms)
+
+    def on_kernel(self, kernel: tf.Tensor, l2: float) -> None:
+        self._terms.append(l2 / self._rows * tf.reduce_sum(tf.square(kernel)))
+
+    def on_vectors(self, vectors: tf.Tensor, ids: Sequence[Ids], l2: float) -> None:
+        squares = tf.reduce_sum(tf.square(vectors), 2)
+        self._terms.append(l2 * tf.reduce_sum(squares * self._shares(ids), 1))
+
+    def on_columns(self, weights: tf.Tensor, ids: Sequence[Ids], noise: float) -> None:
+        """Adds a group lasso, by way of a spread that each column learns.
+
+        It silences a column whose values' mean gradients are what rows of this `noise` would give
+        by chance, and barely shrinks one that is well beyond that.
+        """
+        spreads = _LEAST_SPREAD + _FIRST_SPREAD * tf.exp(layers.bias("spreads", len(ids)))
+        norms = (tf.reduce_sum(tf.square(weights), 2) / spreads + spreads) / 2
+        self._terms.append(noise * tf.reduce_sum(norms * np.sqrt(self._shares(ids)), 1))
+
+    def _shares(self, ids: Sequence[Ids]) -> np.ndarray:
+        """One over the rows that a value has, on average."""
+        return np.array([each.count / self._rows for each in ids], np.float32)
 
 
 class WideAndDeep(Model):
@@ -68,41 +105,39 @@ class WideAndDeep(Model):
         widths = heads.widths(schema, "WideAndDeep")
         width, tables = sum(widths), ColumnTables(features, context, self._keying)
         # A run of the first revision has neither the priors' variables nor the pairs'.
-        priors = Priors(table.rows, self._l2) if table and table.revision > 1 else None
+        priors = _Priors(table.rows, self._l2) if table and table.revision > 1 else None
         numbers = _numbers({n: features[n] for n in inputs_of(schema) if n not in tables.ids})
-        whole = [column for column in (table.inputs if table else ()) if column.is_whole]
-        named = {column.value_name or column.name + BUCKET_SUFFIX for column in whole}
-        # The network gets a number itself, which it cannot memorise as it could its buckets.
-        words = [v for n, v in tables.ids.items() if not (n.endswith(BUCKET_SUFFIX) or n in named)]
-        names = [*words, *(ids for name, ids in tables.ids.items() if name in named)]
+        embedded, paired = _deep_ids(tables, schema)
 
         crosses = (self._cross(f"cross/{i}", c, tables) for i, c in enumerate(self._crosses))
         wide = [*tables.ids.values(), *crosses]
         terms = []
         if wide:
             weights = tables.look_up("wide", wide, width, 0)
-            weights = _calmed(weights, len(wide)) if priors else weights
+            weights = _damped(weights, len(wide)) if priors else weights
             terms.append(tf.reduce_sum(weights, 1))
             if priors:
                 is_quantity = any(not label.classes for label in schema.all_labels.values())
                 noise = _QUANTITY_NOISE if is_quantity else _CLASS_NOISE
-                priors.on_columns(weights, wide, noise, "spreads")
+                priors.on_columns(weights, wide, noise)
         if numbers:
-            terms.append(_dense(numbers[0], width, "wide/numbers/all", priors, _LINEAR_L2, True))
+            terms.append(
+                _dense(numbers[0], width, "wide/numbers/all", priors, _LINEAR_L2, is_last=True)
+            )
         if self._hidden:
-            top = self._network(numbers, tables, words, priors, context)
-            terms.append(_dense(top, width, "output", priors, _NETWORK_L2, True))
-        if self._hidden and priors and len(names) > 1:
-            terms.append(_pairs(tables, names, width, priors))
+            top = self._network(numbers, tables, embedded, priors, context)
+            terms.append(_dense(top, width, "output", priors, _NETWORK_L2, is_last=True))
+        if self._hidden and priors and len(paired) > 1:
+            terms.append(_pairs(tables, paired, width, priors))
 
         scores = tf.reduce_sum(tf.stack(terms), 0) + layers.bias("scores", width)
         outputs = heads.outputs_of(tf.split(scores, widths, 1), schema)
         if not priors:
             return outputs
-        held = {"_penalty": priors.total()}
+        for_loss = {"_penalty": priors.total()}
         if not any(label.classes for label in schema.all_labels.values()):
-            held["_noise"] = 1 + layers.bias("noise", 1)
-        return {**outputs, **held} if context.training else outputs
+            for_loss["_noise"] = 1 + layers.bias("noise", 1)
+        return {**outputs, **for_loss} if context.training else outputs
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         loss = heads.loss(outputs, labels)
@@ -112,9 +147,8 @@ class WideAndDeep(Model):
         noise, seen = outputs["_noise"], tf.stop_gradient(tf.sqrt(loss)) / _NOISY_ERROR
         # This is 0, with the gradient that takes `noise` to the mean of what is seen.
         tracking = (noise - tf.stop_gradient(noise)) * tf.stop_gradient(noise - seen)
-        return (
-            loss + tf.stop_gradient(tf.clip_by_value(noise, 0, 1)) * outputs["_penalty"] + tracking
-        )
+        strength = tf.stop_gradient(tf.clip_by_value(noise, 0, 1))
+        return loss + strength * outputs["_penalty"] + tracking
 
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
@@ -125,24 +159,25 @@ class WideAndDeep(Model):
         self,
         numbers: Sequence[tf.Tensor],
         tables: ColumnTables,
-        words: Sequence[Ids],
-        priors: Priors | None,
+        embedded: Sequence[Ids],
+        priors: _Priors | None,
         context: Context,
     ) -> tf.Tensor:
+        """The last hidden layer, over the numbers and the embeddings of `embedded`."""
         parts = list(numbers)
-        if words:
-            vectors = tables.look_up("deep", words, self._embedding_size, 0.05)
-            parts.append(tf.reshape(vectors, [-1, len(words) * self._embedding_size]))
+        if embedded:
+            vectors = tables.look_up("deep", embedded, self._embedding_size, 0.05)
+            parts.append(tf.reshape(vectors, [-1, len(embedded) * self._embedding_size]))
             if priors:
-                priors.on_vectors(vectors, words, _EMBEDDING_L2)
+                priors.on_vectors(vectors, embedded, _EMBEDDING_L2)
         values = tf.concat(parts, 1)
         for index, size in enumerate(self._hidden):
-            values = tf.nn.relu(_dense(values, size, f"dense{index}", priors, _NETWORK_L2, False))
+            values = tf.nn.relu(_dense(values, size, f"dense{index}", priors, _NETWORK_L2))
             values = layers.dropout(values, self._dropout, f"dense{index}", context)
         return values
 
     def _cross(self, slug: str, names: Sequence[str], tables: ColumnTables) -> Ids:
-        """Each row's combination."""
+        """An id for each row's combination of the named columns' values."""
         usable = {
             name.removesuffix(BUCKET_SUFFIX): ids
             for name, ids in tables.ids.items()
@@ -166,31 +201,54 @@ class WideAndDeep(Model):
         return Ids(slug, tf.cast(combined % rows, tf.int32), rows)
 
 
+def _deep_ids(tables: ColumnTables, schema: Schema) -> tuple[list[Ids], list[Ids]]:
+    """The ids that the network embeds, and those that the factorization machine pairs.
+
+    The network gets a number itself, which it cannot memorise as it could the number's bucket.
+    A whole number may be a code, so its id is paired all the same.
+    """
+    columns = schema.table.inputs if schema.table else ()
+    whole = {c.value_name or c.name + BUCKET_SUFFIX for c in columns if c.is_whole}
+    embedded, codes = [], []
+    for name, ids in tables.ids.items():
+        if name in whole:
+            codes.append(ids)
+        elif not name.endswith(BUCKET_SUFFIX):
+            embedded.append(ids)
+    return embedded, embedded + codes
+
+
 def _dense(
-    values: tf.Tensor, width: int, name: str, priors: Priors | None, l2: float, is_last: bool
+    values: tf.Tensor,
+    width: int,
+    name: str,
+    priors: _Priors | None,
+    l2: float,
+    *,
+    is_last: bool = False,
 ) -> tf.Tensor:
-    """A last layer starts from zero, so that the model starts from a constant."""
+    """A dense layer with its prior. A last one starts from zero, so the model starts constant."""
     first = tf.compat.v1.zeros_initializer() if is_last else None
     kernel = layers.get_variable(f"{name}/kernel", [values.shape[-1], width], initializer=first)
     if priors:
-        kernel = _calmed(kernel, values.shape[-1])
+        kernel = _damped(kernel, values.shape[-1])
         priors.on_kernel(kernel, l2)
     return tf.nn.bias_add(values @ kernel, layers.bias(name, width))
 
 
-def _calmed(weights: tf.Tensor, terms: int) -> tf.Tensor:
+def _damped(weights: tf.Tensor, terms: int) -> tf.Tensor:
     """The same values with smaller gradients, since the steps of many terms of a sum add up."""
     if terms <= _MANY_TERMS:
         return weights
-    part = weights * (_CALM_TERMS / (_CALM_TERMS + terms - _MANY_TERMS))
+    part = weights * (_DAMPED_TERMS / (_DAMPED_TERMS + terms - _MANY_TERMS))
     return part + tf.stop_gradient(weights - part)
 
 
-def _pairs(tables: ColumnTables, names: Sequence[Ids], width: int, priors: Priors) -> tf.Tensor:
+def _pairs(tables: ColumnTables, ids: Sequence[Ids], width: int, priors: _Priors) -> tf.Tensor:
     """A factorization machine. Its dimensions compete for weight, so those of no use fade away."""
-    scale = _PAIR_SCALE * min(1, _PAIR_SIZE / len(names))
-    vectors = scale * _calmed(tables.look_up("pairs", names, _PAIR_SIZE, 0.03), len(names))
-    priors.on_vectors(vectors, names, _PAIR_L2 * math.sqrt(len(names) - 1))
+    scale = _PAIR_SCALE * min(1, _PAIR_SIZE / len(ids))
+    vectors = scale * _damped(tables.look_up("pairs", ids, _PAIR_SIZE, 0.03), len(ids))
+    priors.on_vectors(vectors, ids, _PAIR_L2 * math.sqrt(len(ids) - 1))
     products = (tf.square(tf.reduce_sum(vectors, 1)) - tf.reduce_sum(tf.square(vectors), 1)) / 2
     shares = _PAIR_SIZE * tf.nn.softmax(3 * layers.bias("dimensions", _PAIR_SIZE))
     # Each score takes the dimensions with signs of its own, or all classes would move as one.
@@ -199,7 +257,7 @@ def _pairs(tables: ColumnTables, names: Sequence[Ids], width: int, priors: Prior
 
 
 def _numbers(features: dict[str, tf.Tensor]) -> list[tf.Tensor]:
-    """As one matrix, if there are any.
+    """The numeric features as one matrix, in a list that is empty if there are none.
 
     They are near-linear around 0 and logarithmic far out, so that an outlier cannot swamp a step.
     """

@@ -71,10 +71,12 @@ class _VideoTagger(Model):
         return inputs @ weights + biases
 
     def _inputs(self, schema: Schema, *, frames: bool) -> list[str]:
+        """The names of the frame-level features, or of the video-level ones."""
+        rank = 2 if frames else 1
         names = [
             name
             for name, feature in schema.features.items()
-            if feature.is_sequence == frames and len(feature.shape) == 1 + frames
+            if feature.is_sequence == frames and len(feature.shape) == rank
         ]
         if not names:
             raise ConfigError(

@@ -32,10 +32,10 @@ from trainer.sources.files import NoRows
 from trainer.sources.from_files import arranged, continued
 from trainer.sources.growing import Decoded, Part, SinglePart, calling
 from trainer.sources.identity import REMEDY, Gone
+from trainer.tracing.inventory import Inventory
 from trainer.updates.modes import Mode
 from trainer.variables.inheritance import inherit
 from trainer.variables.initial import write_initial
-from trainer.variables.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 

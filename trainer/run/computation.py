@@ -11,14 +11,14 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from trainer.base.graph_digest import graph_digest
 from trainer.base.graphs import scratch_variable
 from trainer.optimizers import Optimizer
 from trainer.run.layout import Layout
 from trainer.run.settings import Settings
 from trainer.sources.from_files import continued
-from trainer.variables.inventory import Inventory
-from trainer.variables.specs import VariableSpec
+from trainer.tracing.digest import graph_digest
+from trainer.tracing.inventory import Inventory
+from trainer.tracing.specs import VariableSpec
 
 v1 = tf.compat.v1
 # By the name of each setting or component: its value, or "#" and a digest.

@@ -12,10 +12,10 @@ from trainer.checkpoints.checkpoint import Chain
 from trainer.cluster.topology import Topology
 from trainer.run.settings import Settings
 from trainer.schema import Schema
+from trainer.tracing.inventory import Inventory
+from trainer.tracing.optimizer_assignment import OptimizerAssignment
+from trainer.tracing.specs import VariableSpec
 from trainer.variables.group import Home
-from trainer.variables.inventory import Inventory
-from trainer.variables.optimization import Assignment
-from trainer.variables.specs import VariableSpec
 from trainer.variables.store import SMALL_EMBEDDING_BYTES, Store
 
 
@@ -25,7 +25,7 @@ class Layout:
     def __init__(self, topology: Topology, settings: Settings, schema: Schema) -> None:
         self.schema = schema
         self.inventory = Inventory(settings.model, schema, settings.seed, settings.freeze)
-        self.assignment = Assignment(self.inventory.specs, settings.optimizers)
+        self.assignment = OptimizerAssignment(self.inventory.specs, settings.optimizers)
         # An optimizer that changes every row of a table makes it dense.
         self.inventory.specs = self.assignment.specs
         self.wire_dtype = settings.transfer_dtype if topology.is_distributed else None

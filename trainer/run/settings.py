@@ -13,8 +13,7 @@ from trainer.checkpoints.schedule import Cadence
 from trainer.devices import Devices
 from trainer.errors import ConfigError
 from trainer.hooks import EarlyStopping, Hook
-from trainer.model import ModelLike
-from trainer.models.compiled import CompiledModel
+from trainer.model import CompiledModel, ModelLike
 from trainer.optimizers import Adam, Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.run.ending import Ending

@@ -23,7 +23,7 @@ _TIMEOUT_MS = 30_000
 
 
 class DryRun:
-    """`row` has a value for each input of any signature, by its placeholder's name."""
+    """Runs signatures on copies of one `row`, which has a value for each placeholder by name."""
 
     def __init__(
         self, session: Session, weights: Mapping[str, np.ndarray], row: Mapping[str, np.ndarray]
@@ -77,7 +77,10 @@ def dry_run(
     row: Mapping[str, np.ndarray],
     config: ConfigProto,
 ) -> Iterator[DryRun]:
-    """For the default graph. The model has the `reads` of some variables, and others themselves."""
+    """A DryRun of the default graph.
+
+    `reads` are the values of the variables that the model only reads, and `variables` the others.
+    """
     small = [each for each in variables if _size(each) <= SLICE_BYTES]
     initializers = [each.initializer for each in small]
     with v1.Session(config=without_gpus(config)) as session:
@@ -88,7 +91,7 @@ def dry_run(
 
 
 def _zeros(tensor: tf.Tensor) -> np.ndarray:
-    """Read-only pages that were never written all share one page of memory."""
+    """Zeros of a tensor's shape that take no memory: pages never written all share one."""
     if tensor.dtype == tf.string:
         return np.full(tensor.shape, b"", object)
     pages = mmap.mmap(-1, max(_size(tensor), 1), mmap.MAP_PRIVATE, mmap.PROT_READ)

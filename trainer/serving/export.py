@@ -21,8 +21,8 @@ from trainer.serving.dry_run import DryRun, dry_run
 from trainer.serving.keyed import exported_table, index_entries
 from trainer.serving.signatures import Signatures, build_signatures
 from trainer.storage import links
-from trainer.variables.building import Request, unknown_variable
-from trainer.variables.keyed.access import KeyedTable
+from trainer.tracing.building import Request, unknown_variable
+from trainer.tracing.keyed_tables import KeyedTable
 
 v1 = tf.compat.v1
 _log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from trainer.base import mixing
 from trainer.checkpoints import bundle, contents
-from trainer.variables.keyed.access import KeyedTable
+from trainer.tracing.keyed_tables import KeyedTable
 
 
 def exported_table(index: tf.Tensor, vectors: tf.Tensor) -> KeyedTable:

@@ -1,6 +1,7 @@
-"""The inference graph of an export: its inputs and its outputs."""
+"""Builds an export's graph and its signatures: the inputs and outputs that a client names."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -14,8 +15,8 @@ from trainer.model import Context, ModelLike
 from trainer.schema import Label, Schema, output_name
 from trainer.serving import input_names, warmup
 from trainer.sources.records import examples
-from trainer.variables.building import Supply, build_outputs
-from trainer.variables.uses import upstream
+from trainer.tracing.building import Supply, build_outputs
+from trainer.tracing.graph_search import upstream
 
 v1 = tf.compat.v1
 
@@ -82,19 +83,19 @@ def build_signatures(model: ModelLike, context: Context, supply: Supply) -> Sign
 
 
 def _named_signatures(model: ModelLike, outputs: Collection[str]) -> dict[str, list[str]]:
+    """`model.signatures`, checked: each one's name, and the names of its outputs."""
     setting, given = f"{type(model).__name__}.signatures", getattr(model, "signatures", None) or {}
     if not isinstance(given, Mapping) or {RAW_SIGNATURE, EXAMPLES_SIGNATURE} & given.keys():
         raise ConfigError(
             f"{setting} is {given!r}. Give a dict such as {{'query': ['vector']}}, with other "
             f"names than {RAW_SIGNATURE} and {EXAMPLES_SIGNATURE}."
         )
-    return {
-        name: [
+    named = {}
+    for name, wanted in given.items():
+        named[name] = [wanted] if isinstance(wanted, str) else checks.listed(setting, wanted)
+        for output in named[name]:
             checks.choice(f"An output of {setting}[{name!r}]", output, list(outputs))
-            for output in ([names] if isinstance(names, str) else checks.listed(setting, names))
-        ]
-        for name, names in given.items()
-    }
+    return named
 
 
 def _encoded(schema: Schema, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -106,6 +107,7 @@ def _encoded(schema: Schema, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tenso
 def _outputs(
     model: ModelLike, features: dict[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
+    """The outputs to serve: the model's public ones, and a classifier's class and probabilities."""
     outputs = build_outputs(model, dict(features), context, supply)
     labels = context.schema.all_labels
     # A label's name may start with "_" too.
@@ -118,8 +120,8 @@ def _outputs(
             if isinstance(value, tf.Tensor) and (name.startswith(public) or name[:1] != "_")
         }
         for name, label in labels.items():
-            verdict = _classification(_outputs_for(name, served), label)
-            served = {output_name(name, key): value for key, value in verdict.items()} | served
+            derived = _classification(_outputs_for(name, served), label)
+            served = {output_name(name, key): value for key, value in derived.items()} | served
         return {name: tf.identity(value) for name, value in served.items()}
 
 
@@ -140,15 +142,18 @@ def _label_signatures(
             if name and name in outputs and label.task == "regression":
                 # Keras names an output after its label.
                 own.setdefault("prediction", outputs[name])
-            if verdict := _classification(own, label):
-                scores = tf.cast(verdict["probabilities"], tf.float32)
+            classification = _classification(own, label)
+            if classification:
+                scores = tf.cast(classification["probabilities"], tf.float32)
                 classes = tf.broadcast_to(_class_names(label, scores), tf.shape(scores))
                 signatures[output_name(name, "classification")] = _signature(
                     {"inputs": serialized},
                     {"classes": classes, "scores": scores},
                     tf.saved_model.CLASSIFY_METHOD_NAME,
                 )
-            elif (value := _regression(own, label)) is not None:
+                continue
+            value = _regression(own, label)
+            if value is not None:
                 signatures[output_name(name, "regression")] = _signature(
                     {"inputs": serialized}, {"outputs": value}, tf.saved_model.REGRESS_METHOD_NAME
                 )
@@ -217,10 +222,10 @@ def _signature(
 
 def _refuse_python(model: ModelLike) -> None:
     graph = v1.get_default_graph().as_graph_def()
-    nodes = [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
-    if found := next((node for node in nodes if node.op in _PYTHON_OPS), None):
-        raise ConfigError(
-            f"{type(model).__name__} cannot be exported: {found.name} calls Python "
-            "(tf.py_function or tf.numpy_function), which a SavedModel cannot hold. Use "
-            "TensorFlow's ops when context.training is false, or set Trainer.export = False."
-        )
+    for node in itertools.chain(graph.node, *(each.node_def for each in graph.library.function)):
+        if node.op in _PYTHON_OPS:
+            raise ConfigError(
+                f"{type(model).__name__} cannot be exported: {node.name} calls Python "
+                "(tf.py_function or tf.numpy_function), which a SavedModel cannot hold. Use "
+                "TensorFlow's ops when context.training is false, or set Trainer.export = False."
+            )

@@ -27,7 +27,7 @@ def new_version(root: str) -> Iterator[tuple[str, str]]:
     """The folder to write in, and the folder that the export has once the block has ended."""
     names = storage.listdir(root)
     # Each draft that has a number, and that number.
-    drafts = {name: match[1] for name in names if (match := _DRAFT.fullmatch(name))}
+    drafts = {match[0]: match[1] for match in map(_DRAFT.fullmatch, names) if match}
     for name in (name for name in names if name.startswith(_DRAFT_PREFIX)):
         earlier = os.path.join(root, name)
         if name in drafts and _is_partial(os.path.join(root, drafts[name])):
@@ -54,10 +54,11 @@ def new_version(root: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_partial(version: str) -> bool:
+    """Whether a move into this folder was cut short."""
     return storage.exists(version) and "saved_model.pb" not in storage.listdir(version)
 
 
 def _age(draft: str) -> float:
-    """In a bucket, only files have a time."""
+    """Seconds since a draft was begun. In a bucket, only its files have a time."""
     schema = os.path.join(draft, SCHEMA_FILE)
     return storage.age(schema if storage.exists(schema) else draft, beside=draft)

@@ -145,7 +145,9 @@ class FileParts(GrowingSource):
                 self._check_is_new(arrival)
                 self._check_values(arrival, findings)
                 self._warn_of_columns(arrival.name, findings.unused)
-                admitted = PartFiles(known, greatest=findings.largest_exponents(), unused=findings.unused)
+                admitted = PartFiles(
+                    known, greatest=findings.largest_exponents(), unused=findings.unused
+                )
                 return Part(arrival.name, admitted.to_json())
         return None
 

@@ -73,7 +73,7 @@ class S3FileSystem:
         raise refusal
 
     def listdir(self, path: str) -> list[str]:
-        keys = set()
+        keys: set[str] = set()
         for page in self._pages(_as_folder(path), Delimiter="/"):
             keys.update(each["Key"] for each in page.get("Contents", ()))
             keys.update(each["Prefix"][:-1] for each in page.get("CommonPrefixes", ()))

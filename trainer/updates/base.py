@@ -16,10 +16,10 @@ from trainer.pipeline.feeder import Feeder, Replica
 from trainer.pipeline.order import Order
 from trainer.pipeline.plan import Plan, Position
 from trainer.run.job import Job
+from trainer.tracing.readonly import ReadOnlyVariable
 from trainer.updates.gradients import Contribution, compute
 from trainer.updates.placement import Placement
 from trainer.variables.group import Pull
-from trainer.variables.readonly import ReadOnlyVariable
 
 v1 = tf.compat.v1
 # The placeholder without which no batch can be taken, in a graph that hooks can reach.

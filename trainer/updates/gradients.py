@@ -13,10 +13,10 @@ from trainer.model import Context
 from trainer.optimizers import Optimizer
 from trainer.pipeline.batches import Batch
 from trainer.run.job import Job
-from trainer.variables.building import BuiltModel
-from trainer.variables.changes import combine, ordered_sum
+from trainer.tracing.building import BuiltModel
+from trainer.tracing.determinism import DeterminismPass, ordered_sum
+from trainer.variables.changes import combine
 from trainer.variables.group import Pull, Share
-from trainer.variables.repeatable import Draws
 from trainer.variables.store import Changes, build_on
 
 # Gives the context that places ops beside a shard.
@@ -114,7 +114,7 @@ def _differentiate(
         position=stamp.position,
         epoch=stamp.epoch,
     )
-    draws = Draws()
+    determinism = DeterminismPass()
     built, bindings = build_on(pull, model, batch, context, summarize=summarize, dtype=dtype)
     with on_host():
         fraction = tf.cast(stamp.own_rows, tf.float32) / tf.cast(stamp.all_rows, tf.float32)
@@ -134,7 +134,7 @@ def _differentiate(
     with tf.control_dependencies(built.updates):
         own = Contribution(tf.identity(loss), changes, built)
     sent = [tensor for change in changes.values() for tensor in change.tensors()]
-    draws.make_repeatable([own.loss, *sent], context.seed)
+    determinism.apply([own.loss, *sent], context.seed)
     return own
 
 

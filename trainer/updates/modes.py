@@ -14,13 +14,13 @@ from trainer.errors import ConfigError, PeerLost
 from trainer.pipeline.feeder import Replica
 from trainer.run.job import Job
 from trainer.run.layout import Layout
+from trainer.tracing.specs import Kind, VariableSpec
 from trainer.updates.asynchronous import Asynchronous
 from trainer.updates.base import Updates
 from trainer.updates.local import Local
 from trainer.updates.overlapping import Overlapping
 from trainer.updates.placement import Placement
 from trainer.updates.synchronous import SyncFollower, SyncLeader
-from trainer.variables.specs import Kind, VariableSpec
 
 _MESSAGE_BYTES = 2_100_000_000
 

@@ -12,10 +12,10 @@ from trainer.checkpoints.saving import Snapshot
 from trainer.coordination.generation import Generation
 from trainer.pipeline.plan import Position
 from trainer.run.layout import Layout
+from trainer.tracing.specs import VariableSpec
 from trainer.updates.ledger import Ledger, empty_ring, outstanding
 from trainer.updates.stale_stores import free_stale_stores
 from trainer.variables.group import Home
-from trainer.variables.specs import VariableSpec
 
 
 class Placement:

@@ -1,1 +1,1 @@
-"""A model's variables: found, packed into groups, sharded, saved and restored."""
+"""A model's variables: packed into groups, sharded, saved and restored."""

@@ -1,13 +1,13 @@
 """What one replica's step contributes to a group of variables."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Self
 
 import tensorflow as tf
 
 from trainer.base.graphs import on_host
+from trainer.tracing.determinism import ordered_sum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +66,3 @@ def combine(changes: Sequence[Change]) -> Change:
     return changes[0].combined(
         [ordered_sum(terms) for terms in summands], [tf.concat(parts, 0) for parts in columns]
     )
-
-
-def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Repeats bit for bit. AddN reorders its inputs to reuse whichever buffer is free."""
-    return functools.reduce(tf.add, terms)

@@ -13,9 +13,9 @@ from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import ALIGNMENT
 from trainer.checkpoints.groups import GroupLoader
 from trainer.checkpoints.reading import ChainReader
+from trainer.tracing.specs import Optimization, VariableSpec
 from trainer.variables.changes import Change
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
-from trainer.variables.specs import Optimization, VariableSpec
 
 
 class DenseGroup(Group):

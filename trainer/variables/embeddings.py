@@ -17,13 +17,13 @@ from trainer.base.graphs import Node, on_host
 from trainer.checkpoints.bundle import ALIGNMENT, Slice
 from trainer.checkpoints.groups import GroupLoader, RowReader
 from trainer.checkpoints.reading import ChainReader, Piece
+from trainer.tracing.graph_search import uses_of
+from trainer.tracing.lookups import JoinedIds
+from trainer.tracing.specs import Optimization, VariableSpec
 from trainer.variables.changes import Change, RowChange, combine
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
-from trainer.variables.lookups import JoinedIds
 from trainer.variables.routing import Router
 from trainer.variables.rows import MOST_ROWS, destroy
-from trainer.variables.specs import Optimization, VariableSpec
-from trainer.variables.uses import uses_of
 
 
 class EmbeddingGroup(Group):

@@ -21,11 +21,11 @@ from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import Entry
 from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
 from trainer.optimizers import Constraint, Slot
+from trainer.tracing.determinism import DeterminismPass
+from trainer.tracing.keyed_tables import KeyedTable
+from trainer.tracing.specs import Kind, Optimization, VariableSpec
 from trainer.variables.changes import Change
-from trainer.variables.keyed.access import KeyedTable
-from trainer.variables.repeatable import Draws
 from trainer.variables.rows import destroy
-from trainer.variables.specs import Kind, Optimization, VariableSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -235,9 +235,9 @@ class Group(abc.ABC):
 
         with self.home.on(shard):
             # An optimizer may add noise, which must be the same on each worker that applies it.
-            draws, state = Draws(), self.live[shard]
+            determinism, state = DeterminismPass(), self.live[shard]
             done = optimizer.apply(state, gradient, rows, step, first_step, known, constraint)
-            draws.make_repeatable([done], seed)
+            determinism.apply([done], seed)
         return done
 
     def shape_of(self, slot: Slot) -> tuple[int | None, ...]:

@@ -14,7 +14,7 @@ from trainer.checkpoints.warm_start import Match
 from trainer.errors import ConfigError
 from trainer.features import encoding
 from trainer.schema import Column, Label, Schema
-from trainer.variables.inventory import Inventory
+from trainer.tracing.inventory import Inventory
 
 _log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.warm_start import Match
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
-from trainer.variables.inventory import Inventory
-from trainer.variables.specs import VariableSpec
+from trainer.tracing.inventory import Inventory
+from trainer.tracing.specs import VariableSpec
 
 v1 = tf.compat.v1
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from trainer.base.graphs import scratch_variable
+from trainer.tracing.specs import VariableSpec
 from trainer.variables.changes import Change
 from trainer.variables.dense import DenseGroup
 from trainer.variables.group import Binding, Home, Pull, Share
-from trainer.variables.specs import VariableSpec
 
 
 class HeldGroup(DenseGroup):

@@ -9,18 +9,23 @@ import tensorflow as tf
 from trainer.base.graphs import Node
 from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
-from trainer.variables.building import BuiltModel, Request, build_model, unknown_variable
+from trainer.tracing.building import (
+    BuiltModel,
+    Request,
+    build_model,
+    lower_precision,
+    unknown_variable,
+)
+from trainer.tracing.graph_search import downstream, upstream
+from trainer.tracing.keyed_tables import KeyedTable
+from trainer.tracing.specs import Kind, Optimization, VariableSpec
 from trainer.variables.changes import Change
 from trainer.variables.dense import ConstrainedGroup, DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
 from trainer.variables.group import Binding, Group, Home, Pull, TableStats
-from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.keyed.group import KeyedGroup
-from trainer.variables.precision import narrow_products
-from trainer.variables.specs import Kind, Optimization, VariableSpec
 from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
 from trainer.variables.tracked import TrackedEmbeddings
-from trainer.variables.uses import downstream, upstream
 
 Changes: TypeAlias = dict[Group, Change]
 
@@ -136,7 +141,7 @@ def build_on(
     for binding in bindings.values():
         binding.finish()
     if dtype:
-        narrow_products([op for op in built.ops if op in needed], dtype)
+        lower_precision([op for op in built.ops if op in needed], dtype)
     return built, bindings
 
 

@@ -8,11 +8,11 @@ import tensorflow as tf
 from trainer.base.calls import Call
 from trainer.base.graphs import Node, exclusively, scatter, scratch_variable
 from trainer.checkpoints.groups import GroupSnapshot, Rows, RowWriter
+from trainer.tracing.specs import Optimization, VariableSpec
 from trainer.variables.changes import RowChange
 from trainer.variables.embeddings import EmbeddingGroup
 from trainer.variables.group import Home
 from trainer.variables.rows import chosen
-from trainer.variables.specs import Optimization, VariableSpec
 from trainer.variables.undo import UndoLog
 
 # Steps past this are noted as this, so that a delta then has too many rows and never too few.

@@ -9,7 +9,7 @@ import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -26,8 +26,9 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """`initial` is an array, or a Keras initializer that has not been run.
+    """One of a model's weights, under the name that checkpoints give it.
 
+    `initial` is an array, or a Keras initializer that has not been run.
     It `is_projected` if it has a constraint that changes nothing when it is applied again.
     """
 
@@ -47,14 +48,15 @@ class Vocabulary:
 
 
 @dataclasses.dataclass(frozen=True)
-class Built:
-    """`inputs` is the model's structure of inputs, with a feature's name at each place.
+class BuiltKerasModel:
+    """A Keras model that has all its weights, with what is needed to call it in a graph.
 
+    `inputs` is the model's structure of inputs, with a feature's name at each place.
     `captured` lists what only eager mode can read: (layer or regularizer, attribute, value).
     """
 
     model: keras.Layer
-    inputs: Any
+    inputs: object
     weights: list[Weight]
     captured: list[tuple[object, str, np.ndarray | Vocabulary]]
     global_seeds: keras.random.SeedGenerator
@@ -66,8 +68,8 @@ class Built:
             return {f"output_{index}": f"output_{index}" for index in range(count)}
         layers = self.model.layers
         stable = dict(zip((layer.name for layer in layers), _stable_names(layers), strict=True))
-        numbered = _numbered([stable.get(name, "output") for name in names])
-        return dict(zip(_numbered(names), numbered, strict=True))
+        numbered = distinct_names([stable.get(name, "output") for name in names])
+        return dict(zip(distinct_names(names), numbered, strict=True))
 
 
 def eagerly(function: Callable[[], T]) -> T:
@@ -82,13 +84,16 @@ def eagerly(function: Callable[[], T]) -> T:
         return pool.submit(run).result()
 
 
-def build(model: keras.Layer, features: Sequence[str] | None, schema: Schema, seed: int) -> Built:
+def build(
+    model: keras.Layer, features: Sequence[str] | None, schema: Schema, seed: int
+) -> BuiltKerasModel:
+    """Builds a model, or the one that a function returns. Where it can, it allocates no weights."""
     if keras.backend.backend() != "tensorflow":
         raise ConfigError(
             f"Keras is using its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow."
         )
 
-    def attempt(deferred: bool) -> Built:
+    def attempt(deferred: bool) -> BuiltKerasModel:
         with _seeded(stable_seed(seed, "keras")):
             return eagerly(lambda: _build(model, features, schema, deferred))
 
@@ -106,7 +111,7 @@ def build(model: keras.Layer, features: Sequence[str] | None, schema: Schema, se
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Keras's initializers draw their seeds from Python's generator."""
+    """Seeds Python's and NumPy's generators, from which Keras's initializers draw their seeds."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
@@ -119,9 +124,9 @@ def _seeded(seed: int) -> Iterator[None]:
 
 def _build(
     model: keras.Layer, features: Sequence[str] | None, schema: Schema, deferred: bool
-) -> Built:
+) -> BuiltKerasModel:
     # Inside this scope Keras allocates no weights, so a worker never holds a sharded embedding.
-    scope = _Deferring(initialize_variables=False)
+    scope = _DeferredWeights(initialize_variables=False)
     with scope if deferred else contextlib.nullcontext(), private.optimizers_outside_scopes():
         if not isinstance(model, keras.Layer):
             wants_schema = "schema" in inspect.signature(model).parameters
@@ -140,10 +145,10 @@ def _build(
     ]
     with keras.StatelessScope(initialize_variables=False):
         global_seeds = keras.random.SeedGenerator(0)
-    return Built(model, inputs, weights, list(_captured(model)), global_seeds)
+    return BuiltKerasModel(model, inputs, weights, list(_captured(model)), global_seeds)
 
 
-class _Deferring(keras.StatelessScope):
+class _DeferredWeights(keras.StatelessScope):
     """Keeps the first values that a model assigns, and not what tracing its `call` would."""
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
@@ -157,8 +162,8 @@ class _Deferring(keras.StatelessScope):
             super().add_update(update)
 
 
-def _build_sublayers(model: keras.Layer, inputs: Any, schema: Schema) -> None:
-    """Builds those that wait for a real call, which a layer that knows its output's shape skips."""
+def _build_sublayers(model: keras.Layer, inputs: object, schema: Schema) -> None:
+    """Builds the sublayers that need a real call, which Keras skips if it knows the shapes."""
     waiting = [layer for layer in private.all_layers(model) if not layer.built]
     if not waiting:
         return
@@ -196,14 +201,17 @@ def _is_projected(variable: keras.Variable) -> bool:
     return bool(np.allclose(variable.constraint(once), once, atol=0))
 
 
-def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Schema) -> Any:
+def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Schema) -> object:
+    """The model's structure of inputs, with the name of the feature to feed at each place."""
     lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
     available = [name for name in schema.features if name not in lengths]
-    declared = _declared_inputs(model)
-    if declared is None:
+    # Only Functional and Sequential models declare their inputs.
+    functional = private.functional(model)
+    if not isinstance(functional, keras.Function):
         names = list(chosen or (available if len(available) == 1 else schema.features))
         inputs = names[0] if len(names) == 1 else {name: name for name in names}
     else:
+        declared = functional.input
         keyed = isinstance(declared, dict) and not any(map(keras.tree.is_nested, declared.values()))
         names = list(declared) if keyed else [x.name for x in keras.tree.flatten(declared)]
         if chosen and len(chosen) != len(names):
@@ -226,12 +234,6 @@ def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Sch
     return inputs
 
 
-def _declared_inputs(model: keras.Layer) -> Any:
-    """The structure of a Functional or Sequential model's inputs; None for other models."""
-    functional = private.functional(model)
-    return functional.input if isinstance(functional, keras.Function) else None
-
-
 def _symbol(name: str, schema: Schema) -> keras.KerasTensor:
     feature = schema.features[name]
     return keras.KerasTensor((None, *feature.shape), feature.dtype)
@@ -242,9 +244,8 @@ def _initial(
 ) -> np.ndarray | keras.Initializer:
     if assigned is not None:
         return assigned.numpy()
-    if isinstance(initializer := private.pending_initializer(variable), keras.Initializer):
-        return initializer
-    return variable.numpy()
+    initializer = private.pending_initializer(variable)
+    return initializer if isinstance(initializer, keras.Initializer) else variable.numpy()
 
 
 def _named_weights(
@@ -266,16 +267,17 @@ def _unseen(items: Sequence[T], seen: set[int]) -> list[T]:
 
 
 def _stable_names(items: Sequence[keras.Layer | keras.Variable]) -> list[str]:
-    """Keras numbers automatic names across the process. These count from the first of `items`."""
+    """Names that are the same in every process, where Keras's automatic ones count up in each."""
     names = []
     for item in items:
         stem = re.sub(r"_\d+$", "", item.name)
         automatic = stem.replace("_", "") == type(item).__name__.replace("_", "").lower()
         names.append(re.sub(r"[^A-Za-z0-9_.-]", "_", stem if automatic else item.name).lstrip("_-"))
-    return _numbered(names)
+    return distinct_names(names)
 
 
-def _numbered(names: Sequence[str]) -> list[str]:
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """The names, made distinct by a number after each repeat."""
     counts: collections.Counter[str] = collections.Counter()
     unique: dict[str, None] = {}
     for name in names:
@@ -288,22 +290,16 @@ def _numbered(names: Sequence[str]) -> list[str]:
 
 
 def _captured(model: keras.Layer) -> Iterator[tuple[object, str, np.ndarray | Vocabulary]]:
+    """The eager tensors and lookup tables that layers and regularizers hold as attributes."""
     layers = private.all_layers(model)
     regularizers = [layer.activity_regularizer for layer in layers]
     regularizers += [weight.regularizer for weight in model.weights]
-    for holder in [
-        *layers,
-        *(each for each in regularizers if isinstance(each, keras.Regularizer)),
-    ]:
+    for holder in layers + [each for each in regularizers if isinstance(each, keras.Regularizer)]:
         for attribute, value in vars(holder).items():
             if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
-                yield holder, attribute, np.asarray(value.numpy(), _numpy_type(value))
+                yield holder, attribute, np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
             elif isinstance(value, tf.lookup.StaticHashTable):
                 keys, values = (tensor.numpy() for tensor in value.export())
                 order = np.argsort(keys)
                 default = tf_private.default_value(value)
                 yield holder, attribute, Vocabulary(keys[order], values[order], default)
-
-
-def _numpy_type(tensor: tf.Tensor) -> type:
-    return object if tensor.dtype == tf.string else tensor.dtype.as_numpy_dtype

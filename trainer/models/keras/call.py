@@ -15,16 +15,18 @@ from trainer.base.graphs import scratch_variable
 from trainer.errors import ConfigError
 from trainer.model import Context, Labels
 from trainer.models.keras import private
-from trainer.models.keras.build import Built, Vocabulary, Weight
+from trainer.models.keras.build import BuiltKerasModel, Vocabulary, Weight
 
 v1 = tf.compat.v1
 _SEED_STATE = "seed_generator_state"
 
 
-class Call:
+class ModelCall:
     """One call of a model: its `outputs`, and the losses and changes that come with them."""
 
-    def __init__(self, built: Built, features: dict[str, tf.Tensor], context: Context) -> None:
+    def __init__(
+        self, built: BuiltKerasModel, features: dict[str, tf.Tensor], context: Context
+    ) -> None:
         self._built, self._training = built, context.training
         self._variables = [_get_variable(weight) for weight in built.weights]
         pairs = zip(built.weights, self._variables, strict=True)
@@ -50,7 +52,7 @@ class Call:
         return len(self._scope.losses) > len(regularized)
 
     def compute_loss(
-        self, compiled: private.Compiled, labels: Labels, weights: tf.Tensor | None
+        self, compiled: private.CompileArguments, labels: Labels, weights: tf.Tensor | None
     ) -> tuple[tf.Tensor, bool]:
         """The batch's loss by the model's own method, and whether that used the `compiled` one."""
         arguments = (self._inputs, labels, self.outputs, weights)
@@ -145,6 +147,7 @@ def _get_variable(weight: Weight) -> tf.Tensor | tf.Variable:
 
 
 def _value(weight: Weight, variable: tf.Tensor | tf.Variable, context: Context) -> tf.Tensor:
+    """The value that the model gets for a weight."""
     value = tf.convert_to_tensor(variable)
     if not weight.is_projected:
         return value
@@ -155,7 +158,7 @@ def _value(weight: Weight, variable: tf.Tensor | tf.Variable, context: Context) 
 
 
 @contextlib.contextmanager
-def _in_graph(built: Built) -> Iterator[None]:
+def _in_graph(built: BuiltKerasModel) -> Iterator[None]:
     """Replaces, for one call, the eager state that a graph cannot read."""
     originals = [vars(holder)[attribute] for holder, attribute, _ in built.captured]
     try:

@@ -10,16 +10,16 @@ from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Labels
 from trainer.models.keras import private
-from trainer.models.keras.build import Built
-from trainer.models.keras.call import Call
-from trainer.models.keras.private import Compiled
+from trainer.models.keras.build import BuiltKerasModel
+from trainer.models.keras.call import ModelCall
+from trainer.models.keras.private import CompileArguments
 from trainer.models.keras.scores import KerasScores
 
 
 class Objective:
     """The loss and the metrics of one built model. `given` holds KerasModel's own settings."""
 
-    def __init__(self, built: Built, given: Compiled) -> None:
+    def __init__(self, built: BuiltKerasModel, given: CompileArguments) -> None:
         _check_methods(built.model, given)
         self._built, self._given = built, given
         self.computes_loss = _overrides(built.model, "compute_loss")
@@ -34,7 +34,7 @@ class Objective:
         # The graphs for training and for an export may be built side by side.
         self._latest = threading.local()
 
-    def outputs(self, call: Call) -> dict[str, tf.Tensor]:
+    def outputs(self, call: ModelCall) -> dict[str, tf.Tensor]:
         """The call's outputs by name. The other methods are about this thread's latest call."""
         # A model that computes its own loss chooses its penalties, and may assign weights there.
         if not self.computes_loss:
@@ -57,7 +57,7 @@ class Objective:
     def loss(
         self, outputs: dict[str, tf.Tensor], labels: Labels, weights: tf.Tensor | None
     ) -> tf.Tensor:
-        """One for each row. `weights` are only for a model that `computes_loss` itself."""
+        """Each row's loss. `weights` are only for a model that `computes_loss` itself."""
         call = self._latest.call
         if not self.computes_loss:
             if self._compiled.loss is None and not call.adds_loss:
@@ -85,7 +85,7 @@ class Objective:
         return self._scores.metrics(outputs, labels)
 
     def _scores_for(self, names: Mapping[str, str]) -> KerasScores:
-        """`names` has the trainer's name for each output, under Keras's own."""
+        """The losses and metrics by output. `names` has the trainer's names, under Keras's own."""
         given, found = self._given, self._compiled
         loss, loss_weights, metrics, weighted = found
         if given.loss is None:
@@ -139,7 +139,7 @@ def _overrides(model: keras.Layer, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
-def _check_methods(model: keras.Layer, given: Compiled) -> None:
+def _check_methods(model: keras.Layer, given: CompileArguments) -> None:
     """Refuses a model whose `fit` or `evaluate` runs code that the trainer would not."""
     in_loss = "Remove it. Compute the loss in compute_loss, and leave updates to the optimizer."
     remedies: dict[str, str] = dict.fromkeys(("train_step", "make_train_function"), in_loss)

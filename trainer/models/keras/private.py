@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import keras
@@ -44,27 +44,29 @@ def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return get_keras_mask(tensor)
 
 
-class Compiled(NamedTuple):
+class CompileArguments(NamedTuple):
     """The arguments of `compile`, each in any of the structures that it takes."""
 
-    loss: Any = None
-    loss_weights: Any = None
-    metrics: Any = None
-    weighted_metrics: Any = None
+    loss: object = None
+    loss_weights: object = None
+    metrics: object = None
+    weighted_metrics: object = None
 
 
-def compiled(model: keras.Layer) -> Compiled:
-    found = Compiled()
-    if loss := getattr(model, "_compile_loss", None):
+def compiled(model: keras.Layer) -> CompileArguments:
+    """The arguments that a model was compiled with, if any."""
+    found = CompileArguments()
+    loss, metrics = getattr(model, "_compile_loss", None), getattr(model, "_compile_metrics", None)
+    if loss:
         found = found._replace(loss=loss._user_loss, loss_weights=loss._user_loss_weights)
-    if metrics := getattr(model, "_compile_metrics", None):
+    if metrics:
         weighted = metrics._user_weighted_metrics
         found = found._replace(metrics=metrics._user_metrics, weighted_metrics=weighted)
     return found
 
 
 def compute_loss(
-    model: keras.Model, given: Compiled, arguments: tuple[object, ...], training: bool
+    model: keras.Model, given: CompileArguments, arguments: tuple[object, ...], training: bool
 ) -> tuple[tf.Tensor, bool]:
     """The model's `compute_loss` when compiled with the `given` loss, and whether it used that."""
     names = getattr(model, "output_names", None)
@@ -74,7 +76,7 @@ def compute_loss(
 
 
 def learning_rate(optimizer: keras.Optimizer) -> keras.Variable | Callable[..., tf.Tensor]:
-    """As it was given, where the public attribute has only its present value."""
+    """The rate or schedule as it was given. The public attribute has only its present value."""
     return optimizer._learning_rate
 
 

@@ -5,7 +5,6 @@ They equal those of the model's own `evaluate`.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -18,7 +17,7 @@ from trainer.errors import ConfigError, suggestion
 from trainer.metrics import Metric, WeightedMetric, roc_auc
 from trainer.model import Labels
 from trainer.models.keras import private
-from trainer.models.keras.build import eagerly
+from trainer.models.keras.build import distinct_names, eagerly
 
 Loss: TypeAlias = str | keras.Loss | Callable[..., tf.Tensor]
 KerasMetric: TypeAlias = str | keras.Metric | Callable[..., tf.Tensor]
@@ -38,7 +37,10 @@ class _Head:
 
 
 class KerasScores:
-    """`metrics` count the rows' weights. `loss_weights` may also be one number for every output."""
+    """Computes Keras losses and metrics on a model's outputs.
+
+    `metrics` count the rows' weights. `loss_weights` may also be one number for every output.
+    """
 
     def __init__(
         self,
@@ -47,8 +49,12 @@ class KerasScores:
         loss_weights: Mapping[str, float] | float | None,
         unweighted_metrics: Metrics | None = None,
     ) -> None:
-        given = loss if isinstance(loss, Mapping) else {} if loss is None else {None: loss}
-        self._losses = {output: _get_loss(each) for output, each in given.items()}
+        # By output. A loss under None is for any output.
+        self._losses: dict[str | None, keras.Loss] = {}
+        if isinstance(loss, Mapping):
+            self._losses = {output: _get_loss(each) for output, each in loss.items()}
+        elif loss is not None:
+            self._losses = {None: _get_loss(loss)}
         self._metrics, self._unweighted = metrics, unweighted_metrics
         self._loss_weights, self._common_weight = {}, 1.0
         if isinstance(loss_weights, Mapping):
@@ -60,6 +66,7 @@ class KerasScores:
             self._common_weight = loss_weights
 
     def single_output_name(self) -> str:
+        """A name for a model's only output, from what its loss takes it to be."""
         named = [output for output in self._losses if output is not None]
         if len(named) == 1:
             return str(named[0])
@@ -81,20 +88,20 @@ class KerasScores:
     ) -> dict[str, tf.Tensor | Metric]:
         is_wanted = self._losses or self._metrics or self._unweighted
         heads = self._heads(outputs, labels) if is_wanted else []
-        results: dict[str, tf.Tensor | Metric] = {}
         both = [each for each in (self._unweighted, self._metrics) if isinstance(each, Mapping)]
         for each in both:
             _check_names("metrics", each, [head.name for head in heads])
         # With one label, a plain list judges the first output, under the metrics' own names.
         is_named = len(outputs) > 1 and (bool(both) or isinstance(labels, Mapping))
+        found: list[tuple[str, tf.Tensor | Metric]] = []
         for index, head in enumerate(heads):
             if len(heads) > 1:
-                results[f"{head.name}_loss"] = WeightedMetric(_mean_product, _losses(head))
-            for name, value in self._metrics_of(head) if is_named or not index else ():
-                stem = f"{head.name}_{name}" if is_named else name
-                names = (f"{stem}_{count}" if count else stem for count in itertools.count())
-                results[next(name for name in names if name not in results)] = value
-        return results
+                found.append((f"{head.name}_loss", WeightedMetric(_mean_product, _losses(head))))
+            if is_named or index == 0:
+                prefix = f"{head.name}_" if is_named else ""
+                found += [(prefix + name, value) for name, value in self._metrics_of(head)]
+        names = distinct_names([name for name, _ in found])
+        return {name: value for name, (_, value) in zip(names, found, strict=True)}
 
     def _metrics_of(self, head: _Head) -> Iterator[tuple[str, tf.Tensor | Metric]]:
         weighted = self._metrics
@@ -104,10 +111,8 @@ class KerasScores:
         for given in _listed_for(head, self._unweighted):
             name, value = _metric(given, head)
             taken.add(name)
-            yield (
-                name,
-                value.weighted(None) if isinstance(value, Metric) else Metric(_average, value),
-            )
+            metric = value.weighted(None) if isinstance(value, Metric) else Metric(_average, value)
+            yield name, metric
         for given in _listed_for(head, weighted):
             name, value = _metric(given, head)
             yield f"weighted_{name}" if name in taken else name, value
@@ -130,10 +135,10 @@ class KerasScores:
                 )
             truth, predicted = _label_of(name, labels, len(losses)), outputs[name]
             mask = private.mask_of(predicted)
-            predicted = (
-                predicted if predicted.dtype == tf.float32 else tf.cast(predicted, tf.float32)
-            )
-            predicted = predicted[:, None] if predicted.shape.rank == 1 else predicted
+            if predicted.dtype != tf.float32:
+                predicted = tf.cast(predicted, tf.float32)
+            if predicted.shape.rank == 1:
+                predicted = predicted[:, None]
             if truth.shape.rank == predicted.shape.rank - 1 and predicted.shape[-1] == 1:
                 truth = truth[..., None]
             heads.append(_Head(name, loss, tf.cast(truth, tf.float32), predicted, mask))
@@ -159,7 +164,7 @@ def _label_of(output: str, labels: Labels, heads: int) -> tf.Tensor:
 
 
 def _losses(head: _Head) -> tf.Tensor:
-    """One for each row, whose mean is Keras's loss: the mean over the batch's unmasked entries."""
+    """A loss for each row. Their mean is Keras's: that over the batch's unmasked entries."""
     function = head.loss.call if isinstance(head.loss, keras.Loss) else head.loss
     assert function
     values = function(head.truth, head.predicted)
@@ -167,7 +172,10 @@ def _losses(head: _Head) -> tf.Tensor:
     values = tf.cast(values, tf.float32)
     if values.shape.rank == 0:
         return tf.fill(tf.shape(head.predicted)[:1], values)
-    if masks := [_spread(mask, values) for mask in masks if mask.shape.rank <= values.shape.rank]:
+    masks = [
+        _broadcast_mask(mask, values) for mask in masks if mask.shape.rank <= values.shape.rank
+    ]
+    if masks:
         kept = functools.reduce(tf.logical_and, masks)
         share = tf.reduce_mean(tf.cast(kept, tf.float32))
         values = tf.math.divide_no_nan(tf.where(kept, values, 0.0), share)
@@ -199,7 +207,7 @@ def _averaged(values: tf.Tensor, head: _Head) -> tf.Tensor | Metric:
         return tf.fill(tf.shape(head.predicted)[:1], values)
     if head.mask is None or head.mask.shape.rank > values.shape.rank:
         return tf.reduce_mean(values, list(range(1, values.shape.rank)))
-    return WeightedMetric(_average, values, mask=_spread(head.mask, values))
+    return WeightedMetric(_average, values, mask=_broadcast_mask(head.mask, values))
 
 
 def _correct(head: _Head) -> tf.Tensor:
@@ -212,7 +220,7 @@ def _correct(head: _Head) -> tf.Tensor:
     return tf.equal(tf.argmax(predicted, -1), tf.cast(wanted, tf.int64))
 
 
-def _spread(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+def _broadcast_mask(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     mask = tf.cast(mask, tf.bool)[(..., *[None] * (values.shape.rank - mask.shape.rank))]
     return tf.broadcast_to(mask, tf.shape(values))
 
@@ -250,7 +258,8 @@ def _get_loss(given: Loss) -> keras.Loss:
             "object, or a function of (labels, predictions)."
             + suggestion(str(given), dir(keras.losses))
         ) from None
-    if (reduction := getattr(loss, "reduction", None)) in ("sum", "mean_with_sample_weight"):
+    reduction = getattr(loss, "reduction", None)
+    if reduction in ("sum", "mean_with_sample_weight"):
         raise ConfigError(
             f"KerasModel.loss has reduction={reduction!r}, but the trainer takes the mean over a "
             "batch's rows, however they are shared out. Use the default reduction."
@@ -291,7 +300,8 @@ def _whole_set(
 ) -> float:
     def compute() -> float:
         metric.reset_state()
-        for rows in (slice(at, at + _CHUNK_ROWS) for at in range(0, len(labels), _CHUNK_ROWS)):
+        for start in range(0, len(labels), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
             weighted = {} if weights is None else {"sample_weight": weights[rows]}
             metric.update_state(labels[rows], predictions[rows], **weighted)
         return float(np.mean(metric.result()))

@@ -14,8 +14,7 @@ import numpy as np
 
 from trainer import storage
 from trainer.errors import ConfigError
-from trainer.schema import output_name
-from trainer.schema import Schema
+from trainer.schema import Schema, output_name
 
 # A spreadsheet would run a cell that starts like this.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)

@@ -70,8 +70,11 @@ def predict_files(
     _log.info("Predicted %s rows%s.", f"{writer.rows:,}", f" into {output}" if output else "")
 
 
-def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) -> int:
-    """A line that cannot be used is answered with its error. Returns how many there were."""
+def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) -> None:
+    """Answers each JSON line on standard input.
+
+    A line that cannot be used is answered with its error, and makes the command fail at the end.
+    """
     failures, spellings = 0, _Misspellings(predictor.schema)
     with outputs.opened(output) as stream:
         writer = outputs.Writer(stream, True, predictor.schema)
@@ -90,7 +93,8 @@ def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) 
                     failures += 1
                     stream.write(json.dumps({"error": str(error)}).encode() + b"\n")
                     stream.flush()
-    return failures
+    if failures:
+        raise DataError(f"{failures:,} lines could not be used. The answer to each says why.")
 
 
 def _requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:

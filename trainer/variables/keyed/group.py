@@ -11,16 +11,16 @@ from trainer.base import mixing
 from trainer.base.graphs import on_host
 from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
 from trainer.features.encoding import MISSING_KEY
+from trainer.tracing.keyed_tables import KeyedTable
+from trainer.tracing.lookups import JoinedIds
+from trainer.tracing.specs import Keying, Optimization, VariableSpec
 from trainer.variables.changes import Change, RowChange, combine
 from trainer.variables.group import Binding, Group, Home, Pull, Share, TableStats
-from trainer.variables.keyed.access import KeyedTable
 from trainer.variables.keyed.register import FIRST, TABLES
 from trainer.variables.keyed.shard import KeyedShard
 from trainer.variables.keyed.transfer import KeyedLoader, KeyedSnapshot
-from trainer.variables.lookups import JoinedIds
 from trainer.variables.routing import Router
 from trainer.variables.rows import chosen
-from trainer.variables.specs import Keying, Optimization, VariableSpec
 
 
 @dataclasses.dataclass(frozen=True)

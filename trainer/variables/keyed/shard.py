@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from trainer.base import mixing
 from trainer.base.graphs import Node, exclusively, scatter, scratch_variable
+from trainer.tracing.specs import Keying
 from trainer.variables.keyed.register import ABSENT, FIRST, SPARE, TABLES, Found, Register
 from trainer.variables.rows import chosen, destroy, reserve
-from trainer.variables.specs import Keying
 from trainer.variables.undo import UndoLog
 
 

@@ -19,11 +19,11 @@ from trainer.checkpoints.groups import GroupLoader, GroupSnapshot, RowReader, Ro
 from trainer.checkpoints.reading import ChainReader, Piece, SavedRows
 from trainer.checkpoints.saving import sliced
 from trainer.errors import ConfigError
+from trainer.tracing.specs import Keying, VariableSpec
 from trainer.variables.group import Group
 from trainer.variables.keyed.register import FIRST, TABLES, Register
 from trainer.variables.keyed.shard import KeyedShard
 from trainer.variables.rows import MOST_ROWS, chosen, destroy
-from trainer.variables.specs import Keying, VariableSpec
 
 v1 = tf.compat.v1
 _FETCHED_ENTRIES = 1 << 20

@@ -14,9 +14,8 @@ import tensorflow as tf
 from trainer.base import tf_private
 from trainer.base.graphs import Node, on_host
 from trainer.errors import ConfigError
-from trainer.variables.changes import ordered_sum
-from trainer.variables.draws import drawn, is_random
-from trainer.variables.uses import upstream
+from trainer.tracing.graph_search import upstream
+from trainer.tracing.random_ops import draw_stateless, is_random
 
 v1 = tf.compat.v1
 _LOOPS = ("While", "StatelessWhile")
@@ -31,8 +30,13 @@ _CALLS = (
 )
 
 
-class Draws:
-    """The ops that the default graph gets from now until `make_repeatable`.
+def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    """A sum that repeats bit for bit. AddN reorders its inputs to reuse a buffer that is free."""
+    return functools.reduce(tf.add, terms)
+
+
+class DeterminismPass:
+    """Makes repeatable the ops that the default graph gets between its creation and `apply`.
 
     Meanwhile the graph has no seed, so that only a seed which an op was given shows on it.
     """
@@ -42,8 +46,8 @@ class Draws:
         self._first = self._graph.version
         self._seed, self._graph.seed = self._graph.seed, None
 
-    def make_repeatable(self, results: Iterable[Node], seed: Callable[[str], tf.Tensor]) -> None:
-        """Rewrites those that the `results` need. `seed` gives a seed for any name."""
+    def apply(self, results: Iterable[Node], seed: Callable[[str], tf.Tensor]) -> None:
+        """Rewrites the ops that the `results` need. `seed` gives a seed for any name."""
         self._graph.seed = self._seed
         ops = sorted(upstream(results, since=self._first), key=tf_private.creation_order)
         _Rewriter().rewrite(ops, lambda number: seed(f"trainer/draw {number}"))
@@ -56,13 +60,15 @@ def _fold_in(seed: tf.Tensor, number: int) -> tf.Tensor:
 
 
 class _Rewriter:
+    """Replaces the ops that vary from run to run, and the functions that contain any."""
+
     def __init__(self) -> None:
         self._varying: dict[str, bool] = {}
 
     def rewrite(
         self, ops: Iterable[tf.Operation], seed_of: Callable[[int], tf.Tensor]
     ) -> list[tf.Operation]:
-        """Returns the ops that it has replaced."""
+        """Replaces those of `ops` that vary, and returns them."""
         numbers: dict[object, int] = {}
         # Calls are numbered apart, so that the other draws do not depend on them.
         calls = itertools.count(2**20)
@@ -78,12 +84,12 @@ class _Rewriter:
                     number = numbers.setdefault(given if any(given) else op, len(numbers))
                     with on_host():
                         seed = seed_of(number)
-                    outputs = drawn(op, seed)
+                    outputs = draw_stateless(op, seed)
                     done = outputs[0].op
                 else:
                     with on_host():
                         seed = _fold_in(seed_of(next(calls)), 0)
-                    done = self._call(op, seed)
+                    done = self._seeded_call(op, seed)
                     outputs = done.outputs
             tf_private.redirect_control(op, done)
             for old, new in zip(op.outputs, outputs, strict=False):
@@ -93,15 +99,19 @@ class _Rewriter:
 
     def _varies(self, op: tf.Operation) -> bool:
         names = itertools.chain(*tf_private.functions_of(op).values())
-        return is_random(op) or _is_unordered(op) or any(self._has_any(op.graph, n) for n in names)
+        return (
+            is_random(op)
+            or _is_unordered(op)
+            or any(self._function_varies(op.graph, n) for n in names)
+        )
 
-    def _has_any(self, graph: tf.Graph, function: str) -> bool:
+    def _function_varies(self, graph: tf.Graph, function: str) -> bool:
         if function not in self._varying:
             ops = tf_private.open_function(graph, function).get_operations()
             self._varying[function] = any(map(self._varies, ops))
         return self._varying[function]
 
-    def _call(self, op: tf.Operation, seed: tf.Tensor) -> tf.Operation:
+    def _seeded_call(self, op: tf.Operation, seed: tf.Tensor) -> tf.Operation:
         """A copy of an op that calls functions, with the seed as their last argument."""
         is_loop = op.type in _LOOPS
         if not (is_loop or op.type in _CALLS):
@@ -114,7 +124,7 @@ class _Rewriter:
         for key, names in tf_private.functions_of(op).items():
             functions = attributes[key].list.func or [attributes[key].func]
             for function, name in zip(functions, names, strict=True):
-                function.name = self._seeded(op.graph, name, returns_seed=key == "body")
+                function.name = self._seeded_function(op.graph, name, returns_seed=key == "body")
         attributes["T" if is_loop else "Tin"].list.type.append(tf.int32.as_datatype_enum)
         dtypes = [output.dtype for output in op.outputs]
         if is_loop:
@@ -123,7 +133,7 @@ class _Rewriter:
                 attributes["output_shapes"].list.shape.append(tf.TensorShape([2]).as_proto())
         return op.graph.create_op(op.type, [*op.inputs, seed], dtypes, attrs=attributes)
 
-    def _seeded(self, graph: tf.Graph, name: str, *, returns_seed: bool) -> str:
+    def _seeded_function(self, graph: tf.Graph, name: str, *, returns_seed: bool) -> str:
         """Adds a copy of a function that also takes a seed. A loop's body returns the next one."""
         function = tf_private.open_function(graph, name)
         with function.as_default():
@@ -139,5 +149,5 @@ class _Rewriter:
 
 
 def _is_unordered(op: tf.Operation) -> bool:
-    """See `ordered_sum`."""
+    """Whether it is a sum whose rounding depends on an order that may vary."""
     return op.type == "AddN" and len(op.inputs) > 2 and op.outputs[0].dtype.is_floating

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs
-from trainer.variables.repeatable import Draws
+from trainer.tracing.determinism import DeterminismPass
 
 v1 = tf.compat.v1
 STEPS = 6
@@ -109,7 +109,7 @@ def test_every_draw_is_new_and_a_resume_repeats_it(whole, tmp_path):
 @pytest.mark.parametrize(("mode", "ps"), [("sync", 1), ("allreduce", 0)])
 def test_each_worker_draws_its_own(whole, shell, tmp_path, mode, ps):
     flags = jobs.flags(mode=mode, max_steps=STEPS, model="@Drawing()")
-    flags.append("--gin_bindings=import tests.variables.test_draws")
+    flags.append("--gin_bindings=import tests.tracing.test_random_ops")
     shell.run("launch", "--workers=2", f"--ps={ps}", *flags)
     # The first worker draws what one process does, and the second what a second turn does.
     jobs.train(tmp_path / "turns", model=Drawing(), max_steps=STEPS, accumulation_steps=2)
@@ -119,9 +119,9 @@ def test_each_worker_draws_its_own(whole, shell, tmp_path, mode, ps):
 
 def run(build, seeds=(1,)):
     with tf.Graph().as_default(), v1.Session() as session:
-        seed, draws = v1.placeholder(tf.int64, []), Draws()
+        seed, determinism = v1.placeholder(tf.int64, []), DeterminismPass()
         results = [tf.identity(each) for each in tf.nest.flatten(build())]
-        draws.make_repeatable(results, lambda name: tf.stack([seed, int(name.split()[-1])]))
+        determinism.apply(results, lambda name: tf.stack([seed, int(name.split()[-1])]))
         return [session.run(results, {seed: each}) for each in seeds]
 
 

@@ -1,4 +1,4 @@
-"""Builds the Trainer that a command needs, from the flags or from a run's saved config."""
+"""Loads TensorFlow and builds a command's Trainer, from the flags or from a run's saved config."""
 
 import os
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from trainer.cli import flags
 from trainer.cluster.discovery import discover
 from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE
 from trainer.cluster.topology import TaskSpec, Topology
-from trainer.config import ConfigText
+from trainer.config.text import ConfigText
 from trainer.errors import ConfigError
 from trainer.run import starts
 from trainer.run.directory import RunDir, StateFile
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from trainer.training import Trainer
 
 
-def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
+def trainer_from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     """This task's Trainer, and its Config."""
     cluster, task = discover(
         job=flags.JOB.value,
@@ -34,20 +34,17 @@ def from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     # A bad cluster is refused before the seconds that TensorFlow takes to load.
     topology, train_dir = Topology(cluster, task), flags.train_dir()
     # An evaluator gets the same flags as the other tasks, and may not be told the cluster.
-    if allowed := flags.allow_hosts(topology.is_distributed or task.type == "evaluator"):
+    allowed = flags.allow_hosts(has_ports=topology.is_distributed or task.type == "evaluator")
+    if allowed:
         os.environ[ALLOW_HOSTS_VARIABLE] = allowed
-    if cluster:
-        cluster = {}
-        for member, address in topology.addresses.items():
-            cluster.setdefault(member.type, {})[member.index] = address
     if topology.task.type == "ps":
         memory.use_system_allocator()
     with starts.counted(RunDir(train_dir), topology.task, os.environ):
         config = _load(text, [])
-        return config.trainer(cluster, task, train_dir), config
+        return config.trainer(topology.jobs(with_evaluator=True) or None, task, train_dir), config
 
 
-def from_run() -> "Trainer":
+def trainer_from_run() -> "Trainer":
     """A Trainer for an existing run. Gin flags are applied on top of its saved config."""
     run_dir = RunDir(flags.train_dir())
     run_dir.require_record()
@@ -58,7 +55,8 @@ def from_run() -> "Trainer":
         )
     text = _text_of(run_dir)
     folders = list(filter(os.path.isdir, run_dir.state(StateFile.FOLDERS).read() or []))
-    # Paths in the saved config are relative to where the run was started.
+    # Paths in the saved config are relative to where the run was started, and any among the
+    # command's own settings to where it is.
     names_paths = flags.GIN_FILES.value or any(
         "Devices." not in b or "json_file" in b for b in flags.bindings()
     )
@@ -66,11 +64,11 @@ def from_run() -> "Trainer":
         folders.append(os.getcwd())
         os.chdir(folders[0])
     config = _load(text, folders)
-    return config.trainer(None, TaskSpec("worker"), run_dir.path, devices_of(run_dir, text))
+    return config.trainer(None, TaskSpec("worker"), run_dir.path, devices_for_run(run_dir, text))
 
 
-def devices_of(run_dir: RunDir, text: ConfigText | None = None) -> "Devices":
-    """For a command that works on a run from outside it."""
+def devices_for_run(run_dir: RunDir, text: ConfigText | None = None) -> "Devices":
+    """The device settings of a command that works on a run from outside it."""
     _start_tensorflow()
     from trainer.config.device_settings import devices_outside_the_job
 
@@ -78,7 +76,7 @@ def devices_of(run_dir: RunDir, text: ConfigText | None = None) -> "Devices":
 
 
 def _text_of(run_dir: RunDir) -> ConfigText:
-    saved = [run_dir.config_path] * storage.exists(run_dir.config_path)
+    saved = [run_dir.config_path] if storage.exists(run_dir.config_path) else []
     return ConfigText([*saved, *flags.GIN_FILES.value], flags.bindings())
 
 

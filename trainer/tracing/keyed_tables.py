@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -12,26 +12,32 @@ from trainer.base.graphs import on_host
 from trainer.errors import ConfigError
 from trainer.features.tensors import text_keys
 from trainer.model import Context
-from trainer.variables.specs import Keying
+from trainer.tracing.specs import Keying
 
 
 class KeyedTable(NamedTuple):
-    """`look_up` takes int64 keys, and whether this is training."""
+    """One keyed table in a graph.
+
+    `look_up` takes int64 keys and whether this is training. `rows` gives all keys and vectors.
+    """
 
     look_up: Callable[[tf.Tensor, bool], tf.Tensor]
     rows: Callable[[], tuple[tf.Tensor, tf.Tensor]]
 
     @classmethod
     def stand_in(cls, vectors: tf.Tensor) -> "KeyedTable":
-        """For a graph that is never run."""
+        """A table of the right shapes, for a graph that is never run."""
         return cls(
             lambda keys, _: tf.gather(vectors, keys),
             lambda: (tf.zeros(tf.shape(vectors)[:1], tf.int64), vectors),
         )
 
 
-class Access:
-    """`supply` gets a table's name, width and keying. For its rows, it gets only the name."""
+class KeyedTables:
+    """Checks a model's requests for keyed tables, and passes them on to `supply`.
+
+    `supply` gets a table's name, width and keying. A request for its rows has no width.
+    """
 
     def __init__(
         self, context: Context, supply: Callable[[str, int | None, Keying], KeyedTable]
@@ -41,14 +47,20 @@ class Access:
         self.context = dataclasses.replace(context, _keyed=self)
 
     def look_up(
-        self, name: str, keys: tf.Tensor, width: int, settings: Mapping[str, object]
+        self,
+        name: str,
+        keys: tf.Tensor,
+        width: int,
+        stddev: float,
+        min_count: int,
+        max_idle_steps: int | None,
     ) -> tf.Tensor:
         self._check(name)
         of = f"of the table {name!r}"
         keying = Keying(
-            checks.number(f"The stddev {of}", settings["stddev"]),
-            checks.whole(f"The min_count {of}", settings["min_count"]),
-            checks.optional_whole(f"The max_idle_steps {of}", settings["max_idle_steps"]),
+            checks.number(f"The stddev {of}", stddev),
+            checks.whole(f"The min_count {of}", min_count),
+            checks.optional_whole(f"The max_idle_steps {of}", max_idle_steps),
             self.context.run_seed,
         )
         table = self._supply(name, checks.whole(f"The width {of}", width), keying)

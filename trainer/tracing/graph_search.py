@@ -1,4 +1,4 @@
-"""Reads from a graph how a model uses a variable."""
+"""Searches a graph: for what an op needs, what needs it, and how a variable is read."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -28,9 +28,13 @@ class Uses(NamedTuple):
 
 
 def uses_of(tensor: tf.Tensor) -> Uses:
+    """Sorts the ops that read a tensor's values into lookups and others."""
     uses = Uses([], [])
     for source, op in _users(tensor):
-        (uses.lookups if _is_lookup(source, op) else uses.others).append(op)
+        if _is_lookup(source, op):
+            uses.lookups.append(op)
+        else:
+            uses.others.append(op)
     return uses
 
 
@@ -39,7 +43,8 @@ def gathers_by(ids: tf.Tensor) -> list[tf.Operation] | None:
     found: list[tf.Operation] = []
     for source, op in _users(ids):
         if op.type in _MOVES and all(tensor is not source for tensor in op.inputs[1:]):
-            if (further := gathers_by(op.outputs[0])) is None:
+            further = gathers_by(op.outputs[0])
+            if further is None:
                 return None
             found += further
         elif _is_lookup(op.inputs[0], op) and op.inputs[1] is source:
@@ -100,6 +105,7 @@ def _is_lookup(source: tf.Tensor, op: tf.Operation) -> bool:
 
 
 def _users(tensor: tf.Tensor) -> Iterator[tuple[tf.Tensor, tf.Operation]]:
+    """Each op that reads a tensor's values, past any identities, and the input that it reads."""
     # Sorted, because every worker must build its lookups in the same order.
     for op in sorted(tensor.consumers(), key=tf_private.creation_order):
         if op.type in ("Identity", "ReadVariableOp") and op.outputs[0].consumers():

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
@@ -13,28 +13,37 @@ from trainer.model import Context, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.schema import Schema
-from trainer.variables import summaries
-from trainer.variables.accounting import check_state_is_held
-from trainer.variables.building import (
+from trainer.tracing.building import (
     BuiltModel,
     Initializer,
     Request,
     build_model,
     unknown_variable,
 )
-from trainer.variables.draws import check_can_repeat, is_random
-from trainer.variables.keyed.access import KeyedTable
-from trainer.variables.specs import LARGE_BYTES, Kind, VariableSpec
-from trainer.variables.uses import gathers_by, upstream, uses_of, with_inner_ops
+from trainer.tracing.graph_search import gathers_by, upstream, uses_of, with_inner_ops
+from trainer.tracing.keyed_tables import KeyedTable
+from trainer.tracing.random_ops import check_can_repeat, is_random
+from trainer.tracing.specs import LARGE_BYTES, Kind, VariableSpec
 
 v1 = tf.compat.v1
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _ADDS = {"AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterAdd", "ResourceScatterSub"}
+# These resources keep nothing from one step to the next. A static table is filled in each session.
+_STATELESS = ("HashTable", "AnonymousHashTable", "TensorArray", "Stack", "Mutex", "SummaryWriter")
+_VARIABLE_REMEDY = (
+    "Make it with tf.compat.v1.get_variable. In a Keras model, make it with add_weight, in a layer "
+    "that is an attribute of the model or of one of its layers, and not in a metric."
+)
+_OTHER_STATE_REMEDY = (
+    "Keep what changes in a variable from get_variable or in a table from context.embedding, and "
+    "take all data from the features."
+)
 
 
 class Inventory:
     """A model's variables in the order it made them, their initializers, and its metrics' names.
 
+    Making one refuses a model that could not be trained, saved or resumed exactly.
     `warnings` are about things that will work, though not as their author may expect.
     """
 
@@ -57,38 +66,31 @@ class Inventory:
             self._data = {column.op for column in batch.columns.values()}
 
             def build(training: bool) -> BuiltModel:
-                context = Context(
-                    training=training, step=batch.stamp.step, schema=schema, run_seed=seed
-                )
+                step = batch.stamp.step
+                context = Context(training=training, step=step, schema=schema, run_seed=seed)
                 built = build_model(model, batch, context, self._supply, summarize=True)
-                states = [
-                    each for each in self._stand_ins.values() if isinstance(each, tf.Variable)
-                ]
-                ops = list(with_inner_ops(upstream([*built.outputs, *built.results()])))
-                check_state_is_held(ops, {state.op for state in states})
-                for op in filter(is_random, ops):
-                    check_can_repeat(op)
+                self._check_can_resume(built)
                 return built
 
-            built = build(training=True)
-            self.has_summaries = bool(built.summaries)
+            training = build(training=True)
+            self.has_summaries = bool(training.summaries)
             self.has_lookup_tables = bool(v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
-            if count := summaries.count_nested(self.graph):
-                self.warnings.append(
-                    f"{count} of the model's summaries are inside a cond, a loop, a tf.function or "
-                    "record_if, and will not be written. Make them outside it."
-                )
+            self._warn_of_nested_summaries()
             # Only what a step needs counts: a summary or an evaluation may read anything whole.
-            self.step_results = built.results()
+            self.step_results = training.results()
             needed = upstream(self.step_results)
             specs = {name: self._classify(name, needed) for name in self._stand_ins}
-            built = build(training=False)
-            self.metric_names, needed = ["loss", *built.metrics], upstream(built.results())
-            if later := {n: self._classify(n, needed) for n in self._stand_ins if n not in specs}:
-                specs |= later
-                # Those that are named after ops would be new each time.
-                for name in build(training=False).variables.keys() - specs.keys():
-                    raise unknown_variable(name)
+
+            evaluation = build(training=False)
+            self.metric_names = ["loss", *evaluation.metrics]
+            needed = upstream(evaluation.results())
+            only_evaluated = [name for name in self._stand_ins if name not in specs]
+            specs |= {name: self._classify(name, needed) for name in only_evaluated}
+            if only_evaluated:
+                # A variable that is named after an op gets a new name in each build.
+                for name in build(training=False).variables:
+                    if name not in specs:
+                        raise unknown_variable(name)
         self.specs = list(specs.values())
         for pattern in freeze:
             if not any(pattern.search(name) for name in specs):
@@ -105,20 +107,41 @@ class Inventory:
     def indexed_by(self, feature: str) -> set[str] | None:
         """The variables whose rows a feature's ids pick, or None if it has any other use."""
         lookups = gathers_by(self._features[feature])
-        owners = [self._owners.get(op) for op in lookups or ()]
-        return None if lookups is None or None in owners else set(filter(None, owners))
+        if lookups is None or not all(op in self._variable_of_lookup for op in lookups):
+            return None
+        return {self._variable_of_lookup[op] for op in lookups}
 
     @functools.cached_property
-    def _owners(self) -> dict[tf.Operation, str]:
-        """The lookups in each variable that nothing reads but by one feature's ids."""
-        owners: dict[tf.Operation, str] = {}
-        reached = [set(gathers_by(ids) or ()) for ids in self._features.values()]
-        place = {op: index for index, ops in enumerate(reached) for op in ops}
+    def _variable_of_lookup(self) -> dict[tf.Operation, str]:
+        """Covers only the variables whose lookups all take the ids of the same feature."""
+        feature_of_lookup: dict[tf.Operation, str] = {}
+        for feature, ids in self._features.items():
+            feature_of_lookup.update(dict.fromkeys(gathers_by(ids) or (), feature))
+        variables: dict[tf.Operation, str] = {}
         for name, stand_in in self._stand_ins.items():
             lookups = uses_of(getattr(stand_in, "handle", stand_in)).lookups
-            if len({place.get(op) for op in lookups}) == 1:
-                owners.update(dict.fromkeys(lookups, name))
-        return owners
+            if len({feature_of_lookup.get(op) for op in lookups}) == 1:
+                variables.update(dict.fromkeys(lookups, name))
+        return variables
+
+    def _check_can_resume(self, built: BuiltModel) -> None:
+        """Refuses state that no checkpoint would hold, and random ops that could not repeat."""
+        held = {each.op for each in self._stand_ins.values() if isinstance(each, tf.Variable)}
+        ops = list(with_inner_ops(upstream([*built.outputs, *built.results()])))
+        _check_state_is_held(ops, held)
+        for op in filter(is_random, ops):
+            check_can_repeat(op)
+
+    def _warn_of_nested_summaries(self) -> None:
+        """No tensor can be fetched from inside a cond, a loop or a function."""
+        count = 0
+        for function in self.graph.as_graph_def().library.function:
+            count += sum(node.op.endswith(("Summary", "SummaryV2")) for node in function.node_def)
+        if count:
+            self.warnings.append(
+                f"{count} of the model's summaries are inside a cond, a loop, a tf.function or "
+                "record_if, and will not be written. Make them outside it."
+            )
 
     def _supply(self, request: Request) -> tf.Tensor | tf.Variable | KeyedTable:
         name = request.name
@@ -127,7 +150,7 @@ class Inventory:
         if request.keying:
             return self._keyed_table(request)
         if name not in self._stand_ins:
-            _check(request)
+            _check_request(request)
             self.initializers[name] = request.initializer
             self._constraints[name] = request.constraint
             if request.trainable:
@@ -158,22 +181,27 @@ class Inventory:
         return KeyedTable.stand_in(self._stand_ins[name])
 
     def _classify(self, name: str, needed: set[tf.Operation]) -> VariableSpec:
+        """Tells from the `needed` ops how a variable is read and written."""
         stand_in = self._stand_ins[name]
         frozen = any(pattern.search(name) for pattern in self._freeze)
         table, slash, last = name.rpartition("/")
         if table in self._keyed and slash + last in (*contents.KEYED_COLUMNS, contents.INDEX):
             raise ConfigError(f"A checkpoint needs the name {name!r} for a keyed table. Rename it.")
-        if request := self._keyed.get(name):
-            kind, shape = Kind.FROZEN if frozen else Kind.TRAINED, (0, request.shape[1])
-            return VariableSpec(name, shape, request.dtype, kind, True, request.keying)
+        if name in self._keyed:
+            request = self._keyed[name]
+            kind = Kind.FROZEN if frozen else Kind.TRAINED
+            return VariableSpec(
+                name, (0, request.shape[1]), request.dtype, kind, True, request.keying
+            )
         if isinstance(stand_in, tf.Variable):
             tensor, kind = stand_in.handle, self._written_kind(stand_in.handle, frozen)
         else:
             trained = stand_in.dtype.is_floating and not frozen
             tensor, kind = stand_in, Kind.TRAINED if trained else Kind.FROZEN
-        lookups, others = ([op for op in ops if op in needed] for ops in uses_of(tensor))
+        uses = uses_of(tensor)
+        lookups = [op for op in uses.lookups if op in needed]
         constraint = self._constraints[name] if kind is Kind.TRAINED else None
-        readers = [f"{op.name} (a {op.type} op)" for op in others]
+        readers = [f"{op.name} (a {op.type} op)" for op in uses.others if op in needed]
         if constraint:
             readers.append("its constraint")
         is_embedding = bool(lookups) and not readers and kind in (Kind.TRAINED, Kind.FROZEN)
@@ -188,10 +216,13 @@ class Inventory:
         return spec
 
     def _written_kind(self, handle: tf.Tensor, frozen: bool) -> Kind:
+        """The kind of a variable that is not trainable, from the ops that write it."""
         users = set(handle.consumers()) - self._own_ops
         writes = [op for op in users if op.type not in _READS]
-        if not writes or frozen:
-            return Kind.HELD if writes else Kind.FROZEN
+        if not writes:
+            return Kind.FROZEN
+        if frozen:
+            return Kind.HELD
         # Control inputs only order the ops, and say nothing of what is written.
         sources = upstream((tensor for op in writes for tensor in op.inputs[1:]), control=False)
         if any(op.type not in _ADDS for op in writes) or handle.op in sources:
@@ -199,12 +230,37 @@ class Inventory:
         return Kind.SUMMED if sources & self._data else Kind.TICKED
 
 
+def _check_state_is_held(ops: Sequence[tf.Operation], held: Collection[tf.Operation]) -> None:
+    """Refuses any op that makes state, other than the `held` ones of the trainer's variables."""
+    for op in ops:
+        if _makes_state(op) and op not in held:
+            remedy = _VARIABLE_REMEDY if op.type.startswith("Var") else _OTHER_STATE_REMEDY
+            raise ConfigError(
+                f"The model reads {op.name!r} (a {op.type} op), which the trainer does not hold, "
+                f"so it would be neither trained nor saved. {remedy}"
+            )
+
+
+def _makes_state(op: tf.Operation) -> bool:
+    """Whether a resource begins at this op, as opposed to passing through it."""
+    is_argument = op.type == "Placeholder" and op.graph.building_function
+    return (
+        any(map(_is_handle, op.outputs))
+        and not any(map(_is_handle, op.inputs))
+        and not (is_argument or op.type.startswith(_STATELESS))
+    )
+
+
+def _is_handle(tensor: tf.Tensor) -> bool:
+    return tensor.dtype == tf.resource or tensor.dtype != tensor.dtype.base_dtype
+
+
 def _check_name(name: str) -> None:
     if name == "global_step" or name.startswith("trainer/"):
         raise ConfigError(f"The name {name!r} is the trainer's. Use context.step, or rename it.")
 
 
-def _check(request: Request) -> None:
+def _check_request(request: Request) -> None:
     name, dtype = request.name, request.dtype
     _check_name(name)
     if not request.shape.is_fully_defined():
@@ -216,7 +272,7 @@ def _check(request: Request) -> None:
 
 
 def _check_constraint(request: Request, constraint: Constraint) -> None:
-    """It runs beside the variable, where nothing of the model's graph can be read."""
+    """Refuses a constraint that could not run beside the variable, outside the model's graph."""
     problem = f"The constraint of {request.name!r}"
     if not (request.trainable and request.dtype.is_floating):
         raise ConfigError(f"{problem} follows each update, and nothing trains it. Remove it.")

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from trainer.base import tf_private
 from trainer.base.graphs import on_host
-from trainer.variables.uses import POOLS
+from trainer.tracing.graph_search import POOLS
 
 # A lookup, any identities of its result, and the concat that takes that.
-_Way: TypeAlias = list[tf.Operation]
+_Path: TypeAlias = list[tf.Operation]
 
 
 class JoinedIds:
@@ -32,58 +32,66 @@ class JoinedIds:
         return tf.gather(tf.constant(values, tf.int64), self.source)
 
     def answer(self, lookups: Sequence[tf.Operation], rows: tf.Tensor, places: tf.Tensor) -> None:
-        """Puts `rows` in the place of the lookups. Each id has the place of its own among them."""
+        """Replaces the lookups by gathers from `rows`. `places` has each id's index in `rows`."""
         with on_host():
             own = dict(zip(lookups, tf.split(places, self.counts, num=len(lookups)), strict=True))
         joined = _gather_side_by_side(own, rows)
+        others = {op: own[op] for op in own if op not in joined}
+        if others:
+            _gather_together(others, rows)
         # A step that reads one of these only through its concat never runs its gather.
-        for alike in [[op for op in own if op not in joined], *([op] for op in joined)]:
-            if alike:
-                with on_host():
-                    wanted = [own[op] for op in alike]
-                    counts, some = tf.concat(tf.shape_n(wanted), 0), tf.concat(wanted, 0)
-                parts = tf.split(tf.gather(rows, some), counts, num=len(alike))
-                for op, part in zip(alike, parts, strict=True):
-                    _give_rows(op, part, tuple(rows.shape[1:]))
+        for op in joined:
+            _gather_together({op: own[op]}, rows)
+
+
+def _gather_together(places: Mapping[tf.Operation, tf.Tensor], rows: tf.Tensor) -> None:
+    """Replaces some lookups by one gather, whose result is split among them."""
+    with on_host():
+        wanted = list(places.values())
+        counts, all_places = tf.concat(tf.shape_n(wanted), 0), tf.concat(wanted, 0)
+    pieces = tf.split(tf.gather(rows, all_places), counts, num=len(places))
+    for lookup, piece in zip(places, pieces, strict=True):
+        _replace_lookup(lookup, piece, tuple(rows.shape[1:]))
 
 
 def _gather_side_by_side(
     places: Mapping[tf.Operation, tf.Tensor], rows: tf.Tensor
 ) -> list[tf.Operation]:
-    """Has one gather do for lookups that a concat only lays side by side, and returns those.
+    """Replaces each concat of lookups by one gather, and returns those lookups.
 
     That saves copying every row twice on the way forward, and twice on the way back.
     """
-    concats: dict[tf.Operation, list[_Way]] = {}
+    concats: dict[tf.Operation, list[_Path]] = {}
     for lookup in places:
         is_matrix = lookup.type not in POOLS and lookup.inputs[1].shape.rank == 1
-        if is_matrix and rows.shape.rank == 2 and (way := _way_to_concat(lookup)):
-            concats.setdefault(way[-1], []).append(way)
-    for concat, ways in concats.items():
-        waits = _awaited(op for way in ways for op in way)
-        inputs = _inputs_of(concat, {way[-2]: places[way[0]] for way in ways}, rows)
+        path = _path_to_concat(lookup) if is_matrix and rows.shape.rank == 2 else []
+        if path:
+            concats.setdefault(path[-1], []).append(path)
+    for concat, paths in concats.items():
+        waits = _control_inputs(op for path in paths for op in path)
+        inputs = _joined_inputs(concat, {path[-2]: places[path[0]] for path in paths}, rows)
         with tf.device(concat.device), tf.control_dependencies(waits):
             whole = tf.concat(inputs, 1)
         whole.set_shape(concat.outputs[0].shape)
         tf_private.redirect(concat.outputs[0], whole)
-    return [way[0] for ways in concats.values() for way in ways]
+    return [path[0] for paths in concats.values() for path in paths]
 
 
-def _way_to_concat(op: tf.Operation) -> _Way:
-    """Empty unless a concat of columns is all that comes of the op's result."""
+def _path_to_concat(op: tf.Operation) -> _Path:
+    """The ops from this one to a concat of columns, or none if its result has any other use."""
     users = [u for u in op.outputs[0].consumers() if any(out.consumers() for out in u.outputs)]
     if len(users) != 1 or tf_private.has_own_gradient(users[0]):
         return []
     if users[0].type == "ConcatV2" and tf.get_static_value(users[0].inputs[-1]) in (1, -1):
         return [op, *users]
-    further = _way_to_concat(users[0]) if users[0].type == "Identity" else []
-    return further and [op, *further]
+    further = _path_to_concat(users[0]) if users[0].type == "Identity" else []
+    return [op, *further] if further else []
 
 
-def _inputs_of(
+def _joined_inputs(
     concat: tf.Operation, places: Mapping[tf.Operation, tf.Tensor], rows: tf.Tensor
 ) -> list[tf.Tensor]:
-    """With one in the place of each run of those that have `places` among the `rows`."""
+    """The concat's inputs, with one gather for each run of those that have `places` in `rows`."""
     inputs: list[tf.Tensor] = []
     for is_ours, run in itertools.groupby(concat.inputs[:-1], lambda given: given.op in places):
         if not is_ours:
@@ -96,15 +104,20 @@ def _inputs_of(
     return inputs
 
 
-def _awaited(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """What the model has these wait for. TensorFlow may note that on an input, such as an axis."""
-    noted = (each for op in ops for each in (op, *(given.op for given in op.inputs)))
-    return list(dict.fromkeys(first for op in noted for first in op.control_inputs))
+def _control_inputs(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """What these ops wait for. TensorFlow may note that on an input, such as an axis."""
+    waits: list[tf.Operation] = []
+    for op in ops:
+        waits += op.control_inputs
+        for given in op.inputs:
+            waits += given.op.control_inputs
+    return list(dict.fromkeys(waits))
 
 
-def _give_rows(lookup: tf.Operation, rows: tf.Tensor, row_shape: tuple[int, ...]) -> None:
+def _replace_lookup(lookup: tf.Operation, rows: tf.Tensor, row_shape: tuple[int, ...]) -> None:
     ids = lookup.inputs[1]
-    if waits := _awaited([lookup]):
+    waits = _control_inputs([lookup])
+    if waits:
         with tf.control_dependencies(waits):
             rows = tf.identity(rows)
     if lookup.type in POOLS:

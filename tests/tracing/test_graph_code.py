@@ -11,7 +11,7 @@ import tensorflow as tf
 import trainer
 from tests.support import events, graph_job, jobs
 from trainer.sources.bound import describe
-from trainer.variables.inventory import Inventory
+from trainer.tracing.inventory import Inventory
 
 v1 = tf.compat.v1
 STEPS = 10

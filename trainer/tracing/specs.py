@@ -8,7 +8,7 @@ from trainer.checkpoints.bundle import TensorInfo
 from trainer.checkpoints.contents import describe_keyed
 from trainer.optimizers import Constraint, Optimizer
 
-# A variable of this size is worth a warning if it looks like a table, and is dense.
+# From this size, a variable that looks like a table but is updated whole gets a warning.
 LARGE_BYTES = 1 << 20
 
 
@@ -34,8 +34,9 @@ class Keying(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class VariableSpec(TensorInfo):
-    """An embedding is a variable of which training reads only some rows at a time.
+    """A variable's name, shape and type, and how training uses it.
 
+    An embedding is a variable of which training reads only some rows at a time.
     One with a `keying` has a row for each key, and none in its `shape`.
     """
 

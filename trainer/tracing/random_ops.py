@@ -1,4 +1,4 @@
-"""For each of TensorFlow's random ops, the same distribution drawn from a given seed."""
+"""Stateless replacements for TensorFlow's random ops: the same distributions, from a given seed."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -26,21 +26,22 @@ def is_random(op: tf.Operation) -> bool:
 
 
 def check_can_repeat(op: tf.Operation) -> None:
+    """Refuses a random op that has no stateless replacement."""
     if op.type not in _DRAWS:
-        remedy = next((text for start, text in _REMEDIES.items() if start in op.type), _REMEDY)
+        remedy = next((text for word, text in _REMEDIES.items() if word in op.type), _REMEDY)
         raise ConfigError(
             f"The random op {op.name!r} ({op.type}) cannot be made to repeat after a restart. "
             + remedy
         )
 
 
-def drawn(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
-    """What takes the place of a random op's outputs."""
+def draw_stateless(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
+    """Builds the tensors that replace a random op's outputs."""
     check_can_repeat(op)
     return _DRAWS[op.type](op, seed)
 
 
-def _twin(name: str, *attributes: str) -> Draw:
+def _stateless_twin(name: str, *attributes: str) -> Draw:
     """The stateless op that has the same inputs in the same order, and a seed among them."""
 
     def draw(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
@@ -68,7 +69,7 @@ def _poisson(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
 
 
 def _truncated_normal(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
-    """The stateful op's parameters go with the first axis, and the stateless op's with the last."""
+    # The stateful op's parameters go with the first axis, and the stateless op's with the last.
     shape, *parameters = op.inputs
     count = tf.stack([tf.reduce_prod(shape[1:]), shape[0]])
     values = tf.random.stateless_parameterized_truncated_normal(count, seed, *parameters)
@@ -96,7 +97,8 @@ def _candidates(
         uniform = tf.random.stateless_uniform([tf.size(classes) + count], own, dtype=tf.float64)
         return [tf.concat([classes, class_at(uniform)], 0)]
 
-    (sampled,), tries = draw_more(tf.zeros([0], tf.int64)), tf.constant(count, tf.float64)
+    (sampled,) = draw_more(tf.zeros([0], tf.int64))
+    tries = tf.constant(count, tf.float64)
     if op.get_attr("unique"):
         (classes,) = tf.while_loop(
             lambda classes: tf.size(tf.unique(classes).y) < count,
@@ -105,7 +107,8 @@ def _candidates(
             shape_invariants=[tf.TensorShape([None])],
         )
         distinct, places = tf.unique(classes)
-        sampled, tries = distinct[:count], tf.cast(tf.argmax(places >= count - 1) + 1, tf.float64)
+        sampled = distinct[:count]
+        tries = tf.cast(tf.argmax(places >= count - 1) + 1, tf.float64)
 
     def expected(classes: tf.Tensor) -> tf.Tensor:
         chances = chance_of(classes)
@@ -115,18 +118,18 @@ def _candidates(
     return [sampled, expected(op.inputs[0]), expected(sampled)]
 
 
-def _class_count(op: tf.Operation, possible: int) -> int:
+def _check_enough_classes(op: tf.Operation, possible: int) -> None:
     """Refuses a sampler that would draw for ever."""
     if op.get_attr("unique") and op.get_attr("num_sampled") > possible:
         raise ConfigError(
             f"The sampler {op.name!r} wants {op.get_attr('num_sampled')} distinct classes, and "
             f"there are {possible}. Lower num_sampled."
         )
-    return possible
 
 
 def _uniform_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
-    size = _class_count(op, op.get_attr("range_max"))
+    size = op.get_attr("range_max")
+    _check_enough_classes(op, size)
     return _candidates(
         op,
         seed,
@@ -136,7 +139,8 @@ def _uniform_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor
 
 
 def _log_uniform_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
-    size = _class_count(op, op.get_attr("range_max"))
+    size = op.get_attr("range_max")
+    _check_enough_classes(op, size)
     return _candidates(
         op,
         seed,
@@ -147,14 +151,15 @@ def _log_uniform_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Te
 
 def _unigram_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
     counts = op.get_attr("unigrams")
-    if path := op.get_attr("vocab_file"):
+    path = op.get_attr("vocab_file")
+    if path:
         lines = storage.read_bytes(os.fsdecode(path)).split(b"\n")
         counts = [float(line.rpartition(b",")[2]) for line in lines if line.strip()]
     weights = np.pad(
         np.power(counts, op.get_attr("distortion")), (op.get_attr("num_reserved_ids"), 0)
     )
     weights = weights[op.get_attr("shard") :: op.get_attr("num_shards")]
-    _class_count(op, int(np.count_nonzero(weights)))
+    _check_enough_classes(op, int(np.count_nonzero(weights)))
     totals = np.cumsum(weights)
     chances, edges = tf.constant(weights / totals[-1]), tf.constant(totals / totals[-1])
     return _candidates(
@@ -167,12 +172,12 @@ def _unigram_candidates(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor
 
 _BOX = ("aspect_ratio_range", "area_range", "max_attempts", "use_image_if_no_bounding_boxes")
 _DRAWS: dict[str, Draw] = {
-    "RandomUniform": _twin("StatelessRandomUniform", "dtype"),
-    "RandomStandardNormal": _twin("StatelessRandomNormal", "dtype"),
-    "TruncatedNormal": _twin("StatelessTruncatedNormal", "dtype"),
-    "RandomUniformInt": _twin("StatelessRandomUniformInt"),
-    "Multinomial": _twin("StatelessMultinomial", "output_dtype"),
-    "SampleDistortedBoundingBoxV2": _twin("StatelessSampleDistortedBoundingBox", *_BOX),
+    "RandomUniform": _stateless_twin("StatelessRandomUniform", "dtype"),
+    "RandomStandardNormal": _stateless_twin("StatelessRandomNormal", "dtype"),
+    "TruncatedNormal": _stateless_twin("StatelessTruncatedNormal", "dtype"),
+    "RandomUniformInt": _stateless_twin("StatelessRandomUniformInt"),
+    "Multinomial": _stateless_twin("StatelessMultinomial", "output_dtype"),
+    "SampleDistortedBoundingBoxV2": _stateless_twin("StatelessSampleDistortedBoundingBox", *_BOX),
     "RandomGamma": _gamma,
     "RandomPoissonV2": _poisson,
     "ParameterizedTruncatedNormal": _truncated_normal,

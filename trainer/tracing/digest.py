@@ -44,7 +44,7 @@ class _Digester:
         self._function_digests: dict[str, int] = {}
 
     def of(self, nodes: Sequence[NodeDef], results: list[str], known: Mapping[str, int]) -> int:
-        """`known` has the digests of the inputs, by name."""
+        """The digest of `results`. `known` has the digests of the inputs, by name."""
         by_name = {node.name: node for node in nodes}
         # The edge that closes an old-style loop is cut, and its body counts as a result.
         loop_ends = [node.name for node in nodes if node.op == "NextIteration"]
@@ -76,12 +76,10 @@ class _Digester:
             total = 0
             for given in inputs:
                 producer = by_name.get(_producer(given))
-                is_chained = producer is not None and producer.op == node.op
-                total += (
-                    digests[_producer(given)]
-                    if is_chained
-                    else _hash(node.op, _edge(given, digests))
-                )
+                if producer is not None and producer.op == node.op:
+                    total += digests[producer.name]
+                else:
+                    total += _hash(node.op, _edge(given, digests))
             return total % 2**64
         data = [_edge(given, digests) for given in inputs if not given.startswith("^")]
         control = sorted(_edge(given, digests) for given in inputs if given.startswith("^"))

@@ -9,7 +9,9 @@ from trainer.base import tf_private
 from trainer.errors import ConfigError
 
 
-class _Renamed:
+class _RenamedOp:
+    """An op that answers to another name."""
+
     def __init__(self, name: str, op: tf.Operation) -> None:
         self.name = name
         self._op = op
@@ -35,7 +37,7 @@ class ReadOnlyVariable(tf.Variable, tf_private.TensorLike):
     dtype = property(lambda self: self._tensor.dtype)
     device = property(lambda self: self._tensor.device)
     graph = property(lambda self: self._tensor.graph)
-    op = property(lambda self: _Renamed(self._own_name, self._tensor.op))
+    op = property(lambda self: _RenamedOp(self._own_name, self._tensor.op))
     constraint = None
 
     def __getattr__(self, name: str) -> object:
@@ -48,7 +50,7 @@ class ReadOnlyVariable(tf.Variable, tf_private.TensorLike):
         return tf.convert_to_tensor(self._tensor, dtype)
 
     def __tf_tracing_type__(self, context: object) -> object:
-        """A tf.function takes it as a tensor."""
+        """Has a tf.function take it as a tensor."""
         return tf.TensorSpec(self.shape, self.dtype)
 
     def value(self) -> tf.Tensor:

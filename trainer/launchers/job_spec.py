@@ -1,0 +1,54 @@
+"""A job to launch, and the command line that every launcher gives its tasks."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from trainer.cluster.topology import TaskSpec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    """What to train, where, and on how many tasks. Worker 0 is the master."""
+
+    workers: int
+    ps: int
+    evaluator: bool
+    train_dir: str
+    gin_files: Sequence[str] = ()
+    gin_bindings: Sequence[str] = ()
+    start_new_model: bool = False
+    allow_hosts: str = ""
+
+    def roles(self) -> dict[str, int]:
+        """The number of tasks in each job that has any."""
+        counts = {"worker": self.workers, "ps": self.ps, "evaluator": int(self.evaluator)}
+        return {job: count for job, count in counts.items() if count}
+
+    def tasks(self) -> list[TaskSpec]:
+        """Every task, the master first."""
+        tasks = []
+        for job, count in self.roles().items():
+            tasks += [TaskSpec(job, index) for index in range(count)]
+        return tasks
+
+    def task_arguments(
+        self, job: str, index: int | str, address_of: Callable[[TaskSpec], str]
+    ) -> list[str]:
+        """One task's arguments. `address_of` gives each task's host:port."""
+        arguments = [f"--job={job}", f"--task={index}"]
+        for role, count in (("worker", self.workers), ("ps", self.ps)):
+            if count:
+                hosts = ",".join(address_of(TaskSpec(role, number)) for number in range(count))
+                arguments.append(f"--{role}_hosts={hosts}")
+        return arguments + self.shared_arguments()
+
+    def shared_arguments(self) -> list[str]:
+        """Every task's arguments, which suffice where the platform tells it its role and peers."""
+        arguments = [f"--train_dir={self.train_dir}"]
+        arguments += [f"--gin_file={path}" for path in self.gin_files]
+        arguments += [f"--gin_bindings={binding}" for binding in self.gin_bindings]
+        if self.allow_hosts:
+            arguments.append(f"--allow_hosts={self.allow_hosts}")
+        if self.start_new_model:
+            arguments.append("--start_new_model")
+        return arguments
