@@ -8,7 +8,7 @@ import pytest
 import trainer
 from tests.support import jobs, records, tables
 from trainer.sources.bound import BoundSource, describe
-from trainer.sources.from_files import continued, over
+from trainer.sources.from_files import arranged, continued
 
 REFUSED = object()
 ROWS = 40
@@ -70,7 +70,7 @@ def write(kind, folder):
 
 
 def rows_of(source, schema):
-    bound = BoundSource(over(source, None), continued(schema, source, None))
+    bound = BoundSource(arranged(source), continued(schema, source, None))
     features, _, weights = bound.read(np.arange(bound.rows))
     return repr(({name: values.tolist() for name, values in features.items()}, weights))
 

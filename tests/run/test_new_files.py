@@ -19,6 +19,7 @@ from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.preparation import Preparation, resume_job
 from trainer.run.directory import RunDir
 from trainer.sources import file_parts
+from trainer.sources.taken import PartFiles
 
 
 class Zero(trainer.Model):
@@ -230,7 +231,9 @@ def test_a_link_is_its_target(tmp_path, data):
         link.unlink(missing_ok=True)
         link.symlink_to(day(data / f"{number}.csv", 10 * number, 10 * number + 10))
         assert take(tmp_path, trainer.TableSource(link))[0][1] == 10
-    assert [part.files[0].path for part in RunDir(str(tmp_path / "run")).parts()] == [
+    assert [
+        PartFiles.of(part.part).files[0].path for part in RunDir(str(tmp_path / "run")).parts()
+    ] == [
         str(data / "1.csv"),
         str(data / "2.csv"),
     ]

@@ -53,7 +53,8 @@ def test_the_same_command_trains_only_new_files_and_old_ones_may_go(tmp_path, ki
     result, seen = train(tmp_path, source(data), epochs=2, export=True, eval_data=source(data))
     assert seen == runs(2, 2, 0, 2, 2) and (result.step, result.examples) == (8, 128)
     assert [(p["name"], p["rows"]) for p in result.parts] == [("a", 32), ("b and 1 more", 32)]
-    assert "New data, as part 2 of 2: b, c, with 32 rows." in messages.text
+    assert "New files: b, c." in messages.text
+    assert "New data, as part 2 of 2: b and 1 more, with 32 rows." in messages.text
     assert result.metrics["examples"] == 32 and list(tmp_path.glob("run/export/*"))
     assert train(tmp_path, source(data), epochs=3)[1] == runs(3, 3, 0, 2, 2)
     shutil.rmtree(data)

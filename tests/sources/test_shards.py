@@ -12,7 +12,7 @@ import trainer
 from tests.support import harness, jobs, records, tables
 from trainer.sources.bound import BoundSource, describe
 from trainer.sources.cache import index as row_index
-from trainer.sources.from_files import over
+from trainer.sources.from_files import arranged
 from trainer.sources.tables import inference, parquet
 
 ROWS = 1500
@@ -47,8 +47,8 @@ def write_parquet(folder, labels, group_rows=100):
 
 
 def assert_same_rows(source, key="row"):
-    schema = describe(over(source, None))
-    whole, sharded = (BoundSource(over(source, None, index), schema) for index in (False, True))
+    schema = describe(arranged(source))
+    whole, sharded = (BoundSource(arranged(source, index), schema) for index in (False, True))
     assert len(sharded.shards.index.shards) > 3 and sharded.rows == whole.rows
     shuffled = np.random.default_rng(0).permutation(whole.rows)
     expected, found = whole.read(np.arange(whole.rows)), sharded.read(shuffled)
@@ -111,7 +111,7 @@ def test_keyed_parquet_is_not_decoded_before_it_is_read(tmp_path, monkeypatch):
         "_batches",
         lambda *arguments: (read.append(len(b)) or b for b in batches(*arguments)),
     )
-    source = over(trainer.TableSource(tmp_path, keys=True), None)
+    source = arranged(trainer.TableSource(tmp_path, keys=True))
     assert BoundSource(source, describe(source)).rows == ROWS
     # The sample is read once for the types, and once to measure.
     assert 0 < sum(read) <= 2 * 160 + 20 < ROWS

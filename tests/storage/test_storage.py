@@ -68,7 +68,8 @@ def test_every_rename_that_must_last_is_followed_by_a_sync_of_its_folder(tmp_pat
     def renamed(source, target):
         replace(source, target)
         folder, name = os.path.split(target)
-        if not any(part in folder for part in passing) and not name.startswith((".", "progress")):
+        may_be_lost = name.startswith((".", "progress", "events.out."))
+        if not any(part in folder for part in passing) and not may_be_lost:
             unsynced.add(target)
 
     def synced(self, path):

@@ -53,6 +53,8 @@ class RunData:
         self._record = record
         self._locator = FileLocator()
         self._latest: tuple[object, PartRows] | None = None
+        # What `decode` was last asked and answered, while that part is the latest.
+        self._decoded: tuple[PartRecord, tuple[PartRecord, Decoded]] | None = None
         self._evaluation: tuple[list[File] | None, BoundSource] | None = None
         self._evaluated_part: object = None  # the identity of the part that it was opened for
 
@@ -66,7 +68,9 @@ class RunData:
             digest=digest_of(part.contents),
             holds_out=holds_out(settings, self.source, number),
         )
-        rows = self.rows_of(part)
+        if self._decoded and self._decoded[0] == record:
+            return self._decoded[1]
+        asked, rows = record, self.rows_of(part)
         if isinstance(rows, DatasetSource):
             record = dataclasses.replace(record, stream_digest=rows.digest(self._record.seed))
         bound = self._bind(record, rows, index=True)
@@ -82,7 +86,9 @@ class RunData:
                     *(directory.LIMIT_VARIABLE, lanes.width, part.name),
                 )
         self._latest = record.identity, self._ordered(record, bound)
-        return _measured(record, bound), Decoded(bound.findings, self._evaluated_rows)
+        answer = _measured(record, bound), Decoded(bound.findings, self._evaluated_rows)
+        self._decoded = asked, answer
+        return answer
 
     def open(self, part: PartRecord) -> PartRows:
         """Opens a part that the run has taken, and checks that its rows are still as many."""
@@ -90,7 +96,7 @@ class RunData:
         if rows is None or identity != part.identity:
             index = Index(**part.index) if part.index else False
             rows = self._ordered(part, self._bind(part, self.rows_of(part.part), index))
-            self._latest = part.identity, rows
+            self._latest, self._decoded = (part.identity, rows), None
         now = _measured(part, rows.source)
         if now != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"

@@ -145,6 +145,8 @@ class FileParts(GrowingSource):
                 self._check_is_new(arrival)
                 self._check_values(arrival, findings)
                 self._warn_of_columns(arrival.name, findings.unused)
+                if self._taken:
+                    self._name(units, "New files: %s.", logging.INFO)
                 admitted = PartFiles(
                     known, greatest=findings.largest_exponents(), unused=findings.unused
                 )
@@ -418,7 +420,7 @@ class FileParts(GrowingSource):
             return False
         # Spark and Hadoop move a folder's files out of this one by one.
         staging = os.path.join(os.path.dirname(file.path), "_temporary")
-        if self.source.parts == "folder" and data_files.exists(staging):
+        if self.source.parts == "folder" and storage.exists(staging):
             return False
         if not (is_local and mounts.is_open_for_writing(file.path)):
             return True

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fnmatch
 import functools
 import glob
 import gzip
@@ -24,8 +23,6 @@ from isal import isal_zlib
 
 from trainer import storage
 from trainer.errors import ConfigError, DataError, suggestion
-from trainer.storage import s3
-from trainer.storage.gfile import file_layer
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -114,7 +111,10 @@ class File:
                 with storage.open_remote(self.path, self.size, self.identity[2]) as stream:
                     yield stream
             # All but the time of a change of owner, mode or links.
-            if _stat(self.path).identity[:3] != self.identity[:3]:
+            if (
+                _file(self.path, storage.require_status(self.path)).identity[:3]
+                != self.identity[:3]
+            ):
                 raise DataError(
                     f"{self.path} changed while it was in use. Run again once it is complete."
                 )
@@ -224,20 +224,10 @@ def refuse_logged_tables(files: Sequence[File]) -> None:
 
 
 def _has_any(folder: str, pattern: str) -> bool:
-    inner, names = os.path.split(pattern)
-    if folder.startswith(s3.SCHEME):
-        # The keys above a table's own may be forbidden.
-        with contextlib.suppress(OSError):
-            return bool(storage.find(f"{folder}/{pattern}"))
-        return False
-    if not inner:
-        return storage.is_folder(os.path.join(folder, names))
-    inner = os.path.join(folder, inner)
-    return storage.is_folder(inner) and bool(fnmatch.filter(storage.listdir(inner), names))
-
-
-def exists(path: str) -> bool:
-    return storage.exists(path)
+    # The folders above a table's own may be forbidden.
+    with contextlib.suppress(OSError):
+        return bool(storage.find(f"{folder}/{pattern}"))
+    return False
 
 
 def has_suffix(path: str, suffixes: Sequence[str]) -> bool:
@@ -281,63 +271,30 @@ def _parts(path: str) -> list[str]:
 
 
 def _expand(pattern: str, suffixes: Sequence[str], required: bool) -> list[File]:
-    is_s3 = pattern.startswith(s3.SCHEME)
     pattern = os.path.expanduser(pattern)
-    files = _objects(pattern, suffixes) if is_s3 else _files(pattern, suffixes, required)
     parts = [part.strip() for part in pattern.split(",") if part.strip()]
-    if files is None and "," in pattern and parts:
+    is_list = "," in pattern and bool(parts)
+    # A name that exists is literal, whatever commas it holds. A store may refuse a list as a name.
+    matches = {}
+    with contextlib.suppress(OSError) if is_list else contextlib.nullcontext():
+        matches = storage.find(pattern)
+    if is_list and not matches:
         return [file for part in parts for file in _expand(part, suffixes, required)]
+    files = []
+    for found in matches.values():
+        for path in _preferred(list(found), suffixes):
+            status = found[path]
+            if status or required:
+                files.append(_file(path, status or storage.require_status(path)))
     if required and not files:
         folder, name = os.path.split(pattern)
-        is_lost = files is None and not is_s3
-        nearest = suggestion(name, storage.listdir(folder or ".")) if is_lost else ""
+        is_misspelt = not matches and storage.is_local(pattern)
+        nearest = suggestion(name, storage.listdir(folder or ".")) if is_misspelt else ""
         raise DataError(
             f"No data file matches {pattern!r}. Give a file, a folder or a glob that every "
             f"task can read.{nearest}"
         )
-    return files or []
-
-
-def _files(pattern: str, suffixes: Sequence[str], required: bool) -> list[File] | None:
-    """None if nothing matches, not even a folder."""
-    storage.check_scheme(pattern)
-    # A name that exists is literal, whatever brackets or commas it holds.
-    matches = [pattern] if storage.exists(pattern) else _glob(pattern)
-    files = []
-    for match in matches:
-        for path in (
-            _preferred(list(_walk(match)), suffixes) if storage.is_folder(match) else [match]
-        ):
-            with contextlib.suppress(*[FileNotFoundError] * (not required)):
-                files.append(_stat(path))
-    return files if matches else None
-
-
-def _objects(pattern: str, suffixes: Sequence[str]) -> list[File] | None:
-    found = storage.find(pattern).values()
-    wanted = [(path, files[path]) for files in found for path in _preferred([*files], suffixes)]
-    return [_remote(path, status) for path, status in wanted if status] or None
-
-
-def _glob(pattern: str) -> list[str]:
-    if storage.is_local(pattern):
-        # The folders that exist are literal too.
-        folder = os.path.dirname(pattern)
-        while folder and not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
-        matches = glob.glob(glob.escape(folder) + pattern.removeprefix(folder), recursive=True)
-    else:
-        with file_layer() as gfile:
-            matches = gfile.glob(pattern)
-    wanted = os.path.basename(pattern).startswith(("_", "."))
-    return sorted(m for m in matches if wanted or not os.path.basename(m).startswith(("_", ".")))
-
-
-def _walk(folder: str) -> Iterator[str]:
-    for name in storage.listdir(folder):
-        if not name.startswith((".", "_")):
-            path = os.path.join(folder, name)
-            yield from _walk(path) if storage.is_folder(path) else [path]
+    return files
 
 
 def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
@@ -353,15 +310,10 @@ def _name_left_out(paths: tuple[str, ...]) -> None:
     _log.info("Not taken for data, by their suffix: %s.", some(paths))
 
 
-def _remote(path: str, status: storage.Status) -> File:
-    return File(path, status.size, (path, status.size, status.version))
-
-
-def _stat(path: str) -> File:
-    if not storage.is_local(path):
-        return _remote(path, storage.require_status(path))
-    status = os.stat(path)
-    if not os.path.isfile(path):
+def _file(path: str, status: storage.Status) -> File:
+    if status.is_special:
         raise DataError(f"{path} is a pipe or a device. Save the data to a file and give that.")
-    identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return File(path, status.st_size, identity)
+    if not storage.is_local(path):
+        return File(path, status.size, (path, status.size, status.version))
+    identity = (os.path.realpath(path), status.size, status.version, status.changed)
+    return File(path, status.size, identity)

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 
-from trainer.sources import files as data_files
+from trainer import storage
 from trainer.sources.growing import Json, Part
 from trainer.sources.identity import KnownFile
 
@@ -75,7 +75,7 @@ class TakenFiles:
     def add_copies(self, files: Sequence[KnownFile]) -> None:
         """One whose original is gone takes its place. Any other may yet be mended."""
         for file in files:
-            if not any(data_files.exists(equal.path) for equal in self.equals(file)):
+            if not any(storage.exists(equal.path) for equal in self.equals(file)):
                 self.paths.add(file.path)
         self._index(files)
 
@@ -95,7 +95,7 @@ class TakenFiles:
     def gone_beside(self, file: KnownFile) -> KnownFile | None:
         """One of the last that were taken from its folder, if that is no longer there."""
         siblings = self._latest.get(os.path.dirname(file.path), ())
-        return next((each for each in siblings if not data_files.exists(each.path)), None)
+        return next((each for each in siblings if not storage.exists(each.path)), None)
 
     def _index(self, files: Sequence[KnownFile]) -> None:
         folders = collections.defaultdict(list)

@@ -30,6 +30,9 @@ class Status(NamedTuple):
     size: int = 0
     modified: float = 0.0  # in seconds, by the storage's clock
     version: int | str = 0  # the ETag on S3, and elsewhere that time in nanoseconds
+    # Only on a disk: when its contents or attributes last changed, and whether it is no plain file.
+    changed: int = 0
+    is_special: bool = False
 
 
 # Files by their paths, in order. One that is listed but cannot be found has no status.

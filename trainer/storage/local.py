@@ -16,7 +16,9 @@ from trainer.storage.file_systems import Files, Status, walk_by_folders, walk_ma
 class LocalFileSystem:
     def status(self, path: str) -> Status:
         found = os.stat(path)
-        return Status(stat.S_ISDIR(found.st_mode), found.st_size, found.st_mtime, found.st_mtime_ns)
+        times = found.st_mtime, found.st_mtime_ns, found.st_ctime_ns
+        is_special = not stat.S_ISREG(found.st_mode)
+        return Status(stat.S_ISDIR(found.st_mode), found.st_size, *times, is_special)
 
     def listdir(self, path: str) -> list[str]:
         return os.listdir(path)

@@ -8,6 +8,7 @@ stream reads whole blocks and reads ahead, and the streams of a process share th
 import collections
 import errno
 import io
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -82,9 +83,10 @@ class RemoteStream(io.RawIOBase):
 
     def _fetch(self, first: int, wanted_bytes: int) -> bytes:
         """Returns one block, and caches it with some that follow."""
-        # A stream that has read much will read more. But what is read ahead for each of its runs
-        # must stay cached until that run's next turn.
-        ahead = min(4 * (len(self._visited) - 1), _CACHE_BLOCKS // (2 * self._runs))
+        # A run that has been read far will go on. But what is read ahead for each run must stay
+        # cached until that run's next turn.
+        behind = len(list(itertools.takewhile(self._visited.__contains__, range(first)[::-1][:8])))
+        ahead = min(4 * behind, _CACHE_BLOCKS // (3 * self._runs))
         most = min(max(ahead, -(-wanted_bytes // _BLOCK_BYTES)), _REQUEST_BLOCKS)
         count = 1
         while count < most and not _cache.get(self._identity, first + count):

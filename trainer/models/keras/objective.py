@@ -97,7 +97,8 @@ class Objective:
             weighted = _metrics_by_output("weighted_metrics", weighted, names)
         if given.loss is None and not self.computes_loss:
             _check_reductions(loss)
-        return KerasScores(loss, weighted, loss_weights, unweighted_metrics=metrics)
+        # Keras's own structures have become one value, or a dict by output.
+        return KerasScores(loss, weighted, loss_weights, metrics)  # type: ignore[arg-type]
 
 
 def _by_output(argument: str, value: object, names: Mapping[str, str]) -> object:

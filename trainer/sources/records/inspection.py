@@ -73,7 +73,7 @@ def entries(block: RecordBlock, index: int) -> dict[str, Entry]:
 def _entry(lists: Sequence[tf.train.Feature], steps: int | None) -> Entry:
     dtypes = {_DTYPES.get(stored.WhichOneof("kind")) for stored in lists} - {None}
     dtype = "/".join(sorted(map(str, dtypes))) or None
-    sizes = {len(value) for s in lists for value in values(s)} if dtype == "string" else ()
+    sizes = {len(value) for stored in lists for value in stored.bytes_list.value}
     return Entry(dtype, frozenset(len(values(stored)) for stored in lists), steps, frozenset(sizes))
 
 
