@@ -1,9 +1,11 @@
 """`Trainer`: validates its settings, and runs this task's role."""
 
+import contextlib
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Literal, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeVar, cast
 
 import tensorflow as tf
 
@@ -12,6 +14,7 @@ from trainer.base import checks
 from trainer.base.criterion import Criterion
 from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.schedule import Cadence
 from trainer.cluster.topology import Cluster, TaskSpec, Topology
 from trainer.devices import Devices
@@ -35,6 +38,9 @@ from trainer.sources.growing import GrowingSource
 from trainer.tracing.inventory import Inventory
 from trainer.updates.modes import choose
 from trainer.warm_start import WarmStart
+
+T = TypeVar("T")
+_MOST_ATTEMPTS = 10
 
 
 class Trainer:
@@ -119,10 +125,8 @@ class Trainer:
         patience = checks.optional_whole("Trainer.patience", patience)
         follow_secs = checks.optional_positive("Trainer.follow_secs", follow_secs)
         part_epochs, patience = epochs or 1, None if follow_secs else patience
-        best, plateau = (
-            None if keep_best is None else Criterion("Trainer.keep_best", keep_best),
-            None,
-        )
+        best = None if keep_best is None else Criterion("Trainer.keep_best", keep_best)
+        plateau = None
         if epochs is None and max_steps is None:
             epochs = FIXED_EPOCHS if patience else 1
             if patience and eval_data is not None:
@@ -207,36 +211,49 @@ class Trainer:
         run_dir.require_record()
         with quiet_tensorflow():
             tower = self.runner.claim_devices()[0]
-            catalog = Catalog(run_dir.manifests())
-            chosen = catalog.choose(_named(checkpoint, run_dir))
-            scorer = StandaloneScorer(self._settings, run_dir, catalog, self.config, tower)
-            try:
-                return {"step": chosen.step, **scorer.score(chosen, lambda: None).metrics}
-            finally:
-                scorer.close()
+            scorer = StandaloneScorer(self._settings, run_dir, self.config, tower)
+
+            def score(chain: Chain) -> dict[str, float]:
+                return {"step": chain.step, **scorer.score(chain, lambda: None).metrics}
+
+            with contextlib.closing(scorer):
+                return _with_checkpoint(run_dir, checkpoint, score)
 
     def export(self, checkpoint: str | int | None = None) -> str:
         """Writes a checkpoint, named as for `evaluate`, as a SavedModel. Returns its folder."""
         run_dir, settings = open_run(self.train_dir), self._settings
         schema = run_dir.require_record().schema
-        with quiet_tensorflow():
-            self.runner.claim_devices()
-            chosen = Catalog(run_dir.manifests()).choose(_named(checkpoint, run_dir))
-            chosen.check_fits(Inventory(settings.model, schema, settings.seed).specs)
-            folder = export_model(
+
+        def write(chain: Chain) -> str:
+            chain.check_fits(specs)
+            return export_model(
                 model=settings.model,
                 schema=schema,
-                chain=chosen,
+                chain=chain,
                 config=self.config,
                 root=run_dir.export_root,
                 seed=settings.seed,
             )
+
+        with quiet_tensorflow():
+            self.runner.claim_devices()
+            specs = Inventory(settings.model, schema, settings.seed).specs
+            folder = _with_checkpoint(run_dir, checkpoint, write)
         run_dir.prune_exports(settings.keep_exports)
         return folder
 
 
-def _named(checkpoint: str | int | None, run_dir: RunDir) -> str | int:
-    return run_dir.chosen() if checkpoint is None else checkpoint
+def _with_checkpoint(run_dir: RunDir, which: str | int | None, use: Callable[[Chain], T]) -> T:
+    """Uses a checkpoint, and chooses again if a live job has pruned it meanwhile."""
+    attempts = itertools.count(1)
+    while True:
+        newest = run_dir.saved_step()
+        try:
+            catalog = Catalog(run_dir.manifests())
+            return use(catalog.choose(run_dir.chosen() if which is None else which))
+        except (ConfigError, FileNotFoundError):
+            if run_dir.saved_step() == newest or next(attempts) == _MOST_ATTEMPTS:
+                raise
 
 
 def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:

@@ -33,6 +33,19 @@ def test_a_killed_run_on_shards_resumes_from_its_deltas_with_the_rows_that_are_l
     assert keyed_job.counts(shell.train_dir, "keyed") == dict.fromkeys(range(256), 1)
 
 
+def test_a_killed_run_is_read_with_its_deltas_and_left_as_it_is(shell):
+    def contents():
+        return {p: p.read_bytes() for p in shell.train_dir.rglob("*") if p.is_file()}
+
+    unpack(shell, "format_2/shards")
+    before = contents()
+    flags = ["--gin_file=job.gin", "--gin.Trainer.warm_start=run", "--gin.Trainer.max_steps=0"]
+    shell.run(*flags, "--train_dir=warm")
+    assert contents() == before
+    assert sorted(jobs.times_seen(shell.folder / "warm")) == [0] * (256 - 9 * 16) + [1] * 9 * 16
+    assert len(keyed_job.table(shell.folder / "warm", "keyed")) == 9 * 16
+
+
 @pytest.mark.slow
 def test_text_keeps_its_keys(shell):
     unpack(shell, "format_2/retrieval")

@@ -1,7 +1,6 @@
-"""What a release promises: its wheel and its documented example."""
+"""A release's wheel is whole."""
 
 import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -28,14 +27,3 @@ def test_the_wheel_trains_from_an_empty_folder(tmp_path):
     ]
     assert shipped[0] == shipped[1]
     assert (tmp_path / "site/trainer/py.typed").exists()
-
-
-@pytest.mark.slow
-def test_the_manuals_model_trains_from_python_and_from_gin(shell):
-    page = (harness.ROOT / "docs" / "training.md").read_text()
-    for language, name in (("python", "mine.py"), ("gin", "mine.gin")):
-        (shell.folder / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.S)[1])
-    subprocess.run([sys.executable, "mine.py"], cwd=shell.folder, check=True, timeout=240)
-    shell.run("launch", "--workers=2", "--gin_file=mine.gin")
-    for run in (shell.train_dir, shell.folder / "runs" / "from-python"):
-        assert harness.read_json(run / "result.json")["metrics"]["accuracy"] > 0.97

@@ -75,6 +75,12 @@ class TwoTallies(jobs.Tally):
         return {"seen": super().forward(features, context)["seen"] + keyed}
 
 
+@gin.configurable
+class UserTally(jobs.Tally):
+    def forward(self, features, context):
+        return {"seen": context.embedding("users", features["user"], 1, stddev=0)[:, 0]}
+
+
 def write_part(path, rows, first):
     """It appears whole."""
     ids = drifting(rows, first=first)

@@ -217,7 +217,8 @@ class Catalog:
     def _stem_at(self, step: int) -> Stem:
         """Finds a step's checkpoint, or else its delta, and allows a cache its time likewise."""
         for _ in storage.pauses(storage.STALE_SECS):
-            if stems := [stem for stem in self._manifests.finished() if stem.step == step]:
+            stems = [stem for stem in self._manifests.finished() if stem.step == step]
+            if stems:
                 return max(stems)
         raise Damaged(f"{self.folder} has lost the checkpoint or delta of step {step}.")
 

@@ -46,7 +46,7 @@ def _follow(trainer: "Trainer") -> None:
     progress: Progress | None = None
     with quiet_tensorflow():
         tower = trainer.runner.claim_devices()[0]
-        scorer = StandaloneScorer(settings, run_dir, catalog, trainer.config, tower)
+        scorer = StandaloneScorer(settings, run_dir, trainer.config, tower)
         while True:
             finished = run_dir.final_result()
             step = max(catalog.steps(), default=0)

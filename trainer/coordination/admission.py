@@ -61,7 +61,7 @@ class Admission:
             raise self._failure
 
     def close(self) -> None:
-        """In a Python program, the server outlives the job, whose hosts may pass to others."""
+        """Admits nobody any more. In a Python program, the server outlives the job."""
         with self._lock:
             self._closed.set()
             self._firewall.admit(())
@@ -88,8 +88,9 @@ class Admission:
             wanted = self._announced.union(*self._resolved.values(), *self._sources.values())
             with self._lock:
                 if wanted != admitted and not self._closed.is_set():
+                    admitted = wanted
                     try:
-                        self._firewall.admit(admitted := wanted)
+                        self._firewall.admit(wanted)
                     except ConfigError as error:
                         self._failure = error
             self._changed.wait(self._period_secs)

@@ -11,7 +11,7 @@ from trainer.run.parts import PartRecord
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation:
-    """Any fault among its `members` ends a generation, and the master announces another.
+    """A stretch of training by one set of tasks. A fault among its `members` ends it.
 
     Once all of `plan` is trained, the master publishes the same generation with the next.
     """

@@ -40,6 +40,8 @@ class TaskState(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Beat:
+    """One task's heartbeat: who it is, and what it is doing."""
+
     task: str
     cluster: str = ""
     is_master: bool = False
@@ -70,7 +72,7 @@ class Beat:
 
     @property
     def ended_for_good(self) -> bool:
-        """False for a task that a scheduler would restart."""
+        """Whether it has exited with a code on which no scheduler restarts it."""
         return self.code in _FINAL_CODES
 
 

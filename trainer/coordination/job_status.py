@@ -64,19 +64,20 @@ class JobStatus:
         return self._step_of(notice, is_new=True)
 
     def doubt_finish(self, listing: Callable[[], str | None]) -> None:
-        """Off the master: if the data has changed since the job finished, the master decides."""
+        """Leaves it to the master whether a job is finished, if its data has changed since."""
         step = self.finished_step()
-        if self._old_finish and step is not None and not self.is_late:
-            self._doubts_finish = not self._ending.is_out_of_steps(step) and (
-                (found := listing()) is None or found != self._old_finish.get("listing", "")
-            )
+        if not self._old_finish or step is None or self.is_late:
+            return
+        if not self._ending.is_out_of_steps(step):
+            found = listing()
+            self._doubts_finish = found is None or found != self._old_finish.get("listing", "")
 
     def is_finish_in_doubt(self) -> bool:
         notice = self._run_dir.state(StateFile.FINISHED).read()
         return self._doubts_finish and notice == self._old_finish
 
     def finish(self, step: int, listing: str | None = "") -> None:
-        """`listing` stands for the data's files, and is None if some of them are left to train."""
+        """Ends the job. `listing` is a digest of its data, or None if some is left to train."""
         stop = self._run_dir.state(StateFile.STOPPING).read()
         hooks = [] if self.stop_step() is None else stop["ending"]["hooks"]
         notice = {**self._notice(step, hooks), "launch": self._launch, "listing": listing}
@@ -87,7 +88,7 @@ class JobStatus:
         return self._step_of(notice, is_new=notice != self._old_stop)
 
     def request_stop(self, hook: object, step: int) -> None:
-        """The step is kept, so that a run that rolls back still trains that far."""
+        """Records a hook's stop with its step, so a run that loses steps still trains that far."""
         if self.stop_step() is None:
             self._run_dir.state(StateFile.STOPPING).write(
                 self._notice(step, [self._ending.describe(hook)])
@@ -112,7 +113,7 @@ class JobStatus:
             raise self._relay(notice, "")
 
     def check_old_failure(self, context: str) -> None:
-        """For a task that waited in vain: a peer that failed before it began will not come."""
+        """Raises the failure of a peer that ended before this task began, and so will not come."""
         notice = Failure.read(self._run_dir)
         if notice and not self._launch and self._topology.shares_job(notice.cluster):
             raise self._relay(notice, f"{context} Earlier, ")
@@ -143,7 +144,7 @@ class JobStatus:
         return {"ending": {**self._ending.goal, "hooks": hooks}, "step": step, "time": time.time()}
 
     def _step_of(self, notice: Mapping[str, Any] | None, *, is_new: bool = False) -> int | None:
-        """One that `is_new` is from this job, even if it names a hook that this task lacks."""
+        """A notice's step, if it holds for this job. A new one may name another task's hook."""
         if not notice:
             return None
         goal = dict(notice["ending"])

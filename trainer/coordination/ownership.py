@@ -15,7 +15,7 @@ _SECOND_LOOK_SECS = 2.0
 
 
 class Ownership:
-    """`name` is a task's, or "master"."""
+    """This process's right to write as a task. `name` is that task's, or "master"."""
 
     def __init__(self, run_dir: RunDir, name: str) -> None:
         self.incarnation = uuid.uuid4().hex

@@ -55,7 +55,7 @@ class Finished(Exception):
 
 
 class TaskPresence:
-    """Every method but `heartbeat`'s belongs to the thread that runs the task."""
+    """One task as a member of its job. Other threads may use only its `heartbeat`."""
 
     heartbeat: Heartbeat
     job_status: JobStatus
@@ -212,7 +212,7 @@ class TaskPresence:
         return self.may_linger(saving=master.state == TaskState.SAVING)
 
     def watch_peers(self) -> None:
-        """As `pause`, for a task that is leaving anyway and has no use for a verdict."""
+        """Sleeps briefly and reads the heartbeats, but ignores the job's end."""
         time.sleep(self._tick_secs)
         self.ownership.check()
         self.peers.refresh()

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class History:
-    """One file an evaluation, so the master and the evaluator can both add to it."""
+    """A run's scores. Each evaluation has a file, so two tasks can both add to them."""
 
     def __init__(self, run_dir: RunDir, catalog: Catalog, keep_best: Criterion | None) -> None:
         self._run_dir = run_dir

@@ -37,6 +37,7 @@ class Scorer:
         shards: Sequence[str] = (),
     ) -> None:
         self.source = source
+        self.is_closed = False
         graph, home = tf.Graph(), Home("evaluation", shards or [tower])
         graph.seed = settings.seed
         is_small = not target and source.rows * source.row_bytes <= _RESIDENT_BYTES
@@ -49,8 +50,8 @@ class Scorer:
             finish_graph(self._session)
 
     def score(self, chain: Chain, check: Callable[[], None]) -> Scores:
+        restore(self._loaders, chain)
         try:
-            restore(self._loaders, chain)
             scores = self._scoring.score(self._session, self.source, chain.step, check)
             self._free()
         except BaseException:
@@ -59,4 +60,5 @@ class Scorer:
         return scores
 
     def close(self) -> None:
+        self.is_closed = True
         self._session.close()

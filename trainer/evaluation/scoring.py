@@ -67,7 +67,7 @@ class Scoring:
     def score(
         self, session: Session, source: BoundSource, step: int, check: Callable[[], None]
     ) -> Scores:
-        """`check` is called between batches, and may raise to end the evaluation."""
+        """Scores every row. `check` is called between batches, and may raise."""
         session.run(self._set_step, {self._step: step})
         whole = {name: m for name, m in self._metrics.items() if isinstance(m, Metric)}
         averaged = {name: m for name, m in self._metrics.items() if name not in whole}

@@ -23,12 +23,12 @@ class StandaloneScorer:
     """Scores one run's checkpoints in this process, each on the evaluation set of its part."""
 
     def __init__(
-        self, settings: Settings, run_dir: RunDir, catalog: Catalog, config: ConfigProto, tower: str
+        self, settings: Settings, run_dir: RunDir, config: ConfigProto, tower: str
     ) -> None:
         record = run_dir.require_record()
         continued(record.schema, settings.train_data, settings.eval_data)
         self._settings, self._run_dir = settings, run_dir
-        self._catalog, self._config, self._tower = catalog, config, tower
+        self._catalog, self._config, self._tower = Catalog(run_dir.manifests()), config, tower
         self._data = RunData(settings, record, settings.growing_source())
         self._inventory = Inventory(settings.model, record.schema, settings.seed)
         self._scorer: Scorer | None = None
@@ -39,19 +39,15 @@ class StandaloneScorer:
         number = chain.position.part
         source = self._data.evaluation(self._run_dir.parts(number + 1)[: number + 1])
         chain.check_fits(self._inventory.specs)
-        if not self._scorer or self._scorer.source is not source:
+        if not self._scorer or self._scorer.is_closed or self._scorer.source is not source:
             self.close()
             self._scorer = Scorer(
                 self._settings, source, self._inventory, self._config, self._tower
             )
-        # A scorer that has failed cannot be used again.
-        scorer, self._scorer = self._scorer, None
-        scores = scorer.score(chain, check)
-        self._scorer = scorer
-        return scores
+        return self._scorer.score(chain, check)
 
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
-        """None for a checkpoint that is damaged or pruned, or has no held-out rows left."""
+        """Scores a step. Returns None for a checkpoint that is damaged, pruned or has no rows."""
         try:
             if step not in self._without_rows:
                 return self.score(self._catalog.open(step), check)

@@ -149,7 +149,7 @@ class Meter(Observer):
             progress.loss = tick.loss
 
     def count(self, step: int) -> None:
-        """From any thread. Of a wait that is out of all proportion, only a part was training."""
+        """Records that a step was reached, from any thread. A long stall is not training."""
         progress = self._progress
         with self._lock:
             steps = step - progress.step

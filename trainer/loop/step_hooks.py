@@ -10,7 +10,7 @@ from trainer.updates.base import Updates
 
 
 class StepHooks(Observer):
-    """`check` raises once the generation is given up, and `stop` ends the job for a hook."""
+    """Calls hooks after steps. `check` raises once the generation is given up."""
 
     def __init__(
         self,

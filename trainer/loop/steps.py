@@ -31,13 +31,13 @@ class Tick:
 
 
 class Observer:
-    """Periodic work. No call into TensorFlow goes past any observer's `limit`."""
+    """Work that is done between steps. No call into TensorFlow goes past its `limit`."""
 
     def limit(self, step: int) -> int | None:
         return None
 
     def request(self, step: int) -> tf.compat.v1.train.SessionRunArgs | None:
-        """Called when the queue holds the next batch. A step that gets a request comes alone."""
+        """Asks for tensors of the next step, whose batch is queued. That step then comes alone."""
         return None
 
     def after(self, tick: Tick) -> None:
@@ -45,7 +45,7 @@ class Observer:
 
 
 class Every:
-    """Due in `secs`, or once a multiple of `steps` is crossed: async steps are not all seen."""
+    """A timer that is due after `secs`, or once a multiple of `steps` has been crossed."""
 
     def __init__(self, step: int, steps: int | None, secs: float | None) -> None:
         self._steps, self._secs = steps, secs
@@ -77,13 +77,17 @@ def _take_steps(
     updates: Updates, driver: Driver, observers: Sequence[Observer], end: Callable[[], int]
 ) -> None:
     feeder, pace = updates.feeder, 1
-    while (step := updates.step) < (last := end()) and not driver.should_stop():
+    while True:
+        step, last = updates.step, end()
+        if step >= last or driver.should_stop():
+            return
         began = time.monotonic()
         ready = feeder.wait()
         called = time.monotonic()
         limits = [last, *filter(None, (observer.limit(step) for observer in observers))]
         steps = min(ready, feeder.burst, pace, max(min(limits) - step, 1))
-        requests = {o: asked for o in observers if steps and (asked := o.request(step))}
+        replies = {observer: observer.request(step) for observer in observers} if steps else {}
+        requests = {observer: asked for observer, asked in replies.items() if asked}
         watch = _watch(requests.values()) if requests else None
         advance = driver.run(
             functools.partial(updates.advance, steps=1 if watch else steps, watch=watch)

@@ -35,7 +35,8 @@ class SummaryOps:
         self.images, self.rows = [], {}
         with v1.get_default_graph().name_scope(None):
             for name, values in itertools.islice(batch.features.items(), _FEATURES_SHOWN):
-                if (images := _as_images(name, values[:_SAMPLES])) is not None:
+                images = _as_images(name, values[:_SAMPLES])
+                if images is not None:
                     self.images.append(v1.summary.image(f"input/{name}", images, _SAMPLES, []))
                 else:
                     self.rows[name] = values[:_SAMPLES]
@@ -52,6 +53,8 @@ class SummaryOps:
 
 
 class Summaries(Observer):
+    """Writes the loss, the speed and the input's health, and once a sample of the input."""
+
     def __init__(
         self,
         updates: Updates,
@@ -115,7 +118,7 @@ class Summaries(Observer):
 
 
 class ModelSummaries(Observer):
-    """Fetches the model's own, at each multiple of `summary_steps` and at the last step."""
+    """Writes the model's own summaries, every `summary_steps` and at the last step."""
 
     def __init__(self, updates: Updates, events: Events) -> None:
         self._updates = updates
@@ -147,7 +150,8 @@ def _as_images(name: str, values: tf.Tensor) -> tf.Tensor | None:
     if len(sizes) == 1 and ("pixel" in name.lower() or "image" in name.lower()):
         side = math.isqrt(sizes[0])
         sizes = [side, side] if side * side == sizes[0] else sizes
-    sizes += [1] * (len(sizes) == 2)
+    if len(sizes) == 2:
+        sizes.append(1)
     if len(sizes) != 3 or sizes[2] not in (1, 3, 4) or not all(sizes):
         return None
     images = tf.reshape(values, [-1, *sizes])

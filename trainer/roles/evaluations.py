@@ -111,8 +111,12 @@ class Evaluations:
             self.close()
         # An evaluation that is given up on may never return its scorer.
         scorer, self._scorer = self._scorer or self._new_scorer(source), None
-        scores = scorer.score(chain, check)
-        check()
+        try:
+            scores = scorer.score(chain, check)
+            check()
+        except BaseException:
+            scorer.close()
+            raise
         if self.servers:
             scorer.close()
         else:
@@ -130,7 +134,7 @@ class Evaluations:
                 self._deliver(step, self._progress.examples, metrics)
 
     def deliver_part_scores(self, position: Position) -> None:
-        """Where no rows are held out, the scores of each new part are the run's evaluations."""
+        """Gives hooks each new part's scores as evaluations, if no rows are held out."""
         is_wanted = self._hooks and self._job.settings.eval_data is not None
         if is_wanted and not self._schedule.has_evaluation_rows:
             parts = self._schedule.parts[: position.part + 1]

@@ -23,9 +23,7 @@ def follow(presence: TaskPresence, runtime: Runtime) -> None:
     catalog = Catalog(presence.run_dir.manifests())
     history = History(presence.run_dir, catalog, settings.best_by)
     scorer = recovery.attempt(
-        lambda _: StandaloneScorer(
-            settings, presence.run_dir, catalog, runtime.config, runtime.towers[0]
-        )
+        lambda _: StandaloneScorer(settings, presence.run_dir, runtime.config, runtime.towers[0])
     )
 
     def evaluate(step: int, work: CancellableThread[None]) -> None:

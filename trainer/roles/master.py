@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 
 class Master:
-    """Each state's long work runs in a thread, while this one watches the other tasks."""
+    """The state machine. It runs long work in a thread, and watches the other tasks meanwhile."""
 
     # From PREPARING on.
     _schedule: PartSchedule
@@ -264,7 +264,7 @@ class Master:
         return Event.COMPLETED
 
     def _leave(self, error: BaseException) -> None:
-        """Before an error ends the job: records its progress, and saves what the ps tasks hold."""
+        """Records progress and saves what the ps tasks hold, before an error ends the job."""
         code = getattr(error, "exit_code", 1)
         self._abandon_generation()
         if self._layout:
@@ -404,7 +404,7 @@ class Master:
         return self._presence.heartbeat.beat.state == TaskState.SAVING
 
     def _may_linger(self) -> bool:
-        """After a signal: whether to go on waiting for the step and the checkpoint."""
+        """Whether to go on waiting for the step and the checkpoint, after a signal."""
         presence = self._presence
         if not (self._has_warned_of_stop or presence.may_linger(False, 1.0)):
             self._has_warned_of_stop = True

@@ -45,7 +45,7 @@ class SaveFirst(Exception):
 
 
 class MasterGeneration:
-    """Call `open`, then `train` for each plan, and `finish`. Any thread may `abandon` it.
+    """One generation. `open` it, `train` each plan, and `finish`. Any thread may `abandon` it.
 
     `must_save` says whether some task was told to stop. `request_stop` ends the job for a hook.
     """
@@ -124,12 +124,9 @@ class MasterGeneration:
         self._events = self._resources.enter_context(Events(self._run_dir.path, updates.step + 1))
         self._saver = self._new_saver(saved, backlog)
         self._meter = Meter(self._tracker, updates, self._everyone_trains)
-        every, progress = (
-            Every(updates.step, job.settings.summary_steps, None),
-            self._tracker.progress,
-        )
+        every = Every(updates.step, job.settings.summary_steps, None)
         self._table_stats = TableStatsReporter(
-            self._placement.table_stats, every, self._events, progress
+            self._placement.table_stats, every, self._events, self._tracker.progress
         )
         self._check()
 
@@ -154,6 +151,7 @@ class MasterGeneration:
 
         with self._session.graph.as_default():
             if plan:
+                self._check_weights(plan)
                 self._turn_to(plan)
                 self._score_part(again=True)
                 # No checkpoint may speak of a part before the run has recorded it.
@@ -286,7 +284,7 @@ class MasterGeneration:
         return position
 
     def _restore(self, session: Session, saved: Chain) -> None:
-        """Restoring checks each checksum, so this master's own files were not read first."""
+        """Restores a chain. If this master wrote it, this is its first check for damage."""
         self._check()
         try:
             self._placement.restore(session, saved)
@@ -309,6 +307,15 @@ class MasterGeneration:
         _log.info(
             "%s: %s rows, %s, until %s.", what, f"{plan.rows:,}", self._runtime.mode.name, goal
         )
+
+    def _check_weights(self, plan: Plan) -> None:
+        """The graph takes a weight for each row of every part, or of none."""
+        part = self._schedule.parts[plan.origin.part]
+        if self._job.data.open(part).source.is_weighted != self._generation.is_weighted:
+            raise DataError(
+                f"Only one of the parts {self._generation.part.name!r} and {part.name!r} gives its "
+                "rows weights. Give weights in every part, or in none."
+            )
 
     def _turn_to(self, plan: Plan) -> None:
         schedule, progress = self._schedule, self._tracker.progress

@@ -275,7 +275,7 @@ def resume_job(
 
 
 def agreed_record(presence: TaskPresence) -> RunRecord:
-    """Off the master: waits until this task reads the record that the master is using."""
+    """Waits until this task reads the same record of the run as the master does."""
     master = presence.topology.master
 
     def unprepared() -> dict[TaskSpec, str]:

@@ -57,7 +57,7 @@ class TaskRunner:
         return result
 
     def claim_devices(self, environ: Mapping[str, str] | None = None) -> list[str]:
-        """Call this before any other use of TensorFlow. Gives the devices to compute on."""
+        """Returns the devices to compute on. Call it before any other use of TensorFlow."""
         task, workers = self.topology.task, self.topology.workers
         sharers = (environ or {}).get(GPU_SHARERS_VARIABLE)
         if sharers and task in workers:

@@ -72,7 +72,7 @@ class Worker:
         )
 
     def _unready(self) -> dict[TaskSpec, str]:
-        """Empty once there is a generation to join, which is then `_generation`."""
+        """Says what this task waits for. If nothing, `_generation` is the one to join."""
         presence = self._presence
         needs = self._mode.needs()
         reasons = presence.absent(needs)
@@ -129,7 +129,7 @@ class Worker:
         return self._presence.run_dir.saved_step() >= generation.plan.last_step
 
     def _open_part(self, job: Job, generation: Generation, work: CancellableThread[None]) -> bool:
-        """False if the others have trained it meanwhile, and its files are gone."""
+        """Opens a plan's part. Returns False if the others have trained it, and it is gone."""
 
         def open_patiently() -> PartRows:
             # The master may see a new file before this host does.

@@ -26,7 +26,7 @@ Computation: TypeAlias = Mapping[str, str]
 
 
 def describe(settings: Settings, layout: Layout) -> Computation:
-    """Leaves out what tasks may rightly differ in, such as devices, hooks, timeouts and paths."""
+    """Describes all that workers must agree on. Devices, hooks, timeouts and paths may differ."""
     values = {
         "Trainer.mode": settings.mode,
         "Trainer.batch_size": settings.batch_size,
@@ -58,7 +58,7 @@ def describe(settings: Settings, layout: Layout) -> Computation:
 
 
 def differences(own: Computation, masters: Computation) -> dict[str, str]:
-    """For each entry that both have, and that differs: a phrase that names it."""
+    """Returns a phrase for each entry that both have, and that differs."""
     found = {}
     for name, value in own.items():
         if masters.get(name, value) != value:

@@ -35,7 +35,7 @@ class NothingHeldOut(NoRows):
 
 
 class _OwnOrder(Order):
-    """For a source that orders each epoch itself, and so is asked for positions."""
+    """The order of a source that shuffles each epoch itself, and so is asked for positions."""
 
     def rows_of(self, positions: np.ndarray) -> np.ndarray:
         return positions

@@ -98,14 +98,14 @@ class RunDir:
         return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
     def task_path(self, *name: str) -> str:
-        """Among the heartbeats, where each live task also has its lock and its scratch folder."""
+        """A path in state/tasks/, where tasks keep their heartbeats, locks and scratch folders."""
         return self.join("state", StateFolder.TASKS.value, *name)
 
     def manifests(self) -> manifests.Manifests:
         return manifests.Manifests(self.path)
 
     def record(self) -> RunRecord | None:
-        """None for a directory in which no run has begun."""
+        """Reads what the run fixed when it began. Returns None if no run has begun here."""
         saved = self.state(StateFile.RUN).read()
         if saved is None:
             self._check_unused()
@@ -136,14 +136,14 @@ class RunDir:
         return int(found)
 
     def write_record(self, record: RunRecord) -> None:
-        """After the parts, since this is what makes a run, or moves it to the current format."""
+        """Writes the file that makes a run, or upgrades its format. Write the parts first."""
         facts = {"schema": record.schema.to_json(), "seed": record.seed}
         self.state(StateFile.RUN).write(
             {"format": FORMAT, **facts, "warm_start": record.warm_start}
         )
 
     def write_parts(self, parts: Sequence[PartRecord], written: Sequence[PartRecord]) -> None:
-        """Only the pages that differ from those `written`. Any that are dropped go first."""
+        """Writes the pages that differ from those `written`. Any that are dropped go first."""
         starts = range(0, max(len(parts), len(written)), _PAGE_PARTS)
         for start in reversed(starts) if len(parts) < len(written) else starts:
             file = self.entry(StateFolder.PARTS, start // _PAGE_PARTS)

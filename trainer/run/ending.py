@@ -9,7 +9,7 @@ from trainer.run.plateau import FIXED_EPOCHS, Plateau
 
 
 class Ending:
-    """Make it before any hook has run, since a hook may change its own fields."""
+    """A job's targets, and its hooks as they were before any of them ran."""
 
     def __init__(self, goal: Mapping[str, int | None], hooks: Sequence[object]) -> None:
         self.goal = dict(goal)
@@ -20,7 +20,7 @@ class Ending:
         return self._descriptions[id(hook)]
 
     def is_met_by(self, goal: Mapping[str, int | None]) -> bool:
-        """With no target, nothing more is asked of a run that has had its fixed epochs."""
+        """Whether a run that finished with this `goal` has done all that is asked now."""
         is_enough = goal["max_steps"] is None and (goal["epochs"] or 0) >= FIXED_EPOCHS
         return goal == self.goal or (self._is_open and is_enough)
 
@@ -35,7 +35,7 @@ class Ending:
 
 
 def _described(hook: object) -> str:
-    """Its class, and those of its constructor's arguments that it keeps under their names."""
+    """Describes a hook by its class, and the constructor's arguments that it keeps."""
     names = inspect.signature(type(hook).__init__).parameters
     kept = {name: getattr(hook, name, getattr(hook, f"_{name}", None)) for name in names}
     plain = json.dumps(kept, skipkeys=True, default=_named)

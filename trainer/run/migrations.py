@@ -64,7 +64,7 @@ def parts_to_resume(
 
 
 class _OldRun(RunDir):
-    """It stays right while the master upgrades the run, and afterwards."""
+    """A run of an earlier format. It reads correctly during and after the upgrade too."""
 
     def manifests(self) -> Manifests:
         return _IndexAsManifest(self.path)
@@ -85,7 +85,7 @@ class _OldRun(RunDir):
 
 
 class _IndexAsManifest(Manifests):
-    """Before there were manifests, a checkpoint's index was the last of its files to appear."""
+    """Checkpoints with no manifests. Their index was the last file to appear."""
 
     def finished(self) -> list[Stem]:
         return sorted(stem for stem, names in self.on_disk().items() if f"{stem}.index" in names)
@@ -121,7 +121,7 @@ def _page_of_parts(page: list[dict]) -> Json:  # type: ignore[type-arg]
 def _without_misread(
     data: "RunData", parts: list[PartRecord], position: Position
 ) -> list[PartRecord]:
-    """Format 2 may have counted a file's rows wrongly. Such a file is then taken anew."""
+    """Drops the parts whose rows format 2 counted wrongly, so that they are taken anew."""
     for part in parts[position.part :]:
         try:
             data.open(part)

@@ -15,7 +15,7 @@ _LEAST_GAIN = 0.001
 
 
 class Plateau:
-    """`patience` is in epochs, so that more frequent evaluations do not shorten it."""
+    """Judges whether scores have stopped improving. `patience` counts epochs."""
 
     def __init__(self, patience: int, criterion: Criterion) -> None:
         self.patience = patience
@@ -26,7 +26,7 @@ class Plateau:
         return epoch_steps * -(-_LEAST_STEPS // epoch_steps)
 
     def is_reached(self, history: Mapping[int, Mapping[str, float]], epoch_steps: int) -> bool:
-        """`history` has the metrics of each step that was evaluated."""
+        """Whether the job should end, given the metrics of each step that was evaluated."""
         scores = {step: self.criterion.score(history[step]) for step in sorted(history)}
         gain = _LEAST_GAIN * next((abs(s) for s in scores.values() if math.isfinite(s)), 0)
         best, since = -math.inf, min(scores)

@@ -60,9 +60,8 @@ class Progress:
         if self.steps_per_second:
             parts.append(f"{self.examples_per_second:,.0f} examples/s")
             left = round((self.last_step - self.step) / self.steps_per_second)
-            parts += [f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left"] * (
-                left > 0 and not self.is_open
-            )
+            if left > 0 and not self.is_open:
+                parts.append(f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left")
         return ", ".join(parts)
 
     def line(self) -> str:
@@ -123,7 +122,8 @@ class Display:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = "Warning: " * (record.levelno == logging.WARNING) + self.format(record)
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        text = prefix + self.format(record)
         try:
             if "tqdm" in sys.modules and sys.stderr.isatty():
                 sys.modules["tqdm"].tqdm.write(text, sys.stderr)

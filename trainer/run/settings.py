@@ -76,7 +76,7 @@ class Settings:
 
     @functools.cached_property
     def optimizers(self) -> Mapping[re.Pattern[str], Optimizer]:
-        """Those given, or else the model's own, or else Adam. Ask once the model has been built."""
+        """The optimizers: as given, the model's own, or Adam. Build the model first."""
         if self.given_optimizers is not None:
             return self.given_optimizers
         own = self.model.compiled_optimizer() if isinstance(self.model, CompiledModel) else None

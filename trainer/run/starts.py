@@ -10,14 +10,12 @@ from trainer.storage import JsonFile
 
 @contextlib.contextmanager
 def counted(run_dir: RunDir, task: object, environ: Mapping[str, str]) -> Iterator[None]:
-    """Around the loading of TensorFlow and the config. Only a kill leaves the count behind."""
-    if not (limit := environ.get(MAX_RESTARTS_VARIABLE)):
+    """Counts a start while TensorFlow and the config load. Only a kill leaves the count behind."""
+    limit, launch = environ.get(MAX_RESTARTS_VARIABLE), environ.get(LAUNCH_ID_VARIABLE, "")
+    if not limit:
         yield
         return
-    note, launch = (
-        JsonFile(run_dir.task_path(f"{task}.starts")),
-        environ.get(LAUNCH_ID_VARIABLE, ""),
-    )
+    note = JsonFile(run_dir.task_path(f"{task}.starts"))
     try:
         count = 0
         # Storage that cannot be used is reported once the task joins its job.

@@ -41,7 +41,7 @@ def open_warm_start(path: str) -> Reader:
 
 
 def _prefixes(path: str) -> list[str]:
-    """Newest first."""
+    """Lists the checkpoints that a path may stand for, newest first."""
     for prefix in (path.removesuffix(".index"), os.path.join(path, "variables/variables")):
         if storage.exists(prefix + ".index"):
             return [prefix]

@@ -97,7 +97,7 @@ class FileParts(GrowingSource):
         self._has_looked = False
 
     def new_parts(self, taken: Sequence[Part]) -> list[Part]:
-        """Until a part is admitted, its contents are only its files' stamps."""
+        """Lists the new, complete files. Until it is admitted, a part has only their stamps."""
         self._note(taken)
         source, now = self.source, time.monotonic()
         found = source.find_files(required=not (self._taken or self._follows))
@@ -173,7 +173,7 @@ class FileParts(GrowingSource):
         return changed
 
     def listing(self) -> str | None:
-        """No files may mean only that this host sees none."""
+        """A digest of the files. None if there are none, since only this host may lack them."""
         stamps = [file.stamp for file in self.source.find_files(required=False)]
         patterns = () if self.evaluation is None else self.evaluation.patterns
         return digest_of([*stamps, *patterns, *self._accepted]) if stamps else None
@@ -386,7 +386,7 @@ class FileParts(GrowingSource):
             _log.log(level, message, names_of(files))
 
     def _unnamed(self, units: Sequence[Unit]) -> list[File]:
-        """Those for the log to name: each file once, however often it is found."""
+        """Returns the files that the log has yet to name, and counts them as named."""
         files = [file for unit in units for file in unit if file.stamp not in self._named]
         self._named.update(file.stamp for file in files)
         return files

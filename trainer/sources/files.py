@@ -54,7 +54,7 @@ class Span(NamedTuple):
     piece_bytes: int | None = None
 
     def of(self, stream: BinaryIO) -> BinaryIO:
-        """For a span of bytes."""
+        """Cuts a stream down to this span of bytes."""
         stream.seek(self.start)
         return stream if self.stop is None else io.BytesIO(stream.read(self.stop - self.start))
 
@@ -207,7 +207,7 @@ def is_matched(file: File, globs: Sequence[str]) -> bool:
 
 
 def refuse_logged_tables(files: Sequence[File]) -> None:
-    """Read as loose files, such a table would give rows that have been deleted or replaced."""
+    """Refuses the files of a Delta Lake or similar table, which also hold deleted rows."""
     paths = (path for file in files for path in (file.path, file.target))
     binary = (path for path in paths if path.lower().endswith((".parquet", ".orc", ".avro")))
     seen: set[str] = set()
@@ -259,7 +259,7 @@ def named_folders(path: str, depth: int = 0) -> tuple[tuple[str, str], ...]:
 
 
 class NoRows(DataError):
-    """Among others, such a file is skipped."""
+    """A file has no rows. It is skipped if there are others."""
 
 
 def no_rows(path: str) -> NoRows:
@@ -306,7 +306,7 @@ def _preferred(paths: list[str], suffixes: Sequence[str]) -> list[str]:
 
 @functools.lru_cache(16)
 def _name_left_out(paths: tuple[str, ...]) -> None:
-    """Once, though a job that follows a folder looks again and again."""
+    """Logs them once, though a job that follows a folder looks again and again."""
     _log.info("Not taken for data, by their suffix: %s.", some(paths))
 
 

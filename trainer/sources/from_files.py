@@ -21,7 +21,7 @@ from trainer.sources.identity import KnownFile, identify
 
 
 class FileSource(Source):
-    """Its `use_schema` sets `_cache` and `is_weighted`."""
+    """The base of sources that read files. `use_schema` must set `_cache` and `is_weighted`."""
 
     suffixes: tuple[str, ...] = ()
     # "train" or "eval" if it has only some of its files' rows, and the other source has the rest.
@@ -109,7 +109,7 @@ class FileSource(Source):
         decode: Decode,
         count: Count | None = None,
     ) -> RowCache | ShardedRows:
-        """`identity` is as for a RowCache. `count` may know the pieces without decoding them."""
+        """Opens the decoded rows, whole or in shards. `count` may spare decoding them."""
         directory.clean_hourly(directory.location())
         index, units, name = self._index, self.units(files), directory.entry_name(identity)
         if index is True and (len(units) >= LEAST_PIECES or any(map(self._can_cut, files))):
@@ -120,7 +120,7 @@ class FileSource(Source):
 
 
 def files_of(source: SourceLike, *, required: bool = True) -> list[File] | None:
-    """None for a source that does not read files, or does not tell."""
+    """Lists a source's files. Returns None for a source that reads none."""
     return source.find_files(required=required) if isinstance(source, FileSource) else None
 
 
@@ -148,7 +148,7 @@ def continued(schema: Schema, training: object, evaluation: SourceLike | None) -
 
 
 def findings_of(source: SourceLike) -> Findings:
-    """For a source that has been bound."""
+    """Returns what decoding has found, once the source has been bound."""
     if not isinstance(source, FileSource):
         return Findings()
     found = Findings.of(source.decoded().notes)

@@ -21,7 +21,7 @@ REMEDY = (
 
 @dataclasses.dataclass(frozen=True)
 class KnownFile:
-    """`digest` is the SHA-256 of what the file at `path` held while it had this `stamp`.
+    """A file and its contents. `digest` is their SHA-256 while it had this `stamp`.
 
     Any folders that give its rows a column follow that, each after a slash. `row_digest` is the
     same for the same rows in any format and order. Only a file that was decoded whole has one.
@@ -105,7 +105,7 @@ def is_unchanged(file: KnownFile) -> bool:
 
 
 def _digest(file: File) -> str:
-    """Each host remembers its own, since it may have a copy of the data with other stamps."""
+    """Hashes a file. Each host remembers its own, since its copy has another stamp."""
     note = directory.note_path(file.stamp)
     digest = storage.read_json(note, patient=False)
     if not digest:

@@ -27,7 +27,7 @@ class PartFiles:
 
     @classmethod
     def of(cls, part: Part) -> "PartFiles":
-        """Any other kind of part has no files."""
+        """Reads a part's contents. Any other kind of part has no files."""
         if not (isinstance(part.contents, Mapping) and _KEY in part.contents):
             return cls([])
         return cls._from_json(part.contents)
@@ -73,14 +73,14 @@ class TakenFiles:
                 self._counts[self._sums[-1]] = len(self._trained)
 
     def add_copies(self, files: Sequence[KnownFile]) -> None:
-        """One whose original is gone takes its place. Any other may yet be mended."""
+        """Adds skipped copies. One whose original is gone takes its place."""
         for file in files:
             if not any(storage.exists(equal.path) for equal in self.equals(file)):
                 self.paths.add(file.path)
         self._index(files)
 
     def equals(self, file: KnownFile) -> list[KnownFile]:
-        """Those with the same bytes or the same rows, oldest first."""
+        """Returns the files with the same bytes or the same rows, oldest first."""
         return [equal for key in file.contents for equal in self._by_contents.get(key, ())]
 
     def merged_into(self, files: Sequence[KnownFile]) -> list[KnownFile]:
@@ -93,7 +93,7 @@ class TakenFiles:
         return []
 
     def gone_beside(self, file: KnownFile) -> KnownFile | None:
-        """One of the last that were taken from its folder, if that is no longer there."""
+        """Finds a file that was among the last taken from this one's folder, and is gone."""
         siblings = self._latest.get(os.path.dirname(file.path), ())
         return next((each for each in siblings if not storage.exists(each.path)), None)
 

@@ -83,7 +83,7 @@ class Updates:
         v1.get_default_graph().unique_name(_LOSS)
 
     def open(self, generation: Generation) -> None:
-        """On the master: lets the published generation train."""
+        """Lets the published generation train. Only the master calls it."""
 
     def join(self, generation: Generation) -> None:
         """Begins the generation's first plan."""

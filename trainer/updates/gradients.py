@@ -25,7 +25,7 @@ Beside: TypeAlias = Callable[[int], contextlib.AbstractContextManager[object]]
 
 @dataclasses.dataclass(frozen=True)
 class Contribution:
-    """Summed over all workers, `loss` is the batch's mean loss and `changes` its update."""
+    """One worker's share of an update. All shares add up to the batch's mean loss and gradient."""
 
     loss: tf.Tensor
     changes: Changes

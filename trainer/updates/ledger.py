@@ -38,7 +38,7 @@ class LedgerState:
 
 
 def outstanding(rings: Sequence[np.ndarray]) -> tuple[int, np.ndarray]:
-    """One past the highest ticket applied everywhere, and the lower ones that are not."""
+    """Returns one past the highest ticket applied everywhere, and the lower ones that are not."""
     common = np.min(rings, axis=0)
     reached = int(common.max()) + 1
     laps = (np.arange(last + RING, reached, RING) for last in common[common + RING < reached])

@@ -25,7 +25,7 @@ class _Totals(NamedTuple):
 
 
 class Local(Updates):
-    """Steps run in a loop. Nothing can be fetched from one, so a watched step is built apart.
+    """Takes many steps in a loop. A loop allows no fetches, so a watched step is built apart.
 
     What needs only its batch, such as finding its distinct ids, overlaps the step before.
     """

@@ -168,7 +168,7 @@ _MODES = {mode.name: mode for mode in (_Async, _Sync, _AllReduce)}
 
 
 def choose(name: str | None, topology: Topology) -> Mode:
-    """In one process, all modes are the same thing."""
+    """Returns the mode of this name, or the cluster's default. In one process all are alike."""
     if name is not None:
         checks.choice("Trainer.mode", name, list(_MODES))
     if not topology.is_distributed:

@@ -15,7 +15,7 @@ from trainer.updates.served import StepResult
 
 
 class Overlapping(Asynchronous):
-    """Each step is a call of its own, and some are still under way when `advance` returns."""
+    """Asynchronous steps, each a call of its own. Some are still under way after `advance`."""
 
     def __init__(
         self, job: Job, generation: Generation, placement: Placement, replica: Replica
@@ -45,7 +45,7 @@ class Overlapping(Asynchronous):
         return taken, self._advance_by(taken, started, ())
 
     def _land(self) -> list[StepResult]:
-        """Closing the session, as any fault does, ends the wait."""
+        """Waits for the oldest step. Any fault closes the session, which ends the wait."""
         step = self._flying.popleft()
         step.done.wait()
         # The loop counts it as it does any step's.

@@ -60,7 +60,7 @@ class Placement:
         return bool(self._loaders)
 
     def claim(self) -> None:
-        """On the master, first of all: from now on no earlier master can change the ps tasks."""
+        """Stops any earlier master from changing the ps tasks. The master calls it first."""
         if self.ledger:
             self.ledger.claim()
 
@@ -94,7 +94,7 @@ class Placement:
         return previous.plan.position(reached, skipped.tolist())
 
     def table_stats(self) -> dict[str, dict[str, int]]:
-        """On the master: how many rows each keyed table has, has gained and has lost."""
+        """Counts the rows that each keyed table has, has gained and has lost, on the master."""
         counts = [int(count) for count in self._count_rows()] if self._tables else []
         return {
             name: {"rows": rows, "added": added, "forgotten": added - rows}

@@ -43,6 +43,8 @@ class _Synchronous(Served):
 
 
 class SyncFollower(_Synchronous):
+    """A worker that reads on the master's signal, and leaves its changes on the ps tasks."""
+
     def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
         signals = []
         for shard in range(len(self.servers.devices)):
@@ -60,6 +62,8 @@ class SyncFollower(_Synchronous):
 
 
 class SyncLeader(_Synchronous):
+    """The master, which signals the others, sums all the changes and commits them."""
+
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         totals, tickets = [], []
         for shard, packed in enumerate(self._packed(own, stamp)):

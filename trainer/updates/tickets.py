@@ -89,7 +89,7 @@ class Tickets:
         return self._group_of(ticket) in self._own
 
     def _choose_group(self) -> int | None:
-        """One that is far behind or left over, and the same one for as long as it is."""
+        """Chooses this worker's own group, unless another is far behind or left over."""
         own = min(self._own, key=self._next.__getitem__)
         due = self._next[own] - RING // 4
         if self._exhausted:

@@ -113,7 +113,7 @@ class Binding(abc.ABC):
         """What the model gets from `get_variable`, or for a keyed table."""
 
     def lookups(self) -> list[tf.Operation]:
-        """Once the model is built: its ops that still wait for rows from this group."""
+        """Returns the built model's ops that still wait for rows from this group."""
         return []
 
     def answer(self, lookups: Sequence[tf.Operation]) -> None:
@@ -130,7 +130,7 @@ class Binding(abc.ABC):
 
     @abc.abstractmethod
     def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
-        """None when the step leaves the group as it is."""
+        """Turns gradients into a Change. Returns None if the step leaves the group as it is."""
 
 
 class TableStats(NamedTuple):
@@ -146,7 +146,7 @@ _FIXED = (Kind.FROZEN, Kind.HELD)
 
 
 class Group(abc.ABC):
-    """Each shard has a variable for each of `slots`: the weights, and then the optimizer's."""
+    """Variables packed together. Each shard has one for the weights, and one for each slot."""
 
     def __init__(
         self,

@@ -51,7 +51,8 @@ def _inherited(schema: Schema, old: Schema, inventory: Inventory, match: Match) 
     heir, earlier = _Heir(schema, inventory, match), {c.name: c for c in old.table.columns}
     columns = tuple(heir.column(c, earlier.get(c.name)) for c in schema.table.columns)
     features = {name: feature for c in columns for name, feature in c.features().items()}
-    if heir.loads_more and (changed := features.keys() ^ old.features.keys()):
+    changed = features.keys() ^ old.features.keys()
+    if heir.loads_more and changed:
         _log.warning(
             "The warm start had other features, and its layers take them by position: %s.",
             ", ".join(sorted(changed)),
@@ -108,7 +109,7 @@ class _Heir:
         return old
 
     def _keyed(self, new: Column, old: Column) -> Column:
-        """Each word of a vocabulary keeps its vector as a key. Hash buckets are nobody's."""
+        """Has each word of a vocabulary keep its vector as a key. Hash buckets are dropped."""
         kept = ["mean", "scale", "boundaries"]
         if old.is_key and old.type != "list":
             kept += ["revision", "is_text"]
@@ -164,7 +165,7 @@ def _grown_ids(new: Column, old: Column) -> tuple[Column, np.ndarray]:
 
 
 def _label(new: Label, old: Label | None, *, is_text: bool) -> Label:
-    """Another number of classes gives the model another shape, which is not loaded."""
+    """Keeps each class in its place, unless their number, and so the model's shape, differs."""
     classes, earlier = new.classes or (), (old and old.classes) or ()
     if len(classes) != len(earlier) or not classes:
         return new

@@ -104,7 +104,7 @@ def _first_value(piece: bundle.Slice, initializer: Any, seed: int) -> tf.Tensor 
 
 
 def _given_seed(initializer: Any) -> object:
-    """Given none, a Keras initializer draws a seed of its own, which its config leaves out."""
+    """Returns the user's seed. Keras draws one if there is none, which its config leaves out."""
     config = initializer.get_config() if hasattr(initializer, "get_config") else {}
     return config.get("seed", initializer.seed)
 

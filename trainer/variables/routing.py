@@ -14,7 +14,7 @@ class _Route(NamedTuple):
 
 
 class Router:
-    """`locate` gives each key's shard, and what that shard calls it."""
+    """Sends keys to their shards. `locate` gives each key's shard, and its name there."""
 
     def __init__(
         self, shards: int, locate: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]

@@ -19,7 +19,7 @@ def reserve(variable: tf.Variable, rows: tf.Tensor) -> tf.Operation:
 
 
 def lengthen(variable: tf.Variable, rows: tf.Tensor) -> tf.Operation:
-    """Past its reserve, a variable grows by being copied, which no reader sees half-done."""
+    """Grows a variable past its reserve, by a copy that no reader sees half-done."""
     values = variable.read_value()
     more = tf.maximum(rows - tf.shape(values)[0], 0)
     paddings = [[0, more]] + [[0, 0]] * (variable.shape.rank - 1)

@@ -150,6 +150,7 @@ def _answer(pending: dict[Binding, list[tf.Operation]]) -> None:
         # Ids that come out of another lookup must wait for a later round.
         later = downstream(op for ops in pending.values() for op in ops)
         for binding, ops in pending.items():
-            if ready := [op for op in ops if op not in later]:
+            ready = [op for op in ops if op not in later]
+            if ready:
                 binding.answer(ready)
             pending[binding] = [op for op in ops if op in later]

@@ -75,7 +75,7 @@ class UndoLog:
         return tf.cond(stop > 0, keep, lambda: stop)
 
     def read(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        """Each variable's rows as they were. A row is logged before it changes, so look after."""
+        """Reads rows as they were. A row is logged before it changes, so the log is read last."""
         values = [variable.sparse_read(rows) for variable in self._state]
         with tf.control_dependencies(values):
             places = self._places.sparse_read(rows)

@@ -25,7 +25,7 @@ from trainer.variables.rows import chosen
 
 @dataclasses.dataclass(frozen=True)
 class KeyChange(RowChange):
-    """Its `keys` are a matrix, as KeyedShard takes them."""
+    """A change to a keyed group. Its `keys` are a matrix, as KeyedShard takes them."""
 
     def combined(self, summands: Sequence[tf.Tensor], columns: Sequence[tf.Tensor]) -> Self:
         values, keys = columns
@@ -122,7 +122,7 @@ class KeyedGroup(Group):
 
 
 class _Lookups(Binding):
-    """As for an embedding, the model gathers from stand-ins, and those ops are then replaced."""
+    """Lets the model gather from stand-ins, and then replaces those ops."""
 
     def __init__(self, group: KeyedGroup, pull: Pull) -> None:
         self._group = group

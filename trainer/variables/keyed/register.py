@@ -48,7 +48,7 @@ class Places(NamedTuple):
 
 
 class Register:
-    """`oldest` is always the least stamp that is alive. Only `mortal` entries ever die."""
+    """An entry for each key's row. Those that are `mortal` die below the stamp `oldest`."""
 
     def __init__(self, name: str, columns: int, *, mortal: bool) -> None:
         self.columns = columns
@@ -63,7 +63,7 @@ class Register:
         return self._read().used
 
     def entries(self) -> tf.Tensor:
-        """Those of the rows from FIRST on."""
+        """Returns the entries of the rows from FIRST on."""
         return self._entries.sparse_read(tf.range(FIRST, self.used()))
 
     def find(self, codes: tf.Tensor, oldest: tf.Tensor, earlier: Found | None = None) -> Found:
@@ -83,7 +83,7 @@ class Register:
         return Found(rows, entries, is_alive, sweeps)
 
     def places(self, found: tf.Tensor) -> Places:
-        """For codes that `find` gave these rows: the same row, a free one, or one more."""
+        """Gives each code that `find` looked for its row: the same, a free one or a new one."""
         with tf.control_dependencies([found]):
             counters = self._read()
         used, left = counters.used, counters.left
@@ -97,7 +97,7 @@ class Register:
         return Places(tf.where(is_fresh, fresh, found), is_fresh, counters)
 
     def make_room(self, places: Places, beside: Sequence[tf.Variable] = ()) -> tf.Tensor:
-        """Before `places` are written, here and in the variables `beside`."""
+        """Lengthens this and the variables `beside` it, before `places` are written."""
         rows = places.counters.used
         with tf.control_dependencies([rows]):
             held = tf.raw_ops.VariableShape(input=self._entries.handle)[0]

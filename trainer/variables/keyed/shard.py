@@ -17,7 +17,7 @@ from trainer.variables.undo import UndoLog
 
 
 class KeyedShard:
-    """`state` has the weights and then the slots, which start from `slot_values`.
+    """One shard's keys and rows. `state` has the weights, then slots of `slot_values`.
 
     Keys come as a matrix: each one's code, its table and, with a `min_count`, its rows in the
     batch. Tables count from 1, and have these `deviations`. Table 0 is the missing key's.
@@ -74,7 +74,7 @@ class KeyedShard:
     def apply(
         self, keys: tf.Tensor, step: tf.Tensor, optimize: Callable[[tf.Tensor], Node]
     ) -> tf.Operation:
-        """`optimize` gets a row for each key."""
+        """Counts and admits a step's keys, and has `optimize` update a row for each."""
         with tf.control_dependencies([keys, step]):
             return self.exclusively(lambda: self._apply(keys, step, optimize))
 
