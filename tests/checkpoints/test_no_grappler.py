@@ -20,14 +20,15 @@ from trainer.roles.runtime import Runtime
 from trainer.variables.initial import write_initial
 
 A_PASS, SAVED = "Optimize GrapplerItem", "saved and restored"
+CPU = "/device:CPU:0"
 
 
 def save_restore_and_step(folder, **settings):
     """Does what a master does, with the model in the graph, and takes a step only afterwards."""
     task = trainer.TaskSpec("worker")
     runner = trainer.Trainer(None, task, folder, delta_secs=1, **settings).runner
-    runtime = Runtime(runner.mode, runner.config, "", "/cpu:0", ["/cpu:0"])
-    preparation = Preparation(Topology(None, task), runner.settings, ["/cpu:0"], runner.run_dir)
+    runtime = Runtime(runner.mode, runner.config, "", CPU, [CPU])
+    preparation = Preparation(Topology(None, task), runner.settings, [CPU], runner.run_dir)
     preparation.begin(wait=None)
     job, plan = preparation.schedule.job, preparation.check_data()
     catalog = Catalog(runner.run_dir.manifests())

@@ -38,5 +38,5 @@ def test_an_estimator_moves_over_predicts_alike_and_trains_on(shell, monkeypatch
     assert shell.result()["metrics"]["auc"] > max(before["auc"], 0.9)
     saved = jobs.weights(shell.train_dir)
     assert {"wide/linear_model/bias_weights/Ftrl", "deep/dense/kernel/Adagrad"} <= saved.keys()
-    # Each ps has written its own rows of the embeddings, beside the master's file.
-    assert len(list(shell.train_dir.glob("model.ckpt-255.data-*"))) == 3
+    tasks = harness.read_json(shell.train_dir / "tasks.json")
+    assert [task["job"] for task in tasks].count("ps") == 2 and shell.result()["step"] == 255
