@@ -66,7 +66,7 @@ class BatchQueue:
     def dequeue(self, after: Element | None = None) -> Element:
         """Takes the next element. In one run, give an earlier dequeue as `after` to follow it."""
         with tf.control_dependencies(list(after.values())) if after else contextlib.nullcontext():
-            return self._named(self._exclusively(self._take))
+            return as_element(self._exclusively(self._take), self.specs)
 
     def dequeue_many(self, count: int) -> Element:
         """Takes `count` consecutive elements, stacked in queue order.
@@ -109,7 +109,7 @@ class BatchQueue:
             with tf.control_dependencies([self._head.enqueue(values)]):
                 return [tf.identity(value) for value in values]
 
-        return self._named(self._exclusively(take_and_return))
+        return as_element(self._exclusively(take_and_return), self.specs)
 
     def size(self) -> tf.Tensor:
         return self._body.size() + self._head.size()
@@ -129,10 +129,12 @@ class BatchQueue:
     def _exclusively(self, read: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
         return read() if self._mutex is None else locked(self._mutex, read)
 
-    def _named(self, values: Sequence[tf.Tensor]) -> Element:
-        for value, spec in zip(values, self.specs.values(), strict=True):
-            value.set_shape(spec.shape)
-        return dict(zip(self.specs, values, strict=True))
+
+def as_element(values: Sequence[tf.Tensor], specs: Mapping[str, tf.TensorSpec]) -> Element:
+    """Gives the tensors that come out of a queue their names and shapes again."""
+    for value, spec in zip(values, specs.values(), strict=True):
+        value.set_shape(spec.shape)
+    return dict(zip(specs, values, strict=True))
 
 
 class Resident:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base.graphs import Session, host_of, new_mutex, on_host
-from trainer.pipeline.batch_queue import BatchQueue, Element
+from trainer.pipeline.batch_queue import BatchQueue, Element, as_element
 from trainer.pipeline.plan import share
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema
 from trainer.sources.bound import BoundSource, Examples
@@ -51,11 +51,10 @@ class Batch:
         return cls(columns, Stamp(*tf.unstack(element[_STAMP])), schema)
 
     @classmethod
-    def placeholder(cls, schema: Schema, weighted: bool) -> "Batch":
-        specs = _specs(schema, weighted).items()
-        return cls.of(
-            {name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs}, schema
-        )
+    def placeholder(cls, schema: Schema) -> "Batch":
+        specs = _specs(schema, weighted=False)
+        element = {name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs.items()}
+        return cls.of(element, schema)
 
     @functools.cached_property
     def features(self) -> Element:
@@ -248,6 +247,4 @@ class _Staging:
         with tf.device(self._towers[tower]):
             dtypes = [spec.dtype for spec in self._specs.values()]
             values = tf.raw_ops.Unstage(dtypes=dtypes, shared_name=self._name)
-        for value, spec in zip(values, self._specs.values(), strict=True):
-            value.set_shape(spec.shape)
-        return dict(zip(self._specs, values, strict=True))
+        return as_element(values, self._specs)

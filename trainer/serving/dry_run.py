@@ -6,13 +6,13 @@ The weights are all zeros that take no memory, because no task may hold a whole 
 import contextlib
 import math
 import mmap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
-from trainer.base.graphs import ConfigProto, Session, without_gpus
+from trainer.base.graphs import Session
 from trainer.checkpoints.bundle import SLICE_BYTES
 from trainer.serving.warmup import Request
 
@@ -23,12 +23,24 @@ _TIMEOUT_MS = 30_000
 
 
 class DryRun:
-    """Runs signatures on copies of one `row`, which has a value for each placeholder by name."""
+    """Runs signatures on copies of one `row`, which has a value for each placeholder by name.
+
+    `reads` are the values of the variables that the model only reads, and `variables` the others.
+    """
 
     def __init__(
-        self, session: Session, weights: Mapping[str, np.ndarray], row: Mapping[str, np.ndarray]
+        self,
+        session: Session,
+        reads: Collection[tf.Tensor],
+        variables: Collection[tf.Variable],
+        row: Mapping[str, np.ndarray],
     ) -> None:
-        self._session, self._weights, self._row = session, weights, row
+        self._session, self._row = session, row
+        self._weights = {read.name: _zeros(read) for read in reads}
+        initializers = [each.initializer for each in variables if _size(each) <= SLICE_BYTES]
+        # Whatever needs what is left uninitialized then fails, and so gets no warm-up.
+        with contextlib.suppress(tf.errors.OpError):
+            session.run([initializers, v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
 
     def unbatched(self, signature: SignatureDef) -> set[str]:
         """The outputs that do not have one entry for each row, as far as anything shows."""
@@ -68,26 +80,6 @@ def has_fixed_length(output: TensorInfo) -> bool:
     """Whether the graph alone shows that an output does not grow with the batch."""
     shape = output.tensor_shape
     return shape.dim[0].size >= 0 if shape.dim else not shape.unknown_rank
-
-
-@contextlib.contextmanager
-def dry_run(
-    reads: Collection[tf.Tensor],
-    variables: Collection[tf.Variable],
-    row: Mapping[str, np.ndarray],
-    config: ConfigProto,
-) -> Iterator[DryRun]:
-    """A DryRun of the default graph.
-
-    `reads` are the values of the variables that the model only reads, and `variables` the others.
-    """
-    small = [each for each in variables if _size(each) <= SLICE_BYTES]
-    initializers = [each.initializer for each in small]
-    with v1.Session(config=without_gpus(config)) as session:
-        # Whatever needs what is left uninitialized then fails, and so gets no warm-up.
-        with contextlib.suppress(tf.errors.OpError):
-            session.run([initializers, v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
-        yield DryRun(session, {read.name: _zeros(read) for read in reads}, row)
 
 
 def _zeros(tensor: tf.Tensor) -> np.ndarray:

@@ -3,26 +3,27 @@
 import itertools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer import storage
-from trainer.base.graphs import ConfigProto, scratch_variable
+from trainer.base import mixing
+from trainer.base.graphs import ConfigProto, scratch_variable, without_gpus
 from trainer.checkpoints import bundle, contents
 from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.reading import ChainReader
 from trainer.errors import ConfigError
-from trainer.model import Context, ModelLike
+from trainer.model import ModelLike
 from trainer.schema import Schema
 from trainer.serving import input_names, versions, warmup
-from trainer.serving.dry_run import DryRun, dry_run
-from trainer.serving.keyed import exported_table, index_entries
+from trainer.serving.dry_run import DryRun
 from trainer.serving.signatures import Signatures, build_signatures
 from trainer.storage import links
-from trainer.tracing.building import Request, unknown_variable
+from trainer.tracing.building import unknown_variable
 from trainer.tracing.keyed_tables import KeyedTable
+from trainer.tracing.specs import Request
 
 v1 = tf.compat.v1
 _log = logging.getLogger(__name__)
@@ -68,22 +69,22 @@ def export_model(
         value = variable(name, reader.tensors[name], request.trainable)
         if request.keying:
             index = variable(name + contents.INDEX, reader.tensors[name + contents.KEYS], False)
-            return exported_table(read(index), read(value))
+            return _keyed_table(read(index), read(value))
         return read(value) if request.trainable else writable.setdefault(name, value)
 
     def write() -> str:
         for made in (variables, reads, writable):
             made.clear()
         with tf.Graph().as_default():
-            step = tf.constant(chain.step, tf.int64)
-            context = Context(training=False, step=step, schema=schema, run_seed=seed)
-            built = build_signatures(model, context, supply)
-            with dry_run(reads, writable.values(), built.blank_row, config) as trial:
+            built = build_signatures(model, schema, seed, chain.step, supply)
+            with v1.Session(config=without_gpus(config)) as session:
+                trial = DryRun(session, reads, writable.values(), built.blank_row)
                 signatures = _batchable(built, trial) | built.named
                 requests = {name: trial.warmup_request(each) for name, each in signatures.items()}
             for each in variables.values():
-                keys = [v1.GraphKeys.TRAINABLE_VARIABLES] * each.trainable
-                v1.add_to_collections([v1.GraphKeys.GLOBAL_VARIABLES, *keys], each)
+                v1.add_to_collection(v1.GraphKeys.GLOBAL_VARIABLES, each)
+                if each.trainable:
+                    v1.add_to_collection(v1.GraphKeys.TRAINABLE_VARIABLES, each)
             with versions.new_version(root) as (draft, version):
                 plain = os.path.join(links.plain(root), os.path.basename(draft))
                 builder = v1.saved_model.Builder(plain)
@@ -116,6 +117,24 @@ def export_model(
         ) from error
 
 
+def _keyed_table(index: tf.Tensor, vectors: tf.Tensor) -> KeyedTable:
+    """A table as sorted keys beside their vectors, so that there is nothing to initialise."""
+    count, width = vectors.shape
+
+    def look_up(keys: tf.Tensor, training: bool) -> tf.Tensor:
+        mixed = mixing.mix(tf.reshape(keys, [-1]))
+        if count:
+            places = tf.minimum(tf.searchsorted(index, mixed, out_type=tf.int64), count - 1)
+            is_known = tf.equal(tf.gather(index, places), mixed)
+            rows = tf.where(is_known[:, None], tf.gather(vectors, places), 0.0)
+        else:
+            rows = tf.zeros([tf.size(mixed), width])
+        shaped = tf.reshape(rows, tf.concat([tf.shape(keys), [width]], 0))
+        return tf.ensure_shape(shaped, keys.shape.concatenate([width]))
+
+    return KeyedTable(look_up, lambda: (mixing.unmix(index), vectors))
+
+
 def _batchable(built: Signatures, trial: DryRun) -> dict[str, SignatureDef]:
     """The signatures that the model did not name, with only what has an entry for each row.
 
@@ -124,7 +143,8 @@ def _batchable(built: Signatures, trial: DryRun) -> dict[str, SignatureDef]:
     left_out = set[str]().union(*map(trial.unbatched, built.general.values()))
     for signature, name in itertools.product(built.general.values(), left_out):
         del signature.outputs[name]
-    if unreachable := left_out.difference(*(each.outputs for each in built.named.values())):
+    unreachable = left_out.difference(*(each.outputs for each in built.named.values()))
+    if unreachable:
         _log.info(
             "The export leaves out the outputs that have no entry for each row: %s. To serve one, "
             "list it in the model's `signatures`.",
@@ -145,10 +165,7 @@ def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
         return scratch_variable(request.shape, request.dtype, "unused")
 
     with tf.Graph().as_default():
-        context = Context(
-            training=False, step=tf.constant(0, tf.int64), schema=schema, run_seed=seed
-        )
-        build_signatures(model, context, supply)
+        build_signatures(model, schema, seed, 0, supply)
 
 
 class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
@@ -168,5 +185,13 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
                 if name not in indexes:
                     draft.add((rows, reader.read(rows)) for rows in reader.tensors[name].slices())
             for table in tables:
-                draft.add(index_entries(reader, table))
+                draft.add(_index_entries(reader, table))
             draft.merge(os.path.basename(prefix))
+
+
+def _index_entries(reader: bundle.Reader, name: str) -> Iterator[bundle.Entry]:
+    """Gives a table's index, and what a warm start needs to know the table again."""
+    for rows in reader.tensors[name + contents.KEYS].slices():
+        keys = reader.read(rows)
+        yield from ((rows, keys), (rows.named(name + contents.INDEX), mixing.mix(keys)))
+    yield reader.tensors[contents.ADDED + name].whole(), reader.get(contents.ADDED + name)

@@ -15,8 +15,9 @@ from trainer.model import Context, ModelLike
 from trainer.schema import Label, Schema, output_name
 from trainer.serving import input_names, warmup
 from trainer.sources.records import examples
-from trainer.tracing.building import Supply, build_outputs
+from trainer.tracing.building import build_outputs
 from trainer.tracing.graph_search import upstream
+from trainer.tracing.keyed_tables import Supply
 
 v1 = tf.compat.v1
 
@@ -40,9 +41,12 @@ class Signatures:
     blank_row: dict[str, np.ndarray]
 
 
-def build_signatures(model: ModelLike, context: Context, supply: Supply) -> Signatures:
-    """Adds the model to the default graph."""
-    schema = context.schema
+def build_signatures(
+    model: ModelLike, schema: Schema, seed: int, step: int, supply: Supply
+) -> Signatures:
+    """Adds the model to the default graph, as it is after `step` updates."""
+    steps = tf.constant(step, tf.int64)
+    context = Context(training=False, step=steps, schema=schema, run_seed=seed)
     features = schema.raw_features()
     # Under a scope, so that a feature cannot take the name that a variable needs.
     with tf.name_scope("serving_inputs"):
@@ -108,7 +112,7 @@ def _outputs(
     model: ModelLike, features: dict[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
     """The outputs to serve: the model's public ones, and a classifier's class and probabilities."""
-    outputs = build_outputs(model, dict(features), context, supply)
+    outputs = build_outputs(model, features, context, supply)
     labels = context.schema.all_labels
     # A label's name may start with "_" too.
     public = tuple(output_name(name, "") for name in labels if name)
@@ -209,15 +213,8 @@ def _signature(
     outputs: Mapping[str, tf.Tensor],
     method: str = tf.saved_model.PREDICT_METHOD_NAME,
 ) -> SignatureDef:
-    def described(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.compat.v1.TensorInfo]:
-        return {
-            name: v1.TensorInfo(
-                name=t.name, dtype=t.dtype.as_datatype_enum, tensor_shape=t.shape.as_proto()
-            )
-            for name, t in tensors.items()
-        }
-
-    return v1.saved_model.build_signature_def(described(inputs), described(outputs), method)
+    described = tf.nest.map_structure(v1.saved_model.build_tensor_info, (inputs, outputs))
+    return v1.saved_model.build_signature_def(*described, method)
 
 
 def _refuse_python(model: ModelLike) -> None:

@@ -7,7 +7,7 @@ when the model calls `get_variable`.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -20,9 +20,9 @@ from trainer.model import CompiledModel, Context, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.tracing.graph_search import upstream
-from trainer.tracing.keyed_tables import KeyedTable, KeyedTables
+from trainer.tracing.keyed_tables import KeyedTables, Supply
 from trainer.tracing.readonly import ReadOnlyVariable
-from trainer.tracing.specs import Keying
+from trainer.tracing.specs import Initializer, Request
 
 v1 = tf.compat.v1
 _KEYS = v1.GraphKeys
@@ -39,25 +39,8 @@ _PRODUCTS = {
     "Conv3D",
     "DepthwiseConv2dNative",
 }
-Initializer: TypeAlias = Callable[..., tf.Tensor] | tf.Tensor | np.ndarray | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The arguments of a `get_variable` call or, with a `keying`, those for a keyed table."""
-
-    name: str
-    shape: tf.TensorShape
-    dtype: tf.DType
-    initializer: Initializer
-    trainable: bool
-    constraint: Constraint | None
-    keying: Keying | None = None
-
-
 # What a model added to each of the graph's collections.
 Collected: TypeAlias = dict[str, list[object]]
-Supply: TypeAlias = Callable[[Request], tf.Tensor | tf.Variable | KeyedTable]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +94,12 @@ def build_model(
     graph = v1.get_default_graph()
     first = len(graph.get_operations())
     with _supplying(supply, context) as (variables, collected):
-        with _recording_summaries(context.step) if summarize else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if summarize:
+                # `tf.summary` builds its ops only if it has a writer. This one is never created.
+                writer = tf.summary.create_file_writer("unused")
+                stack.enter_context(writer.as_default(context.step))
+                stack.enter_context(tf.summary.record_if(True))
             outputs = _forward(model, batch.features, context, supply)
             losses = _weighted_losses(model, outputs, batch)
             wants_metrics = not context.training and hasattr(model, "metrics")
@@ -297,11 +285,7 @@ def _request(
 def _forward(
     model: ModelLike, features: Mapping[str, tf.Tensor], context: Context, supply: Supply
 ) -> dict[str, tf.Tensor]:
-    def table(name: str, width: int | None, keying: Keying) -> KeyedTable:
-        shape = tf.TensorShape([None, width])
-        return cast(KeyedTable, supply(Request(name, shape, tf.float32, None, True, None, keying)))
-
-    outputs = model.forward(dict(features), KeyedTables(context, table).context)
+    outputs = model.forward(dict(features), KeyedTables(context, supply).context)
     if not isinstance(outputs, Mapping):
         raise ConfigError(
             f"{type(model).__name__}.forward returned a {type(outputs).__name__}. Return a dict, "
@@ -337,13 +321,6 @@ def _per_example(model: ModelLike, what: str, value: tf.Tensor) -> tf.Tensor:
             "example, with shape [batch]; the trainer takes the mean."
         )
     return tf.reshape(value if value.dtype.is_floating else tf.cast(value, tf.float32), [-1])
-
-
-@contextlib.contextmanager
-def _recording_summaries(step: tf.Tensor) -> Iterator[None]:
-    """Has `tf.summary` build its ops, by giving it a writer that is never created."""
-    with tf.summary.create_file_writer("unused").as_default(step), tf.summary.record_if(True):
-        yield
 
 
 def _summaries_among(ops: Sequence[tf.Operation]) -> list[tf.Tensor]:

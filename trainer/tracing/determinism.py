@@ -15,7 +15,7 @@ from trainer.base import tf_private
 from trainer.base.graphs import Node, on_host
 from trainer.errors import ConfigError
 from trainer.tracing.graph_search import upstream
-from trainer.tracing.random_ops import draw_stateless, is_random
+from trainer.tracing.random_ops import is_random, replacement_for
 
 v1 = tf.compat.v1
 _LOOPS = ("While", "StatelessWhile")
@@ -45,27 +45,15 @@ class DeterminismPass:
         self._graph = v1.get_default_graph()
         self._first = self._graph.version
         self._seed, self._graph.seed = self._graph.seed, None
+        self._varying: dict[str, bool] = {}
 
     def apply(self, results: Iterable[Node], seed: Callable[[str], tf.Tensor]) -> None:
         """Rewrites the ops that the `results` need. `seed` gives a seed for any name."""
         self._graph.seed = self._seed
         ops = sorted(upstream(results, since=self._first), key=tf_private.creation_order)
-        _Rewriter().rewrite(ops, lambda number: seed(f"trainer/draw {number}"))
+        self._rewrite(ops, lambda number: seed(f"trainer/draw {number}"))
 
-
-def _fold_in(seed: tf.Tensor, number: int) -> tf.Tensor:
-    """Another seed, unrelated to that for any other number. It is int32, as XLA requires."""
-    key = tf.bitwise.bitwise_xor(seed, tf.constant([number, 0], seed.dtype))
-    return tf.raw_ops.StatelessRandomUniformInt(shape=[2], seed=key, minval=0, maxval=2**31 - 1)
-
-
-class _Rewriter:
-    """Replaces the ops that vary from run to run, and the functions that contain any."""
-
-    def __init__(self) -> None:
-        self._varying: dict[str, bool] = {}
-
-    def rewrite(
+    def _rewrite(
         self, ops: Iterable[tf.Operation], seed_of: Callable[[int], tf.Tensor]
     ) -> list[tf.Operation]:
         """Replaces those of `ops` that vary, and returns them."""
@@ -84,7 +72,8 @@ class _Rewriter:
                     number = numbers.setdefault(given if any(given) else op, len(numbers))
                     with on_host():
                         seed = seed_of(number)
-                    outputs = draw_stateless(op, seed)
+                    draw = replacement_for(op)
+                    outputs = draw(op, seed)
                     done = outputs[0].op
                 else:
                     with on_host():
@@ -141,11 +130,17 @@ class _Rewriter:
             # So that its results are redirected like any other use of them.
             function.outputs = [tf.identity(output) for output in function.outputs]
             function.control_outputs = [tf.group(function.control_outputs)]
-            replaced = self.rewrite(ops, functools.partial(_fold_in, seed))
+            replaced = self._rewrite(ops, functools.partial(_fold_in, seed))
             function.inputs.append(seed)
             if returns_seed:
                 function.outputs.append(_fold_in(seed, 2**30))
         return tf_private.add_function(function, without=replaced)
+
+
+def _fold_in(seed: tf.Tensor, number: int) -> tf.Tensor:
+    """Another seed, unrelated to that for any other number. It is int32, as XLA requires."""
+    key = tf.bitwise.bitwise_xor(seed, tf.constant([number, 0], seed.dtype))
+    return tf.raw_ops.StatelessRandomUniformInt(shape=[2], seed=key, minval=0, maxval=2**31 - 1)
 
 
 def _is_unordered(op: tf.Operation) -> bool:

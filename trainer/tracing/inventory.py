@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -13,17 +13,11 @@ from trainer.model import Context, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.schema import Schema
-from trainer.tracing.building import (
-    BuiltModel,
-    Initializer,
-    Request,
-    build_model,
-    unknown_variable,
-)
+from trainer.tracing.building import BuiltModel, build_model, unknown_variable
 from trainer.tracing.graph_search import gathers_by, upstream, uses_of, with_inner_ops
 from trainer.tracing.keyed_tables import KeyedTable
-from trainer.tracing.random_ops import check_can_repeat, is_random
-from trainer.tracing.specs import LARGE_BYTES, Kind, VariableSpec
+from trainer.tracing.random_ops import is_random, replacement_for
+from trainer.tracing.specs import LARGE_BYTES, Initializer, Kind, Request, VariableSpec
 
 v1 = tf.compat.v1
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
@@ -61,7 +55,7 @@ class Inventory:
         # The ops with which a variable comes, as opposed to those that the model adds.
         self._own_ops: set[tf.Operation] = set()
         with self.graph.as_default():
-            batch = Batch.placeholder(schema, weighted=False)
+            batch = Batch.placeholder(schema)
             self._features = batch.features
             self._data = {column.op for column in batch.columns.values()}
 
@@ -128,9 +122,15 @@ class Inventory:
         """Refuses state that no checkpoint would hold, and random ops that could not repeat."""
         held = {each.op for each in self._stand_ins.values() if isinstance(each, tf.Variable)}
         ops = list(with_inner_ops(upstream([*built.outputs, *built.results()])))
-        _check_state_is_held(ops, held)
+        for op in ops:
+            if _makes_state(op) and op not in held:
+                remedy = _VARIABLE_REMEDY if op.type.startswith("Var") else _OTHER_STATE_REMEDY
+                raise ConfigError(
+                    f"The model reads {op.name!r} (a {op.type} op), which the trainer does not "
+                    f"hold, so it would be neither trained nor saved. {remedy}"
+                )
         for op in filter(is_random, ops):
-            check_can_repeat(op)
+            replacement_for(op)
 
     def _warn_of_nested_summaries(self) -> None:
         """No tensor can be fetched from inside a cond, a loop or a function."""
@@ -228,17 +228,6 @@ class Inventory:
         if any(op.type not in _ADDS for op in writes) or handle.op in sources:
             return Kind.AVERAGED
         return Kind.SUMMED if sources & self._data else Kind.TICKED
-
-
-def _check_state_is_held(ops: Sequence[tf.Operation], held: Collection[tf.Operation]) -> None:
-    """Refuses any op that makes state, other than the `held` ones of the trainer's variables."""
-    for op in ops:
-        if _makes_state(op) and op not in held:
-            remedy = _VARIABLE_REMEDY if op.type.startswith("Var") else _OTHER_STATE_REMEDY
-            raise ConfigError(
-                f"The model reads {op.name!r} (a {op.type} op), which the trainer does not hold, "
-                f"so it would be neither trained nor saved. {remedy}"
-            )
 
 
 def _makes_state(op: tf.Operation) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import tensorflow as tf
 
@@ -12,7 +12,7 @@ from trainer.base.graphs import on_host
 from trainer.errors import ConfigError
 from trainer.features.tensors import text_keys
 from trainer.model import Context
-from trainer.tracing.specs import Keying
+from trainer.tracing.specs import Keying, Request
 
 
 class KeyedTable(NamedTuple):
@@ -33,15 +33,13 @@ class KeyedTable(NamedTuple):
         )
 
 
+Supply: TypeAlias = Callable[[Request], tf.Tensor | tf.Variable | KeyedTable]
+
+
 class KeyedTables:
-    """Checks a model's requests for keyed tables, and passes them on to `supply`.
+    """Checks a model's requests for keyed tables, and passes them on to `supply`."""
 
-    `supply` gets a table's name, width and keying. A request for its rows has no width.
-    """
-
-    def __init__(
-        self, context: Context, supply: Callable[[str, int | None, Keying], KeyedTable]
-    ) -> None:
+    def __init__(self, context: Context, supply: Supply) -> None:
         self._graph = tf.compat.v1.get_default_graph()
         self._supply = supply
         self.context = dataclasses.replace(context, _keyed=self)
@@ -63,7 +61,7 @@ class KeyedTables:
             checks.optional_whole(f"The max_idle_steps {of}", max_idle_steps),
             self.context.run_seed,
         )
-        table = self._supply(name, checks.whole(f"The width {of}", width), keying)
+        table = self._table(name, checks.whole(f"The width {of}", width), keying)
         is_dense = not isinstance(keys, tf.RaggedTensor | tf.SparseTensor)
         keys = tf.convert_to_tensor(keys) if is_dense else keys
         if not (is_dense and (keys.dtype.is_integer or keys.dtype == tf.string)):
@@ -84,7 +82,12 @@ class KeyedTables:
                 f"The model asks for all rows of {name!r} in training, which would move the whole "
                 "table at each step. Call embedding_rows only when context.training is false."
             )
-        return self._supply(name, None, Keying()).rows()
+        return self._table(name, None, Keying()).rows()
+
+    def _table(self, name: str, width: int | None, keying: Keying) -> KeyedTable:
+        """Asks for a table. A request for all its rows has no width."""
+        request = Request(name, tf.TensorShape([None, width]), tf.float32, None, True, None, keying)
+        return cast(KeyedTable, self._supply(request))
 
     def _check(self, name: str) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9.][\w./-]*(?<!/)", name, re.A)):

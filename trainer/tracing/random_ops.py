@@ -25,20 +25,15 @@ def is_random(op: tf.Operation) -> bool:
     return not (op.type.startswith("Fractional") and op.get_attr("deterministic"))
 
 
-def check_can_repeat(op: tf.Operation) -> None:
-    """Refuses a random op that has no stateless replacement."""
+def replacement_for(op: tf.Operation) -> Draw:
+    """What builds a random op's stateless replacement. Refuses an op that has none."""
     if op.type not in _DRAWS:
         remedy = next((text for word, text in _REMEDIES.items() if word in op.type), _REMEDY)
         raise ConfigError(
             f"The random op {op.name!r} ({op.type}) cannot be made to repeat after a restart. "
             + remedy
         )
-
-
-def draw_stateless(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
-    """Builds the tensors that replace a random op's outputs."""
-    check_can_repeat(op)
-    return _DRAWS[op.type](op, seed)
+    return _DRAWS[op.type]
 
 
 def _stateless_twin(name: str, *attributes: str) -> Draw:

@@ -2,7 +2,11 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
 
 from trainer.checkpoints.bundle import TensorInfo
 from trainer.checkpoints.contents import describe_keyed
@@ -10,6 +14,7 @@ from trainer.optimizers import Constraint, Optimizer
 
 # From this size, a variable that looks like a table but is updated whole gets a warning.
 LARGE_BYTES = 1 << 20
+Initializer: TypeAlias = Callable[..., tf.Tensor] | tf.Tensor | np.ndarray | None
 
 
 class Kind(enum.Enum):
@@ -30,6 +35,19 @@ class Keying(NamedTuple):
     min_count: int = 1
     max_idle_steps: int | None = None
     seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of a `get_variable` call or, with a `keying`, those for a keyed table."""
+
+    name: str
+    shape: tf.TensorShape
+    dtype: tf.DType
+    initializer: Initializer
+    trainable: bool
+    constraint: Constraint | None
+    keying: Keying | None = None
 
 
 @dataclasses.dataclass(frozen=True)

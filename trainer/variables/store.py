@@ -9,16 +9,10 @@ import tensorflow as tf
 from trainer.base.graphs import Node
 from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
-from trainer.tracing.building import (
-    BuiltModel,
-    Request,
-    build_model,
-    lower_precision,
-    unknown_variable,
-)
+from trainer.tracing.building import BuiltModel, build_model, lower_precision, unknown_variable
 from trainer.tracing.graph_search import downstream, upstream
 from trainer.tracing.keyed_tables import KeyedTable
-from trainer.tracing.specs import Kind, Optimization, VariableSpec
+from trainer.tracing.specs import Kind, Optimization, Request, VariableSpec
 from trainer.variables.changes import Change
 from trainer.variables.dense import ConstrainedGroup, DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
