@@ -14,7 +14,7 @@ from trainer.errors import ConfigError
 from trainer.features.encoding import MISSING_KEY
 from trainer.model import Context
 from trainer.models import layers
-from trainer.schema import LENGTH_SUFFIX, WEIGHT_SUFFIX, Schema
+from trainer.schema import LENGTH_SUFFIX, WEIGHT_SUFFIX, Schema, without_lengths
 
 v1 = tf.compat.v1
 # Past this many columns, a variable and its ops for each would take minutes to build.
@@ -55,12 +55,12 @@ class Ids:
 
 def inputs_of(schema: Schema) -> dict[str, str]:
     """Each input, and a name for its variables that TensorFlow accepts."""
-    lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
     columns = schema.table.inputs if schema.table else ()
-    others = lengths | {column.name + WEIGHT_SUFFIX for column in columns if column.has_weights}
+    weights = {column.name + WEIGHT_SUFFIX for column in columns if column.has_weights}
+    names = [name for name in without_lengths(schema.features) if name not in weights]
     slugs: dict[str, str] = {}
     taken = set()
-    for index, name in enumerate(name for name in schema.features if name not in others):
+    for index, name in enumerate(names):
         slug = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
         slugs[name] = f"{slug}.{index}" if slug in taken else slug
         taken.add(slug)

@@ -58,23 +58,20 @@ def loss(outputs: Outputs, labels: Labels) -> tf.Tensor:
 
 
 def metrics(outputs: Outputs, labels: Labels) -> dict[str, tf.Tensor | Metric]:
-    found = {}
+    found: dict[str, tf.Tensor | Metric] = {}
     for name, truth in _by_name(labels).items():
-        for metric, value in _metrics(outputs, name, truth).items():
-            found[output_name(name, metric)] = value
+        logits = outputs.get(output_name(name, "logits"))
+        if logits is None:
+            errors = outputs[output_name(name, "prediction")] - truth
+            own = {"rmse": WeightedMetric(_root_mean_square, errors), "mae": tf.abs(errors)}
+        elif logits.shape[1] == 1:
+            ids = tf.cast(truth, tf.int64)
+            correct = tf.equal(tf.cast(logits[:, 0] > 0, tf.int64), ids)
+            own = {"accuracy": correct, "auc": Metric.auc(ids, logits[:, 0])}
+        else:
+            own = {"accuracy": tf.equal(tf.argmax(logits, 1), tf.cast(truth, tf.int64))}
+        found |= {output_name(name, metric): value for metric, value in own.items()}
     return found
-
-
-def _metrics(outputs: Outputs, name: str | None, truth: tf.Tensor) -> dict[str, tf.Tensor | Metric]:
-    logits = outputs.get(output_name(name, "logits"))
-    if logits is None:
-        errors = outputs[output_name(name, "prediction")] - truth
-        return {"rmse": WeightedMetric(_root_mean_square, errors), "mae": tf.abs(errors)}
-    ids = tf.cast(truth, tf.int64)
-    if logits.shape[1] > 1:
-        return {"accuracy": tf.equal(tf.argmax(logits, 1), ids)}
-    correct = tf.equal(tf.cast(logits[:, 0] > 0, tf.int64), ids)
-    return {"accuracy": correct, "auc": Metric.auc(ids, logits[:, 0])}
 
 
 def _by_name(labels: Labels) -> dict[str | None, tf.Tensor]:

@@ -9,7 +9,7 @@ import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -19,9 +19,11 @@ from trainer.base import tf_private
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError, TrainerError, suggestion
 from trainer.models.keras import private
-from trainer.schema import LENGTH_SUFFIX, Schema
+from trainer.schema import Schema, without_lengths
 
 T = TypeVar("T")
+# A layer or regularizer, an attribute that only eager mode can read, and what makes it in a graph.
+Captured: TypeAlias = tuple[object, str, Callable[[], object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,26 +41,16 @@ class Weight:
 
 
 @dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """The contents of a lookup layer's table."""
-
-    keys: np.ndarray
-    values: np.ndarray
-    default: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
 class BuiltKerasModel:
     """A Keras model that has all its weights, with what is needed to call it in a graph.
 
     `inputs` is the model's structure of inputs, with a feature's name at each place.
-    `captured` lists what only eager mode can read: (layer or regularizer, attribute, value).
     """
 
     model: keras.Layer
     inputs: object
     weights: list[Weight]
-    captured: list[tuple[object, str, np.ndarray | Vocabulary]]
+    captured: list[Captured]
     global_seeds: keras.random.SeedGenerator
 
     def output_names(self, count: int) -> dict[str, str]:
@@ -97,15 +89,14 @@ def build(
         with _seeded(stable_seed(seed, "keras")):
             return eagerly(lambda: _build(model, features, schema, deferred))
 
-    if isinstance(model, keras.Layer):
-        return attempt(deferred=False)
-    try:
-        return attempt(deferred=True)
-    except TrainerError:
-        raise
-    except Exception:
-        # Some functions need real variables. One that is simply wrong now fails again.
-        pass
+    if not isinstance(model, keras.Layer):
+        try:
+            return attempt(deferred=True)
+        except TrainerError:
+            raise
+        except Exception:
+            # Some functions need real variables. One that is simply wrong now fails again.
+            pass
     return attempt(deferred=False)
 
 
@@ -168,22 +159,15 @@ def _build_sublayers(model: keras.Layer, inputs: object, schema: Schema) -> None
     if not waiting:
         return
 
-    def lifted(build: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(build)
-        def run(*arguments: object, **keywords: object) -> None:
-            with tf.init_scope():
-                build(*arguments, **keywords)
-
-        return run
-
     def placeholder(name: str) -> tf.Tensor:
         feature = schema.features[name]
         return tf.compat.v1.placeholder(feature.dtype, (None, *feature.shape))
 
     builds = [layer.build for layer in waiting]
     try:
+        # Their weights belong outside the graph that this call is traced in.
         for layer in waiting:
-            vars(layer)["build"] = lifted(layer.build)
+            vars(layer)["build"] = tf.init_scope()(layer.build)
         with tf.__internal__.FuncGraph("keras_build").as_default():
             for training in (True, False):
                 model(keras.tree.map_structure(placeholder, inputs), training=training)
@@ -203,8 +187,7 @@ def _is_projected(variable: keras.Variable) -> bool:
 
 def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Schema) -> object:
     """The model's structure of inputs, with the name of the feature to feed at each place."""
-    lengths = {name + LENGTH_SUFFIX for name, f in schema.features.items() if f.is_sequence}
-    available = [name for name in schema.features if name not in lengths]
+    available = list(without_lengths(schema.features))
     # Only Functional and Sequential models declare their inputs.
     functional = private.functional(model)
     if not isinstance(functional, keras.Function):
@@ -289,7 +272,7 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return list(unique)
 
 
-def _captured(model: keras.Layer) -> Iterator[tuple[object, str, np.ndarray | Vocabulary]]:
+def _captured(model: keras.Layer) -> Iterator[Captured]:
     """The eager tensors and lookup tables that layers and regularizers hold as attributes."""
     layers = private.all_layers(model)
     regularizers = [layer.activity_regularizer for layer in layers]
@@ -297,9 +280,19 @@ def _captured(model: keras.Layer) -> Iterator[tuple[object, str, np.ndarray | Vo
     for holder in layers + [each for each in regularizers if isinstance(each, keras.Regularizer)]:
         for attribute, value in vars(holder).items():
             if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
-                yield holder, attribute, np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
+                array = np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
+                yield holder, attribute, functools.partial(tf.constant, array)
             elif isinstance(value, tf.lookup.StaticHashTable):
                 keys, values = (tensor.numpy() for tensor in value.export())
                 order = np.argsort(keys)
-                default = tf_private.default_value(value)
-                yield holder, attribute, Vocabulary(keys[order], values[order], default)
+                contents = (keys[order], values[order], tf_private.default_value(value))
+                yield holder, attribute, functools.partial(_table, *contents)
+
+
+def _table(keys: np.ndarray, values: np.ndarray, default: np.ndarray) -> tf.lookup.StaticHashTable:
+    with tf.init_scope():
+        contents = tf.lookup.KeyValueTensorInitializer(keys, values)
+        table = tf.lookup.StaticHashTable(contents, default)
+    # Lookup layers compare the size in Python.
+    table.size = lambda: len(keys)
+    return table

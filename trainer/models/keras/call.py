@@ -15,7 +15,7 @@ from trainer.base.graphs import scratch_variable
 from trainer.errors import ConfigError
 from trainer.model import Context, Labels
 from trainer.models.keras import private
-from trainer.models.keras.build import BuiltKerasModel, Vocabulary, Weight
+from trainer.models.keras.build import BuiltKerasModel, Weight
 
 v1 = tf.compat.v1
 _SEED_STATE = "seed_generator_state"
@@ -30,8 +30,8 @@ class ModelCall:
         self._built, self._training = built, context.training
         self._variables = [_get_variable(weight) for weight in built.weights]
         pairs = zip(built.weights, self._variables, strict=True)
-        self._values = [_value(weight, variable, context) for weight, variable in pairs]
-        state = [(w.variable, v) for w, v in zip(built.weights, self._values, strict=True)]
+        self._values = [(weight, _value(weight, variable, context)) for weight, variable in pairs]
+        state = [(weight.variable, value) for weight, value in self._values]
         seeds = [v for v in built.model.variables if v.name == _SEED_STATE]
         for index, seed in enumerate([*seeds, built.global_seeds.state]):
             # Keras adds 1 for each draw, which without this hash would be the next batch's seed.
@@ -72,7 +72,7 @@ class ModelCall:
         with self._running():
             losses = self._scope.losses + [
                 weight.variable.regularizer(value)
-                for weight, value in zip(self._built.weights, self._values, strict=True)
+                for weight, value in self._values
                 if weight.variable.trainable and weight.variable.regularizer is not None
             ]
         for loss in losses:
@@ -81,9 +81,7 @@ class ModelCall:
 
     def add_updates(self) -> None:
         """Hands the trainer what the model has assigned to its weights."""
-        for weight, variable, value in zip(
-            self._built.weights, self._variables, self._values, strict=True
-        ):
+        for (weight, value), variable in zip(self._values, self._variables, strict=True):
             latest = self._scope.get_current_value(weight.variable)
             if not self._training or latest is value:
                 continue
@@ -162,10 +160,8 @@ def _in_graph(built: BuiltKerasModel) -> Iterator[None]:
     """Replaces, for one call, the eager state that a graph cannot read."""
     originals = [vars(holder)[attribute] for holder, attribute, _ in built.captured]
     try:
-        for holder, attribute, value in built.captured:
-            vars(holder)[attribute] = (
-                _table(value) if isinstance(value, Vocabulary) else tf.constant(value)
-            )
+        for holder, attribute, make in built.captured:
+            vars(holder)[attribute] = make()
         yield
     except RuntimeError as error:
         if "EagerTensor" not in str(error):
@@ -178,12 +174,3 @@ def _in_graph(built: BuiltKerasModel) -> Iterator[None]:
     finally:
         for (holder, attribute, _), original in zip(built.captured, originals, strict=True):
             vars(holder)[attribute] = original
-
-
-def _table(vocabulary: Vocabulary) -> tf.lookup.StaticHashTable:
-    with tf.init_scope():
-        contents = tf.lookup.KeyValueTensorInitializer(vocabulary.keys, vocabulary.values)
-        table = tf.lookup.StaticHashTable(contents, vocabulary.default)
-    # Lookup layers compare the size in Python.
-    table.size = lambda: len(vocabulary.keys)
-    return table

@@ -40,16 +40,15 @@ class Objective:
         if not self.computes_loss:
             call.add_penalties()
             call.add_updates()
-        outputs = call.outputs
+        self._latest.call, outputs = call, call.outputs
         if isinstance(outputs, Mapping):
             # Keras matches a list of losses to a dict of outputs in this order.
             names = {str(name): name for name in keras.tree.flatten({n: n for n in outputs})}
-        else:
-            outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-            names = self._built.output_names(len(outputs))
-        self._latest.call, self._scores = call, self._scores_for(names)
-        if isinstance(outputs, Mapping):
+            self._scores = self._scores_for(names)
             return dict(outputs)
+        outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        names = self._built.output_names(len(outputs))
+        self._scores = self._scores_for(names)
         if len(outputs) == 1:
             return {self._scores.single_output_name(): outputs[0]}
         return dict(zip(names.values(), outputs, strict=True))

@@ -1,7 +1,7 @@
 """Every use of Keras's private parts. Check these when its version bound is raised."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
 
@@ -96,16 +96,10 @@ def optimizers_outside_scopes() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(BaseOptimizer, "__init__", outside)
 
 
-def global_seeds(generator: keras.random.SeedGenerator) -> contextlib.AbstractContextManager[None]:
+def global_seeds(seeds: keras.random.SeedGenerator) -> contextlib.AbstractContextManager[object]:
     """Replaces the generator that random ops use when they are given no seed."""
-    return _replaced(GLOBAL_SEED_GENERATOR, generator)
+    return _replaced(GLOBAL_SEED_GENERATOR, seeds)
 
 
-@contextlib.contextmanager
-def _replaced(name: str, value: object) -> Iterator[None]:
-    original = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, value)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(name, original)
+def _replaced(name: str, value: object) -> contextlib.AbstractContextManager[object]:
+    return mock.patch.object(global_state.GLOBAL_STATE_TRACKER, name, value, create=True)
