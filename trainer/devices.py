@@ -16,15 +16,6 @@ from trainer.base.cpus import available_cpus
 from trainer.base.graphs import ConfigProto
 from trainer.errors import ConfigError, suggestion
 
-_SWITCHES = (
-    "allow_growth",
-    "force_gpu_compatible",
-    "require_gpu",
-    "allow_soft_placement",
-    "log_device_placement",
-    "xla",
-    "layout_optimizer",
-)
 _GPU_SETTINGS = {
     "gpu_memory_fraction",
     "visible_device_list",
@@ -152,7 +143,9 @@ class Devices:
         return bool(self._settings.get("require_gpu")) and job != "ps"
 
 
-SETTINGS = [name for name in inspect.signature(Devices).parameters if name != "json_file"]
+_PARAMETERS = inspect.signature(Devices).parameters
+SETTINGS = [name for name in _PARAMETERS if name != "json_file"]
+_SWITCHES = [name for name in SETTINGS if _PARAMETERS[name].annotation == bool | None]
 
 
 def _without_none(settings: Mapping[str, object]) -> dict[str, object]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from trainer.base import checks
-from trainer.base.graphs import on_host
+from trainer.base.graphs import on_host, scatter
 from trainer.errors import ConfigError
 
 Rate: TypeAlias = float | Callable[[Tensor], Tensor]
@@ -151,7 +151,7 @@ def _read(variable: tf.Variable, rows: Tensor | None) -> Tensor:
 def _write(variable: tf.Variable, value: Tensor, rows: Tensor | None) -> tf.Operation:
     if rows is None:
         return variable.assign(value, read_value=False)
-    return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=value)
+    return scatter(variable, rows, value)
 
 
 class SGD(Optimizer):

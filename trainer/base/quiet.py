@@ -36,18 +36,13 @@ def import_tensorflow() -> None:
 @contextlib.contextmanager
 def quiet_tensorflow() -> Iterator[None]:
     """Hides the deprecation warnings of the graph-mode classes that the trainer is built on."""
-    loggers = [logging.getLogger(name) for name in ("tensorflow", "absl")]
-    levels = [logger.level for logger in loggers]
-    if os.environ.get(_LEVEL_VARIABLE) != "0":
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"`(tf\.layers|layer)\.\w+` is deprecated")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        for logger in map(logging.getLogger, ("tensorflow", "absl")):
+            stack.callback(logger.setLevel, logger.level)
+            if os.environ.get(_LEVEL_VARIABLE) != "0":
+                logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`(tf\.layers|layer)\.\w+` is deprecated")
+        yield
 
 
 @contextlib.contextmanager

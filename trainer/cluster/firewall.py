@@ -104,7 +104,7 @@ class Firewall:
 
     def _check_shared(self, decoy: socket.socket) -> None:
         """Refuses a server that does not share the decoy's port, and so is open to everyone."""
-        families = [each.family for each in _sockets_on(self._port) if _is_listening(each)]
+        families = list(_listening_families(self._port))
         if len(families) < 2 or set(families) != {decoy.family}:
             raise self._failure("TensorFlow's server does not listen on it as expected")
 
@@ -140,8 +140,8 @@ def _fill_queue(decoy: socket.socket) -> None:
             socket.create_connection(("127.0.0.1", decoy.getsockname()[1]), 1).close()
 
 
-def _sockets_on(port: int) -> Iterator[socket.socket]:
-    """A passing copy of each of this process's TCP sockets that has this local port."""
+def _listening_families(port: int) -> Iterator[socket.AddressFamily]:
+    """The address family of each of this process's sockets that listens on this TCP port."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         try:
             if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
@@ -151,9 +151,7 @@ def _sockets_on(port: int) -> Iterator[socket.socket]:
             continue  # closed since the listing
         with found:
             is_ip = found.family in (socket.AF_INET, socket.AF_INET6)
-            if is_ip and found.type == socket.SOCK_STREAM and found.getsockname()[1] == port:
-                yield found
-
-
-def _is_listening(found: socket.socket) -> bool:
-    return bool(found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+            is_tcp = is_ip and found.type == socket.SOCK_STREAM
+            is_ours = is_tcp and found.getsockname()[1] == port
+            if is_ours and found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                yield found.family

@@ -4,6 +4,7 @@ import functools
 import pprint
 import types
 from collections.abc import Mapping
+from unittest import mock
 
 import gin.config
 from gin.config import Configurable
@@ -33,8 +34,5 @@ def calls() -> Mapping[tuple[str, str], Mapping[str, object]]:
 def operative_text() -> str:
     """The operative config with dicts unsorted: the order of Trainer.optimizer's keys matters."""
     in_order = types.SimpleNamespace(pformat=functools.partial(pprint.pformat, sort_dicts=False))
-    gin.config.pprint = in_order
-    try:
+    with mock.patch.object(gin.config, "pprint", in_order):
         return str(gin.operative_config_str())
-    finally:
-        gin.config.pprint = pprint

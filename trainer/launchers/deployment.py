@@ -59,10 +59,10 @@ class Deployment:
     image: str
     config: str
     max_restarts: int
-    launch_id: str | None = None
-    resources: Mapping[str, Resources] = dataclasses.field(default_factory=dict)
-    volumes: Sequence[Volume] = ()
-    tensorboard: bool = False
+    launch_id: str | None
+    resources: Mapping[str, Resources]
+    volumes: Sequence[Volume]
+    tensorboard: bool
 
     def __post_init__(self) -> None:
         job = self.job

@@ -25,7 +25,8 @@ def keep(command: Sequence[str]) -> int:
     """Runs the command to its last exit, and gives that exit's code."""
     limit = os.environ.get(MAX_RESTARTS_VARIABLE, "")
     if not limit.isdecimal():
-        _say(f"{MAX_RESTARTS_VARIABLE} is {limit!r}. Set it to how often the task may restart.")
+        remedy = "Set it to how often the task may restart."
+        print(f"{MAX_RESTARTS_VARIABLE} is {limit!r}. {remedy}", file=sys.stderr)
         return ConfigError.exit_code
     task: subprocess.Popen[bytes] | None = None
     stop_signal = restarts = 0
@@ -56,11 +57,7 @@ def keep(command: Sequence[str]) -> int:
             # The extra start trains nothing: it tells the others to end (see check_restarts).
             if stop_signal or restarts > int(limit) + 1:
                 return code
-            _say(f"The task exited with {code}. Restarting it.")
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+            print(f"The task exited with {code}. Restarting it.", file=sys.stderr)
 
 
 if __name__ == "__main__":
