@@ -94,13 +94,13 @@ def sizes(name: str, value: Iterable[int]) -> list[int]:
 
 
 def names(name: str, value: str | Iterable[str]) -> list[str]:
-    """One name, path or glob, or a list of them."""
+    """`value` as a list of names, paths or globs. It may be a single one."""
     given = [value] if isinstance(value, str | os.PathLike) else listed(name, value)
     return [path(f"An entry of {name}", each) for each in given]
 
 
 def patterns(name: str, value: str | Iterable[str]) -> list[re.Pattern[str]]:
-    """One regular expression, or a list of them."""
+    """`value` as a list of compiled regular expressions. It may be a single one."""
     try:
         return [re.compile(p) for p in ([value] if isinstance(value, str) else listed(name, value))]
     except (re.error, TypeError) as error:

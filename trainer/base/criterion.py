@@ -29,6 +29,6 @@ class Criterion:
             )
 
     def score(self, metrics: Mapping[str, float]) -> float:
-        """Higher is better, and NaN is worse than anything."""
+        """The metric, signed so that higher is better. NaN is worse than anything."""
         value = metrics.get(self.name, math.nan)
         return -math.inf if math.isnan(value) else self._sign * value

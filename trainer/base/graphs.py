@@ -51,7 +51,7 @@ def scatter(variable: tf.Variable, rows: tf.Tensor, values: npt.ArrayLike) -> tf
 
 
 def new_mutex() -> tf.Tensor:
-    """One that no other graph shares."""
+    """A mutex that no other graph shares."""
     return tf.raw_ops.MutexV2(shared_name=uuid.uuid4().hex)
 
 
@@ -67,7 +67,7 @@ def locked(mutex: tf.Tensor, action: Callable[[], list[tf.Tensor]]) -> list[tf.T
 
 
 def exclusively(mutex: tf.Tensor, action: Callable[[], Sequence[Node]]) -> tf.Operation:
-    """`locked`, for ops that have no result."""
+    """Runs ops that have no result under a mutex, as `locked` does."""
 
     def act() -> list[tf.Tensor]:
         with tf.control_dependencies(action()):
@@ -77,6 +77,7 @@ def exclusively(mutex: tf.Tensor, action: Callable[[], Sequence[Node]]) -> tf.Op
 
 
 def clock_after(nodes: Iterable[Node]) -> tf.Tensor:
+    """The time, in seconds, once these have run."""
     with on_host(), tf.control_dependencies(list(nodes)):
         return tf.timestamp()
 

@@ -31,18 +31,21 @@ def unmix(mixed: Keys) -> Keys:
 
 
 def salt(name: str) -> int:
-    """Tables share one index, in which a key's code is its mix XOR its table's salt."""
+    """A table's salt. Tables share one index, in which a key's code is its mix XOR that salt."""
     return (stable_seed(0, name) << 31 | stable_seed(1, name)) % 2**_SALT_BITS
 
 
 def owners(codes: Keys, shards: int) -> Keys:
-    """Each shard has one range of codes, or of mixed keys."""
+    """The shard that holds each code or mixed key. Each shard has one range of them."""
     count = 2 ** (64 - _SALT_BITS)
     return (_shifted(codes, _SALT_BITS) + count // 2) * shards // count
 
 
 def first_values(codes: tf.Tensor, deviations: tf.Tensor, width: int, seed: int) -> tf.Tensor:
-    """Nearly normal. It takes no logarithm, whose last bit depends on its place in a tensor."""
+    """Each key's first vector, drawn from a nearly normal distribution.
+
+    It takes no logarithm, whose last bit depends on its place in a tensor.
+    """
     randoms = scramble(np.arange(width + 1, dtype=np.uint64), stable_seed(seed, "keyed"))
     mask, factors = randoms.view(np.int64)[0], randoms.view(np.int64)[1:] | 1
     bits = tf.expand_dims(mix(codes ^ tf.constant(mask)), 1) * factors
@@ -53,14 +56,14 @@ def first_values(codes: tf.Tensor, deviations: tf.Tensor, width: int, seed: int)
 
 
 def _folded(values: Keys) -> Keys:
-    """Its own inverse."""
+    """XORs the high half of each value into the low half, which is its own inverse."""
     return values ^ (_shifted(values, 32) & np.int64(2**32 - 1))
 
 
 def _shifted(values: Keys, bits: int) -> Keys:
-    return (
-        values >> bits if isinstance(values, np.ndarray) else tf.bitwise.right_shift(values, bits)
-    )
+    if isinstance(values, np.ndarray):
+        return values >> bits
+    return tf.bitwise.right_shift(values, bits)
 
 
 def _signed(factor: int) -> np.int64:

@@ -116,7 +116,7 @@ def add_function(function: tf.Graph, without: Sequence[tf.Operation]) -> str:
 
 
 def has_own_gradient(op: tf.Operation) -> bool:
-    """Whether it was made under `gradient_override_map`."""
+    """Whether an op was made under `gradient_override_map`."""
     return "_gradient_op_type" in op.node_def.attr
 
 

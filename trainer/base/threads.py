@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Interrupted(Exception):
-    """This stretch of work cannot go on, though the job can. The message says why."""
+    """Ends a stretch of work that cannot go on, though the job can. The message says why."""
 
 
 class CancellableThread(Generic[T]):
@@ -44,8 +44,10 @@ class CancellableThread(Generic[T]):
             threading.Thread(target=self._close, name="closer", daemon=True).start()
 
     def _close(self) -> None:
-        with contextlib.suppress(Exception):
-            if session := self._session:
+        # The action's thread may clear the attribute at any moment.
+        session = self._session
+        if session:
+            with contextlib.suppress(Exception):
                 session.close()
 
     def _run(self, action: Callable[["CancellableThread[T]"], T]) -> None:

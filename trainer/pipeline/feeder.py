@@ -37,6 +37,8 @@ class Replica(NamedTuple):
 
 
 class PartRows(NamedTuple):
+    """A part's rows, and the order in which they are trained."""
+
     source: BoundSource
     order: Order
 
@@ -83,7 +85,7 @@ class Feeder:
         tf.compat.v1.add_to_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS, self)
 
     def assign(self, plan: Plan, rows: PartRows, take: Callable[[int], Sequence[int]]) -> None:
-        """`take(n)` gives up to n further tickets of `plan`; none, when there are none just now."""
+        """Sets the plan to feed. `take(n)` gives up to n of its tickets, or none for now."""
         with self._changed:
             self._task = _Task(plan, rows, take)
             self._changed.notify_all()
@@ -97,7 +99,7 @@ class Feeder:
         return [thread]
 
     def wait(self) -> int:
-        """The number of batches in the queue, after a short wait when there are none."""
+        """Returns the number of batches in the queue, after a short wait when there are none."""
         if not self.ready:
             if time.monotonic() > self._read_deadline:
                 raise DataError(
@@ -132,7 +134,8 @@ class Feeder:
                 if not self._changed.wait_for(lambda: self.ready <= self.burst, _POLL_SECS):
                     continue
             task = self._task
-            if not (tickets := task.take(count)):
+            tickets = task.take(count)
+            if not tickets:
                 with self._changed:
                     if task is self._task:
                         self._changed.wait(_POLL_SECS)

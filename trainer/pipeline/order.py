@@ -21,9 +21,7 @@ _STRIDES = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1, math.sqrt(3) - 1, (math.sq
 
 
 class Order(abc.ABC):
-    """Maps positions to rows. Position `p` is in epoch `p
-
-    rows`, which holds each row once.
+    """Maps positions to rows. Position `p` is in epoch `p // rows`, which holds each row once.
 
     Each of its `groups` has rows of its own, so workers that keep to one read only those.
     """

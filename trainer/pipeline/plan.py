@@ -11,7 +11,7 @@ Span = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """After `step` updates, every position before `frontier` is trained, except the `gaps`.
+    """How far training has come in `step` updates: to the `frontier`, except for the `gaps`.
 
     Only asynchronous training leaves gaps. Positions count rows, not batches, so a run can resume
     with any batch size, cluster or mode. They start anew in each `part` of the data, before which
@@ -78,7 +78,7 @@ class Plan:
         return self.origin.step + ticket - self.tickets.start
 
     def follows(self, other: "Plan") -> bool:
-        """In one generation, where only the first plan may be empty."""
+        """Whether it comes after another plan of its generation. Only the first may be empty."""
         return self.tickets.stop > other.tickets.stop
 
     def span(self, ticket: int) -> Span:
@@ -103,7 +103,7 @@ class Plan:
         return dataclasses.replace(self.origin, step=step, frontier=frontier, gaps=tuple(gaps))
 
     def position_at(self, step: int) -> Position:
-        """If batches are taken in their order."""
+        """The position after `step` updates, if batches are taken in their order."""
         return self.position(self.tickets.start + max(step - self.origin.step, 0))
 
     def to_json(self) -> dict[str, object]:
@@ -124,5 +124,5 @@ class Plan:
 
 
 def share(count: int, index: int, parts: int) -> tuple[int, int]:
-    """Part `index` of `count` rows cut into near-equal parts. The first part is never empty."""
+    """The bounds of one of `parts` near-equal slices of `count` rows. The first is never empty."""
     return (count * index + parts - 1) // parts, (count * (index + 1) + parts - 1) // parts
