@@ -23,8 +23,8 @@ A_PASS, SAVED = "Optimize GrapplerItem", "saved and restored"
 CPU = "/device:CPU:0"
 
 
-def save_restore_and_step(folder, **settings):
-    """Does what a master does, with the model in the graph, and takes a step only afterwards."""
+def save_restore_and_run(folder, **settings):
+    """Does what a master does, with the model in the graph, and runs another op only afterwards."""
     task = trainer.TaskSpec("worker")
     runner = trainer.Trainer(None, task, folder, delta_secs=1, **settings).runner
     runtime = Runtime(runner.mode, runner.config, "", CPU, [CPU])
@@ -42,6 +42,7 @@ def save_restore_and_step(folder, **settings):
         placement = runtime.place(job.layout, generation, 0)
         session = open_session("", runner.config)
         updates = runner.mode.build(job, generation, placement)
+        queue_size = updates.feeder.input.queue.size()
         finish_graph(session)
     chain = catalog.require_newest()
     for step, since in ((1, None), (2, 1)):
@@ -55,7 +56,7 @@ def save_restore_and_step(folder, **settings):
                 chain = catalog.publish(draft, Position(step), keep=1)
     placement.restore(session, chain)
     print(SAVED, file=sys.stderr)
-    session.run(updates.feeder.input.queue.close())
+    session.run(queue_size)
 
 
 @pytest.mark.slow
@@ -79,4 +80,4 @@ def test_grappler_runs_only_for_what_is_not_a_checkpoint():
 if __name__ == "__main__":
     for model, data in ((jobs.Laden(), jobs.Rows()), (keyed_job.Learner(), keyed_job.Drift())):
         with tempfile.TemporaryDirectory() as run:
-            save_restore_and_step(run, model=model, train_data=data)
+            save_restore_and_run(run, model=model, train_data=data)
