@@ -63,141 +63,113 @@ class CorruptRecords:
 def is_tfrecord(file: File) -> bool:
     with file.open() as raw:
         try:
-            return _is_header(_unpacked(raw).read(_HEADER_BYTES))
+            return _length(_unpacked(raw).read(_HEADER_BYTES)) is not None
         except BAD_PACKING:
             return False
 
 
 def is_plain(file: File) -> bool:
     """Returns whether a file holds records, and is not compressed."""
-    return _is_header(file.head(_HEADER_BYTES))
+    return _length(file.head(_HEADER_BYTES)) is not None
 
 
 def blocks(file: File, corrupt: CorruptRecords) -> Iterator[RecordBlock]:
     """Yields the sound records, a few megabytes at a time. Offsets count uncompressed bytes."""
     with file.open() as raw:
         stream = _unpacked(raw) if not file.span.start else raw
-        can_cut, start = stream is raw, 0
-        scanner = _Scanner(file.path, file.span.of(raw) if can_cut else stream, corrupt)
+        can_cut, start, offset = stream is raw, 0, 0
+        size = min(file.span.piece_bytes or _READ_BYTES, _READ_BYTES)
+        scanned = _scan(file.path, file.span.of(raw) if can_cut else stream, size, corrupt)
         try:
-            while scanner.fill(min(file.span.piece_bytes or _READ_BYTES, _READ_BYTES)):
-                records, offsets = scanner.take()
+            for records, offsets, stop in scanned:
+                offset = stop
                 if records:
                     if can_cut and offsets[0] - start >= (file.span.piece_bytes or 0) * 0.9:
                         start = offsets[0]
                     yield RecordBlock(file.path, records, offsets, raw.tell() / file.size, start)
         except BAD_PACKING as error:
             raise DataError(
-                f"The compression of {file.path} is corrupt after byte offset {scanner.offset}: "
+                f"The compression of {file.path} is corrupt after byte offset {offset}: "
                 f"{error}. Nothing past that can be read, so copy or write the file again."
             ) from None
-        if scanner.offset == 0:
-            raise no_rows(file.path)
 
 
-class _Scanner:
-    """Finds records in a stream: `fill` reads more, and `take` removes those that are whole."""
-
-    def __init__(self, path: str, stream: BinaryIO, corrupt: CorruptRecords) -> None:
-        self._path = path
-        self._stream = stream
-        self._corrupt = corrupt
-        self._buffer = b""
-        self._wanted = 0
-        self._searching = False
-        # Most files repeat a few lengths, whose headers then need no second checksum.
-        self._lengths: dict[bytes, int] = {}
-        self.offset = 0
-
-    def fill(self, size: int) -> bool:
-        """Reads at least `size` more bytes, and returns False at the end of the file."""
-        more = self._stream.read(max(size, self._wanted - len(self._buffer)))
-        self._buffer += more
-        if not more and self._buffer:
-            if self.offset == 0 and not _is_header(self._buffer[:_HEADER_BYTES]):
-                raise self._not_records()
-            if not self._searching:
-                self._corrupt.add(self._path, self.offset, "the file ends inside it")
-            self.offset += len(self._buffer)
-        return bool(more)
-
-    def take(self) -> tuple[list[bytes], list[int]]:
-        """Removes the whole records from the buffer, and returns the sound ones."""
-        buffer, lengths, starts, records = self._buffer, self._lengths, [], []
-        size, self._wanted = len(buffer), 0
-        start = self._next_header(0) if self._searching else 0
-        while start + _HEADER_BYTES <= size:
+def _scan(
+    path: str, stream: BinaryIO, size: int, corrupt: CorruptRecords
+) -> Iterator[tuple[list[bytes], list[int], int]]:
+    """Yields the sound records that each read completes, their offsets, and where they stop."""
+    # Most files repeat a few lengths, whose headers then need no second checksum.
+    lengths: dict[bytes, int] = {}
+    buffer, offset, lacking, is_searching = b"", 0, 0, False
+    while more := stream.read(max(size, lacking)):
+        buffer += more
+        start, lacking, filled, starts, records = 0, 0, len(buffer), [], []
+        while start + _HEADER_BYTES <= filled:
             data = start + _HEADER_BYTES
-            length = lengths.get(buffer[start:data])
+            header = buffer[start:data]
+            length = lengths.get(header)
             if length is None:
-                length = self._new_length(start)
-            if length is None:
-                start = self._next_header(start + 1)
-                continue
-            end = data + length
-            if end + _FOOTER_BYTES > size:
-                self._wanted = end + _FOOTER_BYTES - start
+                length = _checked_length(path, header, offset + start)
+                if length is None:
+                    if not is_searching:
+                        corrupt.add(path, offset + start, "its length does not match its checksum")
+                    found, is_searching = _POSSIBLE_HEADER.search(buffer, start + 1), True
+                    start = found.start() if found else filled - _HEADER_BYTES + 1
+                    continue
+                if len(lengths) < 1 << 16:
+                    lengths[header] = length
+            end, is_searching = data + length, False
+            if end + _FOOTER_BYTES > filled:
+                lacking = end + _FOOTER_BYTES - filled
                 break
             starts.append(start)
             records.append(buffer[data:end])
             start = end + _FOOTER_BYTES
-        offsets = (np.array(starts, np.int64) + self.offset).tolist()
+        offsets = (np.array(starts, np.int64) + offset).tolist()
         bad = _failed_checksums(buffer, starts, records)
         for index in bad:
-            self._corrupt.add(self._path, offsets[index], "its data does not match its checksum")
+            corrupt.add(path, offsets[index], "its data does not match its checksum")
         for index in reversed(bad):
             del records[index], offsets[index]
-        self._buffer, self.offset = buffer[start:], self.offset + start
-        return records, offsets
+        buffer, offset = buffer[start:], offset + start
+        yield records, offsets, offset
+    if offset == 0 and len(buffer) < _HEADER_BYTES:
+        raise _not_records(path) if buffer else no_rows(path)
+    if buffer and not is_searching:
+        corrupt.add(path, offset, "the file ends inside it")
 
-    def _new_length(self, start: int) -> int | None:
-        """Checks a header that has not been seen before. Returns its length, or None if corrupt."""
-        header, offset = self._buffer[start : start + _HEADER_BYTES], self.offset + start
-        if not _is_header(header):
-            # The first length of a real file is small, even if a bit of it has flipped.
-            if offset == 0 and header[:8].count(0) < 3:
-                raise self._not_records()
-            self._corrupt.add(self._path, offset, "its length does not match its checksum")
-            return None
-        length: int = _HEADER.unpack(header)[0]
-        if length > MAX_RECORD_BYTES:
-            raise DataError(
-                f"{self._path} has a record of {length:,} bytes at byte offset {offset}, and the "
-                f"limit is {MAX_RECORD_BYTES >> 20} MiB. Write one example to each record."
-            )
-        if len(self._lengths) < 1 << 16:
-            self._lengths[header] = length
-        return length
 
-    def _next_header(self, start: int) -> int:
-        """Returns where the next sound header is, or where to search on after a `fill`."""
-        buffer, last = self._buffer, len(self._buffer) - _HEADER_BYTES
-        found = _POSSIBLE_HEADER.search(buffer, start)
-        while found:
-            if _is_header(found.group()):
-                self._searching = False
-                return found.start()
-            start = found.start() + 1
-            found = _POSSIBLE_HEADER.search(buffer, start)
-        self._searching = True
-        return max(start, last + 1)
-
-    def _not_records(self) -> DataError:
-        return DataError(
-            f"{self._path} is not a TFRecord file: it has no record at byte offset 0, plain or "
-            "compressed. Leave it out of the data's path, or use the source for its format."
+def _checked_length(path: str, header: bytes, offset: int) -> int | None:
+    """Like `_length`, but refuses a file of another format, and a record that is too long."""
+    length = _length(header)
+    # The first length of a real file is small, even if a bit of it has flipped.
+    if length is None and offset == 0 and header[:8].count(0) < 3:
+        raise _not_records(path)
+    if length and length > MAX_RECORD_BYTES:
+        raise DataError(
+            f"{path} has a record of {length:,} bytes at byte offset {offset}, and the "
+            f"limit is {MAX_RECORD_BYTES >> 20} MiB. Write one example to each record."
         )
+    return length
+
+
+def _not_records(path: str) -> DataError:
+    return DataError(
+        f"{path} is not a TFRecord file: it has no record at byte offset 0, plain or "
+        "compressed. Leave it out of the data's path, or use the source for its format."
+    )
 
 
 def _masked(checksum: int | np.ndarray) -> int | np.ndarray:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _is_header(header: bytes) -> bool:
-    return (
-        len(header) == _HEADER_BYTES
-        and _masked(google_crc32c.value(header[:8])) == _HEADER.unpack(header)[1]
-    )
+def _length(header: bytes) -> int | None:
+    """Returns the length that a header gives, or None if it is no sound header."""
+    if len(header) < _HEADER_BYTES:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    return length if _masked(google_crc32c.value(header[:8])) == checksum else None
 
 
 def _failed_checksums(buffer: bytes, starts: list[int], records: list[bytes]) -> list[int]:
@@ -212,7 +184,7 @@ def _unpacked(raw: BinaryIO) -> BinaryIO:
     """Returns the stream without its compression, which its first bytes show."""
     head = raw.read(_HEADER_BYTES)
     raw.seek(0)
-    if _is_header(head):
+    if _length(head) is not None:
         return raw
     if head[:2] in (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda") and any(head[4:8]):
         return _ZlibStream(raw)  # type: ignore[return-value]
