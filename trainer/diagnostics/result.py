@@ -8,7 +8,7 @@ import numpy as np
 from trainer.diagnostics.data import UnseenValues, sample_rows
 from trainer.model import ModelLike
 from trainer.models.wide_and_deep import WideAndDeep
-from trainer.schema import Label, output_name
+from trainer.schema import output_name
 from trainer.sources.bound import BoundSource
 
 _ROWS = 50_000
@@ -40,9 +40,14 @@ def result_warnings(
     matched, loss = [], 0.0
     for column, (key, label) in zip(table.labels, schema.all_labels.items(), strict=True):
         truth = np.concatenate([labels[key] for labels, _ in blocks])
-        constant = _Constant(label, truth, weights, source.rows)
-        loss += constant.loss / column.scale**2
-        matched += constant.matches(metrics, key)
+        if label.classes:
+            counts = np.bincount(truth, weights)
+            shares = counts[counts > 0] / counts.sum()
+            constant_loss, commonest = -float(shares @ np.log(shares)), shares.max()
+        else:
+            constant_loss, commonest = float(np.cov(truth, aweights=weights, ddof=0)), 1.0
+        loss += constant_loss / column.scale**2
+        matched += _matched(metrics, key, constant_loss, commonest, source.rows)
     # What another model's loss means is not known.
     if type(model) is WideAndDeep and not matched and metrics["loss"] >= loss > 0:
         matched = [f"loss {metrics['loss']:.4f} against {loss:.4f}"]
@@ -53,35 +58,22 @@ def result_warnings(
         )
 
 
-class _Constant:
-    """The best answer that ignores every column."""
+def _matched(
+    metrics: Mapping[str, float], label: str | None, loss: float, commonest: float, rows: int
+) -> list[str]:
+    """Describes a label's most telling metric, unless it beats the best constant answer.
 
-    def __init__(
-        self, label: Label, truth: np.ndarray, weights: np.ndarray | None, rows: int
-    ) -> None:
-        self._rows, self._shares = rows, np.ones(1)
-        if label.classes:
-            counts = np.bincount(truth, weights)
-            self._shares = counts[counts > 0] / counts.sum()
-            self.loss = -float(self._shares @ np.log(self._shares))
-        else:
-            self.loss = float(np.cov(truth, aweights=weights, ddof=0))
-
-    def matches(self, metrics: Mapping[str, float], label: str | None) -> list[str]:
-        """Describes the label's most telling metric, unless it beats this constant."""
-        auc, accuracy, rmse = (output_name(label, name) for name in ("auc", "accuracy", "rmse"))
-        most = self._shares.max()
-        spread = max(most * (1 - most), 1e-9)
-        if auc in metrics:
-            name, own, error = auc, 0.5, (12 * spread * self._rows) ** -0.5
-        elif accuracy in metrics:
-            name, own, error = accuracy, most, (spread / self._rows) ** 0.5
-        elif rmse in metrics:
-            name, own, error = rmse, self.loss**0.5, 0.0
-        else:
-            return []
+    That answer has this `loss`, and `commonest` is the share of the rows that have its class.
+    """
+    auc, accuracy, rmse = (output_name(label, name) for name in ("auc", "accuracy", "rmse"))
+    spread = max(commonest * (1 - commonest), 1e-9)
+    errors = {auc: (12 * spread * rows) ** -0.5, accuracy: (spread / rows) ** 0.5}
+    for name, own in {auc: 0.5, accuracy: commonest, rmse: loss**0.5}.items():
+        if name not in metrics:
+            continue
         if name == rmse:
             is_matched = metrics[name] > 0.99 * own
         else:
-            is_matched = metrics[name] < own + min(_LUCK * error, _MOST_LUCK)
+            is_matched = metrics[name] < own + min(_LUCK * errors[name], _MOST_LUCK)
         return [f"{name} {metrics[name]:.4f} against {own:.4f}"] if is_matched else []
+    return []

@@ -32,14 +32,8 @@ def encode_tensors(schema: Schema, raw: Mapping[str, tf.Tensor]) -> dict[str, tf
     alike = collections.defaultdict(list)
     for column in table.inputs:
         own = column.name if column.type in ("list", "vector") else None
-        kind = (
-            column.type,
-            column.is_text,
-            column.is_key,
-            bool(column.value_name),
-            column.revision,
-        )
-        alike[*kind, table.marks(column), own].append(column)
+        kind = (column.type, column.is_text, column.is_key, bool(column.value_name))
+        alike[*kind, column.revision, table.marks(column), own].append(column)
     features: dict[str, tf.Tensor] = {}
     for columns in alike.values():
         values = tf.stack([raw[column.name] for column in columns])

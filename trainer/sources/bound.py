@@ -9,10 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from trainer.errors import DataError, TrainerError
-from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema
+from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema, with_lengths
 from trainer.sources.base import Source, SourceLike
 from trainer.sources.cache.shards import ShardedRows
-from trainer.sources.chunks import converted
+from trainer.sources.chunks import Ragged, converted
 from trainer.sources.from_files import FileSource, findings_of
 
 _TYPICAL_LENGTH = 200
@@ -31,19 +31,13 @@ def describe(source: SourceLike) -> Schema:
     if isinstance(source, Source) and (schema := source.infer_schema()):
         return schema
     features, labels, _ = _read(source, np.arange(min(_count(source), 8)))
-    described = {}
+    described: dict[str, Feature] = {}
     for name, values in features.items():
-        if _is_uneven(values):
-            padded, _ = pad(values)
-            described[name] = Feature(dtype=_dtype_name(padded), shape=(None, *padded.shape[2:]))
-        else:
-            array = np.asarray(values)
-            shape: tuple[int | None, ...] = array.shape[1:]
-            if name + LENGTH_SUFFIX in features and shape:
-                shape = (None, *shape[1:])
-            described[name] = Feature(dtype=_dtype_name(array), shape=shape)
-        if described[name].is_sequence:
-            described[name + LENGTH_SUFFIX] = Feature(dtype="int32")
+        array = pad(values)[0] if _is_uneven(values) else np.asarray(values)
+        shape: tuple[int | None, ...] = array.shape[1:]
+        is_sequence = _is_uneven(values) or (shape and name + LENGTH_SUFFIX in features)
+        shape = (None, *shape[1:]) if is_sequence else shape
+        described |= with_lengths({name: Feature(dtype=_dtype_name(array), shape=shape)})
     if any(map(_is_uneven, labels.values())):
         raise DataError("Labels must have one shape. Give several classes a row as a 0/1 vector.")
     arrays = {name: np.asarray(values) for name, values in labels.items()}
@@ -86,10 +80,9 @@ class BoundSource:
     @property
     def row_bytes(self) -> int:
         """A rough size of a row that is padded to the longest, for sizing reads and queues."""
-        longest = self._longest
         labels = [("", label.feature) for label in self.schema.all_labels.values()]
         return sum(
-            math.prod(size or max(longest.get(name, 0), _TYPICAL_LENGTH) for size in feature.shape)
+            math.prod(n or max(self._longest.get(name, 0), _TYPICAL_LENGTH) for n in feature.shape)
             * (64 if feature.dtype == "string" else np.dtype(feature.dtype).itemsize)
             for name, feature in (*self.schema.features.items(), *labels)
         )
@@ -150,11 +143,8 @@ def pad(sequences: Iterable[npt.ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.array([len(row) for row in rows], np.int32)
     filled = [row for row in rows if len(row)]
     flat = np.concatenate(filled) if filled else rows[0]
-    padded = np.zeros((len(rows), lengths.max(), *flat.shape[1:]), flat.dtype)
-    if flat.dtype == object:
-        padded[...] = b""
-    padded[np.arange(padded.shape[1]) < lengths[:, None]] = flat
-    return padded, lengths
+    filler = b"" if flat.dtype == object else np.zeros((), flat.dtype)
+    return Ragged(flat, lengths).padded(filler), lengths
 
 
 def _count(source: SourceLike) -> int:

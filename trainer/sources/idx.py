@@ -13,7 +13,7 @@ from trainer.base import checks
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Feature
 from trainer.sources import files as data_files
-from trainer.sources.chunks import Chunk, LocatedChunk
+from trainer.sources.chunks import LocatedChunk
 from trainer.sources.files import File
 from trainer.sources.findings import Findings
 from trainer.sources.tensor_files import TensorFileSource
@@ -111,26 +111,22 @@ class IdxSource(TensorFileSource):
         self, files: Sequence[File], columns: Mapping[str, Feature], findings: Findings
     ) -> Iterator[LocatedChunk]:
         for unit in self.units(files):
-            for chunk in self._decode_unit(unit, columns):
-                yield LocatedChunk(chunk, unit[0].path)
-
-    def _decode_unit(self, files: list[File], columns: Mapping[str, Feature]) -> Iterator[Chunk]:
-        found = self._infer(files)
-        for name, feature in columns.items():
-            if name not in found or found[name].shape != feature.shape:
+            found, path = self._infer(unit), unit[0].path
+            for name, feature in columns.items():
+                if name not in found or found[name].shape != feature.shape:
+                    raise DataError(
+                        f"{path} does not give {name} of shape {feature.shape}, as the run "
+                        "needs. Give data that is shaped like the training data."
+                    )
+            rows = max(_CHUNK_BYTES // math.prod(found["pixels"].step_shape), 1)
+            counts = [read_header(file).rows for file in unit]
+            if len(set(counts)) > 1:
                 raise DataError(
-                    f"{files[0].path} does not give {name} of shape {feature.shape}, as the run "
-                    "needs. Give data that is shaped like the training data."
+                    f"{path} has {counts[0]:,} rows, but {unit[1].path} has {counts[1]:,}. "
+                    "Give the labels that belong to these images."
                 )
-        rows = max(_CHUNK_BYTES // math.prod(found["pixels"].step_shape), 1)
-        counts = [read_header(file).rows for file in files]
-        if len(set(counts)) > 1:
-            raise DataError(
-                f"{files[0].path} has {counts[0]:,} rows, but {files[1].path} has {counts[1]:,}. "
-                "Give the labels that belong to these images."
-            )
-        for arrays in zip(*(read_rows(file, rows) for file in files), strict=True):
-            yield dict(zip(found, arrays, strict=True))
+            for arrays in zip(*(read_rows(file, rows) for file in unit), strict=True):
+                yield LocatedChunk(dict(zip(found, arrays, strict=True)), path)
 
 
 class Header(NamedTuple):

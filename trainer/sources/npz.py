@@ -76,9 +76,9 @@ class NpzSource(TensorFileSource):
             if self._arrays:
                 chosen = {name: archive.feature(array) for name, array in self._arrays.items()}
                 return chosen | targets
-            single = archive.single_values()
-            if single:
-                _log.info("Skipping %s in %s: one value, and not one a row.", single, files[0].path)
+            if archive.single:
+                message = "Skipping %s in %s: one value, and not one a row."
+                _log.info(message, archive.single, files[0].path)
         # An array that only some files have is then an error, whichever of them comes first.
         features: dict[str, Feature] = {}
         for file in files:
@@ -133,14 +133,12 @@ class Archive:
             if member.endswith(".npy") and not member.startswith("__MACOSX/"):
                 with zipped.open(member) as stream:
                     self._headers[member.removesuffix(".npy")] = _read_header(stream)
-
-    def single_values(self) -> list[str]:
-        return [name for name, header in self._headers.items() if not header.shape]
+        # The arrays that hold one value, and not one a row.
+        self.single = [name for name, header in self._headers.items() if not header.shape]
 
     def names_with_rows(self) -> list[str]:
-        single = self.single_values()
         lengths = {name + LENGTH_SUFFIX for name in self._headers if self._is_sequence(name)}
-        return [name for name in self._headers if name not in lengths and name not in single]
+        return [name for name in self._headers if name not in lengths and name not in self.single]
 
     def rows(self, names: list[str]) -> int:
         """Returns the number of rows, which must be the same in all these arrays."""

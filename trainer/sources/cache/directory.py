@@ -128,17 +128,6 @@ def _lock(entry: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(entry.with_suffix(".lock"), blocking=False, fallback_to_soft=False)
 
 
-def _is_in_use(entry: Path) -> bool:
-    try:
-        with open(entry / MANIFEST, "rb+") as manifest:
-            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
-
-
 def _size_of(folder: Path) -> int:
     try:
         return sum(path.stat().st_size for path in folder.iterdir())
@@ -231,10 +220,12 @@ def _finished_size(entry: Path, inode: int) -> int:
 def _remove(path: Path) -> bool:
     """Removes an entry unless it is being built or read, and returns whether it did."""
     with contextlib.suppress(OSError, filelock.Timeout), _lock(path):
-        if not _is_in_use(path):
-            shutil.rmtree(path, ignore_errors=True)
-            path.with_suffix(".lock").unlink()
-            return True
+        # While there is a reader, this raises BlockingIOError.
+        with contextlib.suppress(FileNotFoundError), open(path / MANIFEST, "rb+") as manifest:
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(path, ignore_errors=True)
+        path.with_suffix(".lock").unlink()
+        return True
     return False
 
 
