@@ -44,27 +44,20 @@ Notes: TypeAlias = dict[str, Any]
 
 
 class LocatedChunk(NamedTuple):
-    """A chunk, with its file and the `start` and `position` of its piece. See `index.Piece`."""
+    """A chunk, with its file and the `start` and `position` of its piece. See `index.Piece`.
+
+    Rows that were only `counted`, and not decoded, have an empty chunk.
+    """
 
     chunk: Chunk
     path: str
     start: int = 0
     position: int = 0
-
-
-class CountedPiece(NamedTuple):
-    """A piece whose rows were counted, and not decoded."""
-
-    rows: int
-    path: str
-    start: int
-    position: int
+    counted: int = 0
 
 
 # Decodes files in order, and may add to the notes.
 Decode: TypeAlias = Callable[[Sequence[File], Notes], Iterable[LocatedChunk]]
-# The same, but it need only decode some of the rows.
-Count: TypeAlias = Callable[[Sequence[File], Notes], Iterable[LocatedChunk | CountedPiece]]
 
 
 def converted(values: Values, feature: Feature, what: str) -> Values:
@@ -82,8 +75,12 @@ def converted(values: Values, feature: Feature, what: str) -> Values:
     return cast(Values, result)
 
 
-def concatenate_padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Concatenates rows whose sequences may have been padded to different lengths."""
+def concatenate_padded(chunks: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Concatenates each column, whose sequences may have been padded to different lengths."""
+    return {name: _concatenated([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def _concatenated(arrays: Sequence[np.ndarray]) -> np.ndarray:
     if len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays)
     first = arrays[0]

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
@@ -66,46 +67,45 @@ class DatasetSource(Source):
                 f"DatasetSource.function is {function!r}. Give a function that returns a "
                 "tf.data.Dataset: in gin, @input_fn with no parentheses."
             )
-        self._rows = checks.optional_whole("DatasetSource.rows", rows)
+        rows = checks.optional_whole("DatasetSource.rows", rows)
         if batched is not None:
             checks.boolean("DatasetSource.batched", batched)
         self._verifies = checks.boolean("DatasetSource.verify", verify)
-        self._stream = _Stream(function, self._rows, batched)
-        self._reader = _Reader(self._stream, _RunKey(), self._verifies)
+        self._stream = functools.cache(lambda: _Stream(function, rows, batched))
+        self._reader = _Reader(_RunKey(), self._verifies)
         # Callers may be inside a graph. A thread of its own keeps the dataset in eager mode.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dataset")
 
     def __len__(self) -> int:
-        return self._eagerly(self._stream.count)
+        return self._eagerly(_Stream.count)
 
     def read(self, indices: np.ndarray) -> Rows:
         """Returns the rows at these positions. Those past the first epoch's are in later epochs."""
-        return self._eagerly(lambda: self._reader.read(np.asarray(indices)))
+        return self._eagerly(lambda stream: self._reader.read(stream, np.asarray(indices)))
 
     def digest(self, seed: int) -> str:
         """Returns a hash of the first rows, which a new run records to know its stream again."""
-        return self._eagerly(lambda: self._stream.digest(_RunKey(seed)))
+        return self._eagerly(lambda stream: stream.digest(_RunKey(seed)))
 
     def in_run(self, seed: int, digest: str | None) -> "DatasetSource":
         """Returns the same source, as the run that has this seed and this digest reads it."""
         other = copy.copy(self)
         run = _RunKey(seed, digest, counts_iterators=digest is None)
-        vars(other)["_reader"] = _Reader(self._stream, run, self._verifies)
+        vars(other)["_reader"] = _Reader(run, self._verifies)
         return other
 
     def infer_schema(self) -> Schema:
-        return self._eagerly(lambda: self._stream.schema)
+        return self._eagerly(lambda stream: stream.schema)
 
     def read_locality(self) -> Locality:
         return Locality(shuffle=False)
 
-    def _eagerly(self, action: Callable[[], T]) -> T:
-        """Runs an action on the dataset's own thread."""
+    def _eagerly(self, action: Callable[["_Stream"], T]) -> T:
+        """Runs an action on the dataset's own thread. The first one opens the stream."""
 
         def run() -> T:
             with tf.device("/CPU:0"):
-                self._stream.open()
-                return action()
+                return action(self._stream())
 
         try:
             return self._thread.submit(run).result()
@@ -120,20 +120,11 @@ class DatasetSource(Source):
 class _Stream:
     """A dataset as epochs of rows, each of which comes in chunks."""
 
-    schema: Schema
-
     def __init__(
         self, function: Callable[[], tf.data.Dataset], rows: int | None, batched: bool | None
     ) -> None:
-        self._function = function
-        self._rows = rows
-        self._batched = batched
-        self._is_open = False
-
-    def open(self) -> None:
-        if self._is_open:
-            return
-        dataset = self._function()
+        self._function, self._rows, self._batched = function, rows, batched
+        dataset = function()
         if not isinstance(dataset, tf.data.Dataset):
             raise ConfigError(
                 f"DatasetSource's function returned a {type(dataset).__name__}. Return a "
@@ -147,14 +138,13 @@ class _Stream:
             )
         if self._batched is None:
             self._batched = _is_batched(dataset.map(_as_pair).element_spec, self._graph)
-        rows = self._unbatched(dataset)
-        self.schema = _schema(*rows.element_spec)
+        elements = self._unbatched(dataset)
+        self.schema = _schema(*elements.element_spec)
         # Whether a pass that is longer than an epoch is meant to be.
         self.may_go_on = self._rows is not None and self._graph.may_be_endless
-        if self._rows is None and rows.cardinality() >= 0:
-            self._rows = int(rows.cardinality())
+        if self._rows is None and elements.cardinality() >= 0:
+            self._rows = int(elements.cardinality())
         self._needs_counting = self._rows is None
-        self._is_open = True
 
     def count(self) -> int:
         if self._rows is None:
@@ -206,8 +196,7 @@ class _Stream:
 class _Reader:
     """Serves positions from a pass over one epoch, and begins another when it must go back."""
 
-    def __init__(self, stream: _Stream, run: _RunKey, verifies: bool) -> None:
-        self._stream = stream
+    def __init__(self, run: _RunKey, verifies: bool) -> None:
         self._run = run
         self._is_trusted = not verifies
         self._epoch: int | None = None
@@ -216,21 +205,16 @@ class _Reader:
         # How many rows of the pass have been taken from the dataset, and handed out.
         self.position = self._served = 0
 
-    def read(self, positions: np.ndarray) -> Rows:
-        epochs, places = np.divmod(positions, self._stream.count())
+    def read(self, stream: _Stream, positions: np.ndarray) -> Rows:
+        epochs, places = np.divmod(positions, stream.count())
         turns = (np.diff(epochs) != 0) | (np.diff(places // _CHUNK_ROWS) != 0)
         starts = [0, *(np.flatnonzero(turns) + 1)]
         runs = zip(epochs[starts], np.split(places, starts[1:]), strict=True)
-        pieces = [self._read_in_chunk(int(epoch), run) for epoch, run in runs]
-        features = {
-            name: concatenate_padded([piece[name] for piece, _ in pieces]) for name in pieces[0][0]
-        }
-        targets = {
-            key: concatenate_padded([piece[key] for _, piece in pieces]) for key in pieces[0][1]
-        }
+        pieces = [self._read_in_chunk(stream, int(epoch), run) for epoch, run in runs]
+        features, targets = map(concatenate_padded, zip(*pieces, strict=True))
         return as_rows(features, _labels(targets), targets.get(_WEIGHT))
 
-    def _read_in_chunk(self, epoch: int, places: np.ndarray) -> _Pair:
+    def _read_in_chunk(self, stream: _Stream, epoch: int, places: np.ndarray) -> _Pair:
         chunk = int(places[0]) // _CHUNK_ROWS
         is_forgotten = chunk * _CHUNK_ROWS < self.position and chunk not in self._recent
         if epoch != self._epoch or is_forgotten:
@@ -238,23 +222,23 @@ class _Reader:
             self.position = self._served = 0
         # Rows that are passed over were trained from another pass, here or in another process.
         if places[0] > self._served or (np.diff(places) > 1).any():
-            self._verify()
+            self._verify(stream)
         if self._epoch is None:
-            self._epoch, self._chunks = epoch, self._stream.chunks(self._run, epoch)
+            self._epoch, self._chunks = epoch, stream.chunks(self._run, epoch)
         while self.position <= places.max():
-            self._advance()
+            self._advance(stream)
         self._served = max(self._served, int(places.max()) + 1)
         features, labels = self._recent[chunk]
         within = places % _CHUNK_ROWS
         taken = {name: values[within] for name, values in features.items()}
         return taken, {key: values[within] for key, values in labels.items()}
 
-    def _verify(self) -> None:
+    def _verify(self, stream: _Stream) -> None:
         """Refuses a dataset whose passes differ, the first time that it matters."""
         if self._is_trusted:
             return
         # Twice, since a generator may give the same first pass in each process, and no other.
-        digests = {self._stream.digest(self._run), self._stream.digest(self._run)}
+        digests = {stream.digest(self._run), stream.digest(self._run)}
         if len(digests) > 1 or self._run.digest not in (None, *digests):
             raise DataError(
                 "DatasetSource's dataset does not repeat itself: its first rows differ from one "
@@ -265,9 +249,9 @@ class _Reader:
             )
         self._is_trusted = True
 
-    def _advance(self) -> None:
+    def _advance(self, stream: _Stream) -> None:
         """Takes the next chunk of the pass, and checks the pass's length."""
-        rows, chunk = self._stream.count(), next(self._chunks, None)
+        rows, chunk = stream.count(), next(self._chunks, None)
         if chunk is None:
             raise DataError(
                 f"DatasetSource's dataset ended after {self.position} rows, where {rows} were "
@@ -275,7 +259,7 @@ class _Reader:
             )
         self._recent[self.position // _CHUNK_ROWS] = chunk
         self.position += _length(chunk)
-        must_end = self.position >= rows and not self._stream.may_go_on
+        must_end = self.position >= rows and not stream.may_go_on
         if must_end and (self.position > rows or next(self._chunks, None)):
             raise DataError(
                 f"DatasetSource's dataset has more than the {rows} rows that were expected, and "

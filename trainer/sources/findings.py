@@ -1,6 +1,5 @@
 """Findings: what decoding some files finds besides their rows. They are kept with the rows."""
 
-import collections
 import dataclasses
 import logging
 import math
@@ -25,12 +24,14 @@ REPEATED_HEADER = "skipped as a repeated header"
 EMPTY = "skipped as empty"
 REMARK = "skipped as a # remark"
 CORRUPT = "skipped as corrupt"
+ANSWERED, ANSWERED_EMPTY = "answered", "answered though empty"
 
 # A value is an outlier if it is this many powers of two beyond all the others. A label or a weight
 # scales the gradient itself, while a feature passes through the model.
 _TARGET_GAP, _FEATURE_GAP = 14, 20
 _USUAL_SHARE, _USUAL_WEIGHT_SHARE, _LEAST_VALUES = 0.9, 0.5, 5
-_LABEL, _WEIGHT = "the label ", "the weight "
+# How `measure` is told that values are a label's or a weight's.
+LABEL, WEIGHT = "the label ", "the weight "
 _INFINITE = 2000  # the exponent that stands for infinity
 _STORED_WARNINGS = "doubts"  # their key in caches and in runs
 
@@ -73,8 +74,9 @@ class Findings:
         saved = notes["findings"] = dict(vars(self))
         saved[_STORED_WARNINGS] = saved.pop("warnings")
 
-    def count(self, outcomes: Mapping[str, int]) -> None:
-        self.outcomes = dict(collections.Counter(self.outcomes) + collections.Counter(outcomes))
+    def count(self, outcome: str, records: int | np.integer = 1) -> None:
+        if records:
+            self.outcomes[outcome] = self.outcomes.get(outcome, 0) + int(records)
 
     def add_rows(self, file: File, hashes: np.ndarray) -> None:
         """Adds some rows' hashes to their file's digest."""
@@ -111,7 +113,7 @@ class Findings:
         """Describes a value far beyond the others, and the `largest_exponents` of earlier data."""
         for what, seen in self.magnitudes.items():
             ordered = sorted((int(exponent), Magnitude(*each)) for exponent, each in seen.items())
-            share = _USUAL_WEIGHT_SHARE if what.startswith(_WEIGHT) else _USUAL_SHARE
+            share = _USUAL_WEIGHT_SHARE if what.startswith(WEIGHT) else _USUAL_SHARE
             # Tiny values, such as probabilities, make no ordinary one an outlier.
             reached = max(earlier.get(what, _usual_exponent(ordered, share)), 0)
             for exponent, (_, value, place) in ordered:
@@ -139,14 +141,6 @@ class Findings:
             _log.warning("%s", warning)
 
 
-def label_name(name: str) -> str:
-    return _LABEL + repr(name)
-
-
-def weight_name(name: str) -> str:
-    return _WEIGHT + repr(name)
-
-
 def row_hashes(name: str, values: np.ndarray | Ragged) -> np.ndarray:
     """Returns a hash of each row of one column. A row's own is the sum over its columns."""
     if isinstance(values, Ragged):
@@ -162,7 +156,7 @@ def row_hashes(name: str, values: np.ndarray | Ragged) -> np.ndarray:
 
 
 def _is_target(what: str) -> bool:
-    return what.startswith((_LABEL, _WEIGHT))
+    return what.startswith((LABEL, WEIGHT))
 
 
 def _usual_exponent(ordered: Sequence[tuple[int, Magnitude]], share: float) -> int:

@@ -14,7 +14,7 @@ from trainer.sources.cache import directory
 from trainer.sources.cache.index import LEAST_PIECES, Index, make_index
 from trainer.sources.cache.rows import RowCache, open_row_cache
 from trainer.sources.cache.shards import ShardedRows
-from trainer.sources.chunks import Count, Decode
+from trainer.sources.chunks import Decode
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
 from trainer.sources.identity import KnownFile, identify
@@ -107,7 +107,7 @@ class FileSource(Source):
         identity: object,
         columns: Mapping[str, Feature],
         decode: Decode,
-        count: Count | None = None,
+        count: Decode | None = None,
     ) -> RowCache | ShardedRows:
         """`identity` is as for a RowCache. `count` may know the pieces without decoding them."""
         directory.clean_hourly(directory.location())

@@ -165,16 +165,16 @@ class TableSource(FileSource):
         if chosen.weight is not None:
             table = settings.weighted_by(chosen.weight, table)
         schema, files = dataclasses.replace(schema, table=table), self._files()
-        self._label_keys, self._weight_key = decoding.label_keys(schema), decoding.WEIGHT
         self._keyed = [name for name, feature in schema.features.items() if feature.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self.split))
+        self._label_keys, self._weight_key = decoder.label_columns, decoder.weight_column
         may_count = self._index is True and chosen.keys and all(map(scanning.is_parquet, files))
         self.is_weighted = bool(table.weight)
         self._cache = cached = self._open_rows(
             files,
             ["TableSource", 3, identities, self.split, chosen.weight, schema.to_json()],
-            decoding.stored_columns(schema),
+            decoder.columns,
             decoder.decode,
             decoder.count if may_count else None,
         )

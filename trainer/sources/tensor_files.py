@@ -17,7 +17,7 @@ from trainer.sources.cache.rows import RowCache
 from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.chunks import Chunk, LocatedChunk, Notes, Ragged
 from trainer.sources.files import File, Paths
-from trainer.sources.findings import USED, Findings, label_name, row_hashes, weight_name
+from trainer.sources.findings import LABEL, USED, WEIGHT, Findings, row_hashes
 from trainer.sources.from_files import FileSource
 
 _log = logging.getLogger(__name__)
@@ -221,7 +221,7 @@ class TensorFileSource(FileSource):
 
         hashes = functools.reduce(np.add, itertools.starmap(row_hashes, chunk.items()))
         findings.add_rows(file, hashes)
-        findings.count({USED: len(hashes)})
+        findings.count(USED, len(hashes))
         for name, values in chunk.items():
             if isinstance(values, Ragged) or values.dtype == object:
                 continue
@@ -231,8 +231,8 @@ class TensorFileSource(FileSource):
                     f"{place(row)}, has the weight {values[row]}. Give one of 0 or more."
                 )
             if name in self._targets:
-                what = weight_name(name) if name == self._weight else label_name(name)
-                findings.measure(what, values, place)
+                kind = WEIGHT if name == self._weight else LABEL
+                findings.measure(kind + repr(name), values, place)
             elif values.dtype.kind == "f":
                 findings.measure(repr(name), values, place)
         return len(hashes)

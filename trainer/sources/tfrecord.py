@@ -7,13 +7,12 @@ import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import checks
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError
 from trainer.schema import Feature
 from trainer.sources.chunks import Chunk, LocatedChunk, Ragged, converted, map_in_threads
 from trainer.sources.files import File, NoRows, Paths, no_rows
@@ -76,20 +75,18 @@ class TFRecordSource(TensorFileSource):
         # A piece was checked with its whole file, before that was cut.
         is_piece = files[0].span.position is not None
         corrupt = framing.CorruptRecords(sys.maxsize, "") if is_piece else self._corrupt_records()
-        parser = _parser(tuple(columns.items()), self._weight)
+        parser = _shared_parser(tuple(columns.items()), self._weight)
         # A key that no record has is taken for a mistake, and not for missing values.
         unseen = {name for name, column in columns.items() if not column.is_optional}
         absences: collections.Counter[str] = collections.Counter()
         block, threads = None, min(8, os.cpu_count() or 1)
         for block, chunk, absent in map_in_threads(parser.parse, _blocks(files, corrupt), threads):
             for name, values in chunk.items():
-                if not isinstance(values, Ragged):
-                    if name not in absent or not absent[name].all():
-                        unseen.discard(name)
-                elif len(values.values):
+                if isinstance(values, Ragged) and not len(values.values):
+                    if columns[name].step_shape and not is_piece:
+                        _require(block, [name], columns)
+                elif name not in absent or not absent[name].all():
                     unseen.discard(name)
-                elif columns[name].step_shape and not is_piece:
-                    _require(block, [name], columns)
             absences.update({name: int(rows.sum()) for name, rows in absent.items()})
             unlabelled = [rows for name, rows in absent.items() if name in self._labels.values()]
             if unlabelled:
@@ -97,14 +94,14 @@ class TFRecordSource(TensorFileSource):
                 chunk = {
                     n: v.where(kept) if isinstance(v, Ragged) else v[kept] for n, v in chunk.items()
                 }
-                findings.count({UNLABELLED: int((~kept).sum())})
+                findings.count(UNLABELLED, (~kept).sum())
             if not (is_piece or self.names_its_features):
                 findings.add_unused(sorted(inspection.keys(block) - columns.keys()))
             yield LocatedChunk(chunk, block.path, block.start)
         if block is not None and not is_piece:
             _require(block, sorted(unseen), columns)
         findings.absent = absences
-        findings.count({CORRUPT: len(corrupt.places)})
+        findings.count(CORRUPT, len(corrupt.places))
         if corrupt.places:
             count, shown = len(corrupt.places), "; ".join(corrupt.places[:10])
             findings.warnings["corrupt"] = f"Skipped {count} corrupt records: {shown}."
@@ -165,28 +162,14 @@ def _is_valid(feature: object) -> bool:
     return is_storable and all(isinstance(size, int) and size > 0 for size in sizes)
 
 
-class _Parsed(NamedTuple):
-    """A parsed block. `absent` says which records lack a key, for the keys that some lack."""
-
-    block: RecordBlock
-    chunk: Chunk
-    absent: Mapping[str, np.ndarray]
-
-
-@functools.lru_cache(maxsize=4)
-def _parser(features: tuple[tuple[str, Feature], ...], required: str | None) -> "_Parser":
-    """Returns a shared parser, since making one takes longer than parsing a small shard."""
-    return _Parser(dict(features), required)
-
-
 class _Parser:
     """Parses blocks of records with TensorFlow's ops. Records may lack any key but `required`.
 
     It parses strictly, which is quicker, until a record lacks a key.
     """
 
-    def __init__(self, features: Mapping[str, Feature], required: str | None) -> None:
-        self._features = features
+    def __init__(self, columns: Sequence[tuple[str, Feature]], required: str | None) -> None:
+        self._features = features = dict(columns)
         # As a list of any length, a key may be absent or empty.
         self._optional = {
             name: Feature(dtype=examples.stored_type(feature).name, shape=(None,))
@@ -202,13 +185,15 @@ class _Parser:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self._session = v1.Session(graph=graph, config=config)
 
-    def parse(self, block: RecordBlock) -> _Parsed:
+    def parse(self, block: RecordBlock) -> tuple[RecordBlock, Chunk, dict[str, np.ndarray]]:
+        """Returns the block, its rows and, for each key that some records lack, which those are."""
         fetches, chunk, absent = self._fetches, {}, {}
         try:
             parsed = self._session.run(fetches, {self._serialized: np.array(block.records, object)})
         except (tf.errors.OpError, UnicodeDecodeError) as error:
             if fetches is self._lenient:
-                raise self._error(block, str(error).split("\n\n")[0]) from None
+                cause = str(error).split("\n\n")[0]
+                raise inspection.parse_error(block, self._features, self._optional, cause) from None
             self._fetches = self._lenient
             return self.parse(block)
         for name, feature in self._features.items():
@@ -218,7 +203,7 @@ class _Parser:
                     absent[name] = values.lengths == 0
                 values = self._filled(block, name, values)
             chunk[name] = converted(values, feature, f"{name!r} in {block.path}")
-        return _Parsed(block, chunk, absent)
+        return block, chunk, absent
 
     def _parse_ops(self, features: Mapping[str, Feature]) -> dict[str, tf.Tensor | Ragged]:
         ops = examples.parse(self._serialized, features)
@@ -231,10 +216,12 @@ class _Parser:
         """Returns a feature that was parsed as lists in its own shape, filling the empty ones."""
         filler = examples.absent(self._features[name])
         if not np.isin(lists.lengths, (0, filler.size)).all():
-            raise self._error(block, f"{name!r} has another length")
+            cause = f"{name!r} has another length"
+            raise inspection.parse_error(block, self._features, self._optional, cause)
         filled = np.repeat(filler[None], len(lists.lengths), 0).astype(lists.values.dtype)
         filled[lists.lengths > 0] = lists.values.reshape(-1, *filler.shape)
         return filled
 
-    def _error(self, block: RecordBlock, cause: str) -> DataError:
-        return inspection.parse_error(block, self._features, cause, optional=self._optional)
+
+# Making a parser takes longer than parsing a small shard.
+_shared_parser = functools.lru_cache(maxsize=4)(_Parser)

@@ -10,28 +10,28 @@ import numpy as np
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Column, Schema, Table, without_lengths
 from trainer.serving.predict import json_lines, objects
-from trainer.serving.predict.predictor import Predictor
-from trainer.serving.predict.request import Request
+from trainer.serving.predict.predictor import Predictor, Request
 from trainer.sources import idx
 from trainer.sources.chunks import Chunk, Ragged
 from trainer.sources.files import WHOLE, File
-from trainer.sources.findings import Findings
+from trainer.sources.findings import ANSWERED, ANSWERED_EMPTY, Findings
 from trainer.sources.npz import open_archive
 from trainer.sources.records import framing, inspection
 from trainer.sources.tables import cells
 from trainer.sources.tables.audit import total_row_warning
 from trainer.sources.tables.json_lines import JsonTable
 from trainer.sources.tables.scanning import locate_columns, open_table
-from trainer.sources.tables.settings import USUAL_MARKS
-from trainer.sources.tables.table_file import CellBlock, Hints, ReadCounts, TableFile
+from trainer.sources.tables.table_file import CellBlock, Hints, TableFile
 from trainer.sources.tables.values import ColumnValues
 
 _log = logging.getLogger(__name__)
-_NO_TABLE = Table(columns=(), rows=0, has_header=True, missing=USUAL_MARKS)
 
 
 def requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
     schema = predictor.schema
+    # A row of arrays may be far longer than a table's.
+    if not schema.table and file.path.lower().endswith(json_lines.SUFFIXES):
+        return _lines(file, schema, keys)
     if file.path.lower().endswith(".npz"):
         return _arrays(file, schema, keys)
     if framing.is_tfrecord(file):
@@ -45,10 +45,18 @@ def requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[
     return _table(opened, schema, keys)
 
 
+def _lines(file: File, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
+    with file.open() as stream:
+        for lines in json_lines.line_groups(stream.read):
+            request = json_lines.request(lines, schema, keys)
+            yield request._replace(progress=stream.tell() / file.size)
+
+
 def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
-    table, names = schema.table or _NO_TABLE, opened.unique_names
-    places = locate_columns(opened, table, table.inputs) if schema.table else {}
-    found = {**{name: index for index, name in enumerate(names)}, **places}
+    if schema.table:
+        locate_columns(opened, schema.table, schema.table.inputs)
+    names = opened.unique_names
+    found = opened.indices = {name: index for index, name in enumerate(names)} | opened.indices
     for key in (key for key in keys if key not in found):
         if not (key.isdecimal() and int(key) < len(names)):
             raise _no_key(opened.source, key, names)
@@ -57,37 +65,31 @@ def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[R
     if not schema.table:
         copied = {found[key] for key in keys if key not in schema.features}
         spans = _spans(opened, schema, [name for name in names if found[name] not in copied])
-    tally, last, rows = ReadCounts(), None, 0
-    for last in opened.blocks(WHOLE, tally, keep_empty=True):
-        inputs = {c.name: ColumnValues(last, places[c.name], c, table).raw() for c in table.inputs}
+    findings, last, rows = Findings(), None, 0
+    for last in opened.blocks(WHOLE, findings, keep_empty=True):
+        inputs = {c.name: ColumnValues(last, c).raw() for c in opened.table.inputs}
         for name, span in spans.items():
             feature = schema.features[name]
             if feature.dtype == "string":
                 columns = [np.array(cells.text(last.columns[found[n]], ())) for n in span]
             else:
-                columns = [_complete(last, found[n], n) for n in span]
+                columns = [_complete(last, n) for n in span]
             inputs[name] = np.stack(columns, 1).reshape(-1, *feature.shape)  # type: ignore[arg-type]
         copies = {key: list(map(_trimmed, last.columns[found[key]].to_pylist())) for key in keys}
         rows += len(last)
-        yield Request(inputs, copies, tally.bytes_read / opened.size)
-    _tell(opened, tally, rows, last)
+        yield Request(inputs, copies, last.progress)
+    # It says whatever would upset a join of the input and the output by position.
+    findings.count(ANSWERED, rows - findings.outcomes.get(ANSWERED_EMPTY, 0))
+    if findings.spanning or findings.outcomes.keys() - {ANSWERED}:
+        _log.warning("%s", findings.summary([opened.source]))
+    for name in opened.absent:
+        _log.warning("%s has no column %r, so its rows have no value there.", opened.path, name)
+    if last and (doubt := total_row_warning(last)):
+        _log.warning("%s", doubt)
 
 
 def _trimmed(cell: object) -> object:
     return cell.strip() if isinstance(cell, str) else cell
-
-
-def _tell(opened: TableFile, tally: ReadCounts, rows: int, last: CellBlock | None) -> None:
-    """Says whatever would upset a join of the input and the output by position."""
-    findings = Findings(spanning=tally.spanning)
-    answered = {"answered": rows - tally.empty_rows, "answered though empty": tally.empty_rows}
-    findings.count({**answered, **tally.skipped})
-    if findings.spanning or findings.outcomes.keys() - {"answered"}:
-        _log.warning("%s", findings.summary([opened.source]))
-    for name in opened.absent:
-        _log.warning("%s has no column %r, so its rows have no value there.", opened.path, name)
-    if last and opened.is_text and (doubt := total_row_warning(last)):
-        _log.warning("%s", doubt)
 
 
 def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, list[str]]:
@@ -107,8 +109,8 @@ def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, lis
     )
 
 
-def _complete(block: CellBlock, place: int, name: str) -> np.ndarray:
-    found = ColumnValues(block, place, Column(name=name, type="number"), _NO_TABLE).numbers()
+def _complete(block: CellBlock, name: str) -> np.ndarray:
+    found = ColumnValues(block, Column(name=name, type="number")).numbers()
     if (missing := np.isnan(found)).any():
         raise DataError(f"{block.place(int(missing.argmax()))}, has no {name}. Fill it in.")
     return found
@@ -160,7 +162,7 @@ def _images(file: File, schema: Schema) -> Iterator[Request]:
                 f"{file.path} holds arrays of shape {images.shape[1:]}, and the model takes "
                 f"{feature.shape}. Give a file like the one that it was trained on."
             )
-        yield Request({name: images}, progress=done / total)
+        yield Request({name: images}, {}, done / total)
 
 
 def _records(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:

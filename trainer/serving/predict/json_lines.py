@@ -1,8 +1,6 @@
 """Reads JSON objects, one a line, as an export's inputs."""
 
 import codecs
-import dataclasses
-import os
 from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
@@ -10,9 +8,11 @@ import numpy as np
 from trainer.errors import DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema, without_lengths
 from trainer.serving.predict import objects
-from trainer.serving.predict.request import Request
+from trainer.serving.predict.predictor import Request
 from trainer.sources.bound import pad
 from trainer.sources.chunks import Ragged
+from trainer.sources.files import WHOLE
+from trainer.sources.findings import Findings
 from trainer.sources.records import examples
 from trainer.sources.tables.json_lines import JsonTable, at, parse
 
@@ -38,14 +38,10 @@ def line_groups(read: Callable[[int], bytes]) -> Iterator[list[tuple[int, bytes]
             return
 
 
-def read_standard_input(size: int) -> bytes:
-    return os.read(0, size)
-
-
 def request(lines: Sequence[tuple[int, bytes]], schema: Schema, keys: Sequence[str]) -> Request:
     """A bad line raises an error that names it."""
     try:
-        return request_of([parse(line) for _, line in lines], schema, keys)
+        return _request_of([parse(line) for _, line in lines], schema, keys)
     except _BAD_VALUES as error:
         for line in lines if len(lines) > 1 else ():
             request([line], schema, keys)
@@ -54,15 +50,15 @@ def request(lines: Sequence[tuple[int, bytes]], schema: Schema, keys: Sequence[s
 
 def file_requests(opened: JsonTable, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
     """In a file, a row may leave out a key that other rows have, as Spark does for a null."""
-    for rows, progress in opened.objects():
+    for _, progress, rows in opened.objects(WHOLE, Findings()):
         try:
-            found = request_of(rows, schema, keys, opened.names)
+            found = _request_of(rows, schema, keys, opened.names)
         except _BAD_VALUES as error:
             raise DataError(f"{opened.path} cannot be used: {error}.") from None
-        yield dataclasses.replace(found, progress=progress)
+        yield found._replace(progress=progress)
 
 
-def request_of(
+def _request_of(
     rows: Sequence[dict[str, object]],
     schema: Schema,
     keys: Sequence[str],

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +27,14 @@ v1 = tf.compat.v1
 # Bounds the model's activations, whatever the size of a read.
 _BATCH_ROWS = 2048
 _BATCH_LIST_VALUES = 1 << 18
+
+
+class Request(NamedTuple):
+    """Some rows. `keys` has the columns to copy, and `progress` the share of the file read."""
+
+    inputs: Chunk
+    keys: Mapping[str, Sequence[object]]
+    progress: float = 0.0
 
 
 class Predictor:

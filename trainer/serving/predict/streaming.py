@@ -1,12 +1,11 @@
 """Carries rows from files or standard input to the output, in order and in bounded memory."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pyarrow as pa
 import tqdm
@@ -15,31 +14,11 @@ from trainer.diagnostics.data import UnseenValues, raw_values
 from trainer.errors import ConfigError, DataError
 from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs
-from trainer.serving.predict.predictor import Predictor
-from trainer.serving.predict.request import Request
+from trainer.serving.predict.predictor import Predictor, Request
 from trainer.sources.files import File, NoRows
 from trainer.sources.tables.audit import SpellingCheck
 
 _log = logging.getLogger(__name__)
-
-
-class _Misspellings:
-    """Warns, once for each column, of an unseen value that nearly matches a known one."""
-
-    def __init__(self, schema: Schema) -> None:
-        columns = schema.table.inputs if schema.table else ()
-        self._columns = [column for column in columns if column.type in ("category", "list")]
-        self._spellings = SpellingCheck()
-
-    def add(self, request: Request) -> None:
-        for column in [*self._columns]:
-            # A record's bytes need not be text.
-            with contextlib.suppress(pa.ArrowInvalid):
-                words = pa.array(raw_values(request.inputs[column.name], column), pa.string())
-                self._spellings.add(column, words, "The input")
-            if doubt := self._spellings.warnings.get(column.name):
-                _log.warning("%s", doubt)
-                self._columns.remove(column)
 
 
 def predict_files(
@@ -52,15 +31,15 @@ def predict_files(
     hidden = not sys.stderr.isatty() or (output is None and sys.stdout.isatty())
     total, done = sum(file.size for file in files), 0
     bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False)
-    unseen, spellings = UnseenValues(predictor.schema), _Misspellings(predictor.schema)
+    unseen, spellings = UnseenValues(predictor.schema), SpellingCheck()
     with outputs.opened(output) as stream, bar:
         writer = outputs.Writer(stream, as_json, predictor.schema)
         for file in files:
             with contextlib.suppress(NoRows):
-                for request in _requests(file, predictor, keys):
+                for request in inputs.requests(file, predictor, keys):
                     writer.write(predictor.predict(request.inputs), request.keys)
                     unseen.add_raw(request.inputs)
-                    spellings.add(request)
+                    _check_spellings(spellings, predictor.schema, request)
                     bar.update(done + int(request.progress * file.size) - bar.n)
             done += file.size
         if not writer.rows:
@@ -75,17 +54,17 @@ def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) 
 
     A line that cannot be used is answered with its error, and makes the command fail at the end.
     """
-    failures, spellings = 0, _Misspellings(predictor.schema)
+    failures, spellings = 0, SpellingCheck()
     with outputs.opened(output) as stream:
         writer = outputs.Writer(stream, True, predictor.schema)
-        for group in json_lines.line_groups(json_lines.read_standard_input):
+        for group in json_lines.line_groups(lambda size: os.read(0, size)):
             pending = [group]
             while pending:
                 lines = pending.pop()
                 try:
                     request = json_lines.request(lines, predictor.schema, keys)
                     writer.write(predictor.predict(request.inputs), request.keys)
-                    spellings.add(request)
+                    _check_spellings(spellings, predictor.schema, request)
                 except DataError as error:
                     if len(lines) > 1:
                         pending += [lines[len(lines) // 2 :], lines[: len(lines) // 2]]
@@ -97,12 +76,13 @@ def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) 
         raise DataError(f"{failures:,} lines could not be used. The answer to each says why.")
 
 
-def _requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
-    # A row of arrays may be far longer than a table's.
-    if predictor.schema.table or not file.path.lower().endswith(json_lines.SUFFIXES):
-        yield from inputs.requests(file, predictor, keys)
-        return
-    with file.open() as stream:
-        for lines in json_lines.line_groups(stream.read):
-            request = json_lines.request(lines, predictor.schema, keys)
-            yield dataclasses.replace(request, progress=stream.tell() / file.size)
+def _check_spellings(spellings: SpellingCheck, schema: Schema, request: Request) -> None:
+    """Warns, once for each column, of an unseen value that nearly matches a known one."""
+    for column in schema.table.inputs if schema.table else ():
+        if column.type in ("category", "list") and column.name not in spellings.warnings:
+            # A record's bytes need not be text.
+            with contextlib.suppress(pa.ArrowInvalid):
+                words = pa.array(raw_values(request.inputs[column.name], column), pa.string())
+                spellings.add(column, words, "The input")
+            if column.name in spellings.warnings:
+                _log.warning("%s", spellings.warnings[column.name])

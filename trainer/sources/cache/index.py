@@ -14,7 +14,7 @@ from trainer.base.hashing import spread
 from trainer.schema import Feature
 from trainer.sources.cache import directory
 from trainer.sources.cache.rows import measure
-from trainer.sources.chunks import Count, Decode, LocatedChunk, Notes
+from trainer.sources.chunks import Decode, Notes
 from trainer.sources.files import File, Span
 
 # Below this, every host may as well decode it whole.
@@ -96,25 +96,22 @@ def make_index(
     units: Sequence[Sequence[File]],
     columns: Mapping[str, Feature],
     decode: Decode,
-    count: Count | None,
+    count: Decode | None,
 ) -> Index | None:
     """Returns the index of some files, or None if they are small or cannot be cut.
 
     That takes a pass over the data, so each host remembers the answer.
     """
-    limit, total = (
-        directory.size_limit() or math.inf,
-        sum(file.size for unit in units for file in unit),
-    )
+    limit = directory.size_limit() or math.inf
+    total = sum(file.size for unit in units for file in unit)
     numbers = {unit[0].path: number for number, unit in enumerate(units)}
     # Each column costs the same to decode however short a piece is.
     width = max(len(columns) / _USUAL_COLUMNS, 1)
     # One file may stand for two that were equal, and have been moved.
     if total <= min(_LEAST_FILE_BYTES * width, limit / 16) or len(numbers) < len(units):
         return None
-    note = directory.note_path(
-        directory.entry_name([name, repr(columns), directory.size_limit(), bool(count)])
-    )
+    key = [name, repr(columns), directory.size_limit(), bool(count)]
+    note = directory.note_path(directory.entry_name(key))
     saved = storage.read_json(note, patient=False)
     if not saved:
         size = max(total / _PIECES, min(_LEAST_PIECE_BYTES * width, limit / 128))
@@ -131,7 +128,7 @@ def _scan(
     files: Sequence[File],
     units: Mapping[str, int],
     columns: Mapping[str, Feature],
-    read: Count,
+    read: Decode,
     limit: float,
 ) -> Index:
     notes: Notes = {}
@@ -139,14 +136,11 @@ def _scan(
     pieces: dict[tuple[int, int], Piece] = {}
     decoded = size = 0
     for found in read(files, notes):
-        if isinstance(found, LocatedChunk):
-            rows, more = measure(columns, found.chunk, longest)
-            decoded, size = decoded + rows, size + more
-        else:
-            rows = found.rows
+        rows, more = measure(columns, found.chunk, longest) if found.chunk else (0, 0)
+        decoded, size = decoded + rows, size + more
         key = units[found.path], found.start
         piece = pieces.get(key) or Piece(*key, found.position, 0)
-        pieces[key] = piece._replace(rows=piece.rows + rows)
+        pieces[key] = piece._replace(rows=piece.rows + rows + found.counted)
     total, row_bytes = sum(piece.rows for piece in pieces.values()), max(size, 1) / max(decoded, 1)
     shard_bytes = max(total * row_bytes / _SHARDS, _LEAST_SHARD_BYTES)
     dialects = notes.pop("dialects", {})

@@ -70,9 +70,7 @@ class ShardedRows:
             )
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        return {
-            name: concatenate_padded([chunk[name] for chunk in chunks])[back] for name in chunks[0]
-        }
+        return {name: values[back] for name, values in concatenate_padded(chunks).items()}
 
     def prepare(self, shards: Iterable[int]) -> None:
         """Decodes these shards in the background, if there is room."""

@@ -1,4 +1,4 @@
-"""Looks inside records one at a time: to infer features, and to parse_error a failure to parse."""
+"""Looks inside records one at a time: to infer features, and to explain a failure to parse."""
 
 import dataclasses
 import itertools
@@ -129,7 +129,7 @@ def _feature(path: str, name: str, seen: list[Entry]) -> Feature:
 
 
 def parse_error(
-    block: RecordBlock, features: Mapping[str, Feature], cause: str, *, optional: Collection[str]
+    block: RecordBlock, features: Mapping[str, Feature], optional: Collection[str], cause: str
 ) -> DataError:
     """Returns the error for a block that did not parse, naming the first record at fault."""
     for index in range(len(block.records)):

@@ -17,9 +17,9 @@ from trainer.schema import Column, Schema
 from trainer.sources import findings
 from trainer.sources.chunks import Ragged
 from trainer.sources.tables import cells, values
-from trainer.sources.tables.scanning import ScannedBlock, Split
+from trainer.sources.tables.scanning import Split
 from trainer.sources.tables.settings import EMPTY, ROW_INDEX
-from trainer.sources.tables.table_file import CellBlock, ReadCounts
+from trainer.sources.tables.table_file import CellBlock, TableFile
 
 _SECS_A_DAY = 86400
 _TOTAL = re.compile(
@@ -42,25 +42,24 @@ class Audit:
 
     def __init__(self, schema: Schema, split: Split) -> None:
         assert schema.table
-        self.findings, self.counts = findings.Findings(), ReadCounts()
+        self.findings = findings.Findings()
         self._table, self._split = schema.table, split
         # By column, what messages call the labels that are quantities, and the weight.
         quantities = [c.name for c in self._table.labels if not schema.classes_of(c)]
-        self._measured = {name: findings.label_name(name) for name in quantities}
-        if self._table.weight:
-            self._measured[self._table.weight.name] = findings.weight_name(self._table.weight.name)
+        self._measured = {name: findings.LABEL + repr(name) for name in quantities}
+        weight = self._table.weight
+        if weight:
+            self._measured[weight.name] = findings.WEIGHT + repr(weight.name)
         self._spellings = SpellingCheck()
         self._last: CellBlock | None = None
         self._dialects: dict[str, Mapping[str, str]] = {}
 
-    def add(
-        self, scanned: ScannedBlock, read: Mapping[str, ReadValues], labelled: np.ndarray
-    ) -> None:
-        block, indices = scanned.block, scanned.indices
-        self.add_targets(scanned, read, labelled)
+    def add(self, block: CellBlock, read: Mapping[str, ReadValues], labelled: np.ndarray) -> None:
+        indices = block.file.indices
+        self.add_targets(block, read, labelled)
         if self._last is None or self._last.file.path != block.file.path:
             self._end_file()
-            self._begin_file(scanned)
+            self._begin_file(block.file)
         self._last = block
         hashes = np.zeros(len(block), np.uint64)
         for column in self._table.columns:
@@ -77,27 +76,25 @@ class Audit:
         self.findings.add_rows(block.file.source, hashes)
 
     def add_targets(
-        self, scanned: ScannedBlock, read: Mapping[str, ReadValues], labelled: np.ndarray
+        self, block: CellBlock, read: Mapping[str, ReadValues], labelled: np.ndarray
     ) -> int:
         """Counts a block's rows, and measures its labels and weights. Returns the rows used."""
-        block, position = scanned.block, scanned.position
-        used = int((self._split.used(position, len(block)) & labelled).sum())
-        outcomes = {findings.USED: used, findings.HELD_OUT: int(labelled.sum()) - used}
-        self.findings.count(outcomes | {findings.UNLABELLED: int((~labelled).sum())})
+        used = int((self._split.used(block.position, len(block)) & labelled).sum())
+        self.findings.count(findings.USED, used)
+        self.findings.count(findings.HELD_OUT, labelled.sum() - used)
+        self.findings.count(findings.UNLABELLED, (~labelled).sum())
         for name, what in self._measured.items():
             self.findings.measure(what, np.where(labelled, read[name].numbers, 0), block.place)
         return used
 
     def save_to(self, notes: dict[str, object]) -> None:
         self._end_file()
-        self.findings.count(self.counts.skipped)
-        self.findings.spanning = self.counts.spanning
         self.findings.warnings |= {f"spelling {n}": d for n, d in self._spellings.warnings.items()}
         self.findings.save_to(notes)
         notes["dialects"] = self._dialects
 
-    def _begin_file(self, scanned: ScannedBlock) -> None:
-        file, taken = scanned.block.file, set(scanned.indices.values())
+    def _begin_file(self, file: TableFile) -> None:
+        taken = set(file.indices.values())
         for name in file.absent:
             warning = f"{file.path} has no column {name!r}, so its rows have no value there."
             self.findings.warnings.setdefault(f"absent {name}", warning)
@@ -110,7 +107,7 @@ class Audit:
         # Only a file that is cut into pieces is opened again by another reader.
         if self._last.start:
             self._dialects[self._last.file.path] = self._last.file.dialect
-        warning = total_row_warning(self._last) if self._last.file.is_text else None
+        warning = total_row_warning(self._last)
         if warning:
             self.findings.warnings.setdefault("total", warning)
 
@@ -189,8 +186,10 @@ def similar_values(column: Column) -> tuple[str, str] | None:
 
 
 def total_row_warning(last: CellBlock) -> str | None:
-    """Returns a warning if a file's last row is called a total, or has the sums of the rest."""
-    own = [column for column in last.columns[: len(last.file.names)] if _is_plain(column)]
+    """Returns a warning if a text's last row is called a total, or has the sums of the rest."""
+    if not last.file.is_text:
+        return None
+    own = last.columns[: len(last.file.names)]
     row = [str(column[-1].as_py() or "").strip(PADDING) for column in own]
     is_named = any(
         _TOTAL.fullmatch(cell) and pc.sum(pc.equal(column, column[-1])).as_py() == 1
@@ -202,10 +201,6 @@ def total_row_warning(last: CellBlock) -> str | None:
             "taken as a row like any other, so remove it if it is one."
         )
     return None
-
-
-def _is_plain(column: pa.Array) -> bool:
-    return not pa.types.is_nested(column.type) and not pa.types.is_temporal(column.type)
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -32,10 +32,6 @@ DATE_FORMATS = (
 )
 
 
-def is_text(cells: pa.Array) -> bool:
-    return bool(pa.types.is_string(cells.type))
-
-
 def text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Returns trimmed text with one spelling for each value, and "" where it is missing."""
     values = pc.utf8_trim(pc.fill_null(_printed(cells), ""), PADDING)
@@ -73,7 +69,7 @@ def number_names(words: pa.Array, values: np.ndarray) -> pa.Array:
 def numbers(cells: pa.Array, decimal: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Returns each cell's value, or NaN, and the strays: which cells are not numbers at all."""
     no_strays = np.zeros(len(cells), bool)
-    if not is_text(cells):
+    if not pa.types.is_string(cells.type):
         return _without_marks(_floats(cells), missing), no_strays
     if decimal == ".":
         with contextlib.suppress(pa.ArrowInvalid):
@@ -118,7 +114,7 @@ def dates(cells: pa.Array, pattern: str, missing: Sequence[str]) -> tuple[np.nda
 
 def has(cells: pa.Array, mark: str) -> bool:
     """Returns whether any cell is text that holds `mark`."""
-    return is_text(cells) and bool(pc.any(pc.match_substring(cells, mark)).as_py())
+    return bool(pa.types.is_string(cells.type) and pc.any(pc.match_substring(cells, mark)).as_py())
 
 
 def proven_mark(cells: pa.Array) -> str:
@@ -153,7 +149,7 @@ def _with_marks(cells: pa.Array) -> pa.Array:
 
 def date_formats(cells: pa.Array, among: Sequence[str], missing: Sequence[str]) -> list[str]:
     """Returns the formats that fit the most of these cells, if they fit any."""
-    if not is_text(cells):
+    if not pa.types.is_string(cells.type):
         return []
     days = pc.unique(pc.struct_field(pc.extract_regex(text(cells, missing), _CLOCK), "day"))
     fits = {each: np.isfinite(dates(days, each, missing)[0]).sum() for each in among}

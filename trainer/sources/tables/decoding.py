@@ -2,61 +2,43 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from trainer.features import encoding
 from trainer.schema import WEIGHT_SUFFIX, Feature, Schema
-from trainer.sources.chunks import Chunk, CountedPiece, LocatedChunk, Notes, Ragged, map_in_threads
+from trainer.sources.chunks import Chunk, LocatedChunk, Notes, Ragged, map_in_threads
 from trainer.sources.files import File
 from trainer.sources.findings import HELD_OUT, USED
 from trainer.sources.tables import cells, labels, lists, values
 from trainer.sources.tables.audit import Audit, ReadValues
-from trainer.sources.tables.scanning import ParquetPiece, ScannedBlock, Scanner, Split
+from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split
+from trainer.sources.tables.table_file import CellBlock
 from trainer.sources.tables.values import ColumnValues
 
-# No feature's name starts with a space, since a column's name is trimmed.
-WEIGHT = " weight"
 _DECODERS = 2
-
-
-def label_keys(schema: Schema) -> dict[str | None, str]:
-    """Returns each label's name among the cache's columns."""
-    return {name: f" label {name}" for name in schema.all_labels}
-
-
-def stored_columns(schema: Schema) -> dict[str, Feature]:
-    """Returns the cache's columns: the features, the labels and any weight."""
-    labels = {key: schema.all_labels[name].feature for name, key in label_keys(schema).items()}
-    weight = {WEIGHT: Feature(dtype="float32")} if schema.table and schema.table.weight else {}
-    return {**schema.features, **labels, **weight}
-
-
-class _Decoded(NamedTuple):
-    """`chunk` has a block's labelled rows of this split. `read` has all of them, for the audit."""
-
-    scanned: ScannedBlock
-    chunk: Chunk
-    read: dict[str, ReadValues]
-    labelled: np.ndarray
 
 
 class Decoder:
     """Decodes the rows of one split, as a schema describes them.
 
     Unless it `needs_weight`, a file may lack the weight's column, and its rows then weigh 1.
+    `columns` describes its chunks. They have each label and any weight under its column's name
+    after a space, which no feature's name starts with.
     """
 
     def __init__(self, schema: Schema, needs_weight: bool, split: Split) -> None:
         assert schema.table
         self._table = table = schema.table
         self._schema, self._split = schema, split
-        # By the name of each label's and weight's column, its name in the cache.
-        self._targets = {c.name: label_keys(schema)[schema.label_key(c)] for c in table.labels}
+        self._targets = [c.name for c in table.columns if c.type in ("label", "weight")]
+        self.label_columns = {schema.label_key(c): f" {c.name}" for c in table.labels}
+        self.weight_column = f" {table.weight.name}" if table.weight else ""
+        stored = {self.label_columns[key]: each.feature for key, each in schema.all_labels.items()}
         if table.weight:
-            self._targets[table.weight.name] = WEIGHT
+            stored[self.weight_column] = Feature(dtype="float32")
+        self.columns = {**schema.features, **stored}
         self._scanner = Scanner(table, needs_weight=needs_weight)
 
     def decode(self, files: Sequence[File], notes: Notes) -> Iterator[LocatedChunk]:
@@ -67,14 +49,14 @@ class Decoder:
         if audit:
             audit.save_to(notes)
 
-    def count(self, files: Sequence[File], notes: Notes) -> Iterator[LocatedChunk | CountedPiece]:
+    def count(self, files: Sequence[File], notes: Notes) -> Iterator[LocatedChunk]:
         """Counts the rows of Parquet files. It decodes only one piece for each set of types."""
         decoded_kinds, audit = [], Audit(self._schema, self._split)
         for piece in self._scanner.parquet_pieces(files):
-            kind = (piece.indices, piece.opened.types)
+            kind = (piece.opened.indices, piece.opened.types)
             if kind in decoded_kinds and self._cannot_fail(piece):
                 rows = self._count_labelled(piece, audit)
-                yield CountedPiece(rows, piece.file.path, piece.file.span.start, piece.position)
+                yield LocatedChunk({}, piece.file.path, piece.file.span.start, piece.position, rows)
             else:
                 decoded_kinds.append(kind)
                 yield from self._chunks([piece.file], audit)
@@ -83,12 +65,11 @@ class Decoder:
         audit.save_to(notes)
 
     def _chunks(self, files: Sequence[File], audit: Audit | None) -> Iterator[LocatedChunk]:
-        blocks = self._scanner.blocks(files, audit.counts if audit else None)
-        for scanned, chunk, read, labelled in map_in_threads(self._encode, blocks, _DECODERS):
+        blocks = self._scanner.blocks(files, audit.findings if audit else None)
+        for block, chunk, read, labelled in map_in_threads(self._encode, blocks, _DECODERS):
             if audit:
-                audit.add(scanned, read, labelled)
-            block = scanned.block
-            yield LocatedChunk(chunk, block.file.path, block.start, scanned.position)
+                audit.add(block, read, labelled)
+            yield LocatedChunk(chunk, block.file.path, block.start, block.position)
 
     def _cannot_fail(self, piece: ParquetPiece) -> bool:
         """Returns whether a piece's types rule out any cell that decoding would refuse.
@@ -97,17 +78,18 @@ class Decoder:
         """
         types = [*piece.opened.types, *(pa.null() for _ in piece.opened.constants)]
         parsed = [c for c in self._table.inputs if c.type == "number" or not c.is_key]
-        kinds = [types[piece.indices[column.name]] for column in parsed]
+        kinds = [types[piece.opened.indices[column.name]] for column in parsed]
         return all(pa.types.is_primitive(kind) or pa.types.is_decimal(kind) for kind in kinds)
 
     def _count_labelled(self, piece: ParquetPiece, audit: Audit) -> int:
         """Counts a piece's labelled rows of this split, reading only its labels and weights."""
-        summary = piece.footer_values(self._targets)
+        summary = piece.opened.footer_values(piece.file.span, self._targets)
         if summary and self._read_targets(summary)[1].all():
             rows = self._split.count(piece.position, piece.rows)
-            audit.findings.count({USED: rows, HELD_OUT: piece.rows - rows})
+            audit.findings.count(USED, rows)
+            audit.findings.count(HELD_OUT, piece.rows - rows)
             return rows
-        blocks = piece.read_columns(self._targets)
+        blocks = piece.opened.read_columns(piece.file.span, self._targets)
         return sum(audit.add_targets(block, *self._read_targets(block)) for block in blocks)
 
     @functools.cached_property
@@ -115,28 +97,31 @@ class Decoder:
         columns = [column for column in self._table.inputs if column.ids_name]
         return {column.name: encoding.Vocabulary(column) for column in columns}
 
-    def _encode(self, scanned: ScannedBlock) -> _Decoded:
-        read, labelled = self._read_targets(scanned)
-        kept = self._split.used(scanned.position, len(labelled)) & labelled
+    def _encode(
+        self, block: CellBlock
+    ) -> tuple[CellBlock, Chunk, dict[str, ReadValues], np.ndarray]:
+        """Returns the block, its used rows, what was read of all rows, and which are labelled."""
+        read, labelled = self._read_targets(block)
+        kept = self._split.used(block.position, len(labelled)) & labelled
         chunk: dict[str, np.ndarray | Ragged] = {}
         with np.errstate(over="ignore"):
-            for name, stored_name in self._targets.items():
-                chunk[stored_name] = read[name].numbers[kept].astype(np.float32)
+            for name in self._targets:
+                chunk[f" {name}"] = read[name].numbers[kept].astype(np.float32)
         for column in self._table.inputs:
-            features, read[column.name] = self._features(scanned.values(column), kept)
+            features, read[column.name] = self._features(ColumnValues(block, column), kept)
             chunk.update(features)
-        return _Decoded(scanned, chunk, read, labelled)
+        return block, chunk, read, labelled
 
-    def _read_targets(self, scanned: ScannedBlock) -> tuple[dict[str, ReadValues], np.ndarray]:
+    def _read_targets(self, block: CellBlock) -> tuple[dict[str, ReadValues], np.ndarray]:
         """Returns the labels and any weight, and which rows have every label."""
-        found, labelled = {}, np.ones(len(scanned.block), bool)
+        found, labelled = {}, np.ones(len(block), bool)
         for column in self._table.labels:
             classes = self._schema.classes_of(column)
-            found[column.name] = labels.encode(scanned.values(column), classes)
+            found[column.name] = labels.encode(ColumnValues(block, column), classes)
             labelled &= np.isfinite(found[column.name])
         weight = self._table.weight
-        if weight and weight.name in scanned.indices:
-            found[weight.name] = labels.weights(scanned.values(weight), labelled)
+        if weight and weight.name in block.file.indices:
+            found[weight.name] = labels.weights(ColumnValues(block, weight), labelled)
         elif weight:
             found[weight.name] = np.ones(len(labelled))
         return {name: ReadValues(numbers) for name, numbers in found.items()}, labelled

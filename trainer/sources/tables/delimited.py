@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,10 @@ import pyarrow.csv
 from trainer.errors import DataError
 from trainer.features.encoding import PADDING
 from trainer.sources.files import WHOLE, File, Span
-from trainer.sources.findings import EMPTY, REMARK, REPEATED_HEADER, TITLE
+from trainer.sources.findings import ANSWERED_EMPTY, EMPTY, REPEATED_HEADER, TITLE, Findings
 from trainer.sources.tables import layout, quoting
 from trainer.sources.tables.quoting import MAX_ROW_BYTES, STAND_IN, Grammar, Misfit, Quoting
-from trainer.sources.tables.table_file import LEAST_BLOCK_ROWS, Hints, ReadCounts, TableFile
+from trainer.sources.tables.table_file import LEAST_BLOCK_ROWS, ColumnBlocks, Hints, TableFile
 from trainer.sources.tables.text_file import Lines, open_lines, too_long
 
 _SAMPLE_CHARACTERS = 256 << 10
@@ -69,32 +69,35 @@ class DelimitedTable(TableFile):
             self.dialect["width"] = str(width)
         return int(self.dialect.get("width", width))
 
-    def _columns(
-        self, span: Span, counts: ReadCounts, keep_empty: bool
-    ) -> Iterator[tuple[int, list[pa.Array]]]:
+    def _columns(self, span: Span, findings: Findings, keep_empty: bool) -> ColumnBlocks:
         line, held_back = self._layout.lines, 0  # empty rows that have not been yielded
         with open_lines(self.source, self._encoding, span) as lines:
             if not span.start:
                 lines.skip(self._layout.lines)
-                counts.skipped[TITLE] += len(self._layout.titles)
+                findings.count(TITLE, len(self._layout.titles))
             for start, text in lines.blocks(self._block_size(span)):
-                columns, text = self._parse(text, lines, line, counts)
+                columns, text = self._parse(text, lines, line, findings)
                 line += quoting.count_lines(text)
-                counts.bytes_read = lines.bytes_read()
-                columns = self._without_headers(columns[: len(self.names)], counts)
+                columns = columns[: len(self.names)]
+                if self._layout.header:
+                    # Copies of the header come where files were joined end to end.
+                    is_header = _equal_rows(columns, self._layout.header)
+                    if is_header.any():
+                        findings.count(REPEATED_HEADER, is_header.sum())
+                        columns = [column.filter(~is_header) for column in columns]
                 is_empty = _equal_rows(columns, [""] * len(columns))
                 if keep_empty and not is_empty.all():
                     # Whether empty rows are the file's last is known only once others follow them.
                     stop = int(np.flatnonzero(~is_empty)[-1]) + 1
-                    counts.empty_rows += held_back + int(is_empty[:stop].sum())
+                    findings.count(ANSWERED_EMPTY, held_back + is_empty[:stop].sum())
                     before = pa.array([""] * held_back, pa.string())
                     columns = [pa.concat_arrays([before, column[:stop]]) for column in columns]
                     held_back = len(is_empty) - stop
                 elif is_empty.any():
                     held_back += int(is_empty.sum())
                     columns = [column.filter(~is_empty) for column in columns]
-                yield start, columns
-        counts.skipped[EMPTY] += held_back
+                yield start, lines.progress, columns
+        findings.count(EMPTY, held_back)
 
     def _block_size(self, span: Span) -> int:
         """Returns the characters to parse at once. Arrow's own streaming reads too far ahead."""
@@ -102,7 +105,7 @@ class DelimitedTable(TableFile):
         return min(size, span.piece_bytes or size)
 
     def _parse(
-        self, text: str, lines: Lines, line: int, counts: ReadCounts
+        self, text: str, lines: Lines, line: int, findings: Findings
     ) -> tuple[list[pa.Array], str]:
         """Parses lines that follow line `line`. Returns their columns, and the text it took.
 
@@ -110,28 +113,23 @@ class DelimitedTable(TableFile):
         """
         if not self._has_quoting(text):
             standard = quoting.separated(text, self._layout.separator)
-            return self._read_csv(standard, Quoting.NONE, line, counts), text
+            return self._read_csv(standard, Quoting.NONE, line, findings), text
         way = self._quoting()
         grammar = self._grammar(way)
         try:
-            records = grammar.records(text, lines.read, trusted=True)
+            text, kept = grammar.records(text, line, lines.read, findings)
         except Misfit as misfit:
-            raise self._explain(misfit, line) from None
-        counts.spanning += records.spanning
-        for dropped in records.dropped:
-            _count_no_row(dropped, counts)
-        return self._read_csv(grammar.standard(records.kept), way, line, counts), records.source
+            raise self._explain(misfit) from None
+        return self._read_csv(grammar.standard(kept), way, line, findings), text
 
     def _read_csv(
-        self, standard: str, way: Quoting, line: int, counts: ReadCounts
+        self, standard: str, way: Quoting, line: int, findings: Findings
     ) -> list[pa.Array]:
         """Has Arrow parse standard CSV into columns of text."""
         separator, misfits = self._layout.separator, []
 
         def judge(row: pyarrow.csv.InvalidRow) -> str:
-            if quoting.is_no_row(row.text):
-                _count_no_row(row.text, counts)
-            else:
+            if not quoting.skip_if_no_row(row.text, findings):
                 misfits.append(row)
             return "skip"
 
@@ -187,39 +185,29 @@ class DelimitedTable(TableFile):
             ways.remove(Quoting.NONE)
         failures = []
         for way in ways:
-            failure = self._first_misfit(way)
-            if failure is None:
-                return way
-            misfit, line, is_last = failure
-            if is_last and way is Quoting.DOUBLED and self._grammar(way).is_unclosed(misfit.line):
-                raise DataError(
-                    f"{self.path} ends in a quote that is never closed, on line "
-                    f"{line + misfit.lines_before + 1:,}, as if it had been cut short. Copy it "
-                    "again, or set TableSource.quoting = 'none' if that quote is part of a value."
-                )
-            failures.append((misfit, line))
-        # The way that came furthest is the likeliest to be the file's own.
-        raise self._explain(*max(reversed(failures), key=lambda f: f[1] + f[0].lines_before))
-
-    def _first_misfit(self, way: Quoting) -> tuple[Misfit, int, bool] | None:
-        """Finds the first record that is not quoted in this way.
-
-        Returns it with the line that its block follows, and whether it is the file's last line.
-        """
-        grammar, line = self._grammar(way), self._layout.lines
-        with open_lines(self.source, self._encoding) as lines:
-            lines.skip(line)
-            for _, text in lines.blocks(self._block_size(WHOLE)):
+            grammar, line = self._grammar(way), self._layout.lines
+            with open_lines(self.source, self._encoding) as lines:
+                lines.skip(line)
                 try:
-                    if self._has_quoting(text):
-                        text = grammar.records(text, lines.read, trusted=False).source
+                    for _, text in lines.blocks(self._block_size(WHOLE)):
+                        if self._has_quoting(text):
+                            text, _ = grammar.records(text, line, lines.read)
+                        line += quoting.count_lines(text)
+                    return way
                 except Misfit as misfit:
-                    return misfit, line, misfit.is_last and not lines.read(0)
-                line += quoting.count_lines(text)
-        return None
+                    is_last = misfit.is_last and not lines.read(0)
+                    if is_last and way is Quoting.DOUBLED and grammar.is_unclosed(misfit.line):
+                        raise DataError(
+                            f"{self.path} ends in a quote that is never closed, on line "
+                            f"{misfit.number:,}, as if it had been cut short. Copy it again, or "
+                            "set TableSource.quoting = 'none' if that quote is part of a value."
+                        ) from None
+                    failures.append(misfit)
+        # The way that came furthest is the likeliest to be the file's own.
+        raise self._explain(max(reversed(failures), key=lambda misfit: misfit.number))
 
-    def _explain(self, misfit: Misfit, line: int) -> DataError:
-        line += misfit.lines_before + 1
+    def _explain(self, misfit: Misfit) -> DataError:
+        line = misfit.number
         if misfit.swallowed:
             return DataError(
                 f"{self.path}, line {line:,}, opens a quote that swallows {misfit.swallowed:,} "
@@ -238,21 +226,6 @@ class DelimitedTable(TableFile):
             f"{self.path}, line {line:,}, {fault}: {text[:100]!r}. Quote cells that hold the "
             "separator, and complete or remove the line."
         )
-
-    def _without_headers(self, columns: list[pa.Array], counts: ReadCounts) -> list[pa.Array]:
-        """Drops copies of the header, which come where files were joined end to end."""
-        if not self._layout.header:
-            return columns
-        found = _equal_rows(columns, self._layout.header)
-        if not found.any():
-            return columns
-        counts.skipped[REPEATED_HEADER] += int(found.sum())
-        return [column.filter(~found) for column in columns]
-
-
-def _count_no_row(line: str, counts: ReadCounts) -> None:
-    if line.strip():
-        counts.skipped[REMARK if line.startswith("#") else EMPTY] += 1
 
 
 def _equal_rows(columns: list[pa.Array], row: Sequence[str]) -> np.ndarray:

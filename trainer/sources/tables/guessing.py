@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.errors import ConfigError
-from trainer.features.encoding import WEIGHTED, printed_list
+from trainer.features.encoding import ANY_BRACKETS, WEIGHTED, printed_list
 from trainer.schema import KEY_NAME, Column
 from trainer.sources.tables import cells, lists
 from trainer.sources.tables.settings import USUAL_MARKS, Options
@@ -167,7 +167,8 @@ def _as_vector(column: Column, sample: Sample, missing: Sequence[str]) -> Column
     # Quantised measures. Only hashed ids are negative, and -1 may pad a list of others.
     if -(2**15) <= np.nanmin(numbers, initial=0) < -1:
         return vector
-    if is_sparse or cells.has(found.values, ".") or any(map(_holds_floats, sample.types)):
+    are_floats = sample.types & {pa.list_(pa.float32()), pa.list_(pa.float64())}
+    if is_sparse or are_floats or cells.has(found.values, "."):
         return vector
     # Counts, flags and pixels are small, and repeat within a row.
     if (sizes == size).all() and np.nanmax(np.abs(numbers), initial=0) < max(size, 10):
@@ -176,15 +177,11 @@ def _as_vector(column: Column, sample: Sample, missing: Sequence[str]) -> Column
     return None
 
 
-def _holds_floats(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) and pa.types.is_floating(kind.value_type))
-
-
 def _as_list(column: Column, sample: Sample, *, is_list: bool) -> Column | None:
     """Returns the column as a list, if it looks like one or the user says that it `is_list`."""
     words = sample.words
     is_printed = pc.match_substring_regex(words, printed_list(is_bracketed=False))
-    in_brackets = lists.is_bracketed(words)
+    in_brackets = pc.match_substring_regex(words, f"(?s)^{ANY_BRACKETS}$")
     listed = dataclasses.replace(column, type="list")
     if _share(is_printed) > 0 and _share(pc.or_(is_printed, in_brackets)) > 0.5:
         # Its values are joined by nothing that they may hold themselves.

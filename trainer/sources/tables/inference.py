@@ -21,13 +21,7 @@ from trainer.sources.tables import cells, guessing, labels
 from trainer.sources.tables.audit import similar_values
 from trainer.sources.tables.guessing import Sample
 from trainer.sources.tables.quoting import Quoting
-from trainer.sources.tables.scanning import (
-    ParquetPiece,
-    Scanner,
-    Split,
-    is_parquet,
-    open_table,
-)
+from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split, is_parquet, open_table
 from trainer.sources.tables.settings import (
     EMPTY,
     NOT_CHOSEN,
@@ -55,7 +49,10 @@ _CLASSES_SHOWN = 10
 def infer_schema(files: Sequence[File], settings: TableSettings, split: Split) -> Schema:
     first, files, names, optional = _read_headers(files, settings)
     table = _outline(first, files, names, optional, settings)
-    pieces = _parquet_pieces(table, files, settings)
+    pieces: list[ParquetPiece] = []
+    # A sample gives neither a vocabulary nor an id's greatest value.
+    if settings.keys and "id" not in settings.types.values() and all(map(is_parquet, files)):
+        pieces = list(Scanner(table).parquet_pieces(files))
     sample = _sample_of(pieces)
     survey = _Survey(table, sample, settings) if sample else None
     if survey and survey.covers(pieces):
@@ -206,29 +203,28 @@ class _Survey:
 
     def covers(self, pieces: Sequence[ParquetPiece]) -> bool:
         """Returns whether the columns that are empty in its files are empty in these too."""
-        tables = {id(piece.opened): piece for piece in pieces}.values()
-        return not any(t.opened.has_values(t.indices[name]) for t in tables for name in self._empty)
+        files = {piece.opened for piece in pieces}
+        return not any(file.has_values(name) for file in files for name in self._empty)
 
     def measure(self, split: Split) -> None:
         """Gathers each column's statistics from the labelled rows of a split."""
-        for scanned in Scanner(self._table).blocks(self._files):
-            in_split = used = split.used(scanned.position, len(scanned.block))
+        for block in Scanner(self._table).blocks(self._files):
+            in_split = used = split.used(block.position, len(block))
             for label in self._labels.values():
-                used = used & label.add(scanned, in_split)
+                used = used & label.add(block, in_split)
             self.scanned += len(used)
             self.rows += int(used.sum())
             for stats in self._stats.values():
-                stats.add(scanned, used)
+                stats.add(block, used)
 
     def extend_to(self, pieces: Sequence[ParquetPiece]) -> None:
         """Scales up from a sample to all these pieces, and looks in them for rare classes."""
         self.rows = self.rows * sum(piece.rows for piece in pieces) // self.scanned
-        for piece, (name, label) in itertools.product(pieces, self._labels.items()):
+        for (file, opened, *_), (name, label) in itertools.product(pieces, self._labels.items()):
             if label.may_have_classes:
-                piece = piece._replace(table=self._table)
-                summary = piece.footer_values([name])
-                for scanned in [summary] if summary else piece.read_columns([name]):
-                    label.add(scanned, np.zeros(len(scanned.block), bool))
+                summary = opened.footer_values(file.span, [name])
+                for block in [summary] if summary else opened.read_columns(file.span, [name]):
+                    label.add(block, np.zeros(len(block), bool))
 
     def schema(self) -> Schema:
         measured = {name: label.result() for name, label in self._labels.items()}
@@ -304,23 +300,13 @@ def _samples(
     """Returns a sample of each feature and label, and by path each file's dialect."""
     samples = {c.name: Sample(table.marks(c)) for c in (*table.inputs, *table.labels)}
     dialects: dict[str, Mapping[str, str]] = {file.path: dict(file.dialect) for file in files}
-    for block, indices, position, _ in Scanner(table).blocks(files):
-        ranks = scramble(np.arange(position, position + len(block), dtype=np.uint64), 2)
+    for block in Scanner(table).blocks(files):
+        ranks = scramble(np.arange(len(block), dtype=np.uint64) + block.position, 2)
         order = np.argsort(ranks)
         for name, sample in samples.items():
-            sample.add(block.columns[indices[name]], ranks, order)
+            sample.add(block.columns[block.file.indices[name]], ranks, order)
         dialects[block.file.path] = block.file.dialect
     return samples, dialects
-
-
-def _parquet_pieces(
-    table: Table, files: Sequence[File], settings: TableSettings
-) -> list[ParquetPiece]:
-    """Returns the pieces of data that a sample can describe: Parquet, with no vocabulary."""
-    # An id needs its greatest value.
-    if not (settings.keys and "id" not in settings.types.values() and all(map(is_parquet, files))):
-        return []
-    return list(Scanner(table).parquet_pieces(files))
 
 
 def _sample_of(pieces: Sequence[ParquetPiece]) -> list[File]:

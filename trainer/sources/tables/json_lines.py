@@ -12,10 +12,10 @@ import pyarrow as pa
 from trainer.errors import DataError
 from trainer.schema import Column
 from trainer.sources.files import WHOLE, File, Span, no_rows
-from trainer.sources.findings import REMARK
+from trainer.sources.findings import REMARK, Findings
 from trainer.sources.tables import cells, lists
 from trainer.sources.tables.quoting import MAX_ROW_BYTES
-from trainer.sources.tables.table_file import Hints, ReadCounts, TableFile
+from trainer.sources.tables.table_file import ColumnBlocks, Hints, TableFile
 from trainer.sources.tables.text_file import open_lines
 
 # An object that has this many keys, and few of them in each row, is a map and not a struct.
@@ -31,8 +31,7 @@ class JsonTable(TableFile):
     def __init__(self, file: File, hints: Hints) -> None:
         super().__init__(file, hints)
         if "keys" not in self.dialect:
-            with self._errors():
-                self.dialect["keys"] = json.dumps(self._find_keys())
+            self.dialect["keys"] = json.dumps(self._find_keys())
         self._keys: list[list[str]] = json.loads(self.dialect["keys"])
         self.names = [".".join(path) for path in self._keys]
         if not self.names:
@@ -43,14 +42,6 @@ class JsonTable(TableFile):
         has_commas = cells.has(written, ",")
         return super().decimal_mark(index, written, column) if has_commas else "."
 
-    def objects(self) -> Iterator[tuple[list[dict[str, object]], float]]:
-        """Yields the parsed rows, some at a time, with the share of the file read so far."""
-        counts = ReadCounts()
-        with self._errors():
-            for _, rows in self._rows(WHOLE, counts):
-                if rows:
-                    yield rows, counts.bytes_read / self.size
-
     def _find_keys(self) -> list[tuple[str, ...]]:
         """Returns the path of each column.
 
@@ -59,7 +50,7 @@ class JsonTable(TableFile):
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         ends: collections.Counter[tuple[str, ...]] = collections.Counter()
         followed: set[tuple[str, ...]] = set()
-        for _, rows in self._rows(WHOLE, ReadCounts()):
+        for _, _, rows in self.objects(WHOLE, Findings()):
             for keys in {tuple(row) for row in rows}:
                 followed.update((key,) for key in keys[:-1])
             counts.update(path for row in rows for path in _paths(row))
@@ -91,12 +82,11 @@ class JsonTable(TableFile):
         share = sum(counts[field] for field in fields) / len(fields) / counts[path]
         return len(fields) >= _LEAST_MAP_KEYS and share < _MOST_MAP_SHARE
 
-    def _columns(
-        self, span: Span, counts: ReadCounts, keep_empty: bool
-    ) -> Iterator[tuple[int, list[pa.Array]]]:
-        for start, rows in self._rows(span, counts):
+    def _columns(self, span: Span, findings: Findings, keep_empty: bool) -> ColumnBlocks:
+        for start, progress, rows in self.objects(span, findings):
             self._check_structs(rows)
-            yield start, [as_cells([at(row, path) for row in rows]) for path in self._keys]
+            columns = [as_cells([at(row, path) for row in rows]) for path in self._keys]
+            yield start, progress, columns
 
     def _check_structs(self, rows: list[dict[str, object]]) -> None:
         """Refuses a plain value where other rows have a struct, since no column would get it."""
@@ -108,25 +98,26 @@ class JsonTable(TableFile):
                         "an object in other rows. Write it in one way."
                     )
 
-    def _rows(
-        self, span: Span, counts: ReadCounts
-    ) -> Iterator[tuple[int, list[dict[str, object]]]]:
-        """Yields each block's `start` and its parsed rows."""
+    def objects(
+        self, span: Span, findings: Findings
+    ) -> Iterator[tuple[int, float, list[dict[str, object]]]]:
+        """Yields each block's `start`, `progress` and parsed rows."""
         number, size = 0, min(span.piece_bytes or MAX_ROW_BYTES, MAX_ROW_BYTES // 2)
-        with open_lines(self.source, self._hints.options.get("encoding"), span) as lines:
+        encoding = self._hints.options.get("encoding")
+        with self._errors(), open_lines(self.source, encoding, span) as lines:
             for start, text in lines.blocks(size):
                 rows = []
                 for line in io.StringIO(text, newline=None):
                     number += 1
                     try:
                         if line.lstrip().startswith(("#", "//")):
-                            counts.skipped[REMARK] += 1
+                            findings.count(REMARK)
                         elif line.strip("\n\t \x1a"):
                             rows.append(parse(line))
                     except ValueError as error:
                         raise DataError(f"{self.path}, line {number:,}: {error}.") from None
-                counts.bytes_read = lines.bytes_read()
-                yield start, rows
+                if rows:
+                    yield start, lines.progress, rows
 
 
 def parse(line: str | bytes) -> dict[str, object]:

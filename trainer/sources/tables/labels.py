@@ -12,8 +12,8 @@ import numpy as np
 from trainer.errors import DataError
 from trainer.schema import Column
 from trainer.sources.tables import cells
-from trainer.sources.tables.scanning import ScannedBlock
 from trainer.sources.tables.statistics import NumberStats
+from trainer.sources.tables.table_file import CellBlock
 from trainer.sources.tables.values import ColumnValues
 from trainer.sources.tensor_files import MAX_CLASSES
 
@@ -60,15 +60,15 @@ class LabelStats:
             return True
         return len({each.plain for each in self._counts}) <= _MOST_NUMBERED_CLASSES
 
-    def add(self, scanned: ScannedBlock, used: np.ndarray) -> np.ndarray:
+    def add(self, block: CellBlock, used: np.ndarray) -> np.ndarray:
         """Returns which rows have a label. Those that are not `used` still add their classes."""
-        self._numbers.add(scanned, used)
+        self._numbers.add(block, used)
         if self._task == "regression" or self._counts is None:
-            return np.isfinite(scanned.values(self.column).numbers())
-        names, codes = _spellings(scanned.values(self.column))
+            return np.isfinite(ColumnValues(block, self.column).numbers())
+        names, codes = _spellings(ColumnValues(block, self.column))
         for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
             self._counts[name] += count
-            self._files[name].add(scanned.block.file.path)
+            self._files[name].add(block.file.path)
         del self._counts[Spelling("", "")]
         if len(self._counts) > MAX_CLASSES:
             if self._task or self._numbers.strays > self._numbers.count:

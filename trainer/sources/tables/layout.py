@@ -7,6 +7,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from trainer.errors import DataError
 from trainer.features.encoding import PADDING
@@ -39,8 +40,7 @@ class Layout:
     is_quoted: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     cells: list[str]
     last_line: int
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.features.encoding import ANY_BRACKETS, WEIGHTED, printed_list
+from trainer.features.encoding import WEIGHTED, printed_list
 from trainer.schema import Column
 from trainer.sources.tables import cells
 
@@ -159,10 +159,6 @@ def _unwrapped_cells(text: pa.Array, column: Column) -> pa.Array:
     return pc.replace_with_mask(
         text, is_printed, pa.array(joined, pa.string()).take(printed.indices)
     )
-
-
-def is_bracketed(text: pa.Array) -> pa.Array:
-    return pc.match_substring_regex(text, f"(?s)^{ANY_BRACKETS}$")
 
 
 def _split_numbers(text: pa.Array) -> pa.Array:

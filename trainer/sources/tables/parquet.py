@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from trainer.sources.files import File, Span, no_rows
+from trainer.sources.findings import Findings
 from trainer.sources.tables import lists
 from trainer.sources.tables.table_file import (
     BLOCK_CELLS,
     LEAST_BLOCK_ROWS,
     CellBlock,
+    ColumnBlocks,
     Hints,
-    ReadCounts,
     TableFile,
 )
 
@@ -30,9 +31,10 @@ _TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class ParquetTable(TableFile):
-    """A Parquet file. Its spans count rows."""
+    """A Parquet file. `types` has the stored type that each column comes from."""
 
     counts_folders = True
+    spans_rows = True
 
     def __init__(self, file: File, hints: Hints) -> None:
         super().__init__(file, hints)
@@ -55,11 +57,8 @@ class ParquetTable(TableFile):
         self.frame_index = [
             n for n, name in enumerate(self._names) if name in index or not self.names[n]
         ]
-
-    @property
-    def types(self) -> list[pa.DataType]:
-        """The stored type that each column comes from."""
-        return [field.type for field in self._fields]
+        self.types = [field.type for field in self._fields]
+        self._paths = [column.path for column in self._metadata.schema]
 
     def pieces(self, least_bytes: int) -> list[Span]:
         """Cuts the file between row groups, into pieces of at least this size.
@@ -75,45 +74,53 @@ class ParquetTable(TableFile):
             size += sum(group.column(n).total_compressed_size for n in range(group.num_columns))
         return [Span(*pair) for pair in itertools.pairwise(sorted({*starts, self.rows}))]
 
-    def has_values(self, index: int) -> bool:
+    def has_values(self, name: str) -> bool:
         """Returns False if the footer shows that a column is all null."""
-        paths = [column.path for column in self._metadata.schema]
-        if index >= len(self.names) or self._names[index] not in paths:
+        index = self.indices[name]
+        if index >= len(self.names) or self._names[index] not in self._paths:
             return True
-        column = paths.index(self._names[index])
+        column = self._paths.index(self._names[index])
         for group in self._groups:
             stats = group.column(column).statistics
             if not (stats and stats.has_null_count and stats.null_count >= group.num_rows):
                 return not pa.types.is_null(self.types[index])
         return False
 
-    def footer_values(self, span: Span, indices: Collection[int]) -> CellBlock | None:
+    def footer_values(self, span: Span, names: Iterable[str]) -> CellBlock | None:
         """Returns a block with every value of these columns in a span, if the footer tells."""
-        found = {n: self._two_values(span, n) for n in indices}
+        found = {index: self._two_values(span, index) for index in self._stored(names)}
         if any(values is None for values in found.values()):
             return None
-        return self._block_of(found, 2, span.start)
+        return self._block_of(found, 2, span, 0)
 
-    def read_columns(self, span: Span, indices: Collection[int]) -> Iterator[CellBlock]:
+    def read_columns(self, span: Span, names: Iterable[str]) -> Iterator[CellBlock]:
         """Yields a span's rows, as blocks in which all other columns are null."""
-        row, names = span.start, list({self._fields[index].name for index in indices})
+        before, indices = 0, self._stored(names)
         with self._errors():
-            for batch in self._batches(span, names):
+            for batch in self._batches(span, list({self._fields[n].name for n in indices})):
                 by_name = dict(_flat(batch))
                 found = {index: by_name[self._names[index]] for index in indices}
-                yield self._block_of(found, len(batch), row)
-                row += len(batch)
+                yield self._block_of(found, len(batch), span, before)
+                before += len(batch)
 
-    def _block_of(self, found: Mapping[int, pa.Array], count: int, row: int) -> CellBlock:
+    def _stored(self, names: Iterable[str]) -> list[int]:
+        indices = (self.indices[name] for name in names if name in self.indices)
+        return [index for index in indices if index < len(self.names)]
+
+    def _block_of(
+        self, found: Mapping[int, pa.Array], count: int, span: Span, before: int
+    ) -> CellBlock:
+        """Returns `count` rows, which have `before` others ahead of them in their span."""
         columns = [found.get(index, pa.nulls(count)) for index in range(len(self.names))]
-        return self._block(columns, row + 1, row)
+        row, position = span.start + before + 1, (span.position or 0) + before
+        return CellBlock(self, self._completed(columns), row, position, span.start)
 
     def _two_values(self, span: Span, index: int) -> pa.Array | None:
         """Returns a column's values if the footer shows only two neighbours, like 0 and 1."""
-        kind, paths = self.types[index], [c.path for c in self._metadata.schema]
+        kind = self.types[index]
         if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
             return None
-        column = paths.index(self._names[index])
+        column = self._paths.index(self._names[index])
         found = [self._groups[number].column(column).statistics for number in self._groups_in(span)]
         if not all(s and s.has_min_max and s.has_null_count and not s.null_count for s in found):
             return None
@@ -124,16 +131,12 @@ class ParquetTable(TableFile):
         stop = bisect.bisect_left(self._edges, span.stop or self.rows)
         return range(bisect.bisect_right(self._edges, span.start) - 1, stop)
 
-    def _rows_before(self, span: Span) -> int:
-        return span.start
-
-    def _columns(
-        self, span: Span, counts: ReadCounts, keep_empty: bool
-    ) -> Iterator[tuple[int, list[pa.Array]]]:
+    def _columns(self, span: Span, findings: Findings, keep_empty: bool) -> ColumnBlocks:
+        row = span.start
         for piece in self.pieces(span.piece_bytes) if span.piece_bytes else [span]:
             for batch in self._batches(piece, None):
-                counts.bytes_read += self.size * len(batch) // self.rows
-                yield piece.start, [column for _, column in _flat(batch)]
+                row += len(batch)
+                yield piece.start, row / self.rows, [column for _, column in _flat(batch)]
 
     def _batches(self, span: Span, names: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
         groups, stop = self._groups_in(span), span.stop or self.rows

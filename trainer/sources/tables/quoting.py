@@ -6,11 +6,12 @@ is then rewritten as standard CSV where that way differs.
 """
 
 import enum
+import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from trainer.features.encoding import PADDING
+from trainer.sources.findings import EMPTY, REMARK, Findings
 from trainer.sources.tables import cells
 
 MAX_ROW_BYTES = 4 << 20
@@ -35,23 +36,14 @@ class Quoting(enum.StrEnum):
 
 
 class Misfit(Exception):
-    """A record is not quoted in this way. `start` is its place in `text`."""
+    """A record is not quoted in this way. It is at `start` in `text`, which follows `line`."""
 
-    def __init__(self, text: str, start: int, swallowed: int = 0) -> None:
-        self.lines_before = count_lines(text[:start])
-        self.line = line_at(text, start)
+    def __init__(self, text: str, start: int, line: int, swallowed: int = 0) -> None:
+        self.number = line + count_lines(text[:start]) + 1
+        self.line = _line_at(text, start)
         self.swallowed = swallowed  # lines that look like rows
         self.is_last = not text[start + len(self.line) :].strip()
         self.is_too_long = len(text) - start > MAX_ROW_BYTES and self.line.count('"') % 2 == 1
-
-
-class Records(NamedTuple):
-    """Whole records. `source` is their text, and `kept` is that without the `dropped` lines."""
-
-    source: str
-    kept: str
-    dropped: Sequence[str] = ()
-    spanning: int = 0  # how many take several lines
 
 
 class Grammar:
@@ -65,7 +57,6 @@ class Grammar:
     ) -> None:
         self._quoting, self._separator, self._width = quoting, separator, width
         self._sample = sample
-        self._tests: dict[int, Callable[[str], bool]] | None = None
         is_spaced = separator == " "
         stops = r" \t" if is_spaced else re.escape(separator)
         between, edge = (r"[ \t]++", r"[ \t]*+") if is_spaced else (f"[{stops}]", "")
@@ -117,46 +108,46 @@ class Grammar:
         escaped = rf'["\\{stops}\r\n]' if quoting is Quoting.ESCAPED else r'["\\]'
         self._escape = re.compile('"(")' if doubles else rf"\\({escaped})")
 
-    def records(self, text: str, read: Callable[[int], str], *, trusted: bool) -> Records:
-        """Checks whole lines, and will `read` more of them to finish a record.
+    def records(
+        self, text: str, after: int, read: Callable[[int], str], findings: Findings | None = None
+    ) -> tuple[str, str]:
+        """Checks the lines `after` that many others, and will `read` more to finish a record.
 
-        Unless the quoting is `trusted`, a cell whose lines look like rows is a Misfit.
+        Returns the text that it took, and that without the lines that it counts as skipped. With no
+        `findings` the quoting is only being tried, and a cell whose lines look like rows misfits.
         """
-        kept, dropped, spanning, start = [], [], 0, 0
+        kept, start, counts = [], 0, findings or Findings()
         while start < len(text):
             stop = self._simple_records.match(text, start).end()  # type: ignore[union-attr]
             if stop == start:
                 text = self._with_whole_record(text, start, read)
-                record, line = self._record.match(text, start), line_at(text, start)
+                record, line = self._record.match(text, start), _line_at(text, start)
                 if record:
                     stop = record.end()
                     lines = re.split(r"\r\n|\r|\n", record[0].rstrip("\r\n"))
-                    if len(lines) > 1 and not trusted and self._are_rows(lines):
-                        raise Misfit(text, start, len(lines))
-                    spanning += len(lines) > 1
-                elif is_no_row(line):
-                    dropped.append(line)
+                    if len(lines) > 1 and not findings and self._are_rows(lines):
+                        raise Misfit(text, start, after, len(lines))
+                    counts.spanning += len(lines) > 1
+                elif skip_if_no_row(line, counts):
                     start += len(line)
                     continue
                 else:
-                    raise Misfit(text, start)
+                    raise Misfit(text, start, after)
             kept.append(text[start:stop])
             start = stop
-        return Records(text, "".join(kept), dropped, spanning)
+        return text, "".join(kept)
 
-    def is_unclosed(self, line: str) -> bool:
-        """Returns whether a line opens a quote that is still open at its end."""
-        return self._quoting is not Quoting.NONE and bool(self._unclosed.match(line))
+    def is_unclosed(self, text: str, start: int = 0) -> bool:
+        """Returns whether the record at `start` opens a quote that is still open at the end."""
+        return self._quoting is not Quoting.NONE and bool(self._unclosed.match(text, start))
 
     def standard(self, text: str) -> str:
         """Rewrites checked records as standard CSV. Under NONE, the quotes stay as they are."""
         if self._quoting is Quoting.NONE:
             return separated(text, self._separator)
-        if self._separator == " ":
-            return self._rewritten.sub(self._standard_cell, text)
+        is_standard = self._separator != " " and self._quoting is not Quoting.MIXED
         has_escapes = self._quoting is not Quoting.DOUBLED and "\\" in text
-        has_padding = ' "' in text and self._padded_quote.search(text)
-        if self._quoting is Quoting.MIXED or has_escapes or has_padding:
+        if not is_standard or has_escapes or (' "' in text and self._padded_quote.search(text)):
             return self._rewritten.sub(self._standard_cell, text)
         return text
 
@@ -171,7 +162,7 @@ class Grammar:
     def _with_whole_record(self, text: str, start: int, read: Callable[[int], str]) -> str:
         """Extends the text until it closes the quote of the record at `start`, if it can."""
         size = 0
-        while self._quoting is not Quoting.NONE and self._unclosed.match(text, start):
+        while self.is_unclosed(text, start):
             more = read(size) if len(text) - start <= MAX_ROW_BYTES else ""
             if not more:
                 break
@@ -185,8 +176,6 @@ class Grammar:
         whole = [row for row in rows if len(row) == self._width]
         if len(whole) < _SHARE_OF_ROWS * len(rows) or self._width == 1:
             return False
-        if self._tests is None:
-            self._tests = _tests_of(self._sample)
         alike = 0
         for row in whole:
             judged = [(test, row[n]) for n, test in self._tests.items() if '"' not in row[n]]
@@ -194,17 +183,17 @@ class Grammar:
                 alike += all(test(cell.strip(PADDING)) for test, cell in judged)
         return alike >= _SHARE_OF_ROWS * len(rows)
 
-
-def _tests_of(sample: Sequence[Sequence[str]]) -> dict[int, Callable[[str], bool]]:
-    """Returns a test of whether a cell fits, for each column of numbers or of a few words."""
-    tests: dict[int, Callable[[str], bool]] = {}
-    for number, column in enumerate(zip(*sample, strict=True)):
-        words = {cell for cell in column if '"' not in cell and "\n" not in cell}
-        if any(words) and all(map(_is_value, words)):
-            tests[number] = _is_value
-        elif 0 < len(words) <= min(_MOST_WORDS, len(column) / 5):
-            tests[number] = words.__contains__
-    return tests
+    @functools.cached_property
+    def _tests(self) -> dict[int, Callable[[str], bool]]:
+        """A test of whether a cell fits, for each column of numbers or of a few words."""
+        tests: dict[int, Callable[[str], bool]] = {}
+        for number, column in enumerate(zip(*self._sample, strict=True)):
+            words = {cell for cell in column if '"' not in cell and "\n" not in cell}
+            if any(words) and all(map(_is_value, words)):
+                tests[number] = _is_value
+            elif 0 < len(words) <= min(_MOST_WORDS, len(column) / 5):
+                tests[number] = words.__contains__
+        return tests
 
 
 def _is_value(cell: str) -> bool:
@@ -218,12 +207,16 @@ def separated(text: str, separator: str) -> str:
     return text if len(separator) == 1 else text.replace(separator, STAND_IN)
 
 
-def is_no_row(line: str) -> bool:
-    """Returns whether a line with the wrong number of cells is a remark, or has nothing in it."""
-    return line.startswith("#") or not line.strip(PADDING + '\x1a",;|' + STAND_IN)
+def skip_if_no_row(line: str, findings: Findings) -> bool:
+    """Counts a line with the wrong number of cells as skipped, if it is a remark or is empty."""
+    is_remark = line.startswith("#")
+    is_no_row = is_remark or not line.strip(PADDING + '\x1a",;|' + STAND_IN)
+    if is_no_row and line.strip():
+        findings.count(REMARK if is_remark else EMPTY)
+    return is_no_row
 
 
-def line_at(text: str, start: int) -> str:
+def _line_at(text: str, start: int) -> str:
     return _LINE.match(text, start)[0]  # type: ignore[index]
 
 

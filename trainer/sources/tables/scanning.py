@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,12 @@ from trainer.base.hashing import scramble
 from trainer.errors import DataError, suggestion
 from trainer.schema import Column, Table
 from trainer.sources.files import BAD_PACKING, WHOLE, File, NoRows, Span, no_rows, unpacked
+from trainer.sources.findings import Findings
 from trainer.sources.tables.delimited import DelimitedTable
 from trainer.sources.tables.json_lines import JsonTable
 from trainer.sources.tables.parquet import ParquetTable
 from trainer.sources.tables.settings import plain_name
-from trainer.sources.tables.table_file import CellBlock, Hints, ReadCounts, TableFile
-from trainer.sources.tables.values import ColumnValues
+from trainer.sources.tables.table_file import CellBlock, Hints, TableFile
 
 _ONE_IN = 5
 _KEPT_OPEN = 64
@@ -79,50 +79,19 @@ class Split:
         return int(ends + groups * self.used(0, _ONE_IN).sum())
 
 
-class ScannedBlock(NamedTuple):
-    """A block, and the index of each column in it. `position` counts all files' earlier rows."""
-
-    block: CellBlock
-    indices: Mapping[str, int]
-    position: int
-    table: Table
-
-    def values(self, column: Column) -> ColumnValues:
-        return ColumnValues(self.block, self.indices[column.name], column, self.table)
-
-
 class ParquetPiece(NamedTuple):
     """A piece of a Parquet file, as the footer describes it. `file` has its span."""
 
     file: File
     opened: ParquetTable
-    indices: Mapping[str, int]
     position: int
     rows: int
-    table: Table
-
-    def footer_values(self, names: Iterable[str]) -> ScannedBlock | None:
-        """Returns a block with every value of these columns, if the footer tells them."""
-        block = self.opened.footer_values(self.file.span, self._stored(names))
-        return ScannedBlock(block, self.indices, self.position, self.table) if block else None
-
-    def read_columns(self, names: Iterable[str]) -> Iterator[ScannedBlock]:
-        """Yields its rows, as blocks in which all other columns are null."""
-        position = self.position
-        for block in self.opened.read_columns(self.file.span, self._stored(names)):
-            yield ScannedBlock(block, self.indices, position, self.table)
-            position += len(block)
-
-    def _stored(self, names: Iterable[str]) -> list[int]:
-        indices = (self.indices[name] for name in names if name in self.indices)
-        return [index for index in indices if index < len(self.opened.names)]
 
 
 class Scanner:
     """Reads files as blocks of a table. Each must have its features and labels."""
 
     def __init__(self, table: Table, *, needs_weight: bool = False) -> None:
-        self._table = table
         needed = [*table.inputs, *table.labels]
         if needs_weight and table.weight:
             needed.append(table.weight)
@@ -130,44 +99,42 @@ class Scanner:
         self._open = functools.lru_cache(_KEPT_OPEN)(functools.partial(_open, table, needed))
 
     def blocks(
-        self, files: Sequence[File], counts: ReadCounts | None = None
-    ) -> Iterator[ScannedBlock]:
+        self, files: Sequence[File], findings: Findings | None = None
+    ) -> Iterator[CellBlock]:
         position = 0
-        for file, opened, indices in self._tables(files):
+        for file, opened in self._tables(files):
             if file.span.position is not None:
                 position = file.span.position
-            for block in opened.blocks(file.span, counts):
-                yield ScannedBlock(block, indices, position, self._table)
+            for block in opened.blocks(file.span._replace(position=position), findings):
+                yield block
                 position += len(block)
 
     def parquet_pieces(self, files: Sequence[File]) -> Iterator[ParquetPiece]:
         """Yields the pieces of Parquet files, reading only their footers."""
         before = 0
-        for file, opened, indices in self._tables(files):
+        for file, opened in self._tables(files):
             assert isinstance(opened, ParquetTable)
             for start, stop, *_ in opened.pieces(file.span.piece_bytes or 1):
                 piece = dataclasses.replace(file, span=Span(start, stop, before + start))
-                rows = (stop or 0) - start
-                yield ParquetPiece(piece, opened, indices, before + start, rows, self._table)
+                yield ParquetPiece(piece, opened, before + start, (stop or 0) - start)
             before += opened.rows
 
-    def _tables(self, files: Sequence[File]) -> Iterator[tuple[File, TableFile, dict[str, int]]]:
+    def _tables(self, files: Sequence[File]) -> Iterator[tuple[File, TableFile]]:
         is_empty = True
         for file in files:
-            found = self._open(dataclasses.replace(file, span=WHOLE))
-            if found:
+            opened = self._open(dataclasses.replace(file, span=WHOLE))
+            if opened:
                 is_empty = False
-                yield file, *found
+                yield file, opened
         if is_empty:
             raise no_rows(files[0].path)
 
 
-def _open(
-    table: Table, needed: Sequence[Column], file: File
-) -> tuple[TableFile, dict[str, int]] | None:
+def _open(table: Table, needed: Sequence[Column], file: File) -> TableFile | None:
     with contextlib.suppress(NoRows):
         opened = open_table(file, Hints.of(table))
-        return opened, locate_columns(opened, table, needed)
+        locate_columns(opened, table, needed)
+        return opened
     return None
 
 
@@ -200,8 +167,8 @@ def is_parquet(file: File) -> bool:
     return file.head().startswith(_PARQUET)
 
 
-def locate_columns(file: TableFile, table: Table, needed: Sequence[Column]) -> dict[str, int]:
-    """Returns the index in the file's blocks of each of the table's columns that it has.
+def locate_columns(file: TableFile, table: Table, needed: Sequence[Column]) -> None:
+    """Sets a file's `table`, and the `indices` of the table's columns that it has.
 
     A column from a folder's name becomes a constant. So does one that the file may lack: it is
     empty, and is noted in the file's `absent`.
@@ -214,11 +181,12 @@ def locate_columns(file: TableFile, table: Table, needed: Sequence[Column]) -> d
             if column.name in folders or column.is_optional or is_omitted:
                 may_lack.append(column)
     lacking = [column.name for column in may_lack if plain_name(column.name) not in stored]
-    constants = {name: file.add_constant(name, folders.get(name, "")) for name in lacking}
+    file.table, file.constants = table, {name: folders.get(name, "") for name in lacking}
+    constants = {name: index for index, name in enumerate(lacking, len(file.names))}
     file.absent = [c.name for c in needed if c.name in constants and c.name not in folders]
     rest = [column for column in table.columns if column.name not in constants]
     required = [column.name for column in needed if column.name not in constants]
-    return {**_match_columns(file, rest, required, table.has_header), **constants}
+    file.indices = _match_columns(file, rest, required, table.has_header) | constants
 
 
 def _match_columns(

@@ -11,8 +11,9 @@ from trainer.base.hashing import scramble
 from trainer.errors import DataError
 from trainer.schema import Column
 from trainer.sources.tables import cells, lists, values
-from trainer.sources.tables.scanning import ScannedBlock
 from trainer.sources.tables.settings import TableSettings
+from trainer.sources.tables.table_file import CellBlock
+from trainer.sources.tables.values import ColumnValues
 
 # A number with no more values than this gets a bucket for each.
 _FEW_VALUES = 256
@@ -45,9 +46,9 @@ class NumberStats:
         self._mean = self._squares = self._largest = 0.0
         self._ranks, self._sample = np.empty(0, np.uint64), np.empty(0)
 
-    def add(self, scanned: ScannedBlock, used: np.ndarray) -> None:
+    def add(self, block: CellBlock, used: np.ndarray) -> None:
         """Checks every row of a block, and measures those that are `used`."""
-        block, given = scanned.block, scanned.values(self.column)
+        given = ColumnValues(block, self.column)
         numbers, strays = given.try_numbers()
         is_fraction = np.floor(numbers) < numbers
         if self.column.type == "id":
@@ -167,15 +168,14 @@ class CategoryStats:
         self._counts = pa.table({"value": pa.array([], "string"), "count": pa.array([], "int64")})
         self._smallest = np.empty(0, np.uint64)  # hashes, from which `distinct` is estimated
 
-    def add(self, scanned: ScannedBlock, used: np.ndarray) -> None:
-        given = scanned.values(self.column)
+    def add(self, block: CellBlock, used: np.ndarray) -> None:
+        given = ColumnValues(block, self.column)
         if self.column.type == "list":
             entries = given.entries()
             if self.column.has_weights:
                 entries, weights = lists.split_weights(entries, given.missing)
-                self._squares += np.square(
-                    weights[used[entries.rows] & (abs(weights) < 1e38)]
-                ).sum()
+                counted = weights[used[entries.rows] & (abs(weights) < 1e38)]
+                self._squares += np.square(counted).sum()
             written = entries.values.filter(used[entries.rows])
         else:
             written = given.scalars().filter(used)
@@ -189,8 +189,7 @@ class CategoryStats:
         keys = values.fingerprints(counts["value"].combine_chunks()).astype(np.uint64)
         self._smallest = np.union1d(self._smallest, scramble(keys, 1))[:_SKETCH]
         merged = pa.concat_tables([self._counts, counts]).group_by("value", use_threads=False)
-        self._counts = merged.aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})
-        self._counts = self._counts.select(["value", "count"])
+        self._counts = merged.aggregate([("count", "sum")]).rename_columns(["value", "count"])
         if len(self._counts) > 4 * max(self._most, _FEW_VALUES):
             self._counts = self._commonest(2 * max(self._most, _FEW_VALUES))
 

@@ -1,6 +1,5 @@
 """TableFile: an open file of a table, read as blocks of columns whatever its format."""
 
-import collections
 import contextlib
 import csv
 import dataclasses
@@ -14,12 +13,15 @@ import pyarrow as pa
 from trainer.errors import DataError
 from trainer.schema import Column, Table
 from trainer.sources.files import BAD_PACKING, WHOLE, File, Span, named_folders
+from trainer.sources.findings import Findings
 from trainer.sources.tables import cells
-from trainer.sources.tables.settings import Options
+from trainer.sources.tables.settings import USUAL_MARKS, Options
 
 BLOCK_CELLS = 1 << 19
 # Each column of a block costs the same few calls, however short it is.
 LEAST_BLOCK_ROWS = 2048
+# Each block's `start`, `progress` and columns.
+ColumnBlocks = Iterator[tuple[int, float, list[pa.Array]]]
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__")
 
 
@@ -52,28 +54,21 @@ class Hints:
         )
 
 
-@dataclasses.dataclass
-class ReadCounts:
-    """What reading a file met besides its rows."""
-
-    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    spanning: int = 0  # records that take several lines
-    empty_rows: int = 0  # that were kept
-    bytes_read: int = 0
-
-
 @dataclasses.dataclass(frozen=True)
 class CellBlock:
     """Some rows of a file, as an array of cells for each column.
 
-    `first_row` counts the file's rows of data from 1. `start` is where the block's piece begins in
-    the file: a reader that begins there comes to these rows.
+    `first_row` counts the file's rows of data from 1, and `position` the earlier rows of all files.
+    `start` is where the block's piece begins in the file: a reader that begins there comes to these
+    rows. `progress` is the share of the file that has been read.
     """
 
     file: "TableFile"
     columns: Sequence[pa.Array]
     first_row: int
-    start: int = 0
+    position: int
+    start: int
+    progress: float = 0.0
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -105,6 +100,10 @@ class TableFile:
     separator = ","
     # Whether it is delimited text, which a person may have edited.
     is_text = False
+    # Whether its spans count rows, and not bytes.
+    spans_rows = False
+    # The table that it is read as. `indices` has the place of each of its columns in a block.
+    table = Table(columns=(), rows=0, has_header=True, missing=USUAL_MARKS)
 
     def __init__(self, file: File, hints: Hints) -> None:
         self.path = file.path
@@ -113,6 +112,7 @@ class TableFile:
         self.absent: list[str] = []  # columns that are wanted of it, and that it may lack
         self.dialect: dict[str, str] = dict(file.dialect)
         self.constants: dict[str, str] = {}
+        self.indices: dict[str, int] = {}
         self.source = file
         self._hints = hints
         self._lock = threading.RLock()
@@ -142,24 +142,23 @@ class TableFile:
         return found
 
     def blocks(
-        self, span: Span = WHOLE, counts: ReadCounts | None = None, *, keep_empty: bool = False
+        self, span: Span = WHOLE, findings: Findings | None = None, *, keep_empty: bool = False
     ) -> Iterator[CellBlock]:
-        """Yields the rows. `keep_empty` keeps rows of empty cells, unless they end the file."""
-        row = self._rows_before(span) + 1
+        """Yields the rows, and counts in `findings` the records that it skips.
+
+        `keep_empty` keeps rows of empty cells, unless they end the file.
+        """
+        # Rows are numbered for messages, and text is cut only once it is found sound.
+        row, position = span.start + 1 if self.spans_rows else 1, span.position or 0
         with self._errors():
-            for start, columns in self._columns(span, counts or ReadCounts(), keep_empty):
+            for start, progress, columns in self._columns(span, findings or Findings(), keep_empty):
                 if len(columns[0]):
-                    yield self._block(columns, row, start)
-                    row += len(columns[0])
+                    yield CellBlock(self, self._completed(columns), row, position, start, progress)
+                    row, position = row + len(columns[0]), position + len(columns[0])
 
     def folders(self) -> dict[str, str]:
         """Returns the NAME=VALUE folders above the file, except columns that it has itself."""
         return {name: value for name, value in named_folders(self.path) if name not in self.names}
-
-    def add_constant(self, name: str, value: str) -> int:
-        """Gives every row one more cell, and returns that column's index."""
-        self.constants[name] = value
-        return len(self.names) + list(self.constants).index(name)
 
     def decimal_mark(self, index: int, written: pa.Array, column: Column) -> str:
         """Returns the decimal mark with which to read these cells of a column.
@@ -184,7 +183,10 @@ class TableFile:
                 return "."
             # Where the run's columns differ in their marks, other columns tell nothing.
             own = "" if self._hints.decimal else column.format
-            mark = mark or self._look_for_mark(index) or given or own or self._usual_mark() or known
+            mark = mark or self._look_for_mark(index) or given or own
+            if not mark:
+                others = set(self.dialect["marks"]) - {" "}
+                mark = others.pop() if len(others) == 1 else known
             # Semicolons suggest a country that writes decimal commas, and commas rule it out.
             if not mark and (self.separator == "," or ("." in example and self.separator != ";")):
                 # That is no lesson for other files, and cells with a comma are still judged.
@@ -241,24 +243,11 @@ class TableFile:
             self.dialect["marks"] = "".join(marks)
         return self.dialect["marks"][index : index + 1].strip()
 
-    def _usual_mark(self) -> str:
-        """Returns the decimal mark that the file's columns agree on, or ""."""
-        marks = set(self.dialect["marks"]) - {" "}
-        return marks.pop() if len(marks) == 1 else ""
-
-    def _columns(
-        self, span: Span, counts: ReadCounts, keep_empty: bool
-    ) -> Iterator[tuple[int, list[pa.Array]]]:
-        """Yields each block's `start` and its columns."""
+    def _columns(self, span: Span, findings: Findings, keep_empty: bool) -> ColumnBlocks:
         raise NotImplementedError
 
-    def _rows_before(self, span: Span) -> int:
-        """Counts the rows before a span, for messages. Text is cut only once it is found sound."""
-        return 0
-
-    def _block(self, columns: Sequence[pa.Array], row: int, start: int) -> CellBlock:
-        constants = [pa.repeat(value, len(columns[0])) for value in self.constants.values()]
-        return CellBlock(self, [*columns, *constants], row, start)
+    def _completed(self, columns: list[pa.Array]) -> list[pa.Array]:
+        return columns + [pa.repeat(value, len(columns[0])) for value in self.constants.values()]
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -23,11 +23,13 @@ class Lines:
     """Reads whole lines, and keeps track of where a reader could begin again."""
 
     def __init__(self, file: File, span: Span, text: io.TextIOWrapper, raw: BinaryIO) -> None:
-        self.bytes_read = raw.tell
-        self._file, self._text = file, text
+        self._file, self._text, self._raw = file, text, raw
         self._piece_bytes = span.piece_bytes if span.piece_bytes and not is_packed(file) else 0
-        self._start = 0
         self._offset = len(BOM_UTF8) if self._piece_bytes and file.head(3) == BOM_UTF8 else 0
+
+    @property
+    def progress(self) -> float:
+        return self._raw.tell() / self._file.size
 
     def read(self, size: int) -> str:
         """Returns at least `size` characters, to the end of a line that no backslash continues."""
@@ -38,8 +40,12 @@ class Lines:
 
     def blocks(self, size: int) -> Iterator[tuple[int, str]]:
         """Yields whole lines, and where their piece begins. A caller may `read` more in between."""
+        start = 0
         while True:
-            start = self._piece_start()
+            is_due = self._piece_bytes and self._offset - start >= self._piece_bytes
+            # Offsets only hold while the text is just the file's bytes.
+            if is_due and is_verbatim(self._text):
+                start = self._offset
             text = self.read(size)
             if not text:
                 return
@@ -48,16 +54,6 @@ class Lines:
     def skip(self, count: int) -> None:
         for _ in range(count):
             self._counted(self._line())
-
-    def _piece_start(self) -> int:
-        """Returns the byte at which the next record's piece begins.
-
-        It only moves on while the text is just the file's bytes.
-        """
-        is_due = self._piece_bytes and self._offset - self._start >= self._piece_bytes
-        if is_due and is_verbatim(self._text):
-            self._start = self._offset
-        return self._start
 
     def _counted(self, text: str) -> str:
         if self._piece_bytes:

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from trainer.errors import DataError
 from trainer.features import encoding
-from trainer.schema import REVISION, Column, Table
+from trainer.schema import REVISION, Column
 from trainer.sources.chunks import Ragged
 from trainer.sources.tables import cells, lists
 from trainer.sources.tables.table_file import CellBlock
@@ -14,12 +14,12 @@ MAX_LIST_VALUES = 200_000
 
 
 class ColumnValues:
-    """The cells at `index` in a block, read as `column`. Errors name the file, row and column."""
+    """A column's cells in a block. Errors name the file, row and column."""
 
-    def __init__(self, block: CellBlock, index: int, column: Column, table: Table) -> None:
-        self.block, self.index, self.column = block, index, column
-        self.written = block.columns[index]
-        self.missing = table.marks(column)
+    def __init__(self, block: CellBlock, column: Column) -> None:
+        self.block, self.index, self.column = block, block.file.indices[column.name], column
+        self.written = block.columns[self.index]
+        self.missing = block.file.table.marks(column)
 
     def numbers(self) -> np.ndarray:
         """Returns the values of a number, a vector, a date, an id or a numeric label."""
