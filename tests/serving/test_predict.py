@@ -88,6 +88,19 @@ def test_json_lines_are_answered_as_they_come(trained, predictions):
         assert process.wait(60) == 2 and process.stderr.read().startswith(b"Error: 1 line")
 
 
+def test_json_lines_take_a_column_from_their_folder_and_count_remarks(trained, predictions):
+    folder = trained.folder / "age=20"
+    folder.mkdir()
+    row = {name: value for name, value in ROW.items() if name != "age"}
+    (folder / "part.jsonl").write_text(f"{json.dumps(row)}\n# the end\n")
+    answered = trained.run("predict", "--input=age=20/part.jsonl")
+    (found,) = table(answered.stdout)
+    assert float(found["probability_yes"]) == pytest.approx(
+        float(predictions[0]["probability_yes"])
+    )
+    assert "2 records: 1 answered, 1 skipped as a # remark" in answered.stderr
+
+
 def test_both_signatures_take_raw_features(trained, predictions):
     model = tf.saved_model.load(str(next(trained.train_dir.glob("export/*"))))
     row = {**ROW, "age": 20.0, "price (€)": -50.0, "day": 19783.0}

@@ -1,6 +1,7 @@
 """Reads JSON objects, one a line, as an export's inputs."""
 
 import codecs
+import logging
 from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
@@ -12,10 +13,11 @@ from trainer.serving.predict.predictor import Request
 from trainer.sources.bound import pad
 from trainer.sources.chunks import Ragged
 from trainer.sources.files import WHOLE
-from trainer.sources.findings import Findings
+from trainer.sources.findings import ANSWERED, Findings
 from trainer.sources.records import examples
 from trainer.sources.tables.json_lines import JsonTable, at, parse
 
+_log = logging.getLogger(__name__)
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _READ_BYTES = 1 << 20
 _MAX_LINE_BYTES = 64 << 20
@@ -50,12 +52,16 @@ def request(lines: Sequence[tuple[int, bytes]], schema: Schema, keys: Sequence[s
 
 def file_requests(opened: JsonTable, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
     """In a file, a row may leave out a key that other rows have, as Spark does for a null."""
-    for _, progress, rows in opened.objects(WHOLE, Findings()):
+    findings, folders = Findings(), opened.folders()
+    for _, progress, rows in opened.objects(WHOLE, findings):
+        findings.count(ANSWERED, len(rows))
         try:
-            found = _request_of(rows, schema, keys, opened.names)
+            found = _request_of([{**folders, **row} for row in rows], schema, keys, opened.names)
         except _BAD_VALUES as error:
             raise DataError(f"{opened.path} cannot be used: {error}.") from None
         yield found._replace(progress=progress)
+    if findings.outcomes.keys() - {ANSWERED}:
+        _log.warning("%s", findings.summary([opened.source]))
 
 
 def _request_of(
