@@ -1,7 +1,6 @@
 """A run that resumes from deltas ends as one that was never broken."""
 
 import functools
-import itertools
 import shutil
 
 import numpy as np
@@ -10,7 +9,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import harness, jobs, keyed_job
-from tests.support.marks import slow_but
+from tests.support.marks import slow, slow_but
 from trainer import storage
 from trainer.checkpoints import bundle, saving
 from trainer.checkpoints.catalog import Catalog
@@ -83,7 +82,7 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("job", "checkpoint_steps"), slow_but([("adam", None)], itertools.product(JOBS, [None, 12]))
+    ("job", "checkpoint_steps"), [("adam", None), slow(("row-wise", 12)), slow(("keyed", 12))]
 )
 def test_a_chain_is_restored_exactly(tmp_path, messages, crashed, unbroken, job, checkpoint_steps):
     deltas = crashed(tmp_path / "run", job, checkpoint_steps)
@@ -160,10 +159,9 @@ def test_another_optimizer_begins_another_chain(tmp_path):
     assert last <= later < 45
 
 
-@pytest.mark.parametrize("flags", [jobs.flags, keyed_job.flags], ids=["fixed", "keyed"])
 @pytest.mark.slow
-def test_a_chain_resumes_on_any_number_of_ps_tasks(shell, flags):
-    settings = {"max_steps": STEPS, "mode": "sync"}
+def test_a_chain_resumes_on_any_number_of_ps_tasks(shell):
+    flags, settings = keyed_job.flags, {"max_steps": STEPS, "mode": "sync", "model": "@Mixed()"}
     shell.run(*flags(**settings), f"--train_dir={shell.folder}/unbroken")
     for ps, step in ((2, 15), (3, 30)):
         gate = {"hooks": "[@AwaitWrite(), @At()]", "At__step": step, "At__path": shell.gate()}

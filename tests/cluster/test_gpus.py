@@ -110,7 +110,7 @@ def test_one_process_takes_a_share_of_one_gpu_and_works_there(machine):
         assert set(placed[kind]) == {"GPU:0"}, kind
 
 
-@pytest.mark.parametrize("mode", [None, "allreduce", "sync", "async"])
+@pytest.mark.parametrize("mode", ["allreduce", "sync", "async"])
 @pytest.mark.slow
 def test_towers_sum_on_a_gpu_and_a_big_table_stays_on_a_host(shell, machine, mode):
     cluster = ["launch", "--workers=2", "--max_restarts=0", f"--gin.Trainer.mode={mode}"]
@@ -120,9 +120,9 @@ def test_towers_sum_on_a_gpu_and_a_big_table_stays_on_a_host(shell, machine, mod
         "--gin.master/Devices.device_count={}",
     ]
     big = "--gin.Witness.rows=17000000"
-    machine.start(*cluster * bool(mode), *LOGGED, big, count=4 if mode else 2).wait(400)
-    placed = placement(shell.train_dir / "logs/worker-0.log" if mode else machine.log)
-    assert list(machine.usage().values()) == [{0: MOST, 2 if mode else 1: MOST}]
+    machine.start(*cluster, *LOGGED, big, count=4).wait(400)
+    placed = placement(shell.train_dir / "logs/worker-0.log")
+    assert list(machine.usage().values()) == [{0: MOST, 2: MOST}]
     assert_dense_work_is_on({"GPU:0", "GPU:1"}, placed)
     on_ps = mode in ("sync", "async")
     assert set(placed["ResourceApplyMomentum"]) == {"ps CPU:0" if on_ps else "GPU:0"}

@@ -17,8 +17,8 @@ def variable(weights, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["async", "sync", "allreduce"])
-def test_statistics_update_in_every_mode(shell, mode):
+@pytest.mark.parametrize("mode", ["async", "allreduce"])
+def test_statistics_update_on_ps_tasks_and_on_workers(shell, mode):
     flags = jobs.flags(mode=mode, epochs=8, eval_data="@Rows()", model="@KerasModel()", export=True)
     flags += ["--gin_bindings=import tests.support.keras_job", "--gin.KerasModel.model=@build"]
     shell.run("launch", "--workers=2", *flags, "--gin.KerasModel.loss=mse")

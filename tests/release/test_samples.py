@@ -24,7 +24,7 @@ from trainer.cluster.topology import Topology
 
 RELEASES = ["e777eee", "1449dd9"]
 MANIFESTS = list(itertools.product(RELEASES, FORMATS))
-STORED = [each for each in itertools.product(RELEASES, CONFIGS) if each != ("e777eee", "retrieval")]
+STORED = [("e777eee", "digits"), ("e777eee", "tabular"), *(("1449dd9", each) for each in CONFIGS)]
 TASKS = [("worker", 0), ("worker", 1), ("ps", 0), ("evaluator", 0)]
 MOUNTED_CONFIG = "--gin_file=/etc/trainer/config.gin"
 

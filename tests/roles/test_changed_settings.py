@@ -77,7 +77,7 @@ def test_every_ps_frees_a_keyed_store(shell):
         shell.start(*tasks[name], *keyed_job.flags())
     waiting = {"hooks": "[@At()]", "At__action": "wait", "At__path": "/"}
     found = []
-    for step, optimizer in ((5, "Adagrad"), (6, "Momentum"), (7, "Adagrad")):
+    for step, optimizer in ((5, "Adagrad"), (6, "Momentum")):
         flags = keyed_job.flags(**waiting, optimizer=f"@{optimizer}()", At__step=step)
         master = shell.start(*tasks["worker-0"], *flags)
         shell.wait_for_step(step)

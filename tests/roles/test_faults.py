@@ -117,9 +117,8 @@ def test_another_runs_weights_on_the_ps_are_never_adopted(shell):
 def test_a_lost_ps_rolls_weights_and_position_back_together(shell, spoil, redone):
     gate = shell.gate()
     hold = jobs.flags(hooks="[@At()]", At__step=45, At__action="wait", At__path=gate)
-    job = shell.start(
-        "launch", *hold, "--gin.Trainer.epochs=4", "--gin.Trainer.checkpoint_steps=20"
-    )
+    # With deltas, the ps writes the tables' rows to files of their own.
+    job = shell.start("launch", *hold, *jobs.flags(epochs=4, checkpoint_steps=20, delta_secs=600))
     shell.wait_for_step(45)
     harness.wait_until(lambda: "ckpt-40" in (shell.train_dir / "checkpoint").read_text())
     (rows,) = shell.train_dir.glob("model.ckpt-40.data-00000-*")

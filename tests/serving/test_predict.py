@@ -134,7 +134,8 @@ def test_adult_unedited_on_a_cluster(shell):
         f"--gin.EVAL_DATA={harness.ADULT / 'adult.test'}",
     ]
     roles = ["--workers=2", "--ps=2", "--evaluator"]
-    shell.start("launch", *roles, "--gin_file=tabular.gin", *data).wait(secs=400)
+    config = ["--gin_file=tabular.gin", "--gin.Trainer.patience=2"]
+    shell.start("launch", *roles, *config, *data).wait(secs=400)
     metrics = shell.result()["metrics"]
     assert metrics["accuracy"] >= 0.865 and metrics["auc"] >= 0.915
     found = table(shell.run("predict", f"--input={harness.ADULT / 'adult.test'}").stdout)

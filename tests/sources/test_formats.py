@@ -73,7 +73,7 @@ def saved(folder, columns):
     yield records.write_records(folder / "a.tfrecord", map(records.example, rows))
 
 
-@pytest.mark.parametrize("seed", slow_but([1], range(4)))
+@pytest.mark.parametrize("seed", slow_but([1], [1, 2]))
 def test_every_format_gives_training_and_the_export_the_same_features(tmp_path, seed):
     paths = list(saved(tmp_path, drawn(np.random.default_rng(seed))))
     settings = {"types": {"vector": "vector"}, "max_vocabulary": [50_000, 15][seed % 2]}

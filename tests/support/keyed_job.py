@@ -67,6 +67,16 @@ class Learner(Counter):
 
 
 @gin.configurable
+class Mixed(Counter):
+    """With a table of a fixed size, and a dense variable."""
+
+    def forward(self, features, context):
+        fixed = tf.gather(v1.get_variable("fixed", [30, 4]), features["ids"][:, 0] // 2**33 % 30)
+        value = tf.square(fixed @ v1.get_variable("dense", [4, 1]))[:, 0]
+        return {"total": super().forward(features, context)["total"] - value}
+
+
+@gin.configurable
 class TwoTallies(jobs.Tally):
     """Counts each row in a fixed table and in a keyed one."""
 

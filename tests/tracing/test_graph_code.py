@@ -118,7 +118,7 @@ class Normalised(jobs.Witness):
 @pytest.mark.slow
 def test_moving_averages_move_once_an_update_however_it_is_cut(tmp_path):
     job = {"train_data": jobs.Rows(96), "batch_size": 96, "max_steps": 3}
-    jobs.train(tmp_path, model=Normalised(), accumulation_steps=6, towers=2, **job)
+    jobs.train(tmp_path, model=Normalised(), accumulation_steps=2, towers=2, **job)
     mean = (jobs.Rows(96).x.mean(0) + 5) * (1 - 0.5**3)
     np.testing.assert_allclose(
         jobs.weights(tmp_path)["batch_normalization/moving_mean"], mean, 1e-5

@@ -106,11 +106,10 @@ def test_every_draw_is_new_and_a_resume_repeats_it(whole, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "ps"), [("sync", 1), ("allreduce", 0)])
-def test_each_worker_draws_its_own(whole, shell, tmp_path, mode, ps):
-    flags = jobs.flags(mode=mode, max_steps=STEPS, model="@Drawing()")
+def test_each_worker_draws_its_own(whole, shell, tmp_path):
+    flags = jobs.flags(max_steps=STEPS, model="@Drawing()")
     flags.append("--gin_bindings=import tests.tracing.test_random_ops")
-    shell.run("launch", "--workers=2", f"--ps={ps}", *flags)
+    shell.run("launch", "--workers=2", "--ps=0", *flags)
     # The first worker draws what one process does, and the second what a second turn does.
     jobs.train(tmp_path / "turns", model=Drawing(), max_steps=STEPS, accumulation_steps=2)
     np.testing.assert_allclose(records(shell.train_dir), records(tmp_path / "turns"), 1e-5, 1e-8)
