@@ -14,6 +14,7 @@ from tests.release.archives import unpack
 from tests.support import harness, jobs
 from tests.support.marks import slow
 from trainer.pipeline.order import RowOrder
+from trainer.run.directory import FORMAT
 from trainer.sources.base import Locality
 
 
@@ -35,6 +36,8 @@ def probabilities(text):
 def test_a_run_stopped_inside_an_epoch(shell):
     unpack(shell, "format_1/witness")
     assert "step 7 of 7" in shell.run("status").stdout
+    assert "already finished" in shell.run(*jobs.flags(max_steps=7)).stderr
+    assert harness.read_json(shell.train_dir / "state/run.json")["format"] == FORMAT
     shell.run(*jobs.flags(epochs=2))
     assert set(jobs.times_seen(shell.train_dir)) == {2}
 

@@ -13,6 +13,8 @@ from tests.support import jobs, keyed_job
 def test_keyed_tables_in_the_middle_of_a_part_train_on_as_they_did(shell):
     """Two ps wrote it, and its first part's file is gone."""
     unpack(shell, "format_2/keyed")
+    # This only upgrades the run.
+    assert "already finished" in shell.run("--gin_file=run/config.gin").stderr
     shell.run("--gin_file=run/config.gin", "--gin.Trainer.max_steps=30")
     saved = (shell.train_dir / "config.gin").read_text()
     assert saved.index("'seen|gated': @") < saved.index("'': @"), "the first pattern wins"

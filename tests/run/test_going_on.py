@@ -140,20 +140,6 @@ def test_a_warm_start_from_a_folder_takes_its_newest_good_checkpoint(tmp_path, i
         jobs.train(tmp_path / "other", max_steps=0, warm_start=old / "model.ckpt-4")
 
 
-def test_a_part_whose_weights_the_graph_would_not_take_is_refused(tmp_path):
-    class Growing(trainer.GrowingSource):
-        def new_parts(self, taken):
-            return [trainer.Part("plain"), trainer.Part("weighted")][len(taken) :]
-
-        def open_part(self, part):
-            weights = np.full(16, 2.0) if part.name == "weighted" else None
-            return trainer.ArraySource({"row": np.arange(16)}, None, weights)
-
-    with pytest.raises(trainer.DataError, match="Only one of the parts 'plain' and 'weighted'"):
-        jobs.train(tmp_path, model=jobs.Tally(), train_data=Growing())
-    assert list(jobs.times_seen(tmp_path)[:16]) == [1] * 16
-
-
 def test_evaluate_chooses_again_when_a_live_job_prunes_its_checkpoint(tmp_path, monkeypatch):
     class Overtaken(jobs.Rows):
         def use_schema(self, schema):

@@ -53,7 +53,7 @@ class Manifests:
     def read(self, stem: Stem) -> list[str] | None:
         """The names of a checkpoint's files. None if it has no manifest."""
         manifest = storage.read_json(self.prefix(stem) + MANIFEST_SUFFIX)
-        return manifest["files"] if manifest else None
+        return manifest.get("files") if isinstance(manifest, dict) else None
 
     def write(self, stem: Stem, files: Sequence[str]) -> None:
         storage.write_json(self.prefix(stem) + MANIFEST_SUFFIX, {"files": files})

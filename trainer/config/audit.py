@@ -91,7 +91,11 @@ def _macros_used_by(bindings: Iterable[Binding]) -> set[str]:
 def _hint(binding: Binding, found: Configurable) -> str:
     scopes = {scope for scope, name in gin_private.calls() if name == found.selector}
     if not scopes:
-        return f" No @{binding.selector} is in use: bind one, such as Trainer.optimizer = @SGD()."
+        called = sorted({name.rpartition(".")[2] for _, name in gin_private.calls()} - {"macro"})
+        return (
+            f" No @{binding.selector} is in use, only {', '.join(called)}. Give the setting to one "
+            "of those, or bind this one, as in Trainer.optimizer = @SGD()."
+        )
     if binding.scope in JOBS:
         return " Only Devices can differ by role."
     return suggestion(binding.scope, scopes | set(JOBS if found.name == "Devices" else ()))

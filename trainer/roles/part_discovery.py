@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import json
 import logging
@@ -18,6 +19,19 @@ _log = logging.getLogger(__name__)
 _PATIENCE_SECS, _LOOK_SECS = 10.0, 0.25
 # A job that follows looks at least this often while some data is unfinished.
 _UNFINISHED_LOOK_SECS = 60.0
+
+
+class _Copies(Sequence[Part]):
+    """Parts as a source gets them: copies, so that it cannot change the run's record."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: int | slice) -> Part | Sequence[Part]:  # type: ignore[override]
+        return copy.deepcopy(self._parts[index])
 
 
 class PartDiscovery:
@@ -45,7 +59,7 @@ class PartDiscovery:
 
     def first(self, decode: Callable[[Part], tuple[PartRecord, Decoded]]) -> PartRecord | None:
         """Opens the first waiting part that the source admits. It stays first until it is taken."""
-        records = []
+        records: list[PartRecord] = []
 
         def decode_and_keep(part: Part) -> Decoded:
             record, decoded = decode(part)
@@ -53,8 +67,11 @@ class PartDiscovery:
             return decoded
 
         while self.waiting:
+            records.clear()
             try:
-                part = self.source.admit(self.waiting[0], self._taken, decode_and_keep)
+                part = self.source.admit(self.waiting[0], _Copies(self._taken), decode_and_keep)
+                if part and not records:
+                    decode_and_keep(part)
             except NoRows as error:
                 if not (self._follow_secs or self._taken or len(self.waiting) > 1):
                     raise
@@ -74,7 +91,7 @@ class PartDiscovery:
 
     def updated(self) -> dict[int, Part]:
         """The taken parts whose contents the source has brought up to date, by their numbers."""
-        changed = self.source.updated(self._taken)
+        changed = self.source.updated(_Copies(self._taken))
         for number, contents in changed.items():
             self._taken[number] = Part(self._taken[number].name, contents)
         return {number: self._taken[number] for number in changed}
@@ -110,21 +127,25 @@ class PartDiscovery:
         cause = (
             f"{unfinished[0]} is still being written"
             if unfinished
-            else "No file is left to train on"
+            else "There is no data to train on"
         )
         return DataError(
             f"{cause}. Run again once the data is complete, or set Trainer.follow_secs to wait."
         )
 
+    def list_new(self) -> list[Part]:
+        """Asks the source for the parts that the run has not taken."""
+        taken = {part.name: part for part in self._taken}
+        with calling(self.source, "new_parts"):
+            listed = map(self._as_stored, self.source.new_parts(_Copies(self._taken)))
+            return [p for p in listed if taken.get(p.name) != p and p not in self._without_rows]
+
     def _look(self) -> None:
         self._looked = time.monotonic()
-        with self.outliving_errors(), calling(self.source, "new_parts"):
+        with self.outliving_errors(), calling(self.source, "listing"):
             # A job that follows is never finished for lack of data, so it needs no listing.
             self.listing = None if self._follow_secs else self.source.listing()
-            taken = {part.name: part for part in self._taken}
-            listed = map(self._as_stored, self.source.new_parts(tuple(self._taken)))
-            new = (p for p in listed if taken.get(p.name) != p and p not in self._without_rows)
-            self.waiting = collections.deque(new)
+            self.waiting = collections.deque(self.list_new())
             if not self.waiting:
                 self._obstacle = ""
 

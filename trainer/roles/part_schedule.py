@@ -17,6 +17,7 @@ from trainer.run.directory import RunDir
 from trainer.run.job import Job
 from trainer.run.parts import PartRecord
 from trainer.run.plateau import Plateau
+from trainer.sources.file_parts import FileParts
 from trainer.sources.files import some
 from trainer.sources.growing import SinglePart
 from trainer.sources.identity import Gone
@@ -128,7 +129,12 @@ class PartSchedule:
         untrained = min([position.frontier, *(start for start, _ in position.gaps)])
         begun = [part] if untrained < part.rows and not part.is_abandoned else []
         names = [each.name for each in (*begun, *later)]
-        names += [each.name for each in self._discovery.waiting]
+        waiting = list(self._discovery.waiting)
+        if not (waiting or isinstance(self._discovery.source, FileParts)):
+            # A user's source may list only so much at a time.
+            with contextlib.suppress(DataError):
+                waiting = self._discovery.list_new()
+        names += [each.name for each in waiting]
         return names + self._discovery.source.unfinished()
 
     def describe(self, number: int) -> str:

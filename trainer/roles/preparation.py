@@ -1,6 +1,7 @@
 """Checks the data and the model against a run's directory, and begins a run in a new one."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
@@ -129,7 +130,8 @@ class Preparation:
         def decode(part: Part) -> tuple[PartRecord, Decoded]:
             # A part that turns out to hold copies comes again, and may then have another schema.
             with calling(source, "open_part"):
-                rows = arranged(source.open_part(part), holds_out=holds_out(settings, source, 0))
+                rows = source.open_part(copy.deepcopy(part))
+            rows = arranged(rows, holds_out=holds_out(settings, source, 0))
             record = self._new_record(describe(rows))
             jobs.append(Job(self._topology, settings, self._towers, record, source))
             return jobs[-1].data.decode(0, part)

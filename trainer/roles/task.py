@@ -77,7 +77,7 @@ class TaskRunner:
         """A digest of the data. None where this task cannot see it, as a ps need not."""
         source = self.settings.growing_source()
         try:
-            with calling(source, "new_parts"):
+            with calling(source, "listing"):
                 return source.listing()
         except TrainerError:
             return None

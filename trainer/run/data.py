@@ -1,5 +1,6 @@
 """Opens a run's rows on any task: a part of the training data, or the evaluation set."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -112,7 +113,7 @@ class RunData:
     def rows_of(self, part: Part) -> SourceLike:
         """Has the source find a part's rows, which are not yet decoded."""
         with calling(self.source, "open_part"):
-            return self.source.open_part(part)
+            return self.source.open_part(copy.deepcopy(part))
 
     def evaluation(self, parts: Sequence[PartRecord]) -> BoundSource:
         """The evaluation set once these parts have begun. New rows may have come with the last."""
@@ -182,7 +183,9 @@ class RunData:
 
 def holds_out(settings: Settings, source: GrowingSource, number: int) -> bool:
     """Whether a split source keeps rows of a new part for evaluation, never to be trained."""
-    return not (number or settings.follow_secs or source.expects_many_parts)
+    if not isinstance(source, FileParts):
+        return True
+    return not (number or settings.follow_secs or source.source.parts)
 
 
 def _measured(part: PartRecord, source: BoundSource) -> PartRecord:

@@ -49,6 +49,7 @@ def write_upgrades(run_dir: RunDir) -> bool:
         for stem in manifests.finished():
             manifests.write(stem, manifests.read(stem) or [])
     run_dir.write_parts(run_dir.parts(), written=[])
+    run_dir.state(StateFile.GENERATION).remove()
     return True
 
 

@@ -13,6 +13,7 @@ from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema, with_lengths
 from trainer.sources.base import Source, SourceLike
 from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.chunks import Ragged, converted
+from trainer.sources.files import NoRows
 from trainer.sources.from_files import FileSource, findings_of
 
 _TYPICAL_LENGTH = 200
@@ -150,7 +151,7 @@ def pad(sequences: Iterable[npt.ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
 def _count(source: SourceLike) -> int:
     rows = len(source)
     if rows == 0:
-        raise DataError(f"{type(source).__name__} has no rows. Point it at data that has some.")
+        raise NoRows(f"{type(source).__name__} has no rows. Point it at data that has some.")
     return rows
 
 

@@ -74,7 +74,6 @@ class FileParts(GrowingSource):
     ) -> None:
         self.source = source
         self.evaluation = evaluation
-        self.expects_many_parts = bool(source.parts)
         self._accepted = accepted
         self._follows = bool(follow_secs)
         self._settle_secs = _SETTLE_SECS

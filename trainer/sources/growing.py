@@ -40,11 +40,11 @@ class GrowingSource:
     middle of one. The other methods have defaults that suit most sources.
     """
 
-    # False if the rows of a run's first part may be held out for evaluation.
-    expects_many_parts = True
-
     def new_parts(self, taken: Sequence[Part]) -> Sequence[Part]:
-        """Lists the complete parts that follow those which the run has `taken`, oldest first."""
+        """Lists all the complete parts that follow those which the run has `taken`, oldest first.
+
+        It may be asked again about the same ones, so it must not remember what it has answered.
+        """
         raise NotImplementedError
 
     def open_part(self, part: Part) -> SourceLike:
@@ -75,15 +75,12 @@ class GrowingSource:
         return {}
 
     def listing(self) -> str | None:
-        """A digest that changes when there is new data. None if this task cannot tell."""
-        parts = [dataclasses.astuple(part) for part in self.new_parts(())]
-        return digest_of(parts) if parts else None
+        """A digest that changes when there is new data. With None, only the master can tell."""
+        return None
 
 
 class SinglePart(GrowingSource):
     """A source that does not grow, as one that has a single part."""
-
-    expects_many_parts = False
 
     def __init__(self, source: SourceLike) -> None:
         self._source = source
