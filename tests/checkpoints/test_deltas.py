@@ -198,7 +198,7 @@ def test_a_checkpoint_has_the_rows_of_its_step_though_training_goes_on(
     jobs.assert_same_weights(jobs.weights(tmp_path / "run", 20), expected)
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", slow_but(["adam", "row-wise"], JOBS))
 def test_a_chain_reads_as_the_checkpoint_of_its_step(tmp_path, monkeypatch, crashed, unbroken, job):
     last = crashed(tmp_path / "run", job, 12)[-1]
     expected = unbroken(job, last)
@@ -211,7 +211,7 @@ def test_a_chain_reads_as_the_checkpoint_of_its_step(tmp_path, monkeypatch, cras
         np.testing.assert_array_equal(found, expected[name], name)
 
 
-@pytest.mark.parametrize("job", slow_but(["keyed"], ["adam", "keyed"]))
+@pytest.mark.parametrize("job", slow_but(["adam"], ["adam", "keyed"]))
 def test_export_evaluate_and_warm_start_use_the_deltas_of_a_killed_run(tmp_path, crashed, job):
     last = crashed(killed := tmp_path / "killed", job)[-1]
     whole = tmp_path / "whole"
