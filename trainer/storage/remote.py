@@ -50,9 +50,7 @@ class RemoteStream(io.RawIOBase):
         self._size = size
         self._identity = identity
         self._position = 0
-        self._visited: set[int] = set()
-        # How many unbroken runs the visited blocks form: the places where reading may go on.
-        self._runs = 0
+        self._visited: collections.deque[int] = collections.deque(maxlen=_CACHE_BLOCKS)
 
     def readable(self) -> bool:
         return True
@@ -69,24 +67,22 @@ class RemoteStream(io.RawIOBase):
         if self._position >= self._size:
             return 0
         number, offset = divmod(self._position, _BLOCK_BYTES)
-        self._visit(number)
+        if number not in self._visited:
+            self._visited.append(number)
         block = _cache.get(self._identity, number) or self._fetch(number, offset + len(buffer))
         piece = memoryview(block)[offset : offset + len(buffer)]
         buffer[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)
 
-    def _visit(self, number: int) -> None:
-        if number not in self._visited:
-            self._runs += 1 - len(self._visited & {number - 1, number + 1})
-            self._visited.add(number)
-
     def _fetch(self, first: int, wanted_bytes: int) -> bytes:
         """Returns one block, and caches it with some that follow."""
-        # A run that has been read far will go on. But what is read ahead for each run must stay
-        # cached until that run's next turn.
-        behind = len(list(itertools.takewhile(self._visited.__contains__, range(first)[::-1][:8])))
-        ahead = min(4 * behind, _CACHE_BLOCKS // (3 * self._runs))
+        # The latest blocks form unbroken runs, and one that has been read far will go on. But what
+        # is read ahead for each run must stay cached until that run's next turn.
+        visited = set(self._visited)
+        runs = sum(number - 1 not in visited for number in visited)
+        behind = len(list(itertools.takewhile(visited.__contains__, range(first)[::-1][:8])))
+        ahead = min(4 * behind, _CACHE_BLOCKS // (3 * runs))
         most = min(max(ahead, -(-wanted_bytes // _BLOCK_BYTES)), _REQUEST_BLOCKS)
         count = 1
         while count < most and not _cache.get(self._identity, first + count):
