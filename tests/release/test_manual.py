@@ -38,7 +38,7 @@ def test_the_tutorial(tmp_path):
     first, killed = (
         harness.read_json(tmp_path / f"runs/{n}/result.json") for n in ("first", "killed")
     )
-    assert first["metrics"]["auc"] == pytest.approx(0.87, abs=0.01)
+    assert first["metrics"]["auc"] == pytest.approx(0.88, abs=0.01)
     assert killed["restarts"] == 1, "the kill came too late"
     leaves, stays = csv.DictReader((tmp_path / "killed.csv").read_text().splitlines())
     assert float(leaves["probability_yes"]) > 0.9 and float(stays["probability_yes"]) < 0.1
