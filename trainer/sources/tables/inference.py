@@ -1,4 +1,4 @@
-"""Infers the Schema of the training table, and reports it.
+"""Infers the Schema of the training table.
 
 The files' headers give the columns. One pass over the rows then guesses each column's type from a
 sample, and a second measures it. Large Parquet data with keys is judged by some pieces alone.
@@ -18,7 +18,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.schema import REVISION, Column, Feature, Label, Schema, Table
 from trainer.sources.files import File, NoRows, no_rows
 from trainer.sources.tables import cells, guessing, labels
-from trainer.sources.tables.audit import similar_values
+from trainer.sources.tables.description import describe_table
 from trainer.sources.tables.guessing import Sample
 from trainer.sources.tables.quoting import Quoting
 from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split, is_parquet, open_table
@@ -41,9 +41,6 @@ _ROWS_TO_TELL_A_KEY = 50
 _SAMPLE_ROWS, _SAMPLE_PLACES = 1 << 19, 16
 # What pandas, R and Spark call an index that has become a column. A real one may be named so too.
 _LIKELY_INDEX = re.compile(r"index|level_0|\.\.\.1|_c0")
-
-_COLUMNS_SHOWN = 60
-_CLASSES_SHOWN = 10
 
 
 def infer_schema(files: Sequence[File], settings: TableSettings, split: Split) -> Schema:
@@ -69,7 +66,7 @@ def infer_schema(files: Sequence[File], settings: TableSettings, split: Split) -
             f"{_label_names(table)}. Set TableSource.label, or LABEL in tabular.gin."
         )
     schema = survey.schema()
-    _log.info("%s", _report(schema, first, len(files)))
+    _log.info("%s", describe_table(schema, first, len(files)))
     return schema
 
 
@@ -337,72 +334,3 @@ def _is_serial(column: Column, sample: Sample) -> bool:
         and len(pc.unique(words)) == len(words)
         and pc.all(pc.ascii_is_decimal(words)).as_py()
     )
-
-
-def _report(schema: Schema, first: TableFile, files: int) -> str:
-    """Returns the log's description of a table: a line for each column."""
-    table = schema.table
-    assert table
-    source = f"{first.path} and {files - 1} more" if files > 1 else first.path
-    lines = [f"{source}: {'; '.join([f'{table.rows:,} training rows', *first.notes])}."]
-    # However many columns there are, it names each that the model does not get.
-    shown = list(table.columns[:_COLUMNS_SHOWN])
-    for column in table.columns[_COLUMNS_SHOWN:]:
-        is_dropped = column.type == "ignore" and not column.set_as and column.reason != NOT_CHOSEN
-        if is_dropped or column.type == "label":
-            shown.append(column)
-    width = max(len(column.name) for column in shown)
-    for column in shown:
-        details = [column.reason or _detail(column, schema), *_remarks(column)]
-        lines.append(f"  {column.name:<{width}}  {column.type:<8}  {'; '.join(details)}")
-    if len(shown) < len(table.columns):
-        lines.append(f"  and {len(table.columns) - len(shown)} more")
-    return "\n".join([*lines, "To change these, set TableSource.types, label or task."])
-
-
-def _detail(column: Column, schema: Schema) -> str:
-    """Describes what was inferred of one column."""
-    if column.type == "label":
-        classes = schema.classes_of(column)
-        if not classes:
-            return "regression"
-        names = [repr(name) for name in classes[:_CLASSES_SHOWN]]
-        if len(classes) > _CLASSES_SHOWN:
-            names.append("...")
-        return f"{'binary' if len(classes) == 2 else 'multiclass'}: {', '.join(names)}"
-    if column.type in ("raw", "weight"):
-        return "as written"
-    if column.type == "id":
-        return f"from 0 to {column.limit - 1:,}"
-    if column.type == "vector":
-        return f"{column.size:,} numbers"
-    if column.type == "date":
-        return column.format
-    details = []
-    if column.type == "number":
-        details = [f"mean {column.mean:.6g}", f"deviation {column.scale:.6g}"]
-        details.append(f"{len(column.boundaries) + 1} buckets")
-    if column.is_key:
-        details.append(f"{column.size:,} keys so far")
-    elif column.hash_buckets:
-        details.append(f"{len(column.vocabulary):,} values")
-    if column.type != "number" and column.hash_buckets > 1:
-        details.append(f"and {column.hash_buckets:,} hash buckets")
-    if column.type == "list":
-        details.append("of a sparse vector" if column.is_sparse else f"split at {column.format!r}")
-    if column.has_weights:
-        details.append("with weights")
-    return ", ".join(details)
-
-
-def _remarks(column: Column) -> list[str]:
-    remarks = []
-    values = [mark for mark in column.not_missing if mark not in (column.missing or ())]
-    if values:
-        remarks.append(f"{' or '.join(values)} would be a value, and not a missing one")
-    if column.is_optional and column.type != "ignore":
-        remarks.append("some files lack it")
-    pair = similar_values(column)
-    if pair:
-        remarks.append(f"{pair[0]!r} and {pair[1]!r} are two values")
-    return remarks
