@@ -76,6 +76,7 @@ class Trial:
         self._diary.touch()
         self._limit = shell.folder / "limit"
         self._allow(0)
+        self._furthest = 0
         # Reading is slowed, so that most faults meet a job that is taking steps.
         secs = STEP_SECS / BATCH * shape.workers
         watched = jobs.flags(
@@ -258,7 +259,19 @@ class Trial:
         self._wait(lambda: time.monotonic() > end)
 
     def _wait(self, condition):
+        """A job hangs if it reaches no new step for HANG_SECS. A busy machine only slows it."""
+
         def explain():
             return f"The job hangs after {self.faults}.\n{self._shell.logs()}"
 
-        harness.wait_until(lambda: self._site.is_finished() or condition(), HANG_SECS, explain)
+        def news():
+            if self._site.is_finished() or condition():
+                return "done"
+            furthest = max((step for _, _, step in self._entries()), default=0)
+            if furthest > self._furthest:
+                self._furthest = furthest
+                return "further"
+            return None
+
+        while harness.wait_until(news, HANG_SECS, explain) != "done":
+            pass
