@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from trainer.base.criterion import SLICE
+
 
 class PartResult(TypedDict):
     """One part of the data, with any `metrics` from just before it was trained."""
@@ -54,6 +56,21 @@ def metrics_from_json(metrics: Mapping[str, float | None]) -> dict[str, float]:
     return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 
+def slice_name(metric: str, column: str, value: str) -> str:
+    """The name of a metric on the rows that have one value in a column."""
+    return f"{metric}/{column}={value}"
+
+
+def without_slices(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if not SLICE.search(name)}
+
+
+def curves_of(metrics: Mapping[str, float], prefix: str = "") -> dict[str, float]:
+    """The scores that TensorBoard shows: all but the counts of rows."""
+    return {prefix + n: v for n, v in metrics.items() if SLICE.sub("", n) != "examples"}
+
+
 def describe_metrics(metrics: Mapping[str, float]) -> str:
-    scores = ", ".join(f"{name} {v:.4f}" for name, v in metrics.items() if name != "examples")
+    shown = curves_of(without_slices(metrics))
+    scores = ", ".join(f"{name} {value:.4f}" for name, value in shown.items())
     return f"{scores} on {metrics['examples']:,} examples"

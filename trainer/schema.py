@@ -6,7 +6,7 @@ they come from, and all that is needed to encode those columns again.
 
 import dataclasses
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, cast
 
 LENGTH_SUFFIX = "_length"
@@ -230,6 +230,12 @@ class Table:
     def positioned(self) -> tuple[Column, ...]:
         """The columns that have a position in the first file."""
         return self.columns[: len(self.columns) - self.folders]
+
+    def with_columns(self, given: Sequence[Column]) -> "Table":
+        """Returns this table with these columns in place of their namesakes, or else at its end."""
+        columns = {column.name: column for column in (*self.columns, *given)}
+        folders = self.folders + len(columns) - len(self.columns)
+        return dataclasses.replace(self, columns=tuple(columns.values()), folders=folders)
 
     def ignoring(self, names: Container[str]) -> "Table":
         """Returns this table with the named columns ignored."""

@@ -83,6 +83,7 @@ class Trainer:
         eval_steps: int | None = None,
         eval_secs: float | None = None,
         keep_best: str | None = None,
+        slices: str | Sequence[str] = (),
         summary_steps: int = 100,
         trace_steps: Sequence[int] | None = None,
         warm_start: WarmStart | str | os.PathLike[str] | None = None,
@@ -158,6 +159,7 @@ class Trainer:
             eval_steps=checks.optional_whole("Trainer.eval_steps", eval_steps),
             eval_secs=checks.optional_positive("Trainer.eval_secs", eval_secs),
             keep_best=best,
+            slices=checks.columns("Trainer.slices", slices),
             plateau=plateau,
             summary_steps=checks.whole("Trainer.summary_steps", summary_steps),
             trace_steps=[

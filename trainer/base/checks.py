@@ -99,6 +99,14 @@ def names(name: str, value: str | Iterable[str]) -> list[str]:
     return [path(f"An entry of {name}", each) for each in given]
 
 
+def columns(name: str, value: str | Iterable[str]) -> list[str]:
+    """`value` as a list of distinct columns' names. It may be a single one."""
+    given = [value] if isinstance(value, str) else listed(name, value)
+    if not all(isinstance(each, str) and each for each in given):
+        raise ConfigError(f"{name} is {value!r}. Give the names of columns, like ['country'].")
+    return list(dict.fromkeys(given))
+
+
 def patterns(name: str, value: str | Iterable[str]) -> list[re.Pattern[str]]:
     """`value` as a list of compiled regular expressions. It may be a single one."""
     try:

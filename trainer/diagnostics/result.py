@@ -8,6 +8,7 @@ import numpy as np
 from trainer.diagnostics.data import UnseenValues, sample_rows
 from trainer.model import ModelLike
 from trainer.models.wide_and_deep import WideAndDeep
+from trainer.result import without_slices
 from trainer.schema import output_name
 from trainer.sources.bound import BoundSource
 
@@ -20,8 +21,9 @@ def result_warnings(
     metrics: Mapping[str, float], source: BoundSource, model: ModelLike
 ) -> Iterator[str]:
     """Yields what looks wrong with a model's metrics on these evaluation rows."""
-    for name in [name for name, value in metrics.items() if math.isnan(value)]:
-        cause = "all of one class" if name.endswith("auc") else "too few, or have no weight"
+    for name in [name for name, value in without_slices(metrics).items() if math.isnan(value)]:
+        needs_both = name.endswith(("auc", "calibration", "normalized_entropy"))
+        cause = "all of one class" if needs_both else "too few, or have no weight"
         yield (
             f"The metric {name} is undefined, as when the evaluation rows are {cause}. It cannot "
             "choose a best checkpoint."

@@ -10,7 +10,7 @@ from trainer.base.criterion import Criterion
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Damaged
 from trainer.evaluation.scoring import Scores
-from trainer.result import metrics_from_json, metrics_to_json
+from trainer.result import curves_of, metrics_from_json, metrics_to_json
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.events import Events
 
@@ -45,7 +45,7 @@ class History:
         with storage.writing(self._run_dir.path):
             self.keep_if_best(step, metrics)
             with Events(self._run_dir.join("eval"), step) as events:
-                events.scalars(step, {n: v for n, v in metrics.items() if n != "examples"})
+                events.scalars(step, curves_of(metrics))
                 for summary in scores.summaries:
                     events.summary(step, summary, metrics)
             self._run_dir.entry(StateFolder.EVALUATIONS, step).write(_record(step, metrics))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base.graphs import Session, scratch_variable
-from trainer.errors import ConfigError
+from trainer.evaluation.tally import Tally
 from trainer.metrics import Metric
 from trainer.model import CompiledModel, Context
 from trainer.pipeline.batches import Batch, BatchInput, Stamp
@@ -39,6 +39,7 @@ class Scoring:
     ) -> None:
         self._batch_size = -(-settings.batch_size // settings.accumulation_steps)
         self._is_compiled = isinstance(settings.model, CompiledModel)
+        self._slices = settings.slices
         self._input = BatchInput(like, _READ_BATCHES)
         self._resident = self._input.queue.resident() if resident else None
         self._handles: tuple[Session, list[tuple[str, ...]]] = None, []
@@ -58,10 +59,16 @@ class Scoring:
             determinism = DeterminismPass()
             built, _ = build_on(store.pull(), settings.model, batch, context, summarize=True)
             determinism.apply(built.results(), context.seed)
-            self._losses = built.losses
+            losses = built.losses
             if built.penalty is not None and self._is_compiled:
-                self._losses = tf.cast(self._losses, tf.float32) + built.penalty
-        self._metrics = {name: m for name, m in built.metrics.items() if name != "loss"}
+                losses = tf.cast(losses, tf.float32) + built.penalty
+        self._fetches: dict[str, list[tf.Tensor]] = {}
+        self._metrics: dict[str, Metric | None] = {}
+        own = {name: metric for name, metric in built.metrics.items() if name != "loss"}
+        for name, metric in {"loss": losses, **own}.items():
+            is_mean = not isinstance(metric, Metric)
+            self._fetches[name] = [metric] if is_mean else metric.tensors
+            self._metrics[name] = None if is_mean else metric
         self._summaries, self._weights = built.summaries, batch.weights
 
     def score(
@@ -69,11 +76,8 @@ class Scoring:
     ) -> Scores:
         """Scores every row. `check` is called between batches, and may raise."""
         session.run(self._set_step, {self._step: step})
-        whole = {name: m for name, m in self._metrics.items() if isinstance(m, Metric)}
-        averaged = {name: m for name, m in self._metrics.items() if name not in whole}
-        fetches = {"loss": self._losses, **averaged, **{n: m.tensors for n, m in whole.items()}}
-        gathered: dict[str, list[Sequence[np.ndarray]]] = {name: [] for name in whole}
-        sums, total_weight, summaries = dict.fromkeys(["loss", *averaged], 0.0), 0.0, []
+        tally = Tally(source, self._metrics, mean_over_rows=self._is_compiled)
+        summaries = []
         for index, feed in enumerate(self._feeds(session, source)):
             check()
             rows = min(self._batch_size, source.rows - index * self._batch_size)
@@ -81,30 +85,10 @@ class Scoring:
                 [] if index else self._summaries,
                 [] if self._weights is None else self._weights,
             ]
-            found, (made, weights) = session.run([fetches, extras], feed)
-            weights = np.ones(rows) if self._weights is None else weights.astype(np.float64)
+            found, (made, weights) = session.run([self._fetches, extras], feed)
+            tally.add(found, np.ones(rows, np.float32) if self._weights is None else weights)
             summaries += made
-            total_weight += weights.sum()
-            for name, values in found.items():
-                if name in gathered:
-                    gathered[name].append(values)
-                elif len(values) != rows:
-                    raise ConfigError(
-                        f"The model's {name} has {len(values)} values for {rows} examples. "
-                        "Return one value for each example."
-                    )
-                else:
-                    # The losses have their weights already.
-                    weighted = values if name == "loss" else values * weights
-                    sums[name] += float(weighted.sum(dtype=np.float64))
-        scores = {name: sums[name] / total_weight if total_weight else math.nan for name in sums}
-        if self._is_compiled:
-            scores["loss"] = sums["loss"] / source.rows
-        for name, batches in gathered.items():
-            columns = [np.concatenate(column) for column in zip(*batches, strict=True)]
-            scores[name] = float(whole[name].function(*columns))
-        ordered = {name: float(scores[name]) for name in ["loss", *self._metrics]}
-        return Scores({**ordered, "examples": source.rows}, summaries)
+        return Scores(tally.scores(self._slices), summaries)
 
     def _feeds(
         self, session: Session, source: BoundSource

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.errors import ConfigError
-from trainer.metrics import Metric, WeightedMetric
+from trainer.metrics import Metric
 from trainer.model import Labels
 from trainer.schema import Schema, output_name
 
@@ -57,26 +57,42 @@ def loss(outputs: Outputs, labels: Labels) -> tf.Tensor:
     return sum(terms[1:], terms[0])
 
 
-def metrics(outputs: Outputs, labels: Labels) -> dict[str, tf.Tensor | Metric]:
+def metrics(
+    outputs: Outputs, labels: Labels, group: str | None = None
+) -> dict[str, tf.Tensor | Metric]:
+    """Each label's metrics. `group` names the column within whose values rows are ranked."""
     found: dict[str, tf.Tensor | Metric] = {}
     for name, truth in _by_name(labels).items():
         logits = outputs.get(output_name(name, "logits"))
         if logits is None:
             errors = outputs[output_name(name, "prediction")] - truth
-            own = {"rmse": WeightedMetric(_root_mean_square, errors), "mae": tf.abs(errors)}
+            own = {"rmse": Metric(_root_mean_square, errors, weighted=True), "mae": tf.abs(errors)}
         elif logits.shape[1] == 1:
-            ids = tf.cast(truth, tf.int64)
-            correct = tf.equal(tf.cast(logits[:, 0] > 0, tf.int64), ids)
-            own = {"accuracy": correct, "auc": Metric.auc(ids, logits[:, 0])}
+            own = _binary_metrics(tf.cast(truth, tf.int64), logits[:, 0], group)
         else:
             own = {"accuracy": tf.equal(tf.argmax(logits, 1), tf.cast(truth, tf.int64))}
         found |= {output_name(name, metric): value for metric, value in own.items()}
     return found
 
 
+def _binary_metrics(
+    truth: tf.Tensor, logits: tf.Tensor, group: str | None
+) -> dict[str, tf.Tensor | Metric]:
+    probabilities = tf.sigmoid(logits)
+    return {
+        "accuracy": tf.equal(tf.cast(logits > 0, tf.int64), truth),
+        "auc": Metric.auc(truth, logits),
+        **({"gauc": Metric.gauc(truth, logits, group)} if group else {}),
+        "calibration": Metric.calibration(truth, probabilities),
+        "normalized_entropy": Metric.normalized_entropy(truth, probabilities),
+    }
+
+
 def _by_name(labels: Labels) -> dict[str | None, tf.Tensor]:
     return {**labels} if isinstance(labels, dict) else {None: labels}  # type: ignore[dict-item]
 
 
-def _root_mean_square(errors: np.ndarray, weights: np.ndarray | None = None) -> float:
+def _root_mean_square(errors: np.ndarray, weights: np.ndarray) -> float:
+    if not weights.any():
+        return np.nan
     return float(np.sqrt(np.average(np.square(errors, dtype=np.float64), weights=weights)))

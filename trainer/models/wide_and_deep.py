@@ -73,6 +73,7 @@ class WideAndDeep(Model):
     Each of `crosses` lists columns whose combination gets a linear weight of its own, in at most
     `cross_buckets` rows. With no `hidden` layers the model is linear. `l2` scales the priors
     that keep it from memorising a table. `min_count` and `max_idle_steps` are for keyed columns.
+    `group` names a column, such as the user, within whose values the metric `gauc` ranks rows.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class WideAndDeep(Model):
         l2: float = 1.0,
         min_count: int = 1,
         max_idle_steps: int | None = None,
+        group: str | None = None,
     ) -> None:
         self._hidden = checks.sizes("WideAndDeep.hidden", hidden)
         self._embedding_size = checks.whole("WideAndDeep.embedding_size", embedding_size)
@@ -99,10 +101,15 @@ class WideAndDeep(Model):
             raise ConfigError("WideAndDeep.dropout needs a hidden layer. Add one, or remove it.")
         self._l2 = checks.number("WideAndDeep.l2", l2)
         self._keying = key_rules("WideAndDeep", min_count, max_idle_steps)
+        if not isinstance(group, str | None) or group == "":
+            raise ConfigError(f"WideAndDeep.group is {group!r}. Give a column's name.")
+        self._group = group
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         schema, table = context.schema, context.schema.table
         widths = heads.widths(schema, "WideAndDeep")
+        if self._group and all(label.task != "binary" for label in schema.all_labels.values()):
+            raise ConfigError("WideAndDeep.group is for a label with two classes. Remove it.")
         width, tables = sum(widths), ColumnTables(features, context, self._keying)
         # A run of the first revision has neither the priors' variables nor the pairs'.
         priors = _Priors(table.rows, self._l2) if table and table.revision > 1 else None
@@ -153,7 +160,7 @@ class WideAndDeep(Model):
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
-        return heads.metrics(outputs, labels)
+        return heads.metrics(outputs, labels, self._group)
 
     def _network(
         self,

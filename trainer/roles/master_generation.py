@@ -29,7 +29,7 @@ from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.table_stats import TableStatsReporter
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
-from trainer.result import describe_metrics
+from trainer.result import curves_of, describe_metrics
 from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.runtime import Runtime
@@ -398,8 +398,7 @@ class MasterGeneration:
         source, check = self._job.data.open(part).source, self._check_not_stopping
         metrics = self._scoring.score(self._session, source, origin.step, check).metrics
         _log.info("Scored %s before training on it: %s.", part.name, describe_metrics(metrics))
-        scores = {f"next_part/{name}": v for name, v in metrics.items() if name != "examples"}
-        self._events.scalars(origin.step, scores)
+        self._events.scalars(origin.step, curves_of(metrics, "next_part/"))
         self._events.flush()
         schedule.amend(part.number, metrics=metrics, scored_step=origin.step)
         self._check()

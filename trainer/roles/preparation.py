@@ -157,7 +157,7 @@ class Preparation:
         mode.check_fits(job.inventory.specs, settings.transfer_dtype)
         stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
         for criterion in filter(None, [settings.keep_best, *stoppers]):
-            criterion.check(job.inventory.metric_names)
+            criterion.check(job.inventory.metric_names, settings.slices)
         if settings.export:
             check_signatures(settings.model, job.schema, settings.seed)
         for warning in (*job.inventory.warnings, *job.assignment.warnings):

@@ -51,6 +51,7 @@ class Settings:
     eval_steps: int | None
     eval_secs: float | None
     keep_best: Criterion | None
+    slices: Sequence[str]
     plateau: Plateau | None
     summary_steps: int
     trace_steps: Sequence[int]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,13 @@ class Locality:
     block_rows: int = 1
     window_blocks: int = 1
     shuffle: bool = True
+
+
+class ColumnCodes(NamedTuple):
+    """A column's distinct `values` as text, and each row's index among them, or -1 for none."""
+
+    codes: np.ndarray
+    values: list[str]
 
 
 class SourceLike(Protocol):

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from trainer.errors import DataError, TrainerError
+from trainer.errors import ConfigError, DataError, TrainerError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Feature, Label, Schema, with_lengths
-from trainer.sources.base import Source, SourceLike
+from trainer.sources.base import ColumnCodes, Source, SourceLike
 from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.chunks import Ragged, converted
 from trainer.sources.files import NoRows
 from trainer.sources.from_files import FileSource, findings_of
+from trainer.sources.table import TableSource
 
 _TYPICAL_LENGTH = 200
+_READ_BYTES = 8 << 20
 
 
 class Examples(NamedTuple):
@@ -57,6 +59,7 @@ class BoundSource:
         self.schema = schema
         self.unchecked = source
         self._lock = threading.Lock()
+        self._columns: dict[str, ColumnCodes] = {}
         if isinstance(source, Source):
             source.use_schema(schema)
         self.rows = _count(source)
@@ -78,6 +81,16 @@ class BoundSource:
         with self._lock:
             return self._conformed(_read(self.unchecked, indices), indices)
 
+    def column(self, name: str) -> ColumnCodes:
+        """Every row's value in any column of a table or, in other data, of a feature."""
+        if name not in self._columns:
+            source = self.unchecked
+            if isinstance(source, TableSource):
+                self._columns[name] = source.column(name)
+            else:
+                self._columns[name] = self._feature_codes(name)
+        return self._columns[name]
+
     @property
     def row_bytes(self) -> int:
         """A rough size of a row that is padded to the longest, for sizing reads and queues."""
@@ -87,6 +100,20 @@ class BoundSource:
             * (64 if feature.dtype == "string" else np.dtype(feature.dtype).itemsize)
             for name, feature in (*self.schema.features.items(), *labels)
         )
+
+    def _feature_codes(self, name: str) -> ColumnCodes:
+        usable = [known for known, feature in self.schema.features.items() if not feature.shape]
+        if name not in usable:
+            raise ConfigError(
+                f"Rows cannot be sliced or grouped by {name!r}. Give a feature that has one value "
+                f"a row: {', '.join(usable)}." + suggestion(name, usable)
+            )
+        reads = np.array_split(np.arange(self.rows), -(-self.rows * self.row_bytes // _READ_BYTES))
+        found = np.concatenate([self.read(rows).features[name] for rows in reads if len(rows)])
+        values, codes = np.unique(found, return_inverse=True)
+        texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+        is_missing = np.isnan(values) if values.dtype.kind == "f" else np.array(texts) == ""
+        return ColumnCodes(np.where(is_missing[codes], -1, codes), texts)
 
     def _conformed(self, rows: Examples, indices: np.ndarray) -> Examples:
         schema, found, count = self.schema, rows.features, len(indices)

@@ -11,7 +11,8 @@ from trainer.errors import ConfigError
 from trainer.features.encoding import MISSING_KEY
 from trainer.schema import Schema
 from trainer.sources import files as data_files
-from trainer.sources.base import Rows, as_rows
+from trainer.sources.base import ColumnCodes, Rows, as_rows
+from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
 from trainer.sources.from_files import FileSource
@@ -115,8 +116,15 @@ class TableSource(FileSource):
         columns = self.decoded().read(indices)
         # The cache pads lists with 0. It holds fingerprints, so padding becomes the missing key.
         columns |= {name: columns[name] + MISSING_KEY for name in self._keyed}
-        labels = {name: columns.pop(key) for name, key in self._label_keys.items()}
-        return as_rows(columns, labels, columns.pop(self._weight_key, None))
+        labels = {name: columns.pop(key) for name, key in self._decoder.label_columns.items()}
+        return as_rows(columns, labels, columns.pop(self._decoder.weight_column, None))
+
+    def column(self, name: str) -> ColumnCodes:
+        """Every row's value in a column, as text. It reads the files again."""
+        rows, files = self.decoded(), self._files()
+        if isinstance(rows, ShardedRows):
+            files = [file for shard in range(len(rows.index.shards)) for file in rows.spans(shard)]
+        return self._decoder.column(files, name)
 
     @property
     def names_its_features(self) -> bool:
@@ -168,7 +176,7 @@ class TableSource(FileSource):
         self._keyed = [name for name, feature in schema.features.items() if feature.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self.split))
-        self._label_keys, self._weight_key = decoder.label_columns, decoder.weight_column
+        self._decoder = decoder
         may_count = self._index is True and chosen.keys and all(map(scanning.is_parquet, files))
         self.is_weighted = bool(table.weight)
         self._cache = cached = self._open_rows(

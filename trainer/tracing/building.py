@@ -119,7 +119,7 @@ def build_model(
         losses=losses,
         penalty=sum(penalties) if penalties else None,
         updates=updates,
-        metrics={name: _metric(model, name, each, batch.weights) for name, each in metrics.items()},
+        metrics={name: _metric(model, name, each) for name, each in metrics.items()},
         summaries=summaries,
         ops=ops,
         collected=collected,
@@ -302,12 +302,9 @@ def _weighted_losses(model: ModelLike, outputs: dict[str, tf.Tensor], batch: Bat
     return losses if batch.weights is None else tf.cast(losses, tf.float32) * batch.weights
 
 
-def _metric(
-    model: ModelLike, name: str, value: tf.Tensor | Metric, weights: tf.Tensor | None
-) -> tf.Tensor | Metric:
+def _metric(model: ModelLike, name: str, value: tf.Tensor | Metric) -> tf.Tensor | Metric:
     if isinstance(value, Metric):
-        value = value.weighted(weights)
-        return Metric(value.function, *(tf.identity(tensor) for tensor in value.tensors))
+        return value.mapped(tf.identity)
     return _per_example(model, f"metrics[{name!r}]", value)
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from trainer.base.graphs import scratch_variable
 from trainer.checkpoints import contents
 from trainer.errors import ConfigError, suggestion
+from trainer.metrics import Metric
 from trainer.model import Context, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
@@ -77,6 +78,8 @@ class Inventory:
 
             evaluation = build(training=False)
             self.metric_names = ["loss", *evaluation.metrics]
+            whole = [each for each in evaluation.metrics.values() if isinstance(each, Metric)]
+            self.metric_columns = [column for each in whole for column in each.columns]
             needed = upstream(evaluation.results())
             only_evaluated = [name for name in self._stand_ins if name not in specs]
             specs |= {name: self._classify(name, needed) for name in only_evaluated}

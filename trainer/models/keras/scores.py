@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from trainer.base import checks
 from trainer.errors import ConfigError, suggestion
-from trainer.metrics import Metric, WeightedMetric, roc_auc
+from trainer.metrics import Metric
 from trainer.model import Labels
 from trainer.models.keras import private
 from trainer.models.keras.build import distinct_names, eagerly
@@ -96,7 +96,8 @@ class KerasScores:
         found: list[tuple[str, tf.Tensor | Metric]] = []
         for index, head in enumerate(heads):
             if len(heads) > 1:
-                found.append((f"{head.name}_loss", WeightedMetric(_mean_product, _losses(head))))
+                loss = Metric(_mean_product, _losses(head), weighted=True)
+                found.append((f"{head.name}_loss", loss))
             if is_named or index == 0:
                 prefix = f"{head.name}_" if is_named else ""
                 found += [(prefix + name, value) for name, value in self._metrics_of(head)]
@@ -111,7 +112,8 @@ class KerasScores:
         for given in _listed_for(head, self._unweighted):
             name, value = _metric(given, head)
             taken.add(name)
-            metric = value.weighted(None) if isinstance(value, Metric) else Metric(_average, value)
+            metric = value if isinstance(value, Metric) else Metric(_average, value)
+            metric.weighted = False
             yield name, metric
         for given in _listed_for(head, weighted):
             name, value = _metric(given, head)
@@ -193,12 +195,12 @@ def _metric(given: KerasMetric, head: _Head) -> tuple[str, tf.Tensor | Metric]:
             raise ConfigError(
                 "The 'auc' metric needs labels of 0 and 1. Remove it from the metrics."
             )
-        return "auc", WeightedMetric(roc_auc, truth, predicted, mask=mask)
+        return "auc", Metric.auc(truth, predicted).masked(mask)
     metric = _get_metric(given)
     if not isinstance(metric, keras.Metric):
         return metric.__name__, _averaged(metric(truth, predicted), head)
-    whole_set = WeightedMetric(functools.partial(_whole_set, metric), truth, predicted, mask=mask)
-    return given if isinstance(given, str) else metric.name, whole_set
+    whole_set = Metric(functools.partial(_whole_set, metric), truth, predicted, weighted=True)
+    return given if isinstance(given, str) else metric.name, whole_set.masked(mask)
 
 
 def _averaged(values: tf.Tensor, head: _Head) -> tf.Tensor | Metric:
@@ -207,7 +209,7 @@ def _averaged(values: tf.Tensor, head: _Head) -> tf.Tensor | Metric:
         return tf.fill(tf.shape(head.predicted)[:1], values)
     if head.mask is None or head.mask.shape.rank > values.shape.rank:
         return tf.reduce_mean(values, list(range(1, values.shape.rank)))
-    return WeightedMetric(_average, values, mask=_broadcast_mask(head.mask, values))
+    return Metric(_average, values, weighted=True).masked(_broadcast_mask(head.mask, values))
 
 
 def _correct(head: _Head) -> tf.Tensor:
@@ -288,7 +290,7 @@ def _average(values: np.ndarray, weights: np.ndarray | None = None) -> float:
     return float(weights @ values / weights.sum()) if weights.any() else np.nan
 
 
-def _mean_product(values: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
+def _mean_product(values: np.ndarray, weights: np.ndarray) -> float:
     return float(np.mean(values * weights, dtype=np.float64))
 
 
@@ -298,6 +300,9 @@ def _whole_set(
     predictions: np.ndarray,
     weights: np.ndarray | None = None,
 ) -> float:
+    # A metric of the user's own may take no weights, where the data has none.
+    weights = None if weights is None or (weights == 1).all() else weights.astype(np.float32)
+
     def compute() -> float:
         metric.reset_state()
         for start in range(0, len(labels), _CHUNK_ROWS):

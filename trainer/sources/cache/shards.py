@@ -95,16 +95,21 @@ class ShardedRows:
                 if not self._queue:
                     return
 
-    def _open_shard(self, shard: int) -> RowCache:
-        """Returns a shard's rows, decoding them unless this host has them."""
-        index, numbers = self.index, self.index.shards[shard]
-        pieces = [index.pieces[number] for number in numbers]
-        rows, files = sum(piece.rows for piece in pieces), []
-        for number, piece in zip(numbers, pieces, strict=True):
+    def spans(self, shard: int) -> list[File]:
+        """The stretches of files that hold a shard's rows, in their order."""
+        index, files = self.index, []
+        for number in index.shards[shard]:
+            piece = index.pieces[number]
             span = Span(piece.start, index.stop(number), piece.position)
             dialect = tuple(index.dialects.get(str(piece.unit), {}).items())
             unit = self._units[piece.unit]
             files += [dataclasses.replace(file, span=span, dialect=dialect) for file in unit]
+        return files
+
+    def _open_shard(self, shard: int) -> RowCache:
+        """Returns a shard's rows, decoding them unless this host has them."""
+        pieces = [self.index.pieces[number] for number in self.index.shards[shard]]
+        rows, files = sum(piece.rows for piece in pieces), self.spans(shard)
 
         def decode(notes: Notes) -> Iterator[Chunk]:
             return (located.chunk for located in self._decode(files, notes))

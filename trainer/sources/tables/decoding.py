@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainer.features import encoding
-from trainer.schema import WEIGHT_SUFFIX, Feature, Schema
+from trainer.schema import WEIGHT_SUFFIX, Column, Feature, Schema
+from trainer.sources.base import ColumnCodes
 from trainer.sources.chunks import Chunk, LocatedChunk, Notes, Ragged, map_in_threads
 from trainer.sources.files import File
 from trainer.sources.findings import HELD_OUT, USED
 from trainer.sources.tables import cells, labels, lists, values
 from trainer.sources.tables.audit import Audit, ReadValues
 from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split
+from trainer.sources.tables.settings import plain_name
 from trainer.sources.tables.table_file import CellBlock
 from trainer.sources.tables.values import ColumnValues
 
@@ -63,6 +66,27 @@ class Decoder:
         # They would stand for only some of a file's rows.
         audit.findings.row_digests.clear()
         audit.save_to(notes)
+
+    def column(self, files: Sequence[File], name: str) -> ColumnCodes:
+        """Reads one column as text, whatever the run makes of it. A file may lack it."""
+        table = self._table
+        alike = [c for c in table.columns if plain_name(c.name) == plain_name(name)]
+        column = next((c for c in alike if c.name == name), alike[0] if alike else None)
+        if column is None:
+            column = Column(name=name, type="ignore")
+            table = table.with_columns([column])
+        texts = []
+        for block in Scanner(table).blocks(files):
+            kept = self._split.used(block.position, len(block)) & self._read_targets(block)[1]
+            text = pa.repeat("", len(block))
+            if column.name in block.file.indices:
+                given = ColumnValues(block, column)
+                text = cells.text(given.scalars(), given.missing)
+            texts.append(text.filter(kept))
+        joined = pa.chunked_array(texts)
+        words = [word for word in pc.unique(joined).to_pylist() if word]
+        codes = pc.fill_null(pc.index_in(joined, pa.array(words, joined.type)), -1)
+        return ColumnCodes(codes.to_numpy(), words)
 
     def _chunks(self, files: Sequence[File], audit: Audit | None) -> Iterator[LocatedChunk]:
         blocks = self._scanner.blocks(files, audit.findings if audit else None)
