@@ -97,6 +97,7 @@ spec:
         values:
         - 1
         - 2
+        - 3
   podReplacementPolicy: Failed
   template:
     metadata:
@@ -210,6 +211,7 @@ spec:
         values:
         - 1
         - 2
+        - 3
   podReplacementPolicy: Failed
   template:
     metadata:
@@ -319,6 +321,7 @@ spec:
         values:
         - 1
         - 2
+        - 3
   podReplacementPolicy: Failed
   template:
     metadata:

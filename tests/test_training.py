@@ -71,7 +71,7 @@ def test_none_stands_for_an_empty_list_and_a_finished_run_trains_nothing(tmp_pat
 
 def test_a_changed_rate_applies_and_a_changed_model_is_refused(tmp_path):
     jobs.train(tmp_path)
-    with pytest.raises(trainer.ConfigError, match=r"first is float32\[4, 8\] in the checkpoint"):
+    with pytest.raises(trainer.ConfigError, match=r"(?s)first was float32\[4, 8\].*accept_changes"):
         jobs.train(tmp_path, model=Witness(width=9), epochs=2)
     assert (tmp_path / "result.json").exists()
     jobs.train(tmp_path, optimizer=trainer.SGD(1 / 128), epochs=2)

@@ -3,6 +3,7 @@ from .devices import Devices as Devices
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .errors import TrainerError as TrainerError
+from .gates import Gate as Gate
 from .hooks import EarlyStopping as EarlyStopping
 from .hooks import Hook as Hook
 from .hooks import Report as Report

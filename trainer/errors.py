@@ -22,6 +22,12 @@ class DataError(TrainerError):
     exit_code = 2
 
 
+class Held(TrainerError):
+    """A gate has rejected a part or held an export. All the rest is done."""
+
+    exit_code = 3
+
+
 class PeerLost(TrainerError):
     """Another task was lost or never came. Restarting this one may help."""
 

@@ -1,8 +1,8 @@
 """The interface between a model and the trainer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import tensorflow as tf
 
@@ -101,6 +101,36 @@ class CompiledModel(Protocol):
         self, outputs: dict[str, tf.Tensor], labels: Labels, weights: tf.Tensor | None, /
     ) -> tf.Tensor:
         """One loss for each example, in which any weights have been counted."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a variable that stand for one thing, such as the values of a column.
+
+    A keyed table is one block, of no rows. When a run changes, a block keeps the rows of the one
+    that had its `meaning`. Any others get their first values, unless it `starts_at_zero`. A row
+    that `ends_in_bias` keeps that entry last, whatever its new width.
+    """
+
+    meaning: str
+    rows: int
+    starts_at_zero: bool = False
+    ends_in_bias: bool = False
+
+
+Blocks: TypeAlias = Mapping[str, Sequence[Block]]
+
+
+@runtime_checkable
+class ColumnModel(Protocol):
+    """A built-in model, whose weights follow their columns when a run changes."""
+
+    def row_blocks(
+        self, schema: Schema, shapes: Mapping[str, tuple[int, ...]], earlier: Container[str], /
+    ) -> Blocks:
+        """By name, the blocks of the variables that have these `shapes` with a schema.
+
+        `earlier` has the meanings of the blocks that the run has had until now.
+        """
 
 
 class Model:

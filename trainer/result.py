@@ -9,11 +9,15 @@ from trainer.base.criterion import SLICE
 
 
 class PartResult(TypedDict):
-    """One part of the data, with any `metrics` from just before it was trained."""
+    """One part of the data, with any `metrics` from just before its turn.
+
+    One that a gate has `rejected` was not trained.
+    """
 
     name: str
     rows: int
     metrics: Mapping[str, float]
+    rejected: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,7 @@ class Result:
 
     With a `chosen_step`, the metrics and the export are that step's, and the same rows chose it.
     `parts_left` names the parts and files that have rows which were never trained.
+    With `export_held`, a gate has kept these weights from being exported.
     """
 
     step: int
@@ -35,6 +40,7 @@ class Result:
     chosen_step: int | None = None
     parts: Sequence[PartResult] = ()
     parts_left: Sequence[str] = dataclasses.field(default_factory=list)
+    export_held: bool = False
 
     def to_json(self) -> dict[str, object]:
         parts = [{**part, "metrics": metrics_to_json(part["metrics"])} for part in self.parts]
@@ -43,7 +49,10 @@ class Result:
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Result":
         known = {f.name: value[f.name] for f in dataclasses.fields(cls) if f.name in value}
-        parts = [{**p, "metrics": metrics_from_json(p["metrics"])} for p in value.get("parts", ())]
+        parts = [
+            {"rejected": False, **part, "metrics": metrics_from_json(part["metrics"])}
+            for part in value.get("parts", ())
+        ]
         return cls(**{**known, "parts": parts, "metrics": metrics_from_json(value["metrics"])})
 
 

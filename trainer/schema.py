@@ -7,7 +7,7 @@ they come from, and all that is needed to encode those columns again.
 import dataclasses
 import re
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 LENGTH_SUFFIX = "_length"
 BUCKET_SUFFIX = "/bucket"
@@ -61,6 +61,17 @@ def without_lengths(features: Mapping[str, Feature]) -> dict[str, Feature]:
     """Returns these features without the lengths of their sequences."""
     lengths = {name + LENGTH_SUFFIX for name, feature in features.items() if feature.is_sequence}
     return {name: feature for name, feature in features.items() if name not in lengths}
+
+
+class KeyForm(NamedTuple):
+    """What a keyed table's keys are made of, and the `revision` of the rules for hashing text.
+
+    The `kind` is "cell" for a table's text, "number" for its numbers, and for any other data
+    "string" or "integer".
+    """
+
+    kind: str
+    revision: int = REVISION
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,6 +151,11 @@ class Column:
     revision: int = 1
 
     @property
+    def is_unexplained(self) -> bool:
+        """Whether it is ignored for no stored reason, though the settings may have named it."""
+        return self.type == "ignore" and self.revision == 1
+
+    @property
     def value_name(self) -> str | None:
         """The name of the feature that identifies a cell's value, by id or by key, if any."""
         if self.type in ("category", "list"):
@@ -197,6 +213,8 @@ class Table:
     columns have no position: they come from folders' names, from an index, or from other files than
     the first. `revision` is that of the rules that described the table, so that a built-in model
     keeps its shape for an earlier run. `limits` are the settings that sized its vocabularies.
+    Once its columns have changed, `began_with` counts its first inputs and its first ids, by which
+    a built-in model sized its parts.
     """
 
     columns: tuple[Column, ...]
@@ -208,6 +226,7 @@ class Table:
     revision: int = 1
     dialect: Mapping[str, str] = dataclasses.field(default_factory=dict)
     limits: Mapping[str, int | None] | None = None
+    began_with: tuple[int, int] | None = None
 
     def marks(self, column: Column) -> tuple[str, ...]:
         """Returns the cells that mean a missing value in a column, besides an empty one."""
@@ -230,6 +249,12 @@ class Table:
     def positioned(self) -> tuple[Column, ...]:
         """The columns that have a position in the first file."""
         return self.columns[: len(self.columns) - self.folders]
+
+    def first_counts(self) -> tuple[int, int]:
+        """How many inputs the run began with, and how many of them identified something."""
+        inputs = self.inputs
+        ids = sum(c.type in ("category", "list", "id") or c.is_whole for c in inputs)
+        return self.began_with or (len(inputs), ids)
 
     def with_columns(self, given: Sequence[Column]) -> "Table":
         """Returns this table with these columns in place of their namesakes, or else at its end."""

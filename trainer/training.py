@@ -1,46 +1,37 @@
 """`Trainer`: validates its settings, and runs this task's role."""
 
 import contextlib
-import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypeVar, cast
+from collections.abc import Mapping, Sequence
+from typing import Literal, cast
 
 import tensorflow as tf
 
 from trainer import storage
 from trainer.base import checks
 from trainer.base.criterion import Criterion
-from trainer.base.quiet import quiet_tensorflow
-from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.schedule import Cadence
 from trainer.cluster.topology import Cluster, TaskSpec, Topology
 from trainer.devices import Devices
-from trainer.errors import ConfigError
-from trainer.evaluation.standalone import StandaloneScorer
+from trainer.errors import ConfigError, Held
+from trainer.gates import Gate
 from trainer.hooks import Hook
 from trainer.loop.sessions import LOOPS
 from trainer.model import ModelLike
 from trainer.optimizers import Optimizer
 from trainer.pipeline.plan import Goal
 from trainer.result import Result
+from trainer.roles import on_demand
 from trainer.roles.task import TaskRunner
-from trainer.run.directory import RunDir
 from trainer.run.hook_checks import sort_hooks
 from trainer.run.migrations import open_run
 from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
 from trainer.run.settings import Invocation, Settings
-from trainer.serving.export import export_model
 from trainer.sources.base import SourceLike
 from trainer.sources.growing import GrowingSource
-from trainer.tracing.inventory import Inventory
 from trainer.updates.modes import choose
 from trainer.warm_start import WarmStart
-
-T = TypeVar("T")
-_MOST_ATTEMPTS = 10
 
 
 class Trainer:
@@ -66,6 +57,9 @@ class Trainer:
         follow_secs: float | None = None,
         evaluate_parts: bool = False,
         accept_parts: str | Sequence[str] = (),
+        accept_changes: bool = False,
+        part_gate: Gate | None = None,
+        export_gate: Gate | None = None,
         seed: int = 0,
         mode: str | None = None,
         loop: str = "monitored",
@@ -80,6 +74,7 @@ class Trainer:
         checkpoint_secs: float | Literal["auto"] | None = "auto",
         delta_secs: float | Literal["auto"] | None = "auto",
         keep_checkpoints: int = 5,
+        keep_restore_points: int = 7,
         eval_steps: int | None = None,
         eval_secs: float | None = None,
         keep_best: str | None = None,
@@ -145,6 +140,10 @@ class Trainer:
             follow_secs=follow_secs,
             evaluate_parts=checks.boolean("Trainer.evaluate_parts", evaluate_parts),
             accept_parts=checks.names("Trainer.accept_parts", accept_parts),
+            accept_changes=checks.boolean("Trainer.accept_changes", accept_changes),
+            part_gate=checks.of_class("Trainer.part_gate", part_gate, Gate, "Gate"),
+            export_gate=checks.of_class("Trainer.export_gate", export_gate, Gate, "Gate"),
+            keep_restore_points=checks.whole("Trainer.keep_restore_points", keep_restore_points, 0),
             seed=checks.whole("Trainer.seed", seed, 0),
             mode=self._mode.name,
             readers=len(topology.workers) // self._mode.workers_a_batch(),
@@ -201,61 +200,25 @@ class Trainer:
         return TaskRunner(self._topology, self._settings, self._mode, self.config, run_dir)
 
     def run(self) -> Result:
-        """Plays this task's part until the job is finished."""
-        return self.runner.run(Invocation())
+        """Plays this task's part until the job is finished. The result tells what gates did."""
+        runner = self.runner
+        with contextlib.suppress(Held):
+            runner.run(Invocation())
+        return runner.result()
 
     def evaluate(self, checkpoint: str | int | None = None) -> dict[str, float]:
         """Scores a checkpoint ("latest", "best" or a step) on the whole evaluation set.
 
         By default it is the one that the job's result is about, or else the latest.
         """
-        run_dir = open_run(self.train_dir)
-        run_dir.require_record()
-        with quiet_tensorflow():
-            tower = self.runner.claim_devices()[0]
-            scorer = StandaloneScorer(self._settings, run_dir, self.config, tower)
+        return on_demand.evaluate(self.runner, checkpoint)
 
-            def score(chain: Chain) -> dict[str, float]:
-                return {"step": chain.step, **scorer.score(chain, lambda: None).metrics}
+    def export(self, checkpoint: str | int | None = None, *, force: bool = False) -> str:
+        """Writes a checkpoint, named as for `evaluate`, as a SavedModel. Returns its folder.
 
-            with contextlib.closing(scorer):
-                return _with_checkpoint(run_dir, checkpoint, score)
-
-    def export(self, checkpoint: str | int | None = None) -> str:
-        """Writes a checkpoint, named as for `evaluate`, as a SavedModel. Returns its folder."""
-        run_dir, settings = open_run(self.train_dir), self._settings
-        schema = run_dir.require_record().schema
-
-        def write(chain: Chain) -> str:
-            chain.check_fits(specs)
-            return export_model(
-                model=settings.model,
-                schema=schema,
-                chain=chain,
-                config=self.config,
-                root=run_dir.export_root,
-                seed=settings.seed,
-            )
-
-        with quiet_tensorflow():
-            self.runner.claim_devices()
-            specs = Inventory(settings.model, schema, settings.seed).specs
-            folder = _with_checkpoint(run_dir, checkpoint, write)
-        run_dir.prune_exports(settings.keep_exports)
-        return folder
-
-
-def _with_checkpoint(run_dir: RunDir, which: str | int | None, use: Callable[[Chain], T]) -> T:
-    """Uses a checkpoint, and chooses again if a live job has pruned it meanwhile."""
-    attempts = itertools.count(1)
-    while True:
-        newest = run_dir.saved_step()
-        try:
-            catalog = Catalog(run_dir.manifests())
-            return use(catalog.choose(run_dir.chosen() if which is None else which))
-        except (ConfigError, FileNotFoundError):
-            if run_dir.saved_step() == newest or next(attempts) == _MOST_ATTEMPTS:
-                raise
+        Unless it is told to `force` it, it raises TrainerError for one that fails the export gate.
+        """
+        return on_demand.export(self.runner, checkpoint, force=force)
 
 
 def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:

@@ -12,11 +12,13 @@ import traceback
 from pathlib import Path
 
 from tests.campaign.arrivals import ArrivalsTrial
+from tests.campaign.operations import OperationsTrial
 from tests.campaign.sites import Hosts, Launched
 from tests.campaign.trial import HARDSHIPS, Shape, Trial
 from tests.support import harness, netns
 
 RECOVERY_LIMIT_SECS = 10
+TRIALS = {"arrivals": ArrivalsTrial, "operations": OperationsTrial}
 SHAPES = [
     Shape("async", 2, 1),
     Shape("sync", 3, 2),
@@ -36,12 +38,9 @@ def plans(hardships):
         for index, shape in enumerate(SHAPES):
             on_hosts = turn % 2 and not reason
             loop = ("monitored", "supervisor")[(turn // 2 + turn + index) % 2]
-            yield (
-                shape,
-                Hosts if on_hosts else Launched,
-                loop,
-                hardships[(turn + index) % len(hardships)],
-            )
+            hardship = hardships[(turn + index) % len(hardships)]
+            site = Hosts if on_hosts and hardship != "operations" else Launched
+            yield shape, site, loop, hardship
 
 
 def summary(faults, repeats):
@@ -71,7 +70,7 @@ def main():
     ):
         if len(faults) >= options.faults:
             break
-        kind = ArrivalsTrial if hardship == "arrivals" else Trial
+        kind = TRIALS.get(hardship, Trial)
         key = (shape, kind, hardship == "large")
         if shape.mode != "async" and key not in unbroken:
             unbroken[key] = kind.unbroken_weights(folder / f"unbroken-{number}", shape, hardship)

@@ -10,8 +10,9 @@ from tests.support import harness, netns
 class Launched:
     kinds = ("kill", "kill", "term", "freeze")
 
-    def __init__(self, shell, shape, flags):
-        self._shell = shell
+    def __init__(self, shell, shape, flags, final_code=0):
+        self._shell, self._final_code = shell, final_code
+        (shell.train_dir / "tasks.json").unlink(missing_ok=True)
         roles = [f"--workers={shape.workers}", f"--ps={shape.ps}", "--max_restarts=100"]
         self._launcher = shell.start("launch", *roles, *["--evaluator"] * shape.evaluator, *flags)
         self.seen = set(harness.wait_until(shell.pids, explain=shell.logs).values())
@@ -21,8 +22,8 @@ class Launched:
 
     def is_finished(self):
         self.seen.update(self._shell.pids().values())
-        assert self._launcher.code in (None, 0), self._shell.logs()
-        return self._launcher.code == 0
+        assert self._launcher.code in (None, self._final_code), self._shell.logs()
+        return self._launcher.code is not None
 
 
 class Hosts:

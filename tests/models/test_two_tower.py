@@ -52,3 +52,28 @@ def test_retrieval_with_no_settings_repeats_every_row_of_a_lone_part(shell):
     shell.run("--gin_file=retrieval.gin", *(f"--gin.{k}={v}" for k, v in macros.items()))
     assert shell.result()["examples"] == 10 * 600
     assert len(jobs.weights(shell.train_dir)["query"]) == 600
+
+
+@pytest.mark.slow
+def test_side_columns_place_unknown_queries_and_items(shell):
+    """Each user of a region buys only the items of one genre."""
+    random = np.random.default_rng(0)
+    users, items = random.integers(300, size=4000), random.integers(40, size=4000) * 5
+    items += users % 5
+    sides = {"region": [f"r{u % 5}" for u in users], "genre": [f"g{i % 5}|any" for i in items]}
+    tables.write(shell.folder / "rows.csv", user=users, item=items, price=items / 7, **sides)
+    macros = {
+        "TRAIN_DATA": "rows.csv",
+        "QUERY": ["user", "region"],
+        "ITEM": ["item", "genre", "price"],
+    }
+    flags = [f"--gin.{name}={value}" for name, value in macros.items()]
+    shell.run("--gin_file=retrieval.gin", *flags, "--gin.Trainer.epochs=4")
+    served = tf.saved_model.load(str(next(shell.train_dir.glob("export/*")))).signatures
+    new = tf.constant(["new"] * 5)
+    queries = served["query"](user=new, region=tf.constant([f"r{n}" for n in range(5)]))["query"]
+    genres = tf.constant([[f"g{n}", "any"] for n in range(5)])
+    for ids in (new, tf.constant([str(n) for n in range(5)])):
+        vectors = served["item"](item=ids, genre=genres, price=tf.fill([5], 14.0))["item"]
+        scores = (queries @ tf.transpose(vectors)).numpy()
+        assert scores.argmax(0).tolist() == scores.argmax(1).tolist() == [*range(5)]

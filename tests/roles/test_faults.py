@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.campaign.arrivals import ArrivalsTrial
+from tests.campaign.__main__ import TRIALS
 from tests.campaign.sites import Hosts, Launched
 from tests.campaign.trial import Shape, Trial
 from tests.support import harness, jobs, netns
@@ -23,6 +23,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
         (Shape("async", 2, 2, weighted=True), Launched, "supervisor", "storage", None),
         (Shape("sync", 2, 1, weighted=True), Launched, "monitored", "none", None),
         (Shape("allreduce", 2), Launched, "monitored", "arrivals", None),
+        (Shape("sync", 2, 2), Launched, "supervisor", "operations", ["kill"]),
         (Shape("async", 2, 1), Hosts, "monitored", "none", ["cut", "replace"]),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
@@ -31,7 +32,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
 def test_a_short_campaign(shell, shape, site, loop, hardship, kinds):
     if site is Hosts and (reason := netns.available()):
         pytest.skip(reason)
-    kind = ArrivalsTrial if hardship == "arrivals" else Trial
+    kind = TRIALS.get(hardship, Trial)
     unbroken = shape.mode != "async" and kind.unbroken_weights(shell.folder / "unbroken", shape)
     trial = kind(shell, shape, site, loop, 1, hardship)
     trial.run(3, kinds)

@@ -67,7 +67,8 @@ def test_every_state_is_reached_and_leads_to_the_end():
 
 def test_no_job_that_has_trained_ends_without_saving_and_then_finishing():
     assert State.FINISHING not in reachable(State.TRAINING, avoiding=[State.SAVING])
-    assert State.DONE not in reachable(State.TRAINING, avoiding=[State.FINISHING])
+    # A change saves, and prepares a job that has a part to train.
+    assert State.DONE not in reachable(State.TRAINING, avoiding=[State.FINISHING, State.CHANGING])
 
 
 def test_after_a_fault_nothing_is_trained_before_the_job_is_planned_again():

@@ -142,7 +142,7 @@ def test_a_warm_start_that_comes_too_late_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"train_data": jobs.Rows(), "accept_parts": ["a"]}, "accept_parts is about new files"),
+        ({"train_data": jobs.Rows(), "accept_parts": ["a"]}, "accept_parts is about new data"),
         ({"model": trainer.WideAndDeep(min_count=2)}, "for keyed columns"),
         ({"follow_secs": 1e-3, "keep_best": "auc"}, "keep_best needs rows to evaluate on"),
     ],

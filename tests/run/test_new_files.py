@@ -222,7 +222,7 @@ def test_a_new_column_and_one_that_was_empty_are_reported_once(tmp_path, data, m
         day(data / f"{number}.csv", 10 * number, 10 * number + 10, late=["a"] * 10, new=[1] * 10)
         take(tmp_path, source)
     (line,) = (line for line in messages.text.splitlines() if "does not train on" in line)
-    assert "2.csv has values in 'new', 'late'" in line and "Trainer.warm_start" in line
+    assert "2.csv has values in 'new', 'late'" in line and "Trainer.accept_changes" in line
 
 
 def test_a_link_is_its_target(tmp_path, data):

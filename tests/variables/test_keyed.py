@@ -242,7 +242,7 @@ def test_a_mistake_is_named(tmp_path, forward, words):
 
 def test_a_fixed_table_is_not_taken_for_a_keyed_one(tmp_path):
     train_on(tmp_path / "a", [1, 2], lambda i, c: tf.gather(v1.get_variable("t", [3, 2]), i))
-    with pytest.raises(trainer.ConfigError, match="a keyed table of width 2 in the model"):
+    with pytest.raises(trainer.ConfigError, match="afresh as a keyed table of width 2"):
         train_on(tmp_path / "a", [1, 2], lambda i, c: c.embedding("t", i, 2), epochs=2)
     with pytest.raises(trainer.ConfigError, match="cannot be matched"):
         train_on(

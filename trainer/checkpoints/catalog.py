@@ -138,14 +138,21 @@ class Catalog:
                 for name in reversed(names):
                     storage.remove(os.path.join(self.folder, name))
 
-    def copy_from(self, source: "Catalog", step: int) -> None:
-        """Copies in another folder's ordinary checkpoint."""
-        names = source.files(Stem(step))
+    def copy_in(self, chain: Chain) -> None:
+        """Copies in a chain from another folder. Where it can, it links the files."""
         storage.makedirs(self.folder)
-        for name in names:
-            storage.copy(os.path.join(source.folder, name), os.path.join(self.folder, name))
-        storage.sync(self.folder)
-        self._manifests.write(Stem(step), names)
+        for each in (chain.base, *chain.deltas):
+            source = os.path.dirname(each.prefix)
+            for name in each.files:
+                storage.copy(os.path.join(source, name), os.path.join(self.folder, name))
+            storage.sync(self.folder)
+            self._manifests.write(Stem(each.position.step, each is chain.base), each.files)
+
+    def keep_only(self, chain: Chain) -> None:
+        """Makes a chain from another folder the only one here."""
+        self.remove(lambda stem: True)
+        self.copy_in(chain)
+        self._announce([chain.base.position.step])
 
     def return_to_best(self, position: Position) -> None:
         """Puts the best checkpoint's values into the one at `position`, the run's newest.
@@ -155,7 +162,7 @@ class Catalog:
         best = self.choose("best")
         if best.step not in self.steps():
             # The run then has a checkpoint at every moment.
-            self.copy_from(self.best(), best.step)
+            self.copy_in(best)
         reader = bundle.Reader(best.base.prefix)
         with bundle.draft(self.folder) as draft:
             for name, tensor in reader.tensors.items():
@@ -194,7 +201,7 @@ class Catalog:
         if stem in self._verified:
             return self._verified[stem]
         try:
-            prefix, files = self._manifests.prefix(stem), self.files(stem)
+            prefix, files = self._manifests.prefix(stem), self._files(stem)
             opened = checkpoint.read(prefix, stem.step, files, verify=False)
             if verify and opened.digest not in self._published:
                 checkpoint.read(prefix, stem.step, files, verify=True)
@@ -206,7 +213,7 @@ class Catalog:
             self._verified[stem] = opened
         return opened
 
-    def files(self, stem: Stem) -> list[str]:
+    def _files(self, stem: Stem) -> list[str]:
         """Reads the names in a manifest, and allows a cache its time to show one."""
         for _ in storage.pauses(storage.STALE_SECS):
             if files := self._manifests.read(stem):

@@ -5,7 +5,7 @@ import errno
 import hashlib
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -36,6 +36,7 @@ class Checkpoint:
     tensors: Mapping[str, TensorInfo]
     numbers: Mapping[str, int] = dataclasses.field(default_factory=dict)
     digest: int = 0
+    files: Sequence[str] = ()  # as its manifest names them
 
     @property
     def bytes(self) -> int:
@@ -85,28 +86,40 @@ class Chain:
         room = max(self.base.bytes, _LEAST_ROOM_FOR_DELTAS)
         return sum(delta.bytes for delta in self.deltas) < room and len(self.deltas) < _MOST_DELTAS
 
-    def check_fits(self, variables: Sequence[TensorInfo]) -> None:
-        """Raises unless the chain has just these variables, with the same shapes and types."""
+    def variables(self, known: Container[str]) -> dict[str, TensorInfo]:
+        """Its tensors that are a model's variables. A `known` name is one, and no slot."""
         tensors = self.base.tensors
-        wanted = {variable.name: variable.describe() for variable in variables}
-        saved = {}
-        for name, tensor in tensors.items():
+
+        def is_variable(name: str) -> bool:
             is_slot = name.rpartition("/")[0] in tensors
-            if contents.is_keyed(name, tensors):
-                saved[name] = contents.describe_keyed(tensor)
-            elif name in wanted or not (is_slot or contents.is_own(name)):
-                saved[name] = tensor.describe()
-        differences = [
+            is_sure = name in known or contents.is_keyed(name, tensors)
+            return is_sure or not (is_slot or contents.is_own(name))
+
+        return {name: tensor for name, tensor in tensors.items() if is_variable(name)}
+
+    def describe(self, name: str) -> str:
+        """A variable's kind and shape, as a model's own would describe itself."""
+        tensor = self.base.tensors[name]
+        is_keyed = contents.is_keyed(name, self.base.tensors)
+        return contents.describe_keyed(tensor) if is_keyed else tensor.describe()
+
+    def differences(self, variables: Sequence[TensorInfo]) -> list[str]:
+        """Describes each variable that it lacks, has besides these, or has in another shape."""
+        wanted = {variable.name: variable.describe() for variable in variables}
+        saved = {name: self.describe(name) for name in self.variables(wanted)}
+        return [
             f"{name} is {saved.get(name, 'absent')} in the checkpoint and "
             f"{wanted.get(name, 'absent')} in the model"
             for name in sorted(saved.keys() | wanted.keys())
             if saved.get(name) != wanted.get(name)
         ]
+
+    def check_fits(self, variables: Sequence[TensorInfo]) -> None:
+        differences = self.differences(variables)
         if differences:
             raise ConfigError(
                 f"The model differs from the one in {self.base.prefix}: {'; '.join(differences)}. "
-                "Restore the model's settings, or use another --train_dir or --start_new_model. "
-                "Trainer.warm_start can carry the variables that match into a new run."
+                "Restore the model's settings, or first train with Trainer.accept_changes = True."
             )
 
 
@@ -119,7 +132,7 @@ def read(prefix: str, step: int, files: Sequence[str], *, verify: bool) -> Check
 
     def attempt() -> Checkpoint:
         try:
-            return _parse(bundle.Reader(prefix), step, verify)
+            return dataclasses.replace(_parse(bundle.Reader(prefix), step, verify), files=files)
         except tf.errors.OpError as error:
             if any(words in error.message for words in storage.PASSING_WORDS):
                 raise OSError(errno.EIO, error.message) from None

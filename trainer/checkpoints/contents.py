@@ -136,6 +136,13 @@ def _without_file_formats(schema: Schema) -> Schema:
     columns = tuple(
         dataclasses.replace(column, format="", missing=None) for column in schema.table.columns
     )
-    revision = schema.table.revision
-    table = Table(columns=columns, rows=0, has_header=True, missing=(), revision=revision)
+    revision, began_with = schema.table.revision, schema.table.began_with
+    table = Table(
+        columns=columns,
+        rows=0,
+        has_header=True,
+        missing=(),
+        revision=revision,
+        began_with=began_with,
+    )
     return dataclasses.replace(schema, table=table)

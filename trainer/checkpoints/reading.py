@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 class ChainReader(Reader):
     """Gives each variable and slot as it was at a chain's last step.
 
-    Of a keyed table that is spread over deltas, it gives only the keys, vectors and slots.
+    Of a keyed table that is spread over deltas, `read` gives only the keys, vectors and slots.
     """
 
     def __init__(self, chain: Chain) -> None:
@@ -83,6 +83,26 @@ class ChainReader(Reader):
                 saved = self.of(piece.checkpoint).read(Slice(stored, piece.weights.rows))
                 values[rows[inside] - start] = saved[piece.tables[table].places[inside]]
         return values
+
+    def last_steps(self, table: str, rows: range) -> np.ndarray:
+        """Reads the step at which each of some of a keyed table's rows was last used."""
+        if not self.chain.is_scattered(table):
+            return self.read(Slice(self.tensors[table + contents.LAST_STEPS], rows))
+        steps = np.zeros(len(rows), np.int64)
+        for piece, own in self._overlay(table):
+            inside = (own >= rows.start) & (own < rows.stop)
+            steps[own[inside] - rows.start] = piece.tables[table].ids[inside, 1]
+        return steps
+
+    def candidates(self, table: str) -> np.ndarray:
+        """Reads the keys that are on their way to being admitted to a keyed table."""
+        layers = reversed((self.chain.base, *self.chain.deltas))
+        saved = np.concatenate([self.of(each).get(table + contents.CANDIDATES) for each in layers])
+        mixed, latest = np.unique(mixing.mix(saved[:, 0]), return_index=True)
+        if self.chain.is_scattered(table):
+            self._overlay(table)
+            latest = latest[~np.isin(mixed, self._keys[table])]
+        return self.remembered(table, saved[latest]).ids
 
     def of(self, checkpoint: Checkpoint) -> Reader:
         """The reader of one of the chain's checkpoints."""

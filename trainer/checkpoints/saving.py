@@ -141,7 +141,8 @@ class _Writing:
             raise TrainerError(
                 f"The variable {' or '.join(names)!r} is not finite at step {self._step}, so "
                 "nothing was saved. Lower the learning rate or set the optimizer's clip_norm, then "
-                "run again to resume from the last checkpoint."
+                "run again to resume from the last checkpoint. If a file is at fault, "
+                "`rollback --without` undoes it."
             )
         if self._since is None:
             self.samples.setdefault(names[0], sample.copy())

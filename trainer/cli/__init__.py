@@ -18,7 +18,10 @@ from trainer.cli import flags
 from trainer.errors import ConfigError, TrainerError, suggestion
 from trainer.run.progress import log_to_stderr
 
-COMMANDS = ("train", "launch", "check", "evaluate", "export", "predict", "status", "manifest")
+COMMANDS = (
+    *("train", "launch", "check", "evaluate", "export", "predict", "vectors"),
+    *("status", "history", "rollback", "manifest"),
+)
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 

@@ -40,6 +40,17 @@ MAX_RESTARTS = flags.DEFINE_integer("max_restarts", 25, "Restarts of a task with
 CHECKPOINT = flags.DEFINE_string(
     "checkpoint", None, "Which one: latest, best or a step. Default: as the job itself chose."
 )
+INPUT = flags.DEFINE_string(
+    "input",
+    None,
+    "A file, folder or glob. Without it, predict answers JSON lines on standard input.",
+)
+OUTPUT = flags.DEFINE_string(
+    "output", None, "For predict: CSV, .jsonl, or by default standard output. For vectors: Parquet."
+)
+KEYS = flags.DEFINE_multi_string(
+    "key", [], "A column of the input to copy into the output. Repeatable for predict."
+)
 
 GIN = (GIN_FILES, GIN_BINDINGS)
 HOSTS = (MASTER_HOST, WORKER_HOSTS, PS_HOSTS, ALLOW_HOSTS)

@@ -15,16 +15,7 @@ from trainer.run.directory import RunDir
 from trainer.schema import Schema
 from trainer.sources import files as data_files
 
-SHARED = (flags.TRAIN_DIR, *flags.GIN)
-INPUT = absl_flags.DEFINE_string(
-    "input", None, "A file, folder or glob. Without it, answers JSON lines on standard input."
-)
-OUTPUT = absl_flags.DEFINE_string(
-    "output", None, "A CSV file, or JSON lines if it ends in .jsonl. Default: standard output."
-)
-KEYS = absl_flags.DEFINE_multi_string(
-    "key", [], "A column of the input to copy into the output. Repeatable."
-)
+SHARED = (flags.TRAIN_DIR, flags.INPUT, flags.OUTPUT, flags.KEYS, *flags.GIN)
 SIGNATURE = absl_flags.DEFINE_string("signature", None, "One of the model's own signatures.")
 
 
@@ -34,8 +25,8 @@ def run() -> None:
     run_dir = RunDir(flags.train_dir())
     run_dir.require_record()
     files = None
-    if INPUT.value is not None:
-        files = data_files.find(data_files.patterns("--input", INPUT.value))
+    if flags.INPUT.value is not None:
+        files = data_files.find(data_files.patterns("--input", flags.INPUT.value))
     data_files.refuse_logged_tables(files or ())
     devices = startup.devices_for_run(run_dir)
     from trainer.serving.predict import streaming
@@ -45,9 +36,9 @@ def run() -> None:
         predictor = Predictor(run_dir, devices, SIGNATURE.value)
         predictor.schema = _with_reading_options(predictor.schema, run_dir)
         if files:
-            streaming.predict_files(predictor, files, OUTPUT.value, KEYS.value)
+            streaming.predict_files(predictor, files, flags.OUTPUT.value, flags.KEYS.value)
         else:
-            streaming.answer_lines(predictor, OUTPUT.value, KEYS.value)
+            streaming.answer_lines(predictor, flags.OUTPUT.value, flags.KEYS.value)
 
 
 def _with_reading_options(schema: Schema, run_dir: RunDir) -> Schema:

@@ -13,6 +13,7 @@ from trainer.base.quiet import quiet_tensorflow
 from trainer.checkpoints.catalog import Catalog
 from trainer.cluster import server
 from trainer.cluster.topology import TaskSpec, Topology
+from trainer.coordination.exclusion import settle
 from trainer.coordination.generation import Generation
 from trainer.errors import DataError
 from trainer.loop.session_hooks import SessionHooks
@@ -44,14 +45,17 @@ def inspect(
 
     run_dir = runner.run_dir
     _check_writable(run_dir.path)
+    settle(run_dir)
     record = None if starts_over else run_dir.record()
     with quiet_tensorflow():
         alone = Topology(None, TaskSpec("worker"))
         preparation = Preparation(alone, settings, towers, run_dir)
-        if record:
+        if record and not run_dir.must_begin_again():
             preparation.resume(record, Catalog(run_dir.manifests()))
+            preparation.find_change(_nothing_to_infer_from)
+            yield from (("change", line) for line in _changes(preparation))
         else:
-            preparation.begin(_wait_briefly)
+            preparation.begin(_wait_briefly, record)
         preparation.check_model(runner.mode)
         schedule, position = preparation.schedule, preparation.position
         plan = preparation.check_data()
@@ -72,6 +76,17 @@ def _wait_briefly(discovery: PartDiscovery) -> None:
     if not discovery.source.unfinished():
         raise DataError("There is no training file yet. Check again once the first has come.")
     discovery.wait(lambda: None, lambda _: None)
+
+
+def _nothing_to_infer_from() -> None:
+    raise DataError("The model needs a column of the next file. Check again once that has come.")
+
+
+def _changes(preparation: Preparation) -> list[str]:
+    """What would change at once, and then the columns that would change later."""
+    later = preparation.schedule.job.changed_columns.values()
+    now = preparation.change.lines if preparation.change else []
+    return [*now, *(f"{line}; that waits for a later part" for line in later)]
 
 
 def _check_rows(schedule: PartSchedule, part: PartRecord) -> str:

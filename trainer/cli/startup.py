@@ -11,6 +11,7 @@ from trainer.cluster.discovery import discover
 from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.config.text import ConfigText
+from trainer.coordination.exclusion import settle
 from trainer.errors import ConfigError
 from trainer.run import starts
 from trainer.run.directory import RunDir, StateFile
@@ -48,6 +49,7 @@ def trainer_from_run() -> "Trainer":
     """A Trainer for an existing run. Gin flags are applied on top of its saved config."""
     run_dir = RunDir(flags.train_dir())
     run_dir.require_record()
+    settle(run_dir)
     if not storage.exists(run_dir.config_path) and not flags.GIN_FILES.value:
         raise ConfigError(
             f"{run_dir.path} has no config.gin, as when a run is started from Python. Give "

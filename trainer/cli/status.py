@@ -10,11 +10,11 @@ from absl import flags as absl_flags
 from trainer import storage
 from trainer.cli import flags
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beats
-from trainer.errors import ConfigError
 from trainer.result import describe_metrics
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.failure import Failure
 from trainer.run.migrations import open_run
+from trainer.run.parts import PartList, Standing
 from trainer.run.progress import Progress
 from trainer.sources.files import named_folders, some
 from trainer.sources.identity import is_unchanged
@@ -41,10 +41,9 @@ def run() -> None:
     if any(beat.code is None for beat in earlier.values()):
         time.sleep(3 * period_secs(run_dir))
     beats = read_beats(run_dir)
-    if not beats:
-        raise ConfigError(f"{run_dir.path} has no record of any task. Run the job first.")
-    newest = max(beats, key=lambda beat: (beat.is_master, _written(run_dir, beat)))
-    beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
+    if beats:
+        newest = max(beats, key=lambda beat: (beat.is_master, _written(run_dir, beat)))
+        beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
     alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
     print(f"{run_dir.path}: {_verdict(run_dir, [b for b in beats if b.task in alive])}")
     progress = Progress.read(run_dir)
@@ -62,13 +61,21 @@ def run() -> None:
             print(describe_metrics(result.metrics))
         for name, counts in progress.tables.items():
             print(f"table {name}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items()))
+        parts = PartList(run_dir.stored_parts())
+        for part in parts.having(Standing.REJECTED):
+            print(f"The gate has rejected {part.name}: {part.objection}")
+        if result and result.export_held:
+            print(f"The gate has held the export of step {result.step:,}")
         left = result.parts_left if result and run_dir.final_result() else progress.parts_left
+        left = [*dict.fromkeys([*left, *(part.name for part in parts.queue)])]
         if left:
             print(f"Not yet trained in full: {some(left, 20)}")
         paths = _deletable(run_dir)
         if paths:
             print(f"May be deleted, as --deletable lists them: {some(paths, 20)}")
-    print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
+            print("A rollback needs the files that came after its restore point, to replay them.")
+    if beats:
+        print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
     for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
         name = f"{beat.task} (master)" if beat.is_master else beat.task
         step = "" if beat.step is None else f"{beat.step:,}"
@@ -78,16 +85,18 @@ def run() -> None:
 
 def _deletable(run_dir: RunDir) -> list[str]:
     """The data files whose training is in a checkpoint, and that are still there."""
-    parts, saved, result = run_dir.parts(), run_dir.saved_step(), run_dir.result()
+    taken, saved, result = PartList(run_dir.stored_parts()), run_dir.saved_step(), run_dir.result()
+    parts = taken.line
     begun = [p.number for p in parts if p.first_step is not None and p.first_step < saved]
     done = max(begun, default=0)
     if result:
-        last = len(result.parts) - 1
+        last = sum(not part["rejected"] for part in result.parts) - 1
         is_whole = run_dir.final_result() and parts[last].name not in result.parts_left
         done = max(done, last + 1 if is_whole else last)
     files = [PartFiles.of(part.part).files for part in parts]
     # A file that was rewritten may be in a later part as well.
-    needed = {file.path for held in files[done:] for file in held}
+    queued = [PartFiles.of(part.part).files for part in taken.queue]
+    needed = {file.path for held in (*files[done:], *queued) for file in held}
     # A folder such as country=NO gets more files, which would look like a rewrite without these.
     newest = {}
     for held in files:

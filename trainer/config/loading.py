@@ -19,6 +19,7 @@ from trainer.errors import ConfigError, DataError, TrainerError
 from trainer.run.hook_checks import REFUSED
 from trainer.sources.base import SourceLike
 from trainer.sources.files import Paths
+from trainer.sources.tables.settings import Key
 from trainer.training import Trainer
 
 # Public names that are interfaces, results or errors.
@@ -36,12 +37,26 @@ def _source_if_given(source: Callable[..., SourceLike], files: Paths | None) -> 
     return None if files is None else source(files=files)
 
 
+def _columns_of(towers: Sequence[Key | Sequence[Key]]) -> list[Key]:
+    """All the columns of some towers, each of which is an id or a list that begins with one."""
+    lists = (tower if isinstance(tower, list | tuple) else [tower] for tower in towers)
+    return [key for columns in lists for key in columns]  # type: ignore[misc]
+
+
+def _ids_as_categories(towers: Sequence[Key | Sequence[Key]]) -> dict[Key, str]:
+    """TableSource.types for the same towers."""
+    return {key: "category" for tower in towers for key in _columns_of([tower])[:1]}
+
+
 # These are registered only if the user has no class of the same name. A stored config.gin may
 # refer to such a class without its module, which would otherwise become ambiguous.
 _UNLESS_TAKEN = {
+    "Gate": trainer.Gate,
     "RMSProp": trainer.RMSProp,
     "TwoTower": trainer.TwoTower,
     "source_if_given": _source_if_given,
+    "columns_of": _columns_of,
+    "ids_as_categories": _ids_as_categories,
     **{name: getattr(tf.compat.v1.train, name) for name in _TENSORFLOWS_HOOKS},
     **{kind.__name__: kind for kind in REFUSED},
 }

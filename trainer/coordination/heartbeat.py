@@ -16,7 +16,7 @@ from trainer.errors import TrainerError
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.progress import Stall
 
-_FINAL_CODES = (0, 1, 2, 130)
+_FINAL_CODES = (0, 1, 2, 3, 130)
 
 
 def period_secs(run_dir: RunDir) -> float:

@@ -9,7 +9,7 @@ from trainer import storage
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import Topology
 from trainer.coordination.heartbeat import Beat
-from trainer.errors import ConfigError, TrainerError
+from trainer.errors import ConfigError, Held, TrainerError
 from trainer.run.directory import RunDir, StateFile
 from trainer.run.ending import Ending
 from trainer.run.failure import Failure
@@ -53,6 +53,18 @@ class JobStatus:
         self._old_failure = Failure.read(run_dir)
         self._is_current: dict[Failure, bool] = {}
         self._relayed = False
+        # The exit code has delivered them.
+        if topology.is_master and previous and previous.code == Held.exit_code:
+            run_dir.state(StateFile.ALERTS).remove()
+
+    def alert(self, message: str) -> None:
+        """Notes what a gate has done, so that the job ends with exit code 3 through any kill."""
+        alerts = list(dict.fromkeys([*self.alerts(), message]))
+        with storage.writing(self._run_dir.path):
+            self._run_dir.state(StateFile.ALERTS).write(alerts)
+
+    def alerts(self) -> list[str]:
+        return self._run_dir.state(StateFile.ALERTS).read() or []
 
     def record_start_over(self) -> None:
         self._run_dir.state(StateFile.ORIGIN).write(self._origin)

@@ -28,7 +28,7 @@ from trainer.coordination.heartbeat import (
 from trainer.coordination.job_status import JobStatus
 from trainer.coordination.ownership import Ownership
 from trainer.coordination.peers import Peers
-from trainer.errors import PeerLost, Stopped, TrainerError
+from trainer.errors import Held, PeerLost, Stopped, TrainerError
 from trainer.run.directory import RunDir
 from trainer.run.progress import Stall
 from trainer.run.settings import Invocation, Settings
@@ -92,6 +92,9 @@ class TaskPresence:
                 yield
             except Finished:
                 pass
+            except Held:
+                code = Held.exit_code
+                raise
             except BaseException as error:
                 code = getattr(error, "exit_code", 1)
                 # Losing the directory makes all sorts of things fail.

@@ -66,7 +66,7 @@ class History:
         if criterion.score(metrics) <= to_beat:
             return
         try:
-            best.copy_from(self._catalog, step)
+            best.copy_in(self._catalog.open(step))
             best.open(step, verify=True)
         except (FileNotFoundError, Damaged):
             _log.warning("Step %d scored best, but its checkpoint is gone, so best/ stays.", step)

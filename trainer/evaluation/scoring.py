@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base.graphs import Session, scratch_variable
+from trainer.diagnostics.data import sample_rows
 from trainer.evaluation.tally import Tally
 from trainer.metrics import Metric
 from trainer.model import CompiledModel, Context
@@ -19,6 +20,7 @@ from trainer.variables.store import Store, build_on
 
 _READ_BYTES = 8 << 20
 _READ_BATCHES = 64
+_SAMPLE_ROWS = 4096
 
 
 class Scores(NamedTuple):
@@ -89,6 +91,24 @@ class Scoring:
             tally.add(found, np.ones(rows, np.float32) if self._weights is None else weights)
             summaries += made
         return Scores(tally.scores(self._slices), summaries)
+
+    def sample(
+        self, session: Session, source: BoundSource, step: int, check: Callable[[], None]
+    ) -> dict[str, float]:
+        """Gives the loss on a few thousand of the rows, which must not be resident."""
+        session.run(self._set_step, {self._step: step})
+        total = weight = count = 0.0
+        for rows in sample_rows(source, _SAMPLE_ROWS, few_shards=True):
+            size = len(next(iter(rows.features.values())))
+            for start in range(0, size, self._batch_size):
+                check()
+                batch = rows.slice(start, start + self._batch_size)
+                own = min(self._batch_size, size - start)
+                self._input.put(session, batch, [Stamp(0, 0, start, own, own)])
+                total += session.run(self._fetches["loss"][0]).sum(dtype=np.float64)
+            count += size
+            weight += size if rows.weights is None or self._is_compiled else rows.weights.sum()
+        return {"loss": float(total / weight) if weight else math.nan, "examples": int(count)}
 
     def _feeds(
         self, session: Session, source: BoundSource

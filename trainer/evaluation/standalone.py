@@ -6,15 +6,19 @@ from collections.abc import Callable
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain, Damaged
+from trainer.errors import ConfigError
 from trainer.evaluation.scorer import Scorer
 from trainer.evaluation.scoring import Scores
+from trainer.run import switch
 from trainer.run.data import RunData
-from trainer.run.directory import RunDir
+from trainer.run.directory import RunDir, RunRecord
 from trainer.run.settings import Settings
+from trainer.sources.bound import BoundSource
 from trainer.sources.files import NoRows
 from trainer.sources.from_files import continued
 from trainer.sources.identity import Gone
 from trainer.tracing.inventory import Inventory
+from trainer.tracing.specs import VariableSpec
 
 _log = logging.getLogger(__name__)
 
@@ -25,20 +29,28 @@ class StandaloneScorer:
     def __init__(
         self, settings: Settings, run_dir: RunDir, config: ConfigProto, tower: str
     ) -> None:
-        record = run_dir.require_record()
-        continued(record.schema, settings.train_data, settings.eval_data)
         self._settings, self._run_dir = settings, run_dir
         self._catalog, self._config, self._tower = Catalog(run_dir.manifests()), config, tower
-        self._data = RunData(settings, record, settings.growing_source())
-        self._inventory = Inventory(settings.model, record.schema, settings.seed)
         self._scorer: Scorer | None = None
         self._unreadable: set[int] = set()
         self._without_rows: set[int] = set()
+        self._adopt(run_dir.require_record())
 
-    def score(self, chain: Chain, check: Callable[[], None]) -> Scores:
+    @property
+    def specs(self) -> list[VariableSpec]:
+        return self._inventory.specs
+
+    def source_of(self, chain: Chain) -> BoundSource:
+        """The evaluation set of a checkpoint's part."""
         number = chain.position.part
-        source = self._data.evaluation(self._run_dir.parts(number + 1)[: number + 1])
-        chain.check_fits(self._inventory.specs)
+        return self._data.evaluation(self._run_dir.parts(number + 1)[: number + 1])
+
+    def score(
+        self, chain: Chain, check: Callable[[], None], source: BoundSource | None = None
+    ) -> Scores:
+        """Scores a checkpoint on a source: by default, on its own evaluation set."""
+        source = source or self.source_of(chain)
+        chain.check_fits(self.specs)
         if not self._scorer or self._scorer.is_closed or self._scorer.source is not source:
             self.close()
             self._scorer = Scorer(
@@ -48,6 +60,12 @@ class StandaloneScorer:
 
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
         """Scores a step. Returns None for a checkpoint that is damaged, pruned or has no rows."""
+        # A live job may change its columns. Its checkpoints then all go, and its record changes.
+        if switch.is_under_way(self._run_dir):
+            return None
+        record = self._run_dir.require_record()
+        if record.digest != self._digest:
+            self._adopt(record)
         try:
             if step not in self._without_rows:
                 return self.score(self._catalog.open(step), check)
@@ -57,8 +75,20 @@ class StandaloneScorer:
             if step not in self._unreadable and step in self._catalog.steps():
                 self._unreadable.add(step)
                 _log.warning("%s", error)
+        except ConfigError:
+            is_changed = self._run_dir.require_record().digest != self._digest
+            if not (is_changed or switch.is_under_way(self._run_dir)):
+                raise
         return None
 
     def close(self) -> None:
         if self._scorer:
             self._scorer.close()
+
+    def _adopt(self, record: RunRecord) -> None:
+        settings = self._settings
+        sources = (settings.train_data, settings.eval_data)
+        continued(record.schema, *sources, accepts_changes=settings.accept_changes)
+        self._digest = record.digest
+        self._data = RunData(settings, record, settings.growing_source())
+        self._inventory = Inventory(settings.model, record.schema, settings.seed)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from trainer.cluster.restarts import REPLACEMENT_SECS_VARIABLE
-from trainer.errors import ConfigError, TrainerError
+from trainer.errors import ConfigError, Held, TrainerError
 from trainer.launchers import yaml_text
 from trainer.launchers.deployment import (
     CONFIG_PATH,
@@ -117,7 +117,7 @@ def _job(deployment: Deployment, role: str, count: int) -> Object:
     template = _task_template(
         deployment, role, arguments, "trainer", "grpc", restartPolicy="Never", subdomain=name
     )
-    final_codes = [TrainerError.exit_code, ConfigError.exit_code]
+    final_codes = [TrainerError.exit_code, ConfigError.exit_code, Held.exit_code]
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": final_codes}},

@@ -16,7 +16,7 @@ from trainer.cluster.restarts import GPU_SHARERS_VARIABLE, LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import TaskSpec
 from trainer.coordination import claim
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beat, read_beats
-from trainer.errors import ConfigError, PeerLost, Stopped, TrainerError
+from trainer.errors import ConfigError, Held, PeerLost, Stopped, TrainerError
 from trainer.launchers.children import Child, Main, reserve_port
 from trainer.launchers.job_spec import JobSpec
 from trainer.run.directory import RunDir, StateFile
@@ -24,6 +24,7 @@ from trainer.run.failure import Failure
 from trainer.run.progress import LINE_PREFIX, Display, Progress, Stall
 
 _log = logging.getLogger(__name__)
+_FINISHED_CODES = (0, Held.exit_code)
 _POLL_SECS = 0.05
 _END_SECS = 10.0
 _STOP_SECS = 600.0
@@ -51,7 +52,7 @@ class _Slot:
     @property
     def has_failed(self) -> bool:
         """Whether it has exited with a code that no restart would mend."""
-        return self.code is not None and 0 < self.code < 128
+        return self.code is not None and self.code < 128 and self.code not in _FINISHED_CODES
 
 
 class LocalCluster:
@@ -126,15 +127,15 @@ class LocalCluster:
         while not self._signal:
             time.sleep(_POLL_SECS)
             self._relay_master_log()
-            if master.code == 0:
+            if master.code in _FINISHED_CODES:
                 self._await_exits(_END_SECS)
-                return 0
+                return master.code
             for slot in self._slots:
                 if slot.has_failed:
                     return self._fail(slot)
                 # A task leaves a finished job at once, but the master may find work to redo.
                 finished = self._run_dir.state(StateFile.FINISHED)
-                if slot.code or (slot.code == 0 and not finished.read()):
+                if (slot.code or 0) >= 128 or (slot.code == 0 and not finished.read()):
                     self._restart(slot)
             secs = time.monotonic() - checked
             if secs > period_secs(self._run_dir):
@@ -146,8 +147,8 @@ class LocalCluster:
                     self._display.show(Progress.read(self._run_dir) or Progress())
         self._signal_all(signal.SIGTERM if self._signal == signal.SIGHUP else self._signal)
         self._await_exits(_END_SECS)
-        if master.code == 0:
-            return 0
+        if master.code in _FINISHED_CODES:
+            return master.code
         raise Stopped("The cluster has stopped. Run the same command to resume.", self._signal)
 
     def _restart(self, slot: _Slot) -> None:

@@ -97,7 +97,7 @@ def _take_steps(
             raise TrainerError(
                 f"The loss is {advance.loss} at step {advance.step}. Lower the learning rate, set "
                 "the optimizer's clip_norm, or look for NaN in the data. Then run again to resume "
-                "from the last checkpoint."
+                "from the last checkpoint. If a file is at fault, `rollback --without` undoes it."
             )
         if advance.batches and not watch:
             pace = max(int(advance.batches * _CALL_SECS / (time.monotonic() - called)), 1)

@@ -1,13 +1,15 @@
 """Retrieval: a vector for each query and each item, whose product ranks the items."""
 
+from collections.abc import Container, Mapping, Sequence
+
 import tensorflow as tf
 
 from trainer.base import checks
-from trainer.errors import ConfigError, suggestion
 from trainer.features.encoding import MISSING_KEY
 from trainer.metrics import Metric
-from trainer.model import Context, Labels, Model
+from trainer.model import Blocks, Context, Labels, Model
 from trainer.models.column_tables import key_rules
+from trainer.models.tower_columns import Key, TowerColumns
 from trainer.schema import Schema
 
 v1 = tf.compat.v1
@@ -17,6 +19,9 @@ _ITEMS_AT_ONCE = 1 << 15
 _BUCKETS = 65521
 _DECAY = 0.02
 _LOWEST_SCORE = -1e9
+# The weight of the loss that an item's side columns have alone.
+_SIDE_SHARE = 0.5
+_HIDDEN_SHARE = 0.1
 
 
 class TwoTower(Model):
@@ -26,6 +31,11 @@ class TwoTower(Model):
     An item's last entry is its bias, and a query's is 1, so an unknown query ranks by popularity.
     An unknown item has only a bias, so low that it ranks last.
 
+    Either may be a list: the id, and then *side* columns that describe it. A query's vector is the
+    sum of its id's and its side columns'. A known item's is its id's alone, so that the table
+    `item` has all the candidates. Its side columns learn a vector by themselves, which the id's is
+    drawn towards, and which an unknown item gets.
+
     After a part's first epoch, `l2` is multiplied by `repeat_l2_factor`. Rows that come again can
     be learnt by heart, while a penalty strong enough to prevent that slows a single pass.
     """
@@ -34,8 +44,8 @@ class TwoTower(Model):
 
     def __init__(
         self,
-        query: str | int,
-        item: str | int,
+        query: Key | Sequence[Key],
+        item: Key | Sequence[Key],
         *,
         embedding_size: int = 32,
         l2: float = 0.01,
@@ -43,29 +53,36 @@ class TwoTower(Model):
         min_count: int = 1,
         max_idle_steps: int | None = None,
     ) -> None:
-        self._names = {"query": query, "item": item}
+        self._keying = key_rules("TwoTower", min_count, max_idle_steps)
+        self._query, self._item = (
+            TowerColumns(role, given, self._keying)
+            for role, given in (("query", query), ("item", item))
+        )
         self._size = checks.whole("TwoTower.embedding_size", embedding_size)
         self._l2 = checks.number("TwoTower.l2", l2)
         self._repeat_l2 = self._l2 * checks.number("TwoTower.repeat_l2_factor", repeat_l2_factor)
-        self._keying = key_rules("TwoTower", min_count, max_idle_steps)
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
-        query_keys, item_keys = (features[self._feature(r, context.schema)] for r in self._names)
-        query_vectors = context.embedding("query", query_keys, self._size, **self._keying)
-        items = context.embedding("item", item_keys, self._size + 1, **self._keying)
+        schema, size = context.schema, self._size
+        query_keys, item_keys = (features[t.id_feature(schema)] for t in (self._query, self._item))
+        own_queries = context.embedding("query", query_keys, size, **self._keying)
+        items = context.embedding("item", item_keys, size + 1, **self._keying)
+        query_sides = self._query.side_vectors(features, context, size)
+        item_sides = self._item.side_vectors(features, context, size + 1)
+        query_vectors = own_queries
+        if query_sides is not None:
+            query_vectors = _sometimes_unknown(own_queries, context) + query_sides
         queries = tf.pad(query_vectors, [[0, 0], [0, 1]], constant_values=1)
-        losses = _softmax_losses(queries, items, _as_numbers(item_keys), context)
-        if context.training:
-            squares = tf.reduce_sum(tf.square(query_vectors) + tf.square(items[:, :-1]), 1)
-            l2 = tf.where(context.epoch > 0, self._repeat_l2, self._l2)
-            return {**_outputs(queries, items), "_losses": losses + l2 * squares}
-        # The table gives an unknown item zeros, which would outrank every negative score.
-        is_known = tf.reduce_any(tf.not_equal(items, 0), 1)
-        last = tf.one_hot(self._size, self._size + 1, on_value=_LOWEST_SCORE)
-        outputs = _outputs(queries, tf.where(is_known[:, None], items, last))
-        _, all_items = context.embedding_rows("item")
-        is_found = is_known & _is_among_best(queries, items, all_items)
-        return {**outputs, "_losses": losses, "_is_found": is_found}
+        batch = _Negatives(_as_numbers(item_keys), context)
+        if not context.training:
+            return self._ranked(queries, items, item_sides, batch, context)
+        losses, centred = batch.losses(queries, items), items
+        if item_sides is not None:
+            losses += _SIDE_SHARE * batch.losses(queries, item_sides)
+            centred = items - tf.stop_gradient(item_sides)
+        squares = tf.reduce_sum(tf.square(own_queries) + tf.square(centred[:, :-1]), 1)
+        l2 = tf.where(context.epoch > 0, self._repeat_l2, self._l2)
+        return {**_outputs(queries, items), "_losses": losses + l2 * squares}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         return outputs["_losses"]
@@ -75,22 +92,60 @@ class TwoTower(Model):
     ) -> dict[str, tf.Tensor | Metric]:
         return {f"recall_at_{_TOP}": outputs["_is_found"]}
 
-    def _feature(self, role: str, schema: Schema) -> str:
-        """The name of the feature that holds the query or the item."""
-        given, columns = self._names[role], schema.table.columns if schema.table else ()
-        usable = []
-        for name, each in schema.features.items():
-            is_id = each.is_key if columns else each.dtype.startswith(("int", "uint", "string"))
-            if is_id and not each.shape:
-                usable.append(name)
-        if isinstance(given, int) and -len(columns) <= given < len(columns):
-            given = columns[given].name
-        if given not in usable:
-            raise ConfigError(
-                f"TwoTower.{role} is {given!r}. Give a feature with one integer or string a row, "
-                f"or a category under TableSource.keys: {usable}." + suggestion(str(given), usable)
-            )
-        return str(given)
+    def row_blocks(
+        self, schema: Schema, shapes: Mapping[str, tuple[int, ...]], earlier: Container[str]
+    ) -> Blocks:
+        return {**self._query.blocks(schema), **self._item.blocks(schema, ends_in_bias=True)}
+
+    def _ranked(
+        self,
+        queries: tf.Tensor,
+        items: tf.Tensor,
+        sides: tf.Tensor | None,
+        batch: "_Negatives",
+        context: Context,
+    ) -> dict[str, tf.Tensor]:
+        """The outputs outside training, in which an item may be unknown."""
+        is_known = is_placed = tf.reduce_any(tf.not_equal(items, 0), 1)
+        if sides is not None:
+            items = tf.where(is_known[:, None], items, sides)
+            is_placed = tf.reduce_any(tf.not_equal(items, 0), 1)
+        # Zeros would outrank every negative score.
+        last = tf.one_hot(self._size, self._size + 1, on_value=_LOWEST_SCORE)
+        outputs = _outputs(queries, tf.where(is_placed[:, None], items, last))
+        _, all_items = context.embedding_rows("item")
+        # A known item is one of them itself.
+        ahead = _count_ahead(queries, items, all_items) - tf.cast(is_known, tf.int32)
+        is_found = is_placed & (ahead < _TOP)
+        return {**outputs, "_losses": batch.losses(queries, items), "_is_found": is_found}
+
+
+class _Negatives:
+    """A batch's distinct items, among which each row's own is to be told."""
+
+    def __init__(self, keys: tf.Tensor, context: Context) -> None:
+        self._keys = keys
+        distinct, self._places = tf.unique(keys)
+        rows = tf.range(tf.size(keys))
+        self._first_rows = tf.math.unsorted_segment_min(rows, self._places, tf.size(distinct))
+        chances = _chances(distinct % _BUCKETS, context)
+        is_missing = tf.equal(distinct, MISSING_KEY)
+        self._offsets = tf.where(is_missing, _LOWEST_SCORE, -tf.math.log(chances))
+
+    def losses(self, queries: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+        """Each row's softmax loss. A row with no item has none."""
+        vectors = tf.gather(items, self._first_rows)
+        logits = tf.matmul(queries, vectors, transpose_b=True) + self._offsets
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(self._places, logits)
+        return tf.where(tf.equal(self._keys, MISSING_KEY), 0.0, losses)
+
+
+def _sometimes_unknown(vectors: tf.Tensor, context: Context) -> tf.Tensor:
+    """In training, hides some rows' ids, so that side columns learn to do without them."""
+    if not context.training:
+        return vectors
+    chances = tf.random.stateless_uniform(tf.shape(vectors)[:1], context.seed("id"), alg="philox")
+    return tf.where(chances[:, None] < _HIDDEN_SHARE, 0.0, vectors)
 
 
 def _outputs(queries: tf.Tensor, items: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -102,20 +157,6 @@ def _as_numbers(keys: tf.Tensor) -> tf.Tensor:
         return tf.cast(keys, tf.int64)
     hashed = tf.strings.to_hash_bucket_fast(keys, 2**62)
     return tf.where(tf.equal(keys, ""), tf.constant(MISSING_KEY, tf.int64), hashed)
-
-
-def _softmax_losses(
-    queries: tf.Tensor, items: tf.Tensor, keys: tf.Tensor, context: Context
-) -> tf.Tensor:
-    """Each row's softmax loss over the batch's distinct items. A row with no item has none."""
-    distinct, places = tf.unique(keys)
-    count = tf.size(distinct)
-    vectors = tf.gather(items, tf.math.unsorted_segment_min(tf.range(tf.size(keys)), places, count))
-    chances = _chances(distinct % _BUCKETS, context)
-    offsets = tf.where(tf.equal(distinct, MISSING_KEY), _LOWEST_SCORE, -tf.math.log(chances))
-    logits = tf.matmul(queries, vectors, transpose_b=True) + offsets
-    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(places, logits)
-    return tf.where(tf.equal(keys, MISSING_KEY), 0.0, losses)
 
 
 def _chances(buckets: tf.Tensor, context: Context) -> tf.Tensor:
@@ -132,8 +173,8 @@ def _chances(buckets: tf.Tensor, context: Context) -> tf.Tensor:
     return tf.gather(moved, buckets) / moved[-1]
 
 
-def _is_among_best(queries: tf.Tensor, items: tf.Tensor, all_items: tf.Tensor) -> tf.Tensor:
-    """Whether each row's item is among the best of `all_items` for its query."""
+def _count_ahead(queries: tf.Tensor, items: tf.Tensor, all_items: tf.Tensor) -> tf.Tensor:
+    """How many of `all_items` score as high as each row's own item, for its query."""
     own = tf.reduce_sum(queries * items, 1, keepdims=True)
     # A little below, so that rounding cannot hide the item itself, and ties count against it.
     bar = own - 1e-5 * tf.reduce_sum(tf.abs(queries * items), 1, keepdims=True)
@@ -146,4 +187,4 @@ def _is_among_best(queries: tf.Tensor, items: tf.Tensor, all_items: tf.Tensor) -
     _, ahead = tf.while_loop(
         lambda start, _: start < tf.shape(all_items)[0], count, (0, none), parallel_iterations=1
     )
-    return ahead <= _TOP
+    return ahead

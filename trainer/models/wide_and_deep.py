@@ -1,8 +1,9 @@
 """A linear model over ids and their crosses, added to a network and to pairs of embeddings."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,9 +12,17 @@ from trainer.base import checks
 from trainer.base.hashing import scramble
 from trainer.errors import ConfigError, suggestion
 from trainer.metrics import Metric
-from trainer.model import Context, Labels, Model
+from trainer.model import Block, Blocks, Context, Labels, Model
 from trainer.models import heads, layers
-from trainer.models.column_tables import ColumnTables, Ids, inputs_of, joint_keys, key_rules
+from trainer.models.column_tables import (
+    ColumnTables,
+    Ids,
+    inputs_of,
+    joint_keys,
+    key_rules,
+    meanings_of,
+    stand_ins,
+)
 from trainer.schema import BUCKET_SUFFIX, Schema
 
 _PRIME, _MULTIPLIER = 2**31 - 1, 742938285
@@ -110,17 +119,18 @@ class WideAndDeep(Model):
         widths = heads.widths(schema, "WideAndDeep")
         if self._group and all(label.task != "binary" for label in schema.all_labels.values()):
             raise ConfigError("WideAndDeep.group is for a label with two classes. Remove it.")
-        width, tables = sum(widths), ColumnTables(features, context, self._keying)
+        width, tables = sum(widths), ColumnTables(features, schema, self._keying)
+        tables.check_keying()
         # A run of the first revision has neither the priors' variables nor the pairs'.
         priors = _Priors(table.rows, self._l2) if table and table.revision > 1 else None
         numbers = _numbers({n: features[n] for n in inputs_of(schema) if n not in tables.ids})
         embedded, paired = _deep_ids(tables, schema)
 
-        crosses = (self._cross(f"cross/{i}", c, tables) for i, c in enumerate(self._crosses))
+        crosses = (self._cross(i, _crossed(names, tables)) for i, names in enumerate(self._crosses))
         wide = [*tables.ids.values(), *crosses]
         terms = []
         if wide:
-            weights = tables.look_up("wide", wide, width, 0)
+            weights = tables.look_up(context, "wide", wide, width, 0)
             weights = _damped(weights, len(wide)) if priors else weights
             terms.append(tf.reduce_sum(weights, 1))
             if priors:
@@ -135,7 +145,7 @@ class WideAndDeep(Model):
             top = self._network(numbers, tables, embedded, priors, context)
             terms.append(_dense(top, width, "output", priors, _NETWORK_L2, is_last=True))
         if self._hidden and priors and len(paired) > 1:
-            terms.append(_pairs(tables, paired, width, priors))
+            terms.append(_pairs(context, tables, paired, width, priors))
 
         scores = tf.reduce_sum(tf.stack(terms), 0) + layers.bias("scores", width)
         outputs = heads.outputs_of(tf.split(scores, widths, 1), schema)
@@ -162,6 +172,27 @@ class WideAndDeep(Model):
     ) -> dict[str, tf.Tensor | Metric]:
         return heads.metrics(outputs, labels, self._group)
 
+    def row_blocks(
+        self, schema: Schema, shapes: Mapping[str, tuple[int, ...]], earlier: Container[str]
+    ) -> Blocks:
+        """What is new adds nothing to a score, until it has been trained."""
+        tables = ColumnTables(stand_ins(schema), schema, self._keying)
+        embedded, paired = _deep_ids(tables, schema)
+        wide = [*tables.ids.values()]
+        for index, names in enumerate(self._crosses):
+            if set(names) <= _crossable(tables).keys():
+                wide.append(self._outline_of_cross(index, _crossed(names, tables)))
+        # Two vectors of zeros would stay so, since each is the other's gradient.
+        has_pairs = any(f"pairs: {ids.meaning}" in earlier for ids in paired)
+        zeroed = {ids.meaning for ids in (paired if has_pairs else paired[1:])}
+        return {
+            **tables.blocks("wide", wide),
+            **tables.blocks("deep", embedded),
+            **tables.blocks("pairs", paired, zeroed),
+            "spreads/bias": [Block(f"spread: {ids.meaning}", 1) for ids in wide],
+            **_kernel_blocks(schema, shapes, earlier, tables, embedded),
+        }
+
     def _network(
         self,
         numbers: Sequence[tf.Tensor],
@@ -173,7 +204,7 @@ class WideAndDeep(Model):
         """The last hidden layer, over the numbers and the embeddings of `embedded`."""
         parts = list(numbers)
         if embedded:
-            vectors = tables.look_up("deep", embedded, self._embedding_size, 0.05)
+            vectors = tables.look_up(context, "deep", embedded, self._embedding_size, 0.05)
             parts.append(tf.reshape(vectors, [-1, len(embedded) * self._embedding_size]))
             if priors:
                 priors.on_vectors(vectors, embedded, _EMBEDDING_L2)
@@ -183,29 +214,41 @@ class WideAndDeep(Model):
             values = layers.dropout(values, self._dropout, f"dense{index}", context)
         return values
 
-    def _cross(self, slug: str, names: Sequence[str], tables: ColumnTables) -> Ids:
-        """An id for each row's combination of the named columns' values."""
-        usable = {
-            name.removesuffix(BUCKET_SUFFIX): ids
-            for name, ids in tables.ids.items()
-            if ids.values.shape.rank == 1
-        }
-        for name in names:
-            if name not in usable:
-                raise ConfigError(
-                    f"WideAndDeep.crosses names {name!r}. Give columns that hold one value a row: "
-                    f"{', '.join(usable)}." + suggestion(str(name), usable)
-                )
-        crossed = [usable[name] for name in names]
-        combinations = math.prod(ids.count for ids in crossed)
-        rows = min(combinations, self._cross_buckets)
-        if any(ids.are_keys for ids in crossed):
-            return Ids(slug, joint_keys([ids.values for ids in crossed]), rows, are_keys=True)
+    def _cross(self, index: int, crossed: Sequence[Ids]) -> Ids:
+        """An id for each row's combination of some columns' values."""
+        cross = self._outline_of_cross(index, crossed)
+        if cross.are_keys:
+            return dataclasses.replace(cross, values=joint_keys([ids.values for ids in crossed]))
+        is_exact = math.prod(ids.count for ids in crossed) <= self._cross_buckets
         combined = tf.constant(0, tf.int64)
         for ids in crossed:
-            base = ids.count if combinations <= self._cross_buckets else _MULTIPLIER
+            base = ids.count if is_exact else _MULTIPLIER
             combined = (combined * base + tf.cast(ids.values, tf.int64)) % _PRIME
-        return Ids(slug, tf.cast(combined % rows, tf.int32), rows)
+        return dataclasses.replace(cross, values=tf.cast(combined % cross.count, tf.int32))
+
+    def _outline_of_cross(self, index: int, crossed: Sequence[Ids]) -> Ids:
+        """All of a cross but its values, of which it has only the shape."""
+        rows = min(math.prod(ids.count for ids in crossed), self._cross_buckets)
+        are_keys = any(ids.are_keys for ids in crossed)
+        meaning = " by ".join(ids.meaning for ids in crossed) + ("" if are_keys else f" in {rows}")
+        shape = tf.TensorSpec([None])
+        return Ids(f"cross/{index}", shape, rows, are_keys=are_keys, meaning=f"cross of {meaning}")
+
+
+def _crossable(tables: ColumnTables) -> dict[str, Ids]:
+    single = {name: ids for name, ids in tables.ids.items() if ids.values.shape.rank == 1}
+    return {name.removesuffix(BUCKET_SUFFIX): ids for name, ids in single.items()}
+
+
+def _crossed(names: Sequence[str], tables: ColumnTables) -> list[Ids]:
+    usable = _crossable(tables)
+    for name in names:
+        if name not in usable:
+            raise ConfigError(
+                f"WideAndDeep.crosses names {name!r}. Give columns that hold one value a row: "
+                f"{', '.join(usable)}." + suggestion(str(name), usable)
+            )
+    return [usable[name] for name in names]
 
 
 def _deep_ids(tables: ColumnTables, schema: Schema) -> tuple[list[Ids], list[Ids]]:
@@ -223,6 +266,35 @@ def _deep_ids(tables: ColumnTables, schema: Schema) -> tuple[list[Ids], list[Ids
         elif not name.endswith(BUCKET_SUFFIX):
             embedded.append(ids)
     return embedded, embedded + codes
+
+
+def _kernel_blocks(
+    schema: Schema,
+    shapes: Mapping[str, tuple[int, ...]],
+    earlier: Container[str],
+    tables: ColumnTables,
+    embedded: Sequence[Ids],
+) -> Blocks:
+    """Describes each dense layer by its inputs. In a layer that was there, new ones start at 0."""
+    meanings = meanings_of(schema)
+    inputs = {
+        meanings[name]: math.prod(size or 0 for size in schema.features[name].shape)
+        for name in inputs_of(schema)
+        if name not in tables.ids
+    }
+    layers_inputs = {"wide/numbers/all": dict(inputs)}
+    size = max((shape[1] for n, shape in shapes.items() if n.startswith("deep/")), default=0)
+    inputs |= {f"vector of {ids.meaning}": size for ids in embedded}
+    for layer in (f"dense{index}" for index in itertools.count()):
+        if f"{layer}/kernel" not in shapes:
+            break
+        layers_inputs[layer], inputs = inputs, {layer: shapes[f"{layer}/kernel"][1]}
+    layers_inputs["output"] = inputs
+    blocks = {}
+    for layer, sizes in layers_inputs.items():
+        was_there = any(f"{layer}: {meaning}" in earlier for meaning in sizes)
+        blocks[f"{layer}/kernel"] = [Block(f"{layer}: {m}", n, was_there) for m, n in sizes.items()]
+    return blocks
 
 
 def _dense(
@@ -251,10 +323,14 @@ def _damped(weights: tf.Tensor, terms: int) -> tf.Tensor:
     return part + tf.stop_gradient(weights - part)
 
 
-def _pairs(tables: ColumnTables, ids: Sequence[Ids], width: int, priors: _Priors) -> tf.Tensor:
+def _pairs(
+    context: Context, tables: ColumnTables, ids: Sequence[Ids], width: int, priors: _Priors
+) -> tf.Tensor:
     """A factorization machine. Its dimensions compete for weight, so those of no use fade away."""
-    scale = _PAIR_SCALE * min(1, _PAIR_SIZE / len(ids))
-    vectors = scale * _damped(tables.look_up("pairs", ids, _PAIR_SIZE, 0.03), len(ids))
+    table = context.schema.table
+    first_ids = table.began_with[1] if table and table.began_with else len(ids)
+    scale = _PAIR_SCALE * min(1, _PAIR_SIZE / max(first_ids, 1))
+    vectors = scale * _damped(tables.look_up(context, "pairs", ids, _PAIR_SIZE, 0.03), len(ids))
     priors.on_vectors(vectors, ids, _PAIR_L2 * math.sqrt(len(ids) - 1))
     products = (tf.square(tf.reduce_sum(vectors, 1)) - tf.reduce_sum(tf.square(vectors), 1)) / 2
     shares = _PAIR_SIZE * tf.nn.softmax(3 * layers.bias("dimensions", _PAIR_SIZE))

@@ -15,15 +15,19 @@ from trainer.checkpoints.saver import Saver
 from trainer.cluster.topology import cpu_of, device_of
 from trainer.coordination.heartbeat import Beat
 from trainer.diagnostics.result import result_warnings
+from trainer.evaluation.export_gate import ExportGate
 from trainer.evaluation.history import History
 from trainer.evaluation.scorer import Scorer
+from trainer.evaluation.scoring import Scores
 from trainer.loop.progress_tracker import Meter
 from trainer.loop.steps import Every, Observer, Tick
 from trainer.pipeline.plan import Position
 from trainer.result import describe_metrics
+from trainer.roles.exporting import note_for
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.runtime import Runtime
 from trainer.run.directory import RunDir
+from trainer.run.exports import ExportNote
 from trainer.run.progress import Progress
 from trainer.sources.bound import BoundSource
 from trainer.sources.files import NoRows
@@ -35,11 +39,12 @@ _DELIVERY_SECS = 0.5
 
 
 class Outcome(NamedTuple):
-    """The weights that a result is about, and their scores."""
+    """The weights that a result is about. The `note` has their scores."""
 
     chain: Chain
-    metrics: Mapping[str, float]
-    is_chosen: bool  # by those metrics
+    note: ExportNote
+    is_chosen: bool  # by those scores
+    objection: str  # of the export gate
     warnings: list[str]
 
 
@@ -80,6 +85,7 @@ class Evaluations:
         self._hooks = job.settings.hooks_with("after_evaluation")
         self._delivered = set(self.history.steps())
         self._scorer: Scorer | None = None
+        self._export_gate = ExportGate(job.settings.export_gate, run_dir)
 
     def cadence(self) -> tuple[int | None, float | None]:
         """The steps and the seconds between evaluations."""
@@ -104,26 +110,10 @@ class Evaluations:
         return [*self.reserved, *theirs]
 
     def evaluate(self, chain: Chain, check: Callable[[], None]) -> Mapping[str, float]:
-        step = chain.step
-        self._on_start()
-        source = self._source(chain)
-        if self._scorer and self._scorer.source is not source:
-            self.close()
-        # An evaluation that is given up on may never return its scorer.
-        scorer, self._scorer = self._scorer or self._new_scorer(source), None
-        try:
-            scores = scorer.score(chain, check)
-            check()
-        except BaseException:
-            scorer.close()
-            raise
-        if self.servers:
-            scorer.close()
-        else:
-            self._scorer = scorer
+        scores = self._score(chain, self._source(chain), check)
         # Hooks come first: a master killed between the two evaluates again, and misses no stop.
-        self._deliver(step, chain.position.examples, scores.metrics)
-        self.history.add(step, scores)
+        self._deliver(chain.step, chain.position.examples, scores.metrics)
+        self.history.add(chain.step, scores)
         return scores.metrics
 
     def deliver_news(self) -> None:
@@ -136,23 +126,30 @@ class Evaluations:
     def deliver_part_scores(self, position: Position) -> None:
         """Gives hooks each new part's scores as evaluations, if no rows are held out."""
         is_wanted = self._hooks and self._job.settings.eval_data is not None
-        if is_wanted and not self._schedule.has_evaluation_rows:
+        if is_wanted and not (self._schedule.has_evaluation_rows or position.frontier):
             parts = self._schedule.parts[: position.part + 1]
-            history = [part.metrics for part in parts if part.metrics]
-            self._call_hooks(position.step, position.examples, history)
+            if parts[-1].metrics:
+                history = [part.metrics for part in parts if part.metrics]
+                self._call_hooks(position.step, position.examples, history)
 
     def final(self, chain: Chain, check: Callable[[], None]) -> Outcome:
-        """Scores the last checkpoint, and chooses between it and any best one."""
+        """Scores the last checkpoint, chooses between it and any best one, and asks the gate."""
         metrics = self.scores_of(chain, check)
         best = self.history.best() if self.plateau else None
         if best:
             chain, metrics = self.catalog.choose("best"), best
-        warnings: list[str] = []
+        source, warnings = None, []
         if metrics:
             with contextlib.suppress(Gone):
-                source, model = self._source(chain), self._job.settings.model
-                warnings += result_warnings(metrics, source, model)
-        return Outcome(chain, metrics, bool(best), warnings)
+                source = self._source(chain)
+                warnings = [*result_warnings(metrics, source, self._job.settings.model)]
+        note = note_for(chain, self._job.record, metrics, source)
+        objection = self._export_gate.objection(
+            note,
+            self._job.inventory.specs,
+            lambda other: self._score(other, source, check).metrics if source else {},
+        )
+        return Outcome(chain, note, bool(best), objection, warnings)
 
     def scores_of(self, chain: Chain, check: Callable[[], None]) -> Mapping[str, float]:
         """Gets a checkpoint's scores from the evaluator, if it is there and quick enough."""
@@ -187,6 +184,24 @@ class Evaluations:
 
     def _source(self, chain: Chain) -> BoundSource:
         return self._job.data.evaluation(self._schedule.parts[: chain.position.part + 1])
+
+    def _score(self, chain: Chain, source: BoundSource, check: Callable[[], None]) -> Scores:
+        self._on_start()
+        if self._scorer and self._scorer.source is not source:
+            self.close()
+        # An evaluation that is given up on may never return its scorer.
+        scorer, self._scorer = self._scorer or self._new_scorer(source), None
+        try:
+            scores = scorer.score(chain, check)
+            check()
+        except BaseException:
+            scorer.close()
+            raise
+        if self.servers:
+            scorer.close()
+        else:
+            self._scorer = scorer
+        return scores
 
     def _new_scorer(self, source: BoundSource) -> Scorer:
         job, runtime = self._job, self._runtime

@@ -18,12 +18,13 @@ from trainer.checkpoints.checkpoint import Chain
 from trainer.cluster.topology import EVALUATOR, TaskSpec
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import STEP_SECS, TaskPresence
-from trainer.errors import ConfigError, Replaced, Stopped, TrainerError
+from trainer.errors import ConfigError, Held, Replaced, Stopped, TrainerError
 from trainer.hooks import EarlyStopping
 from trainer.loop.progress_tracker import ProgressTracker
 from trainer.pipeline.plan import Plan, Position
 from trainer.result import Result
 from trainer.roles import states
+from trainer.roles.column_changes import with_due_columns
 from trainer.roles.emergency_save import emergency_save
 from trainer.roles.evaluations import Evaluations
 from trainer.roles.master_generation import MasterGeneration, SaveFirst
@@ -33,6 +34,7 @@ from trainer.roles.recovery import FaultRecovery
 from trainer.roles.reporting import Reporter, tell_parts_left
 from trainer.roles.runtime import Runtime
 from trainer.roles.states import Event, Membership, Over, State
+from trainer.run import restore_points
 from trainer.run.directory import StateFile
 from trainer.run.layout import Layout
 from trainer.run.progress import Progress
@@ -80,6 +82,7 @@ class Master:
             State.TRAINING: self._train,
             State.REPORTING: self._report,
             State.AWAITING_DATA: self._await_data,
+            State.CHANGING: self._change,
             State.SAVING: self._save,
             State.RECOVERING: self._recover,
             State.FINISHING: self._finish,
@@ -99,6 +102,9 @@ class Master:
             if isinstance(error, Stopped) and not self._presence.is_hurried:
                 raise self._presence.stopped(self._describe_saved()) from None
             raise
+        alerts = self._presence.job_status.alerts()
+        if alerts:
+            raise Held("\n".join(["All the rest is done.", *alerts]))
 
     def _prepare(self) -> Event:
         presence, run_dir, settings = self._presence, self._run_dir, self._settings
@@ -121,7 +127,8 @@ class Master:
         record = schedule.job.record.digest
         self._announce(record=record, state=TaskState.WAITING, unsaved=bool(self._servers))
         started, longest_gap = presence.invocation.started, settings.startup_timeout_secs
-        self._tracker = ProgressTracker(run_dir, started, longest_gap)
+        if not self._layout:
+            self._tracker = ProgressTracker(run_dir, started, longest_gap)
         self._evaluations = Evaluations(
             schedule=schedule,
             runtime=self._runtime,
@@ -132,7 +139,8 @@ class Master:
             on_start=functools.partial(self._announce, state=TaskState.EVALUATING),
             stop=self._request_stop,
         )
-        self._reporter = Reporter(schedule, run_dir, self._tracker, self._runtime.config)
+        alert = presence.job_status.alert
+        self._reporter = Reporter(schedule, run_dir, self._tracker, self._runtime.config, alert)
         self._schedule, self._layout = schedule, schedule.job.layout
         self._read_stop_request()
         return Event.COMPLETED
@@ -141,14 +149,15 @@ class Master:
         if not self._generation:
             self._saved = self._catalog.require_newest()
         position, first_ticket = self._place()
-        plan = None
+        plan, is_change_due = None, False
         if not self._why_over(position.step):
-            plan = self._attempt(lambda _: self._schedule.next_plan(position, first_ticket))
+            plan, is_change_due = self._attempt(lambda _: self._next_work(position, first_ticket))
         event = states.after_planning(
             self._why_over(position.step, has_rows=bool(plan)),
             has_rows=bool(plan),
             has_generation=bool(self._generation),
             ends_in_delta=bool(self._saved.deltas),
+            is_change_due=is_change_due,
         )
         self._next_plan = plan
         if not self._generation and event is not Event.NEEDS_GENERATION:
@@ -183,6 +192,7 @@ class Master:
             evaluations=self._evaluations,
             must_save=lambda: bool(presence.signal or membership.is_anyone_stopping),
             request_stop=self._request_stop,
+            alert=presence.job_status.alert,
         )
 
         def open_generation(work: CancellableThread[None]) -> None:
@@ -214,8 +224,10 @@ class Master:
         generation = self._generation
         if generation:
             self._saved = self._attempt(lambda _: generation.save(last=False), is_step=True)
-        if not self._reporter.has_reported(self._saved.step):
+        if not self._reporter.has_reported(self._saved.position):
             self._reporter.report(*self._conclude(), is_final=False)
+        if restore_points.is_due(self._run_dir):
+            self._keep_restore_point()
         return Event.OVER if self._why_over(self._saved.step) else Event.COMPLETED
 
     def _await_data(self) -> Event:
@@ -225,11 +237,20 @@ class Master:
             while True:
                 with self._tracker.idling():
                     self._schedule.wait(work.check, self._note_waiting)
-                if self._schedule.next_plan(position, first_ticket):
+                if any(self._next_work(position, first_ticket)):
                     return
 
         self._attempt(await_plan)
         self._announce(state=TaskState.PREPARING)
+        return Event.COMPLETED
+
+    def _change(self) -> Event:
+        had_generation = bool(self._generation)
+        self._save()
+        self._evaluations.close()
+        self._announce(state=TaskState.PREPARING, record="")
+        if had_generation:
+            self._runtime.mode.check_can_recover("The run's columns are about to change.")
         return Event.COMPLETED
 
     def _save(self) -> Event:
@@ -261,7 +282,17 @@ class Master:
         self._reporter.report(result, warnings, is_final=True)
         with storage.writing(self._run_dir.path):
             self._presence.job_status.finish(result.step, self._schedule.listing)
+        self._keep_restore_point()
         return Event.COMPLETED
+
+    def _next_work(self, position: Position, first_ticket: int) -> tuple[Plan | None, bool]:
+        """The next plan, if there is one. If not, whether that is because columns must change."""
+        plan = self._schedule.next_plan(position, first_ticket)
+        return plan, not plan and bool(with_due_columns(self._schedule, position))
+
+    def _keep_restore_point(self) -> None:
+        with storage.writing(self._run_dir.path):
+            restore_points.keep(self._run_dir, self._saved, self._settings.keep_restore_points)
 
     def _leave(self, error: BaseException) -> None:
         """Records progress and saves what the ps tasks hold, before an error ends the job."""
@@ -318,7 +349,7 @@ class Master:
             self._recovery.release_memory()
             outcome = self._recovery.attempt(lambda work: evaluate(work.check), fault)
         self._announce(state=TaskState.FINISHING)
-        self._attempt(lambda _: self._reporter.export(outcome.chain))
+        self._attempt(lambda _: self._reporter.export(outcome))
         return self._reporter.result(outcome, saved.position), outcome.warnings
 
     def _place(self) -> tuple[Position, int]:

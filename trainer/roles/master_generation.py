@@ -29,12 +29,13 @@ from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.table_stats import TableStatsReporter
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
-from trainer.result import curves_of, describe_metrics
 from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
+from trainer.roles.part_judge import PartJudge
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.runtime import Runtime
 from trainer.run.directory import RunDir
 from trainer.run.events import Events
+from trainer.run.parts import PartRecord
 
 _log = logging.getLogger(__name__)
 _ANCESTORS_KEPT = 32
@@ -47,7 +48,8 @@ class SaveFirst(Exception):
 class MasterGeneration:
     """One generation. `open` it, `train` each plan, and `finish`. Any thread may `abandon` it.
 
-    `must_save` says whether some task was told to stop. `request_stop` ends the job for a hook.
+    `must_save` says whether some task was told to stop. `request_stop` ends the job for a hook,
+    and `alert` records what a gate has done.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class MasterGeneration:
         evaluations: Evaluations,
         must_save: Callable[[], bool],
         request_stop: Callable[[object, int], None],
+        alert: Callable[[str], None],
     ) -> None:
         self.must_save = must_save
         self._schedule = schedule
@@ -75,6 +78,7 @@ class MasterGeneration:
         self._tracker = tracker
         self._evaluations = evaluations
         self._request_stop = request_stop
+        self._alert = alert
         self._session: Session | None = None
         self._saver: Saver | None = None
         self._observers: list[Observer] = []
@@ -93,6 +97,9 @@ class MasterGeneration:
         job, schedule, runtime = self._job, self._schedule, self._runtime
         plan = schedule.next_plan(saved.position) or schedule.plan(saved.position)
         part = schedule.parts[plan.origin.part]
+        if schedule.awaits_gate(plan.origin):
+            # No worker may be given the part yet. It lends only its shapes to the graph.
+            plan = schedule.plan(saved.position)
         source = job.data.open(part).source
         self._generation = Generation(
             id=generation_id,
@@ -111,10 +118,11 @@ class MasterGeneration:
             session = open_session(runtime.target, runtime.config, self._adopt)
             self._updates = updates = runtime.mode.build(job, self._generation, self._placement)
             self._summary_ops, self._hooks = SummaryOps(updates), SessionHooks(updates)
-            self._scoring = None
-            if schedule.scores_parts:
-                tower = job.towers[0]
-                self._scoring = Scoring(job.settings, source, updates.store, tower, resident=False)
+            scoring = None
+            if schedule.scores_parts or schedule.has_many_parts:
+                scoring = Scoring(
+                    job.settings, source, updates.store, job.towers[0], resident=False
+                )
             finish_graph(session)
             check_ownership()
             self._placement.claim()
@@ -123,6 +131,15 @@ class MasterGeneration:
             self._driver = self._resources.enter_context(LOOPS[job.settings.loop](session))
         self._events = self._resources.enter_context(Events(self._run_dir.path, updates.step + 1))
         self._saver = self._new_saver(saved, backlog)
+        self._judge = scoring and PartJudge(
+            schedule=schedule,
+            run_dir=self._run_dir,
+            scoring=scoring,
+            session=session,
+            events=self._events,
+            check=self._check_not_stopping,
+            alert=self._alert,
+        )
         self._meter = Meter(self._tracker, updates, self._everyone_trains)
         every = Every(updates.step, job.settings.summary_steps, None)
         self._table_stats = TableStatsReporter(
@@ -140,7 +157,8 @@ class MasterGeneration:
     def train(self, plan: Plan | None, stop_step: Callable[[], float]) -> None:
         """Trains a further plan, or with None the one that the generation opened with.
 
-        It returns at the plan's end, at the `stop_step`, or once it `must_save`.
+        It returns at the plan's end, at the `stop_step`, or once it `must_save`. If the gate
+        rejects the plan's part, it returns at once.
         """
         assert self._session
         updates = self._updates
@@ -152,16 +170,22 @@ class MasterGeneration:
         with self._session.graph.as_default():
             if plan:
                 self._check_weights(plan)
-                self._turn_to(plan)
-                self._score_part(again=True)
+                if not self._admits(plan.origin):
+                    return
+                self._turn_to(plan, self._schedule.parts[plan.origin.part])
+                self._evaluations.deliver_part_scores(plan.origin)
                 # No checkpoint may speak of a part before the run has recorded it.
                 self._schedule.write()
                 updates.take_up(self._generation)
                 self._publish()
                 self._meter.restart()
             else:
-                # Until the saver has started, no other worker can train.
-                self._score_part(again=False)
+                # Until the saver has started, no other worker can train. A generation that begins
+                # at the step of a part's scores has not made TensorBoard forget them.
+                origin = updates.plan.origin
+                if self._schedule.parts[origin.part].scored_step != origin.step:
+                    self._admits(origin)
+                    self._evaluations.deliver_part_scores(origin)
                 self._start_observers(self._session)
             train(updates, self._driver, self._observers, end)
 
@@ -248,14 +272,15 @@ class MasterGeneration:
 
     def _begin(self, session: Session, saved: Chain) -> Backlog:
         """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
-        previous, plan = Generation.read(self._run_dir), self._generation.plan
+        previous = Generation.read(self._run_dir)
+        plan, part = self._generation.plan, self._generation.part
         position = self._take_over(previous) if previous else None
         if not position:
             self._restore(session, saved)
         elif position.step != saved.step:
             # Otherwise the plan stays, since a part that is saved whole may have been deleted.
-            plan = self._schedule.plan(position)
-        self._turn_to(plan)
+            plan, part = self._schedule.plan(position), self._schedule.parts[position.part]
+        self._turn_to(plan, part)
         self._publish()
         self._updates.open(self._generation)
         self._updates.join(self._generation)
@@ -317,10 +342,10 @@ class MasterGeneration:
                 "rows weights. Give weights in every part, or in none."
             )
 
-    def _turn_to(self, plan: Plan) -> None:
+    def _turn_to(self, plan: Plan, part: PartRecord) -> None:
         schedule, progress = self._schedule, self._tracker.progress
         schedule.begin(plan)
-        part, is_last = schedule.parts[plan.origin.part], schedule.is_last(plan)
+        is_last = schedule.is_last(plan)
         self._generation = dataclasses.replace(
             self._generation, plan=plan, part=part, is_last_plan=is_last
         )
@@ -384,26 +409,12 @@ class MasterGeneration:
             _PeriodicSave(saver),
         ]
 
-    def _score_part(self, *, again: bool) -> None:
-        """Scores a part just before it is trained, where that takes the place of held-out rows.
-
-        A generation that begins at the same step has not made TensorBoard forget the scores.
-        """
-        origin, schedule = self._generation.plan.origin, self._schedule
-        part = schedule.parts[origin.part]
-        is_due = schedule.is_scored_first(part) and not origin.frontier
-        if not (self._scoring and is_due) or (part.scored_step == origin.step and not again):
-            return
+    def _admits(self, origin: Position) -> bool:
+        """Has the judge score any part that begins here. Returns whether it is to be trained."""
+        if not (self._judge and self._schedule.is_judged(origin)):
+            return True
         self._heartbeat.announce(state=TaskState.EVALUATING)
-        source, check = self._job.data.open(part).source, self._check_not_stopping
-        metrics = self._scoring.score(self._session, source, origin.step, check).metrics
-        _log.info("Scored %s before training on it: %s.", part.name, describe_metrics(metrics))
-        self._events.scalars(origin.step, curves_of(metrics, "next_part/"))
-        self._events.flush()
-        schedule.amend(part.number, metrics=metrics, scored_step=origin.step)
-        self._check()
-        schedule.write()
-        self._evaluations.deliver_part_scores(origin)
+        return self._judge.admits(origin)
 
     def _everyone_trains(self) -> bool:
         """Whether every worker that is alive has taken a step."""

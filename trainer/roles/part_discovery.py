@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from trainer.errors import DataError
-from trainer.run.parts import PartRecord
+from trainer.run.parts import PartList, PartRecord, Standing
 from trainer.sources.files import NoRows
 from trainer.sources.growing import Decoded, GrowingSource, Part, calling
 
@@ -35,20 +35,20 @@ class _Copies(Sequence[Part]):
 
 
 class PartDiscovery:
-    """Keeps the queue of parts that the source has listed, and that the run has yet to take.
+    """Finds the part whose turn is next: one that the run has queued, or else a new one.
 
-    A job that follows its data outlives a part that is refused, and looks at it again later.
+    `waiting` has the parts that the source has listed, and that the run has yet to take. A job that
+    follows its data outlives a part that is refused, and looks at it again later.
     """
 
-    def __init__(
-        self, source: GrowingSource, follow_secs: float | None, taken: Sequence[PartRecord] = ()
-    ) -> None:
+    def __init__(self, source: GrowingSource, follow_secs: float | None, parts: PartList) -> None:
         self.source = source
+        self.parts = parts
         self.waiting: collections.deque[Part] = collections.deque()
         # The source's, from just before the last look.
         self.listing: str | None = None
         self._follow_secs = follow_secs or 0.0
-        self._taken = [record.part for record in taken]
+        self.reconsider()
         self._without_rows: list[Part] = []
         self._obstacle = ""
         self._look()
@@ -57,8 +57,34 @@ class PartDiscovery:
             time.sleep(_LOOK_SECS)
             self._look()
 
+    def reconsider(self) -> None:
+        """Takes in a change to the `parts` other than a new one."""
+        known = [
+            record for record in self.parts.records if record.standing is not Standing.FORGOTTEN
+        ]
+        self._taken = [record.part for record in known]
+        self._places = [record.place or 0 for record in known]
+        self.source.reconsider()
+
     def first(self, decode: Callable[[Part], tuple[PartRecord, Decoded]]) -> PartRecord | None:
-        """Opens the first waiting part that the source admits. It stays first until it is taken."""
+        """Opens the part whose turn is next. It stays first until it is taken."""
+        for queued in self.parts.queue:
+            try:
+                record, _ = decode(queued.part)
+            except NoRows as error:
+                _log.warning("Skipped: %s", error)
+                self.parts.put(dataclasses.replace(queued, standing=Standing.ROLLED_BACK))
+                continue
+            return dataclasses.replace(
+                record,
+                place=queued.place,
+                is_accepted=queued.is_accepted,
+                changed_after=queued.changed_after,
+            )
+        return self._first_new(decode)
+
+    def _first_new(self, decode: Callable[[Part], tuple[PartRecord, Decoded]]) -> PartRecord | None:
+        """Opens the first waiting part that the source admits."""
         records: list[PartRecord] = []
 
         def decode_and_keep(part: Part) -> Decoded:
@@ -83,18 +109,21 @@ class PartDiscovery:
             self.waiting.popleft()
         return None
 
-    def take(self, record: PartRecord) -> None:
-        """Notes that the run has taken what `first` gave."""
-        self.waiting.popleft()
-        self._taken.append(record.part)
+    def take(self, record: PartRecord) -> PartRecord:
+        """Puts what `first` gave in line."""
+        taken = self.parts.put(record)
+        if record.place is None:
+            self.waiting.popleft()
+            self._taken.append(taken.part)
+            self._places.append(taken.place or 0)
         self._obstacle = ""
+        return taken
 
-    def updated(self) -> dict[int, Part]:
-        """The taken parts whose contents the source has brought up to date, by their numbers."""
-        changed = self.source.updated(_Copies(self._taken))
-        for number, contents in changed.items():
-            self._taken[number] = Part(self._taken[number].name, contents)
-        return {number: self._taken[number] for number in changed}
+    def update_contents(self) -> None:
+        """Has the source bring the contents of the taken parts up to date."""
+        for index, contents in self.source.updated(_Copies(self._taken)).items():
+            record = self.parts.records[self._places[index]]
+            self._taken[index] = self.parts.put(dataclasses.replace(record, contents=contents)).part
 
     @contextlib.contextmanager
     def outliving_errors(self) -> Iterator[None]:

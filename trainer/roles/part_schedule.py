@@ -12,15 +12,14 @@ from trainer.diagnostics.data import new_value_warnings
 from trainer.errors import DataError
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.part_discovery import PartDiscovery
-from trainer.run import migrations
+from trainer.roles.part_resumption import parts_to_resume
 from trainer.run.directory import RunDir
 from trainer.run.job import Job
-from trainer.run.parts import PartRecord
+from trainer.run.parts import PartRecord, Standing
 from trainer.run.plateau import Plateau
 from trainer.sources.file_parts import FileParts
 from trainer.sources.files import some
-from trainer.sources.growing import SinglePart
-from trainer.sources.identity import Gone
+from trainer.sources.growing import Decoded, Part, SinglePart
 
 _log = logging.getLogger(__name__)
 
@@ -28,54 +27,45 @@ _log = logging.getLogger(__name__)
 class PartSchedule:
     """The parts that a run has taken, and those that wait. A part is taken when its turn comes.
 
-    `written` are the parts that the run's directory has already.
+    `written` are the records that the run's directory has already.
     """
 
     def __init__(
         self,
         job: Job,
         run_dir: RunDir,
-        parts: list[PartRecord],
         discovery: PartDiscovery,
         written: Sequence[PartRecord] = (),
     ) -> None:
         self.job = job
-        self.parts = parts
+        self.taken = discovery.parts
+        self.parts = self.taken.line
         self.current: Plan | None = None  # the plan that is being trained, or was last
         self._run_dir = run_dir
         self._discovery = discovery
         self._written = list(written)
-        self._is_split = job.data.is_split(parts)
+        self._is_split = job.data.is_split(self.parts)
+        self._last_rejected = max(
+            (p.number for p in self.taken.having(Standing.REJECTED)), default=0
+        )
         # A thread that was given up on may still be opening a part.
         self._lock = threading.Lock()
         # Copies and empty parts are no news. An unusable part is, and is refused in its turn.
         with contextlib.suppress(DataError):
-            self._first_waiting()
+            self._discovery.first(self._decode)
 
     @classmethod
     def resume(cls, job: Job, run_dir: RunDir, position: Position) -> "PartSchedule":
-        """Reads a run's parts. Those after `position` may change, until some of them is saved."""
-        written = run_dir.parts(position.part + 1)
-        parts = migrations.parts_to_resume(run_dir, job.data, [*written], position)
-        if isinstance(job.data.source, SinglePart):
-            job.data.open(parts[-1])
-        for record in parts[position.part + 1 :]:
-            try:
-                job.data.rows_of(record.part)
-            except Gone:
-                # Behind a damaged checkpoint, its rows were trained and would be lost.
-                if run_dir.saved_step() > position.step:
-                    raise
-                _log.warning("%s is changed or gone, and no checkpoint has any of it.", record.name)
-                del parts[record.number :]
-                break
+        """Reads a run's parts, and looks for new ones."""
+        written = run_dir.stored_parts(position.part + 1)
+        parts = parts_to_resume(job, run_dir, written, position)
         discovery = PartDiscovery(job.data.source, job.settings.follow_secs, parts)
-        return cls(job, run_dir, parts, discovery, written)
+        return cls(job, run_dir, discovery, written)
 
     @property
     def total(self) -> int:
-        """How many parts the run has taken, or knows to be waiting."""
-        return len(self.parts) + len(self._discovery.waiting)
+        """How many parts the run has in line, or knows to be waiting."""
+        return len(self.parts) + self.taken.queued + len(self._discovery.waiting)
 
     @property
     def unfinished(self) -> str:
@@ -91,26 +81,33 @@ class PartSchedule:
     @property
     def plateau(self) -> Plateau | None:
         """What ends the job, if it stops by itself."""
-        return self.job.settings.plateau if self.total == 1 and self.has_evaluation_rows else None
+        is_usable = self.has_evaluation_rows and not self.has_many_parts
+        return self.job.settings.plateau if is_usable else None
 
     @property
     def has_many_parts(self) -> bool:
         """Whether the run has several parts, or waits for more."""
-        return bool(self.job.settings.follow_secs) or self.total > 1
+        return self.is_passed(0)
 
     @property
     def scores_parts(self) -> bool:
         """Whether a part is scored just before it is trained, in place of holding rows out."""
         lacks_rows = self.has_many_parts or not self.has_evaluation_rows
-        return self.job.settings.evaluate_parts or (lacks_rows and self._is_split)
+        return self.job.settings.scores_every_part or (lacks_rows and self._is_split)
 
     @property
     def listing(self) -> str | None:
         """A digest of the data that the job found. None if some of it is left for later."""
-        return None if self._discovery.waiting or self.unfinished else self._discovery.listing
+        is_left = self.taken.queued or self._discovery.waiting or self.unfinished
+        return None if is_left else self._discovery.listing
 
     def has_successor(self, part: int) -> bool:
         return part + 1 < self.total
+
+    def is_passed(self, part: int) -> bool:
+        """Whether any other part has come after this one, or may."""
+        is_followed = self.has_successor(part) or part < self._last_rejected
+        return is_followed or bool(self.job.settings.follow_secs)
 
     def is_last(self, plan: Plan) -> bool:
         """Whether the job ends with this plan, as far as is known."""
@@ -119,7 +116,28 @@ class PartSchedule:
         return not goes_on or settings.ending.is_out_of_steps(plan.last_step)
 
     def is_scored_first(self, part: PartRecord) -> bool:
-        return self.job.settings.evaluate_parts or (self.scores_parts and not part.holds_out)
+        return self.job.settings.scores_every_part or (self.scores_parts and not part.holds_out)
+
+    def is_judged(self, position: Position) -> bool:
+        """Whether a part begins here that is scored first, whole or by a sample."""
+        part = self.parts[position.part]
+        # Sampling a stream would mean reading it twice.
+        may_sample = part.number and not part.stream_digest
+        return not position.frontier and bool(may_sample or self.is_scored_first(part))
+
+    def awaits_gate(self, position: Position) -> bool:
+        """Whether a part begins here that the gate must first let in."""
+        settings, part = self.job.settings, self.parts[position.part]
+        is_exempt = part.has_passed or part.is_accepted or part.is_named_in(settings.accept_parts)
+        return bool(settings.part_gate and part.number and not (position.frontier or is_exempt))
+
+    def due_columns(self, position: Position) -> set[str]:
+        """The columns that are to change as soon as the position's part is trained.
+
+        A replay changes a column where the run first did.
+        """
+        later = [*self.parts[position.part + 1 :], *self.taken.queue]
+        return self.job.changed_columns.keys() - {n for p in later for n in p.changed_after}
 
     def left(self, position: Position) -> list[str]:
         """Names the data that has rows which were never trained."""
@@ -128,7 +146,7 @@ class PartSchedule:
         part, *later = self.parts[position.part :]
         untrained = min([position.frontier, *(start for start, _ in position.gaps)])
         begun = [part] if untrained < part.rows and not part.is_abandoned else []
-        names = [each.name for each in (*begun, *later)]
+        names = [each.name for each in (*begun, *later, *self.taken.queue)]
         waiting = list(self._discovery.waiting)
         if not (waiting or isinstance(self._discovery.source, FileParts)):
             # A user's source may list only so much at a time.
@@ -144,7 +162,7 @@ class PartSchedule:
         """Plans the rest of the position's part. The last may repeat, unless the job follows."""
         settings, part = self.job.settings, self.parts[position.part]
         epochs = settings.goal.epochs
-        is_passed = self.has_successor(part.number) or settings.follow_secs
+        is_passed = self.is_passed(part.number)
         if is_passed or (part.number and epochs) or (settings.plateau and not self.plateau):
             epochs = 1 if is_passed and part.was_stopped else settings.part_epochs
         if settings.stops_early and self.has_many_parts:
@@ -155,10 +173,15 @@ class PartSchedule:
         return Plan(position, part.rows, settings.batch_size, goal, first_ticket)
 
     def next_plan(self, position: Position, first_ticket: int = 0) -> Plan | None:
-        """Finds the first plan that has a batch, and opens its part. None if there is none yet."""
+        """Finds the first plan that has a batch, and opens its part.
+
+        It gives None if there is none yet, or if columns must change first.
+        """
         with self._lock:
             while not self.plan(position).tickets:
                 if self.job.settings.ending.is_out_of_steps(position.step):
+                    return None
+                if self.job.changed_columns and self.due_columns(position):
                     return None
                 if position.part + 1 == len(self.parts) and not self._take_part():
                     break
@@ -182,30 +205,42 @@ class PartSchedule:
             self._discovery.wait(check, on_wait)
 
     def amend(self, number: int, **fields: object) -> None:
-        self.parts[number] = dataclasses.replace(self.parts[number], **fields)  # type: ignore[arg-type]
+        self.taken.put(dataclasses.replace(self.parts[number], **fields))  # type: ignore[arg-type]
+
+    def reject(self, number: int, objection: str) -> None:
+        """Takes a part of which nothing is trained out of the line, for a gate."""
+        with self._lock:
+            self.amend(number, standing=Standing.REJECTED, objection=objection)
+            self._last_rejected = max(self._last_rejected, number)
+            self._discovery.reconsider()
 
     def write(self) -> None:
         """Records the parts. Do this before any of a part is trained."""
-        for number, part in self._discovery.updated().items():
-            self.amend(number, contents=part.contents)
-        parts = [*self.parts]
+        self._discovery.update_contents()
+        records = [*self.taken.records]
         with storage.writing(self._run_dir.path):
-            self._run_dir.write_parts(parts, self._written)
-        self._written = parts
+            self._run_dir.write_parts(records, self._written)
+        self._written = records
 
-    def _first_waiting(self) -> PartRecord | None:
-        return self._discovery.first(lambda part: self.job.data.decode(len(self.parts), part))
+    def peek(self, decode: Callable[[Part], tuple[PartRecord, Decoded]]) -> bool:
+        """Has `decode` open the part that would be taken next. Returns whether there is one."""
+        with self._lock, self._discovery.outliving_errors():
+            return bool(self._discovery.first(decode))
+        return False
+
+    def _decode(self, part: Part) -> tuple[PartRecord, Decoded]:
+        return self.job.data.decode(len(self.parts), part)
 
     def _take_part(self) -> bool:
         record = None
         with self._discovery.outliving_errors():
-            record = self._first_waiting()
+            record = self._discovery.first(self._decode)
         if not record:
             return False
-        self._discovery.take(record)
-        self.parts.append(record)
+        what = "New data" if record.place is None else "Queued data"
+        record = self._discovery.take(record)
         which = self.describe(record.number)
-        _log.info("New data, as %s: %s, with %s rows.", which, record.name, f"{record.rows:,}")
+        _log.info("%s, as %s: %s, with %s rows.", what, which, record.name, f"{record.rows:,}")
         for warning in new_value_warnings(self.job.data.open(record).source, record.name):
             _log.warning("%s", warning)
         return True

@@ -1,42 +1,35 @@
 """Checks the data and the model against a run's directory, and begins a run in a new one."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
 from trainer import storage
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.warm_start import Match
+from trainer.checkpoints.checkpoint import Chain
 from trainer.cluster.topology import TaskSpec, Topology
 from trainer.coordination.job_status import JobStatus
 from trainer.coordination.presence import TaskPresence
-from trainer.diagnostics.data import label_warnings
 from trainer.errors import ConfigError
-from trainer.hooks import EarlyStopping
+from trainer.evaluation.export_gate import ExportGate
 from trainer.pipeline.plan import Plan, Position
+from trainer.roles.change import Change
+from trainer.roles.column_changes import can_build, with_due_columns, with_source_features
+from trainer.roles.new_run import NewRun, check_same_beginning
 from trainer.roles.part_discovery import PartDiscovery
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.reporting import tell_parts_left
-from trainer.run import migrations
-from trainer.run.data import holds_out
+from trainer.run import migrations, restore_points, switch
 from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
 from trainer.run.job import Job
-from trainer.run.parts import PartRecord
 from trainer.run.settings import Invocation, Settings
-from trainer.run.warm_start import open_warm_start
-from trainer.schema import REVISION, Schema
 from trainer.serving.export import check_signatures
-from trainer.sources.bound import describe
 from trainer.sources.files import NoRows
-from trainer.sources.from_files import arranged, continued
-from trainer.sources.growing import Decoded, Part, SinglePart, calling
-from trainer.sources.identity import REMEDY, Gone
-from trainer.tracing.inventory import Inventory
+from trainer.sources.from_files import continued
+from trainer.sources.growing import SinglePart
+from trainer.sources.identity import Gone
 from trainer.updates.modes import Mode
-from trainer.variables.inheritance import inherit
-from trainer.variables.initial import write_initial
 
 _log = logging.getLogger(__name__)
 
@@ -45,16 +38,19 @@ class Preparation:
     """Makes a job ready to train. `resume` or `begin` sets its schedule, and changes no file."""
 
     schedule: PartSchedule
+    # Of a run that is resumed.
+    _chain: Chain
 
     def __init__(
         self, topology: Topology, settings: Settings, towers: Sequence[str], run_dir: RunDir
     ) -> None:
         self.position = Position()
+        self.change: Change | None = None
         self._topology = topology
         self._settings = settings
         self._towers = towers
         self._run_dir = run_dir
-        self._warm_start: Match | None = None
+        self._new_run = NewRun(topology, settings, towers, run_dir)
 
     def run(
         self,
@@ -71,36 +67,45 @@ class Preparation:
         Returns None for a job that is finished, and has no new data.
         """
         run_dir, settings = self._run_dir, self._settings
+        with storage.writing(run_dir.path):
+            switch.complete(run_dir)
         record = None if job_status.starts_over else run_dir.record()
-        if record:
+        is_resumed = bool(record) and not run_dir.must_begin_again()
+        if record and is_resumed:
             self.resume(record, catalog)
         else:
-            self.begin(lambda discovery: discovery.wait(check, on_wait))
-        schedule, step = self.schedule, self.position.step
-        self.check_model(mode)
-        was_finished = bool(record and job_status.finished_step() == step and run_dir.result())
+            self.begin(lambda discovery: discovery.wait(check, on_wait), record)
+        schedule, step, result = self.schedule, self.position.step, run_dir.result()
+        has_result = is_resumed and result is not None and result.step == step
         has_news = self._has_new_data() and not job_status.is_late
+        is_finished = has_result and job_status.finished_step() == step and not has_news
         # A stop was about the data that the run had then.
-        overrules_stop = has_news and bool(was_finished or settings.plateau or settings.stops_early)
+        overrules_stop = has_news and bool(has_result or settings.plateau or settings.stops_early)
         if overrules_stop and job_status.stop_step() is not None:
             schedule.amend(self.position.part, was_stopped=True)
-        is_finished = was_finished and not has_news
+        if is_finished and self.has_accepted_change():
+            _log.info("The change waits for the next part, since there is nothing left to train.")
+            job_status.finish(step, schedule.listing)
+            return None
+        if is_resumed:
+            self.find_change(lambda: schedule.wait(check, on_wait))
+        self.check_model(mode)
         if not is_finished:
             self.check_data()
         config = invocation.operative_config()
         check()
         with storage.writing(run_dir.path):
-            if record:
-                self._update_run(record)
-                if schedule.has_many_parts and not is_finished:
-                    self._return_to_chosen(catalog)
+            if record and is_resumed:
+                self._update_run(record, catalog, config, is_finished=is_finished)
+                if invocation.start_new_model:
+                    _log.info("Resuming, because this command has already started the run over.")
             else:
-                self._create_run(catalog, job_status)
-            if invocation.start_new_model and record:
-                _log.info("Resuming, because this command has already started the run over once.")
+                self._new_run.create(schedule, catalog, job_status)
             if config is not None:
                 storage.write_text(run_dir.config_path, config)
                 run_dir.state(StateFile.FOLDERS).write(list(invocation.folders))
+            if not step:
+                restore_points.keep(run_dir, catalog.open(0), settings.keep_restore_points)
             if schedule.unfinished and not settings.follow_secs:
                 _log.warning(
                     "%s is still being written, so it is left for later.", schedule.unfinished
@@ -117,46 +122,49 @@ class Preparation:
     def resume(self, record: RunRecord, catalog: Catalog) -> None:
         """Goes on from a run's newest good checkpoint."""
         job = resume_job(self._topology, self._settings, self._towers, record)
-        chain = catalog.require_newest()
+        self._chain = chain = catalog.require_newest()
         self.position = chain.position
+        if not self._settings.accept_changes:
+            Change(job, job, chain).check_accepted()
         self.schedule = PartSchedule.resume(job, self._run_dir, chain.position)
-        chain.check_fits(job.inventory.specs)
 
-    def begin(self, wait: Callable[[PartDiscovery], None]) -> None:
-        """Takes a new run's first part, and infers its schema. It may have to `wait` for data."""
-        settings, source = self._settings, self._settings.growing_source()
-        discovery, jobs = PartDiscovery(source, settings.follow_secs), []
+    def begin(
+        self, wait: Callable[[PartDiscovery], None], earlier: RunRecord | None = None
+    ) -> None:
+        """Takes a new run's first part. A rollback may have undone all of an `earlier` one."""
+        self.schedule = self._new_run.begin(wait, earlier)
 
-        def decode(part: Part) -> tuple[PartRecord, Decoded]:
-            # A part that turns out to hold copies comes again, and may then have another schema.
-            with calling(source, "open_part"):
-                rows = source.open_part(copy.deepcopy(part))
-            rows = arranged(rows, holds_out=holds_out(settings, source, 0))
-            record = self._new_record(describe(rows))
-            jobs.append(Job(self._topology, settings, self._towers, record, source))
-            return jobs[-1].data.decode(0, part)
+    def has_accepted_change(self) -> bool:
+        """Whether the settings differ from the run in a way that the user has accepted."""
+        job = self.schedule.job
+        if not self._settings.accept_changes:
+            return False
+        is_other = bool(job.changed_columns) or not can_build(job)
+        return is_other or bool(Change(job, job, self._chain).lines)
 
-        first = discovery.first(decode)
-        while not first:
-            if not settings.follow_secs:
-                raise discovery.nothing_ready()
-            wait(discovery)
-            first = discovery.first(decode)
-        discovery.take(first)
-        job = jobs[-1]
-        if self._warm_start:
-            specs = job.inventory.specs
-            self._warm_start.confirm(specs, {spec.name for spec in specs if spec.keying})
-        for warning in label_warnings(job.data.open(first).source):
-            _log.warning("%s", warning)
-        self.schedule = PartSchedule(job, self._run_dir, [first], discovery)
+    def find_change(self, wait: Callable[[], None]) -> None:
+        """Gives the schedule the job that goes on from here, and sets any `change` to it.
+
+        A model that needs a new column may have to `wait` for a part to infer it from.
+        """
+        schedule, position, old = self.schedule, self.position, self.schedule.job
+        new = with_due_columns(schedule, position)
+        while not new and old.changed_columns and self._settings.follow_secs and not can_build(old):
+            wait()
+            new = with_due_columns(schedule, position)
+        if self._settings.accept_changes:
+            new = new or with_source_features(schedule, position)
+        schedule.job = new or old
+        self.change = Change(old, schedule.job, self._chain)
+        if old.changed_columns and new:
+            names = [*schedule.parts[position.part].changed_after, *self.change.columns]
+            schedule.amend(position.part, changed_after=tuple(dict.fromkeys(names)))
 
     def check_model(self, mode: Mode) -> None:
         """Finds now what would otherwise fail after hours of training."""
         job, settings = self.schedule.job, self._settings
         mode.check_fits(job.inventory.specs, settings.transfer_dtype)
-        stoppers = [hook.criterion for hook in settings.hooks if isinstance(hook, EarlyStopping)]
-        for criterion in filter(None, [settings.keep_best, *stoppers]):
+        for criterion in settings.criteria:
             criterion.check(job.inventory.metric_names, settings.slices)
         if settings.export:
             check_signatures(settings.model, job.schema, settings.seed)
@@ -168,10 +176,10 @@ class Preparation:
         schedule, data = self.schedule, self.schedule.job.data
         plan = schedule.next_plan(self.position)
         parts = schedule.parts[: (plan.origin if plan else self.position).part + 1]
-        has_rows = schedule.has_evaluation_rows
+        has_rows, scored = schedule.has_evaluation_rows, []
         if has_rows and (plan or isinstance(data.source, SinglePart)):
             try:
-                data.evaluation(parts)
+                scored.append(data.evaluation(parts))
             except (NoRows, Gone):
                 # The files that rows were held out of may be deleted once a later part has begun.
                 if len(parts) == 1 or not data.is_split(parts):
@@ -183,6 +191,15 @@ class Preparation:
                 "out only of a run's first files, and not in a job that has parts or follows its "
                 "data. Give evaluation files, as EVAL_DATA in tabular.gin, or remove the setting."
             )
+        if plan and schedule.scores_parts:
+            scored.append(data.open(parts[-1]).source)
+        if self._settings.slices and not (schedule.has_evaluation_rows or schedule.scores_parts):
+            raise ConfigError(
+                "Trainer.slices needs rows to score. Set Trainer.eval_data or "
+                "Trainer.evaluate_parts, or remove it."
+            )
+        for source in scored:
+            source.check_columns([*self._settings.slices, *schedule.job.inventory.metric_columns])
         return plan
 
     def _has_new_data(self) -> bool:
@@ -192,51 +209,33 @@ class Preparation:
         is_coming = bool(settings.follow_secs and schedule.unfinished)
         return is_coming or schedule.has_successor(self.position.part)
 
-    def _new_record(self, schema: Schema) -> RunRecord:
-        settings, start = self._settings, self._settings.warm_start
-        schema = dataclasses.replace(schema, revision=REVISION)
-        if start:
-            inventory = Inventory(settings.model, schema, settings.seed)
-            names = [spec.name for spec in inventory.specs]
-            self._warm_start = Match(start, names, open_warm_start(start.checkpoint))
-            schema = inherit(schema, inventory, self._warm_start)
-        schema = continued(schema, settings.train_data, settings.eval_data)
-        began = start.descriptions() if start else []
-        return RunRecord(schema=schema, seed=settings.seed, warm_start=began)
-
-    def _update_run(self, stored: RunRecord) -> None:
-        record = self.schedule.job.record
-        is_upgraded = migrations.write_upgrades(self._run_dir)
-        self.schedule.write()
-        if is_upgraded or record.digest != stored.digest:
-            self._run_dir.write_record(record)
-
-    def _create_run(self, catalog: Catalog, job_status: JobStatus) -> None:
-        run_dir, job, loaded = self._run_dir, self.schedule.job, self._warm_start
-        if job_status.starts_over:
-            self._set_earlier_run_aside()
-            job_status.record_start_over()
-        run_dir.state(StateFile.BEGINNING).write({})
-        notes = job.layout.notes(dict.fromkeys(loaded.sources if loaded else (), 0))
-        write_initial(catalog, job.inventory, job.settings.seed, loaded, notes)
-        self.schedule.write()
-        run_dir.write_record(job.record)
-        run_dir.state(StateFile.BEGINNING).remove()
-
-    def _set_earlier_run_aside(self) -> None:
-        run_dir = self._run_dir
-        if self._warm_start and self._warm_start.reader.prefix.startswith(run_dir.join("")):
-            raise ConfigError(
-                "Trainer.warm_start reads the run that --start_new_model would set aside. Give "
-                "the new run a --train_dir of its own."
-            )
-        folder = run_dir.set_aside()
-        if folder:
-            _log.info("Moved the earlier run to %s.", folder)
-        # Their restarts belong to the earlier run. A live task writes its heartbeat again.
-        for task in run_dir.keys(StateFolder.TASKS):
-            if task != str(self._topology.task):
-                run_dir.entry(StateFolder.TASKS, task).remove()
+    def _update_run(
+        self, stored: RunRecord, catalog: Catalog, config: str | None, *, is_finished: bool
+    ) -> None:
+        run_dir, schedule, settings, change = (
+            self._run_dir,
+            self.schedule,
+            self._settings,
+            self.change,
+        )
+        assert change
+        if migrations.write_upgrades(run_dir):
+            if not change.lines:
+                schedule.write()
+            run_dir.write_record(stored)
+        finished = run_dir.final_result()
+        if finished and finished.step == self.position.step:
+            # The job that finished here may have been killed before it could keep one.
+            restore_points.keep(run_dir, self._chain, settings.keep_restore_points)
+        ExportGate(settings.export_gate, run_dir).keep_released()
+        if schedule.has_many_parts and not is_finished:
+            self._return_to_chosen(catalog)
+        if change.lines:
+            change.make(run_dir, catalog.require_newest(), schedule.taken, config)
+            catalog.distrust()
+        schedule.write()
+        if schedule.job.full_record() != stored:
+            run_dir.write_record(schedule.job.full_record())
 
     def _return_to_chosen(self, catalog: Catalog) -> None:
         """Has later parts go on from the weights that were exported, not from overfitted ones."""
@@ -259,19 +258,9 @@ def resume_job(
     topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord
 ) -> Job:
     """Makes the job that the settings describe, which must be able to continue `record`'s run."""
-    if record.seed != settings.seed:
-        raise ConfigError(
-            f"Trainer.seed is {settings.seed}, but the run began with {record.seed}, which fixes "
-            f"its order of rows. {REMEDY}"
-        )
-    given = settings.warm_start.descriptions() if settings.warm_start else []
-    if given and record.warm_start is not None and {*given}.isdisjoint(record.warm_start):
-        began = f"from {record.warm_start[0]}" if record.warm_start else "without one"
-        raise ConfigError(
-            f"Trainer.warm_start is {given[0]}, but this run has begun already, {began}. Remove "
-            "the setting to go on, or use another --train_dir or --start_new_model."
-        )
-    schema = continued(record.schema, settings.train_data, settings.eval_data)
+    check_same_beginning(settings, record)
+    sources = (settings.train_data, settings.eval_data)
+    schema = continued(record.schema, *sources, accepts_changes=settings.accept_changes)
     record = dataclasses.replace(record, schema=schema)
     return Job(topology, settings, towers, record, settings.growing_source())
 

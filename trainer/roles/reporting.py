@@ -3,75 +3,76 @@
 import dataclasses
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trainer import storage
 from trainer.base.graphs import ConfigProto
-from trainer.checkpoints.checkpoint import Chain
 from trainer.errors import ConfigError
 from trainer.loop.progress_tracker import ProgressTracker
 from trainer.pipeline.plan import Position
-from trainer.result import PartResult, Result, describe_metrics
+from trainer.result import Result, describe_metrics
 from trainer.roles.evaluations import Outcome
+from trainer.roles.exporting import held_message, publish
 from trainer.roles.part_schedule import PartSchedule
 from trainer.run.directory import RunDir
-from trainer.serving.export import export_model
+from trainer.run.exports import ExportNote
 from trainer.sources.files import some
 
 _log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Writes the export and result.json, and tells the user."""
+    """Writes the export and result.json, and tells the user. `alert` records a held export."""
 
     def __init__(
-        self, schedule: PartSchedule, run_dir: RunDir, tracker: ProgressTracker, config: ConfigProto
+        self,
+        schedule: PartSchedule,
+        run_dir: RunDir,
+        tracker: ProgressTracker,
+        config: ConfigProto,
+        alert: Callable[[str], None],
     ) -> None:
         self._schedule = schedule
         self._run_dir = run_dir
         self._tracker = tracker
         self._config = config
-        self._exported: int | None = None
+        self._alert = alert
         # A thread that was given up on may still be exporting.
         self._lock = threading.Lock()
 
-    def export(self, chain: Chain) -> None:
-        job, run_dir = self._schedule.job, self._run_dir
+    def export(self, outcome: Outcome) -> None:
+        settings, note = self._schedule.job.settings, outcome.note
+        if outcome.objection:
+            _log.warning("%s", held_message(note, outcome.objection))
+            self._alert(held_message(note, outcome.objection))
+            return
         with self._lock:
-            if not job.settings.export or self._exported == chain.step:
+            newest = [ExportNote.read(folder) for folder in self._run_dir.exports()[-1:]]
+            if not settings.export or any(n and n.is_of_same_model(note) for n in newest):
                 return
             try:
-                folder = export_model(
-                    model=job.settings.model,
-                    schema=job.schema,
-                    chain=chain,
-                    config=self._config,
-                    root=run_dir.export_root,
-                    seed=job.settings.seed,
-                )
+                folder = publish(settings, self._run_dir, self._config, outcome.chain, note)
             except ConfigError as error:
                 raise ConfigError(f"{error} The training itself is done and saved.") from None
-            self._exported = chain.step
-            with storage.writing(run_dir.path):
-                run_dir.prune_exports(job.settings.keep_exports)
         _log.info("Exported %s.", folder)
 
     def result(self, outcome: Outcome, position: Position) -> Result:
-        chosen = outcome.chain.step if outcome.is_chosen else None
-        parts = [
-            PartResult(name=part.name, rows=part.rows, metrics=part.metrics)
-            for part in self._schedule.parts[: position.part + 1]
-        ]
+        schedule, metrics = self._schedule, outcome.note.metrics
         # The first part was scored before there was a model.
-        metrics = outcome.metrics
-        if not metrics and position.part and self._schedule.job.settings.eval_data is not None:
-            metrics = parts[-1]["metrics"]
-        result = self._tracker.result(metrics, chosen)
-        return dataclasses.replace(result, parts=parts, parts_left=self._schedule.left(position))
+        if not metrics and position.part and schedule.job.settings.eval_data is not None:
+            metrics = schedule.parts[position.part].metrics
+        return dataclasses.replace(
+            self._tracker.result(metrics, outcome.chain.step if outcome.is_chosen else None),
+            parts=schedule.taken.results(position.part),
+            parts_left=schedule.left(position),
+            export_held=bool(outcome.objection),
+        )
 
-    def has_reported(self, step: int) -> bool:
+    def has_reported(self, position: Position) -> bool:
         result = self._run_dir.result()
-        return result is not None and result.step == step
+        if not result or result.step != position.step:
+            return False
+        return len(result.parts) == len(self._schedule.taken.results(position.part))
 
     def report(self, result: Result, warnings: Sequence[str], *, is_final: bool) -> None:
         """Writes and logs a result. A job that follows its data has many that are not final."""
@@ -102,8 +103,9 @@ def _describe(result: Result, what: str) -> str:
         )
     if result.metrics:
         lines.append(f"Result: {describe_metrics(result.metrics)}.")
-    if result.metrics and result.parts and result.metrics is result.parts[-1]["metrics"]:
-        lines.append(f"That is for {result.parts[-1]['name']}, just before it was trained.")
+    for part in result.parts:
+        if result.metrics and result.metrics is part["metrics"]:
+            lines.append(f"That is for {part['name']}, just before it was trained.")
     if result.chosen_step is not None:
         lines.append(
             f"That is for the best weights, of step {result.chosen_step:,}. The same rows chose "

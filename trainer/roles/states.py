@@ -24,6 +24,7 @@ class State(enum.Enum):
     TRAINING = "takes steps until the plan ends"
     REPORTING = "saves, evaluates and exports, in a job that follows its data"
     AWAITING_DATA = "waits for a new part"
+    CHANGING = "saves and closes the generation, so that the run's columns can change"
     SAVING = "writes the generation's last checkpoint"
     RECOVERING = "gives up the generation"
     FINISHING = "evaluates, exports and writes the result"
@@ -35,6 +36,7 @@ class Event(enum.Enum):
     ALREADY_FINISHED = "an earlier job has done all that is asked"
     NEEDS_GENERATION = "there is work, and no generation is open"
     NEXT_PLAN = "there is work for the open generation"
+    CHANGE_DUE = "columns must change before the next part is trained"
     CAUGHT_UP = "all the data is trained, and more may come"
     OVER = "the job has no more to train"
     TASK_STOPPING = "this task or another was told to stop, while a generation is open"
@@ -47,6 +49,7 @@ MOVES: Mapping[State, Mapping[Event, State]] = {
     State.PLANNING: {
         Event.NEEDS_GENERATION: State.GATHERING,
         Event.NEXT_PLAN: State.TRAINING,
+        Event.CHANGE_DUE: State.CHANGING,
         Event.CAUGHT_UP: State.REPORTING,
         Event.OVER: State.SAVING,
         Event.TASK_STOPPING: State.SAVING,
@@ -70,6 +73,7 @@ MOVES: Mapping[State, Mapping[Event, State]] = {
         Event.TASK_STOPPING: State.SAVING,
         Event.FAULT: State.RECOVERING,
     },
+    State.CHANGING: {Event.COMPLETED: State.PREPARING, Event.FAULT: State.RECOVERING},
     State.SAVING: {Event.COMPLETED: State.FINISHING, Event.FAULT: State.RECOVERING},
     State.RECOVERING: {Event.COMPLETED: State.PLANNING},
     State.FINISHING: {Event.COMPLETED: State.DONE, Event.FAULT: State.RECOVERING},
@@ -96,9 +100,16 @@ def why_over(
 
 
 def after_planning(
-    over: Over | None, *, has_rows: bool, has_generation: bool, ends_in_delta: bool
+    over: Over | None,
+    *,
+    has_rows: bool,
+    has_generation: bool,
+    ends_in_delta: bool,
+    is_change_due: bool = False,
 ) -> Event:
     """Chooses what follows PLANNING. `ends_in_delta` is about what was saved last."""
+    if is_change_due:
+        return Event.CHANGE_DUE
     # Only a generation can turn deltas into the ordinary checkpoint that a result is about.
     if ends_in_delta and not has_generation:
         return Event.NEEDS_GENERATION

@@ -36,7 +36,8 @@ class TaskRunner:
     config: ConfigProto
     run_dir: RunDir
 
-    def run(self, invocation: Invocation) -> Result:
+    def run(self, invocation: Invocation) -> None:
+        """Plays this task's part. On the master, it raises Held in the end if a gate has acted."""
         log_to_stderr()
         topology, task = self.topology, self.topology.task
         presence = TaskPresence(topology, self.settings, self.run_dir, invocation)
@@ -51,6 +52,9 @@ class TaskRunner:
                 _log.info("The job is already finished, so %s has nothing to do.", task)
             else:
                 self._play(presence)
+
+    def result(self) -> Result:
+        """Reads the result of the job, once it is finished."""
         result = next(filter(None, (self.run_dir.result() for _ in pauses(STALE_SECS))), None)
         if result is None:
             raise TrainerError(f"The job finished, but {self.run_dir.result_file.path} is gone.")

@@ -65,11 +65,10 @@ class Worker:
         presence = self._presence
         record = agreed_record(presence)
         presence.heartbeat.announce(state=TaskState.PREPARING)
-        return self._recovery.attempt(
-            lambda _: resume_job(
-                presence.topology, presence.settings, self._runtime.towers, record
-            ),
-        )
+        job = resume_job(presence.topology, presence.settings, self._runtime.towers, record)
+        # Building the model takes a while, in which the job may end.
+        self._recovery.attempt(lambda _: (job.layout, job.computation))
+        return job
 
     def _unready(self) -> dict[TaskSpec, str]:
         """Says what this task waits for. If nothing, `_generation` is the one to join."""

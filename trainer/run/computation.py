@@ -48,7 +48,7 @@ def describe(settings: Settings, layout: Layout) -> Computation:
         "the optimizer's learning rate": _rates([optimizer for _, optimizer in trained]),
         "the optimizer's kind or settings": _updates(trained),
         "how Trainer.train_data is read": continued(
-            layout.schema, settings.train_data, None
+            layout.schema, settings.train_data, None, accepts_changes=True
         ).to_json(),
     }
     return {

@@ -16,7 +16,7 @@ from trainer.pipeline.order import Order, RowOrder
 from trainer.run.directory import RunRecord
 from trainer.run.parts import PartRecord, PlaceLost
 from trainer.run.settings import Settings
-from trainer.sources.base import SourceLike
+from trainer.sources.base import Locality, SourceLike
 from trainer.sources.bound import BoundSource
 from trainer.sources.cache import directory
 from trainer.sources.cache.index import Index
@@ -86,8 +86,9 @@ class RunData:
                     "are sorted.",
                     *(directory.LIMIT_VARIABLE, lanes.width, part.name),
                 )
+        record = _measured(record, bound)
         self._latest = record.identity, self._ordered(record, bound)
-        answer = _measured(record, bound), Decoded(bound.findings, self._evaluated_rows)
+        answer = record, Decoded(bound.findings, self._evaluated_rows)
         self._decoded = asked, answer
         return answer
 
@@ -99,6 +100,9 @@ class RunData:
             rows = self._ordered(part, self._bind(part, self.rows_of(part.part), index))
             self._latest, self._decoded = (part.identity, rows), None
         now = _measured(part, rows.source)
+        if isinstance(rows.source.unchecked, FileSource):
+            # Decoded rows can be read in any order, and other columns would suggest another.
+            now = dataclasses.replace(now, locality=part.locality)
         if now != part:
             change = f"{now.rows:,} rows" if now.rows != part.rows else "another layout"
             raise PlaceLost(
@@ -175,7 +179,8 @@ class RunData:
         seed = self._record.seed
         seed = stable_seed(seed, f"part {part.number}") if part.number else seed
         if not (source.shards and part.index and part.lanes):
-            return PartRows(source, RowOrder(source.rows, seed, source.locality))
+            locality = Locality(**part.locality) if part.locality else None
+            return PartRows(source, RowOrder(source.rows, seed, locality))
         lanes = Lanes(*part.lanes)
         source.shards.arrange(Index(**part.index), lanes.width, lanes.groups)
         return PartRows(source, LaneOrder(source.shards.index, lanes, seed))

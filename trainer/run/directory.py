@@ -9,14 +9,14 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trainer import storage
 from trainer.checkpoints import manifests
 from trainer.errors import ConfigError
 from trainer.result import Result
-from trainer.run.parts import PartRecord
-from trainer.schema import Schema
+from trainer.run.parts import PartList, PartRecord, Standing
+from trainer.schema import KeyForm, Schema
 from trainer.storage import JsonFile
 
 FORMAT = 3
@@ -24,7 +24,8 @@ _PAGE_PARTS = 64
 _OWN_FILES = re.compile(
     f"checkpoint|{manifests.FILE.pattern}"
     r"|events\.out\.tfevents\..*\.trainer"
-    r"|config\.gin|result\.json|eval|export|best|damaged|timelines|\.saving-.*"
+    r"|config\.gin|result\.json|eval|export|best|released|restore_points|damaged|timelines"
+    r"|\.saving-.*"
 )
 _FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
 
@@ -41,10 +42,16 @@ class StateFile(enum.Enum):
     FINISHED = "finished"
     STOPPING = "stopping"
     FAILURE = "failure"
+    ALERTS = "alerts"  # what gates have done, until a job has exited with 3 for it
+    SWITCH = "switch"  # there while a change or a rollback is carried out
 
     @property
     def file_name(self) -> str:
         return f"{self.value}.json"
+
+    @property
+    def relative_path(self) -> str:
+        return os.path.join("state", self.file_name)
 
 
 class StateFolder(enum.Enum):
@@ -61,12 +68,16 @@ _SIGNS_OF_A_RUN = {StateFile.RUN.file_name, StateFile.GENERATION.file_name}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """What a run fixes when it begins."""
+    """What a run fixes when it begins, and keeps until its user accepts a change."""
 
     schema: Schema
     seed: int
     # What its first values came from, in each of the ways to say so. None if that is not known.
     warm_start: Sequence[str] | None = None
+    # What the rows of a built-in model's variables stand for, and what each keyed table's keys are
+    # made of. None if that is not known.
+    blocks: Mapping[str, Sequence[tuple[str, int]]] | None = None
+    key_forms: Mapping[str, KeyForm] | None = None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -88,7 +99,7 @@ class RunDir:
         return os.path.join(self.path, *parts)
 
     def state(self, file: StateFile) -> JsonFile:
-        return JsonFile(self.join("state", file.file_name))
+        return JsonFile(self.join(file.relative_path))
 
     def entry(self, folder: StateFolder, key: object) -> JsonFile:
         return JsonFile(self.join("state", folder.value, f"{key}.json"))
@@ -111,20 +122,35 @@ class RunDir:
             self._check_unused()
             return None
         self.check_format()
-        schema = Schema.from_json(saved["schema"])
-        return RunRecord(schema=schema, seed=saved["seed"], warm_start=saved.get("warm_start"))
+        blocks, forms = saved.get("blocks"), saved.get("key_forms")
+        return RunRecord(
+            schema=Schema.from_json(saved["schema"]),
+            seed=saved["seed"],
+            warm_start=saved.get("warm_start"),
+            blocks=blocks and {name: [*map(tuple, pairs)] for name, pairs in blocks.items()},
+            key_forms=forms and {name: KeyForm(*form) for name, form in forms.items()},
+        )
 
     def parts(self, at_least: int = 1) -> list[PartRecord]:
-        """Reads the parts that the run has taken, and waits for a cache that shows too few."""
+        """Reads the parts that are in line, and waits for a cache that shows too few."""
+        return PartList(self.stored_parts(at_least)).line
+
+    def stored_parts(self, at_least: int = 0) -> list[PartRecord]:
+        """Reads every part's record, once `at_least` so many are in line."""
         for _ in storage.pauses(storage.STALE_SECS):
             parts: list[PartRecord] = []
             for page in itertools.count():
                 parts += map(PartRecord.from_json, self.entry(StateFolder.PARTS, page).read() or ())
                 if len(parts) < (page + 1) * _PAGE_PARTS:
                     break
-            if len(parts) >= at_least and str(page + 1) not in self.keys(StateFolder.PARTS):
+            in_line = sum(part.standing is Standing.IN_LINE for part in parts)
+            if in_line >= at_least and str(page + 1) not in self.keys(StateFolder.PARTS):
                 return parts
         raise self._damaged(self.entry(StateFolder.PARTS, page))
+
+    def must_begin_again(self) -> bool:
+        """Whether a rollback has undone the run's first part, from which its schema came."""
+        return bool((self.state(StateFile.BEGINNING).read() or {}).get("again"))
 
     def check_format(self) -> int:
         found = (self.state(StateFile.RUN).read() or {}).get("format", FORMAT)
@@ -137,10 +163,9 @@ class RunDir:
 
     def write_record(self, record: RunRecord) -> None:
         """Writes the file that makes a run, or upgrades its format. Write the parts first."""
-        facts = {"schema": record.schema.to_json(), "seed": record.seed}
-        self.state(StateFile.RUN).write(
-            {"format": FORMAT, **facts, "warm_start": record.warm_start}
-        )
+        facts = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+        facts["schema"] = record.schema.to_json()
+        self.state(StateFile.RUN).write({"format": FORMAT, **facts})
 
     def write_parts(self, parts: Sequence[PartRecord], written: Sequence[PartRecord]) -> None:
         """Writes the pages that differ from those `written`. Any that are dropped go first."""
@@ -198,15 +223,19 @@ class RunDir:
             self._check_unused()
             return None
         names = [name for name in storage.listdir(self.path) if _OWN_FILES.fullmatch(name)]
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        earlier = [name for name in storage.listdir(self.join("previous")) if stamp in name]
-        target = self.join("previous", f"{stamp}-{len(earlier)}" if earlier else stamp)
+        target = self.join(self.unused_previous())
         storage.makedirs(os.path.join(target, "state"))
         # The record goes last, so a move that is cut short leaves a run that is still known.
         state.sort(key=lambda name: name == StateFile.RUN.file_name)
         for name in [*names, *(os.path.join("state", name) for name in state)]:
             storage.rename(self.join(name), os.path.join(target, name))
         return target
+
+    def unused_previous(self) -> str:
+        """Names a new folder in previous/, relative to the run's."""
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        earlier = [name for name in storage.listdir(self.join("previous")) if stamp in name]
+        return os.path.join("previous", f"{stamp}-{len(earlier)}" if earlier else stamp)
 
     def _damaged(self, file: JsonFile) -> ConfigError:
         return ConfigError(

@@ -12,7 +12,7 @@ import re
 import struct
 import threading
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import google_crc32c
 import numpy as np
@@ -25,6 +25,9 @@ from trainer.errors import TrainerError
 v1 = tf.compat.v1
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.trainer")
 _BUCKETS = 30
+_HEAD_BYTES, _CHECKSUM_BYTES = 12, 4
+# Begins the tags of a part's scores, which have the step just before its training.
+NEXT_PART = "next_part/"
 # The size at which a file is full. A bucket uploads the whole file for each write.
 _LOCAL_FILE_BYTES = 256 << 20
 _REMOTE_FILE_BYTES = 4 << 20
@@ -114,6 +117,28 @@ class Events(contextlib.AbstractContextManager["Events"]):
             self._records.append(record)
 
 
+def event_files(folder: str) -> list[str]:
+    """The names of the trainer's event files in a folder, oldest first."""
+    return [name for name in storage.listdir(folder) if _NAME.fullmatch(name)]
+
+
+def copy_until(source: str, target: str, step: int) -> None:
+    """Writes into a new folder the events that another had at a step, when it was saved."""
+    file = _EventFile(target)
+    for name in event_files(source):
+        kept = []
+        for data in _records(storage.read_bytes(os.path.join(source, name))):
+            event = v1.Event.FromString(data)
+            is_of_next = any(value.tag.startswith(NEXT_PART) for value in event.summary.value)
+            # A writer begins by naming the step after the one that it goes on from.
+            last = step + 1 if event.HasField("session_log") else step
+            if is_of_next:
+                last = step - 1
+            if event.step <= last and event.WhichOneof("what") not in (None, "file_version"):
+                kept.append(_framed(data))
+        file.append(b"".join(kept))
+
+
 class _EventFile:
     """A folder's newest event file. Another is begun when that is full, or may be torn."""
 
@@ -139,23 +164,33 @@ class _EventFile:
 
     def _resume_newest(self) -> None:
         """Chooses the newest file, if its last write is whole."""
-        names = self._names()
+        names = event_files(self._folder)
         if names:
             path, ending = os.path.join(self._folder, names[-1]), len(_record())
             size = storage.require_status(path).size
             last = storage.read_bytes(path, max(size - ending, 0))
-            if len(last) == ending and last == _framed(last[12:-4]):
+            if len(last) == ending and last == _framed(last[_HEAD_BYTES:-_CHECKSUM_BYTES]):
                 self._path, self._size = path, size
 
     def _next_path(self) -> str:
         # Readers take files in the order of their names, and hosts' clocks differ.
-        matches = filter(None, map(_NAME.fullmatch, self._names()))
+        matches = filter(None, map(_NAME.fullmatch, event_files(self._folder)))
         stamps = [int(match[1] + match[2]) + 1 for match in matches]
         secs, micros = divmod(max([time.time_ns() // 1000, *stamps]), 10**6)
         return os.path.join(self._folder, f"events.out.tfevents.{secs}.{micros:06d}.trainer")
 
-    def _names(self) -> list[str]:
-        return [name for name in storage.listdir(self._folder) if _NAME.fullmatch(name)]
+
+def _records(content: bytes) -> Iterator[bytes]:
+    """Yields the data of each record, up to any that is torn."""
+    start = 0
+    while start + _HEAD_BYTES <= len(content):
+        (length,) = struct.unpack_from("<Q", content, start)
+        stop = start + _HEAD_BYTES + length
+        data = content[start + _HEAD_BYTES : stop]
+        if content[stop : stop + _CHECKSUM_BYTES] != _checksum(data):
+            return
+        yield data
+        start = stop + _CHECKSUM_BYTES
 
 
 def _record(**fields: object) -> bytes:

@@ -20,7 +20,8 @@ from trainer.errors import DataError
 from trainer.pipeline.plan import Position
 from trainer.run.directory import FORMAT, RunDir, StateFile, StateFolder
 from trainer.run.parts import PartRecord, PlaceLost
-from trainer.sources.file_parts import FileParts, names_of
+from trainer.sources.admission import names_of
+from trainer.sources.file_parts import FileParts
 from trainer.sources.growing import Json, digest_of
 from trainer.sources.identity import KnownFile, identify
 from trainer.sources.taken import PartFiles
@@ -48,7 +49,7 @@ def write_upgrades(run_dir: RunDir) -> bool:
     for manifests in (run_dir.manifests(), run_dir.manifests().subfolder("best")):
         for stem in manifests.finished():
             manifests.write(stem, manifests.read(stem) or [])
-    run_dir.write_parts(run_dir.parts(), written=[])
+    run_dir.write_parts(run_dir.stored_parts(), written=[])
     run_dir.state(StateFile.GENERATION).remove()
     return True
 
@@ -78,10 +79,10 @@ class _OldRun(RunDir):
         plain = super().entry(folder, key)
         return _Converted(plain.path, _page_of_parts) if folder is StateFolder.PARTS else plain
 
-    def parts(self, at_least: int = 1) -> list[PartRecord]:
+    def stored_parts(self, at_least: int = 0) -> list[PartRecord]:
         saved = self.state(StateFile.RUN).read()
         if not (saved and saved["format"] == 1):
-            return super().parts(at_least)
+            return super().stored_parts(at_least)
         return [PartRecord(number=0, name="", rows=saved["rows"], locality=saved["locality"])]
 
 

@@ -12,6 +12,7 @@ from trainer.base.criterion import Criterion
 from trainer.checkpoints.schedule import Cadence
 from trainer.devices import Devices
 from trainer.errors import ConfigError
+from trainer.gates import Gate
 from trainer.hooks import EarlyStopping, Hook
 from trainer.model import CompiledModel, ModelLike
 from trainer.optimizers import Adam, Optimizer
@@ -37,6 +38,10 @@ class Settings:
     follow_secs: float | None
     evaluate_parts: bool
     accept_parts: Sequence[str]
+    accept_changes: bool
+    part_gate: Gate | None
+    export_gate: Gate | None
+    keep_restore_points: int
     seed: int
     mode: str
     readers: int  # workers that each train batches of their own
@@ -96,13 +101,24 @@ class Settings:
     @property
     def evaluation_settings(self) -> list[str]:
         """The names of those that are set, and that need rows to evaluate on."""
-        names = ("eval_steps", "eval_secs", "keep_best")
+        names = ("eval_steps", "eval_secs", "keep_best", "export_gate")
         return [f"Trainer.{name}" for name in names if getattr(self, name)]
 
     @property
     def best_by(self) -> Criterion | None:
         """What chooses the checkpoint in best/."""
         return self.plateau.criterion if self.plateau else self.keep_best
+
+    @property
+    def criteria(self) -> list[Criterion]:
+        """Every metric that a setting names."""
+        stoppers = [hook.criterion for hook in self.hooks if isinstance(hook, EarlyStopping)]
+        gates = [gate.criterion for gate in (self.part_gate, self.export_gate) if gate]
+        return [*filter(None, [self.keep_best]), *stoppers, *gates]
+
+    @property
+    def scores_every_part(self) -> bool:
+        return self.evaluate_parts or bool(self.part_gate)
 
     @property
     def stops_early(self) -> bool:
@@ -115,16 +131,16 @@ class Settings:
         if needy and self.eval_data is None:
             raise ConfigError(f"{needy[0]} needs an evaluation set. Set Trainer.eval_data.")
         name = type(self.train_data).__name__
-        if self.follow_secs and not isinstance(self.train_data, FileSource | GrowingSource):
+        about_new_data = [
+            n for n in ("follow_secs", "accept_parts", "part_gate") if getattr(self, n)
+        ]
+        if about_new_data and not isinstance(self.train_data, FileSource | GrowingSource):
             raise ConfigError(
-                f"Trainer.follow_secs is about new data, and {name} reads none. Use a source of "
-                "files such as TableSource, or a GrowingSource."
+                f"Trainer.{about_new_data[0]} is about new data, and {name} reads none. Use a "
+                "source of files such as TableSource, or a GrowingSource."
             )
-        if self.accept_parts and not isinstance(self.train_data, FileSource):
-            raise ConfigError(
-                f"Trainer.accept_parts is about new files, and {name} reads none. Use a source "
-                "such as TableSource."
-            )
+        if self.export_gate and not self.export:
+            raise ConfigError("Trainer.export is False, so remove Trainer.export_gate.")
 
     def hooks_with(self, method: str) -> list[Hook]:
         """The hooks, of any class, that do anything in `method`."""

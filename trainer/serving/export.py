@@ -16,6 +16,7 @@ from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.reading import ChainReader
 from trainer.errors import ConfigError
 from trainer.model import ModelLike
+from trainer.run.exports import ExportNote
 from trainer.schema import Schema
 from trainer.serving import input_names, versions, warmup
 from trainer.serving.dry_run import DryRun
@@ -37,6 +38,7 @@ def export_model(
     chain: Chain,
     config: ConfigProto,
     root: str,
+    note: ExportNote | None = None,
 ) -> str:
     """Exports a checkpoint that fits the model into a new folder in `root`, which it returns."""
     reader = ChainReader(chain)
@@ -90,6 +92,8 @@ def export_model(
                 builder = v1.saved_model.Builder(plain)
                 schema_path = os.path.join(draft, versions.SCHEMA_FILE)
                 storage.write_json(schema_path, schema.to_json())
+                if note:
+                    note.write(draft)
                 input_names.write(draft, built.renamed_inputs)
                 warmup.write(plain, {name: each for name, each in requests.items() if each})
                 builder.add_meta_graph_and_variables(

@@ -1,5 +1,6 @@
 """Checked access to any source, a user's own included."""
 
+import functools
 import math
 import threading
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,13 @@ class Examples(NamedTuple):
     features: dict[str, np.ndarray]
     labels: dict[str | None, np.ndarray]
     weights: np.ndarray | None
+
+    def slice(self, start: int, stop: int) -> "Examples":
+        return Examples(
+            {name: values[start:stop] for name, values in self.features.items()},
+            {name: values[start:stop] for name, values in self.labels.items()},
+            None if self.weights is None else self.weights[start:stop],
+        )
 
 
 def describe(source: SourceLike) -> Schema:
@@ -65,7 +73,7 @@ class BoundSource:
         self.rows = _count(source)
         self.locality = source.read_locality() if isinstance(source, Source) else None
         opened = source.decoded() if isinstance(source, FileSource) else None
-        self.findings = findings_of(source)
+        self.findings = findings_of(source, schema)
         self.shards = opened if isinstance(opened, ShardedRows) else None
         self._longest = opened.longest if opened else {}
         if isinstance(source, FileSource) and self.shards:
@@ -90,6 +98,21 @@ class BoundSource:
             else:
                 self._columns[name] = self._feature_codes(name)
         return self._columns[name]
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        """Refuses to slice or group by a name that is no column's."""
+        known = [column.name for column in self.schema.table.columns] if self.schema.table else []
+        for name in names:
+            if name not in known and (self.column(name).codes < 0).all():
+                raise ConfigError(
+                    f"Rows cannot be sliced or grouped by {name!r}, since none has a value there. "
+                    "Give the name of a column." + suggestion(name, known)
+                )
+
+    @functools.cached_property
+    def files_digest(self) -> str | None:
+        """A digest of the contents of its files, if it reads any."""
+        return self.unchecked.digest() if isinstance(self.unchecked, FileSource) else None
 
     @property
     def row_bytes(self) -> int:

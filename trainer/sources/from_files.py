@@ -17,7 +17,13 @@ from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.chunks import Decode
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
+from trainer.sources.growing import digest_of
 from trainer.sources.identity import KnownFile, identify
+
+ACCEPT_CHANGES = (
+    "To go on with that in this run, set Trainer.accept_changes = True. Otherwise restore the "
+    "settings, or use another --train_dir or --start_new_model."
+)
 
 
 class FileSource(Source):
@@ -69,8 +75,16 @@ class FileSource(Source):
         return other
 
     def conflicts_with(self, schema: Schema, *, is_training: bool) -> Iterable[str]:
-        """A sentence for each setting that a run's schema would overrule."""
+        """A sentence for each setting that a run's schema would overrule for good."""
         return ()
+
+    def changed_columns(self, schema: Schema, *, is_training: bool) -> dict[str, str]:
+        """By name, a sentence for each column that its settings add, remove or retype."""
+        return {}
+
+    def with_changed(self, schema: Schema, names: Sequence[str]) -> Schema:
+        """A run's schema once these of the `changed_columns` are as its files show them."""
+        raise NotImplementedError
 
     def applied_to(self, schema: Schema) -> Schema:
         """A run's schema, with the settings in it that may change while the run goes on."""
@@ -80,6 +94,10 @@ class FileSource(Source):
     def names_its_features(self) -> bool:
         """Whether its user has chosen the features, so that any other column is no news."""
         return False
+
+    def digest(self) -> str:
+        """A digest of the contents of its files, and of which of their rows it takes."""
+        return digest_of([self.split, *(file.digest for file in identify(self._files()))])
 
     def _files(self) -> list[File]:
         return self._chosen or self.find_files()
@@ -131,28 +149,62 @@ def arranged(
     return source.arranged(index, holds_out=holds_out) if isinstance(source, FileSource) else source
 
 
-def continued(schema: Schema, training: object, evaluation: SourceLike | None) -> Schema:
-    """The schema with which a run goes on. Each setting takes effect in it, or is refused."""
-    differences = [
-        difference
-        for source in (training, evaluation)
-        if isinstance(source, FileSource)
-        for difference in source.conflicts_with(schema, is_training=source is training)
-    ]
-    if differences:
+def continued(
+    schema: Schema,
+    training: object,
+    evaluation: SourceLike | None,
+    *,
+    accepts_changes: bool = False,
+) -> Schema:
+    """The schema with which a run goes on. Each setting takes effect in it, or is refused.
+
+    If the user `accepts_changes`, the training data's other columns are left for later.
+    """
+    sources = [source for source in (training, evaluation) if isinstance(source, FileSource)]
+    fixed = [c for s in sources for c in s.conflicts_with(schema, is_training=s is training)]
+    if fixed:
         raise ConfigError(
-            f"{'. '.join(dict.fromkeys(differences))}. Restore that, or begin a new run in another "
+            f"{'. '.join(dict.fromkeys(fixed))}. Restore that, or begin a new run in another "
             "--train_dir. Trainer.warm_start can carry the weights into it."
         )
+    if not (accepts_changes and changed_columns(schema, training, accepts_changes=True)):
+        lines = [
+            line
+            for source in sources
+            for name, line in source.changed_columns(schema, is_training=source is training).items()
+            if not _is_unexplained(schema, name)
+        ]
+        if lines:
+            remedy = "Give the evaluation data the same." if accepts_changes else ACCEPT_CHANGES
+            listed = "".join(f"\n  {line}." for line in dict.fromkeys(lines))
+            raise ConfigError(f"The columns differ from the run's:{listed}\n{remedy}")
     return training.applied_to(schema) if isinstance(training, FileSource) else schema
 
 
-def findings_of(source: SourceLike) -> Findings:
+def changed_columns(schema: Schema, training: object, *, accepts_changes: bool) -> dict[str, str]:
+    """By name, a sentence for each column that a run is to change."""
+    if not (accepts_changes and isinstance(training, FileSource)):
+        return {}
+    return training.changed_columns(schema, is_training=True)
+
+
+def _is_unexplained(schema: Schema, name: str) -> bool:
+    columns = schema.table.columns if schema.table else ()
+    return any(column.name == name and column.is_unexplained for column in columns)
+
+
+def findings_of(source: SourceLike, schema: Schema) -> Findings:
     """Returns what decoding has found, once the source has been bound."""
     if not isinstance(source, FileSource):
         return Findings()
     found = Findings.of(source.decoded().notes)
-    return dataclasses.replace(found, unused=[]) if source.names_its_features else found
+    if not found.unused:
+        return found
+    # A column that the user has left out, or has already asked for, is no news.
+    known = {column.name for column in schema.table.columns} if schema.table else set()
+    asked = source.changed_columns(schema, is_training=True)
+    unused = [n for n in found.unused if n in known or not source.names_its_features]
+    return dataclasses.replace(found, unused=[name for name in unused if name not in asked])
 
 
 def evaluation_files(training: FileSource, evaluation: SourceLike | None) -> FileSource | None:

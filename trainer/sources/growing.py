@@ -19,11 +19,13 @@ class Part:
     """Rows that are shuffled and trained together.
 
     No other part of the run has its `name`. `contents` is whatever else `open_part` needs to find
-    the same rows again, as plain JSON values. Both are saved with the run.
+    the same rows again, as plain JSON values. Both are saved with the run. A taken part
+    `is_set_aside` if a gate has rejected it or it was rolled back, so that it is not trained.
     """
 
     name: str
     contents: Json = None
+    is_set_aside: bool = dataclasses.field(default=False, compare=False)
 
 
 class Decoded(NamedTuple):
@@ -62,7 +64,7 @@ class GrowingSource:
 
         The part that it gives has the rows of the last one that it had decoded.
         """
-        if any(earlier.name == part.name for earlier in taken):
+        if any(earlier.name == part.name and not earlier.is_set_aside for earlier in taken):
             raise DataError(
                 f"{type(self).__name__}.new_parts gave the part {part.name!r} again, with other "
                 "contents. Give new rows a part of their own, under a new name."
@@ -73,6 +75,9 @@ class GrowingSource:
     def updated(self, taken: Sequence[Part]) -> Mapping[int, Json]:
         """Gives new `contents` for any taken parts, by their numbers, as when a file has moved."""
         return {}
+
+    def reconsider(self) -> None:
+        """Is told that a taken part has been set aside. Otherwise `taken` only grows."""
 
     def listing(self) -> str | None:
         """A digest that changes when there is new data. With None, only the master can tell."""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from trainer import storage
 from trainer.errors import DataError
 from trainer.sources.cache import directory
-from trainer.sources.files import File, absolute, find
+from trainer.sources.files import File, absolute, find, is_matched
 
 _READERS = 4
 REMEDY = (
@@ -40,6 +40,10 @@ class KnownFile:
     def contents(self) -> list[str | int]:
         """Its digests. A file that shares either is a copy of it."""
         return [self.digest] if self.row_digest is None else [self.digest, self.row_digest]
+
+    def is_matched(self, globs: Sequence[str]) -> bool:
+        """Whether a glob, or a name as it is, matches it or any folder above it."""
+        return is_matched(File(self.path, 0, (self.path,), name=self.path), globs)
 
 
 class Gone(DataError):
@@ -102,6 +106,12 @@ def _locate(known: Sequence[KnownFile], found: Sequence[File]) -> list[File]:
 def is_unchanged(file: KnownFile) -> bool:
     """Whether it is still in its place, as the run took it."""
     return any(found.stamp == file.stamp for found in find([file.path], required=False))
+
+
+def is_in_place(file: KnownFile) -> bool:
+    """Whether its path still has its contents."""
+    found = find([file.path], required=False)
+    return any(f.stamp == file.stamp or _digest(f) == file.bytes_digest for f in found)
 
 
 def _digest(file: File) -> str:

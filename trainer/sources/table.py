@@ -16,7 +16,7 @@ from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
 from trainer.sources.from_files import FileSource
-from trainer.sources.tables import settings
+from trainer.sources.tables import changes, settings
 from trainer.sources.tables.settings import (
     Key,
     Missing,
@@ -141,6 +141,15 @@ class TableSource(FileSource):
 
         return inference.infer_schema(self._files(), self._settings, scanning.Split(self.split))
 
+    def _missing(self, schema: Schema) -> Missing:
+        """TableSource.missing, without the marks of columns that the run is yet to be given."""
+        missing = self._settings.missing
+        if not (isinstance(missing, Mapping) and schema.table):
+            return missing
+        coming = set(self.changed_columns(schema, is_training=True))
+        coming -= {column.name for column in schema.table.columns}
+        return {key: marks for key, marks in missing.items() if key not in coming}
+
     def _can_cut(self, file: File) -> bool:
         return not data_files.is_packed(file)
 
@@ -149,10 +158,18 @@ class TableSource(FileSource):
             return ()
         return settings.conflicts(self._settings, schema, is_training=is_training)
 
+    def changed_columns(self, schema: Schema, *, is_training: bool) -> dict[str, str]:
+        if schema.table is None:
+            return {}
+        return dict(changes.differences(self._settings, schema.table, is_training=is_training))
+
+    def with_changed(self, schema: Schema, names: Sequence[str]) -> Schema:
+        return self.applied_to(changes.changed(schema, self._settings, names, self._files()))
+
     def applied_to(self, schema: Schema) -> Schema:
         if schema.table is None:
             return schema
-        table = settings.with_missing(schema.table, self._settings.missing)
+        table = settings.with_missing(schema.table, self._missing(schema))
         table = dataclasses.replace(table, options=self._settings.options)
         return dataclasses.replace(schema, table=table)
 
@@ -168,7 +185,7 @@ class TableSource(FileSource):
             )
         table, chosen = schema.table, self._settings
         if chosen.missing:
-            table = settings.with_missing(table, chosen.missing)
+            table = settings.with_missing(table, self._missing(schema))
         table = dataclasses.replace(table, options=chosen.options)
         if chosen.weight is not None:
             table = settings.weighted_by(chosen.weight, table)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from trainer import storage
+from trainer.sources.files import some
 from trainer.sources.growing import Json, Part
 from trainer.sources.identity import KnownFile
 
@@ -31,6 +32,15 @@ class PartFiles:
         if not (isinstance(part.contents, Mapping) and _KEY in part.contents):
             return cls([])
         return cls._from_json(part.contents)
+
+    def only(self, files: Sequence[KnownFile]) -> "PartFiles":
+        """The same part with just some of its files, whose greatest values are not known."""
+        return dataclasses.replace(self, files=files, greatest={})
+
+    @property
+    def name(self) -> str:
+        """What a part is called that was made of all the files found at one time."""
+        return some([os.path.basename(file.path) for file in self.files], 1)
 
     def to_json(self) -> Json:
         files, copies = ([vars(file) for file in each] for each in (self.files, self.copies))

@@ -88,17 +88,29 @@ class TensorFileSource(FileSource):
         if is_training and self._labels.keys() != schema.all_labels.keys():
             labels = f"the labels {began}" if began else f"{len(schema.all_labels)} unnamed label"
             yield f"{self._name}.label is {list(self._labels.values())}, but the run has {labels}"
-        chosen = self._chosen_features
+
+    def changed_columns(self, schema: Schema, *, is_training: bool) -> dict[str, str]:
+        chosen, setting, found = self._chosen_features, f"{self._name}.features", {}
         if chosen is None:
-            return
-        lengths = schema.features.keys() - without_lengths(schema.features).keys()
-        for name in sorted((chosen.keys() | schema.features.keys()) - lengths - {*self._targets}):
-            own, run = chosen.get(name), schema.features.get(name)
-            if run is None or name not in chosen:
-                verb, how = ("includes", "without") if run is None else ("leaves out", "with")
-                yield f"{self._name}.features {verb} {name!r}, but the run began {how} it"
+            return {}
+        known = without_lengths(schema.features)
+        lengths = schema.features.keys() - known.keys()
+        for name in sorted((chosen.keys() | known.keys()) - lengths - {*self._targets}):
+            own, run = chosen.get(name), known.get(name)
+            if run is None:
+                found[name] = f"{setting} includes {name!r}, but the run does not use it"
+            elif name not in chosen:
+                found[name] = f"{setting} leaves out {name!r}, but the run has it"
             elif own and dataclasses.replace(own, is_optional=run.is_optional) != run:
-                yield f"{self._name}.features has {name!r} as {own}, but the run began with {run}"
+                found[name] = f"{setting} has {name!r} as {own}, but the run has {run}"
+        return found
+
+    def with_changed(self, schema: Schema, names: Sequence[str]) -> Schema:
+        kept = {n: f for n, f in without_lengths(schema.features).items() if n not in names}
+        added = {}
+        if not set(names).isdisjoint(self._chosen_features or ()):
+            added = {n: f for n, f in self.infer_schema().features.items() if n in names}
+        return dataclasses.replace(schema, features=with_lengths(kept | added))
 
     def read(self, indices: np.ndarray) -> Rows:
         columns = self.decoded().read(indices)

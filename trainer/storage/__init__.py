@@ -266,6 +266,17 @@ def copy(source: str, target: str) -> None:
     retried(source, lambda: file_system(source).copy(source, target))
 
 
+def copy_tree(source: str, target: str) -> None:
+    """Like `copy`, for a file or a whole folder, if it is there. Hidden files are left out."""
+    if is_folder(source):
+        for name in listdir(source):
+            if not name.startswith("."):
+                copy_tree(os.path.join(source, name), os.path.join(target, name))
+    elif exists(source):
+        makedirs(os.path.dirname(target))
+        copy(source, target)
+
+
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
     files, doomed = file_system(path), path

@@ -13,7 +13,7 @@ from trainer.metrics import Metric
 from trainer.model import Context, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
-from trainer.schema import Schema
+from trainer.schema import KeyForm, Schema
 from trainer.tracing.building import BuiltModel, build_model, unknown_variable
 from trainer.tracing.graph_search import gathers_by, upstream, uses_of, with_inner_ops
 from trainer.tracing.keyed_tables import KeyedTable
@@ -49,6 +49,8 @@ class Inventory:
         self.graph.seed = seed
         self.initializers: dict[str, Initializer] = {}
         self.warnings: list[str] = []
+        self.tables: set[str] = set()  # the variables that are looked up, however they are updated
+        self._schema = schema
         self._freeze = freeze
         self._stand_ins: dict[str, tf.Tensor | tf.Variable] = {}
         self._constraints: dict[str, Constraint | None] = {}
@@ -107,6 +109,26 @@ class Inventory:
         if lookups is None or not all(op in self._variable_of_lookup for op in lookups):
             return None
         return {self._variable_of_lookup[op] for op in lookups}
+
+    @functools.cached_property
+    def key_forms(self) -> dict[str, KeyForm]:
+        """For each keyed table, what the model made the keys of its first lookup from."""
+        columns = self._schema.table.inputs if self._schema.table else ()
+        keyed = {
+            self._features[c.value_name].ref(): c for c in columns if c.is_key and c.value_name
+        }
+        forms = {}
+        for name, request in self._keyed.items():
+            assert request.keys is not None
+            kind = "string" if request.keys.dtype == tf.string else "integer"
+            forms[name] = KeyForm(kind, self._schema.revision)
+            inputs = (
+                given for op in upstream([request.keys], control=False) for given in op.inputs
+            )
+            for column in filter(None, (keyed.get(t.ref()) for t in (request.keys, *inputs))):
+                is_number = column.type == "number" and not column.is_text
+                forms[name] = KeyForm("number" if is_number else "cell", column.revision)
+        return forms
 
     @functools.cached_property
     def _variable_of_lookup(self) -> dict[tf.Operation, str]:
@@ -191,6 +213,7 @@ class Inventory:
         if table in self._keyed and slash + last in (*contents.KEYED_COLUMNS, contents.INDEX):
             raise ConfigError(f"A checkpoint needs the name {name!r} for a keyed table. Rename it.")
         if name in self._keyed:
+            self.tables.add(name)
             request = self._keyed[name]
             kind = Kind.FROZEN if frozen else Kind.TRAINED
             return VariableSpec(
@@ -203,6 +226,8 @@ class Inventory:
             tensor, kind = stand_in, Kind.TRAINED if trained else Kind.FROZEN
         uses = uses_of(tensor)
         lookups = [op for op in uses.lookups if op in needed]
+        if lookups:
+            self.tables.add(name)
         constraint = self._constraints[name] if kind is Kind.TRAINED else None
         readers = [f"{op.name} (a {op.type} op)" for op in uses.others if op in needed]
         if constraint:

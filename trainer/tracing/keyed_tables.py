@@ -61,7 +61,7 @@ class KeyedTables:
             checks.optional_whole(f"The max_idle_steps {of}", max_idle_steps),
             self.context.run_seed,
         )
-        table = self._table(name, checks.whole(f"The width {of}", width), keying)
+        width = checks.whole(f"The width {of}", width)
         is_dense = not isinstance(keys, tf.RaggedTensor | tf.SparseTensor)
         keys = tf.convert_to_tensor(keys) if is_dense else keys
         if not (is_dense and (keys.dtype.is_integer or keys.dtype == tf.string)):
@@ -69,6 +69,7 @@ class KeyedTables:
                 f"The keys {of} are a {type(keys).__name__} of {keys.dtype.name}. Give a tensor of "
                 "integers or strings, such as a category column under TableSource.keys."
             )
+        table = self._table(name, width, keying, keys)
         with on_host():
             if keys.dtype == tf.string:
                 keys = text_keys(keys, self.context.schema.revision)
@@ -84,9 +85,12 @@ class KeyedTables:
             )
         return self._table(name, None, Keying()).rows()
 
-    def _table(self, name: str, width: int | None, keying: Keying) -> KeyedTable:
+    def _table(
+        self, name: str, width: int | None, keying: Keying, keys: tf.Tensor | None = None
+    ) -> KeyedTable:
         """Asks for a table. A request for all its rows has no width."""
-        request = Request(name, tf.TensorShape([None, width]), tf.float32, None, True, None, keying)
+        shape = tf.TensorShape([None, width])
+        request = Request(name, shape, tf.float32, None, True, None, keying, keys)
         return cast(KeyedTable, self._supply(request))
 
     def _check(self, name: str) -> None:

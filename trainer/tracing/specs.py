@@ -48,6 +48,7 @@ class Request:
     trainable: bool
     constraint: Constraint | None
     keying: Keying | None = None
+    keys: tf.Tensor | None = None  # of a lookup in a keyed table, as the model gave them
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,7 +58,9 @@ def _inherited(schema: Schema, old: Schema, inventory: Inventory, match: Match) 
             ", ".join(sorted(changed)),
         )
     order = [name for name in {**old.features, **features} if name in features]
-    table = dataclasses.replace(schema.table, columns=columns, revision=old.table.revision)
+    table = dataclasses.replace(
+        schema.table, columns=columns, revision=old.table.revision, began_with=old.table.began_with
+    )
     return Schema.of({name: features[name] for name in order}, labels, table)
 
 

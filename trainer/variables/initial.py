@@ -4,15 +4,17 @@ Every session then starts by restoring, so a run begins from the same values in 
 any cluster, and an embedding is never held whole.
 """
 
+import contextlib
 import copy
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.base import mixing
 from trainer.base.graphs import ConfigProto, without_gpus
 from trainer.base.hashing import stable_seed
 from trainer.checkpoints import bundle, contents
@@ -31,47 +33,84 @@ def write_initial(
     inventory: Inventory,
     seed: int,
     warm: Match | None,
+    vectors: Mapping[str, "KeyedRows"],
     notes: Sequence[bundle.Entry],
 ) -> None:
-    """Writes the checkpoint, with these `notes`. `warm` supplies any values from a warm start."""
+    """Writes the checkpoint, with these `notes`. A warm start gives `warm` and any `vectors`."""
     catalog.remove(lambda stem: True)
     with bundle.draft(catalog.folder) as draft:
-        draft.add(_entries(inventory, seed, warm))
+        fixed = [piece for spec in inventory.specs if not spec.keying for piece in spec.slices()]
+        loaded = warm.sources if warm else {}
+        fresh = [piece for piece in fixed if piece.tensor.name not in loaded]
+        with FirstValues(inventory, seed, fresh) as first:
+            for piece in fixed:
+                values = (
+                    warm.read(piece) if warm and piece.tensor.name in loaded else first.of(piece)
+                )
+                draft.add([(piece, np.asarray(values, piece.tensor.dtype.as_numpy_dtype))])
         for spec in inventory.specs:
-            if spec.keying:
-                draft.add(_keyed_entries(spec, warm))
+            if spec.name in vectors:
+                draft.add(keyed_entries(spec, vectors[spec.name]))
+            elif spec.keying:
+                draft.add(keyed_entries(spec, warm if spec.name in loaded else None))
         draft.add(notes)
         catalog.publish(draft, Position(), keep=1)
 
 
-def _entries(inventory: Inventory, seed: int, warm: Match | None) -> Iterator[bundle.Entry]:
-    slices = [piece for spec in inventory.specs if not spec.keying for piece in spec.slices()]
-    with inventory.graph.as_default():
-        fresh = {
-            piece: _first_value(piece, inventory.initializers[piece.tensor.name], seed)
-            for piece in slices
-            if not (warm and piece.tensor.name in warm.sources)
-        }
-    config = without_gpus(ConfigProto())
-    config.graph_options.place_pruned_graph = True
-    # Folding would keep every slice of a constant embedding in the graph.
-    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-    with v1.Session(graph=inventory.graph, config=config) as session:
-        for piece in slices:
-            value = warm.read(piece) if warm and piece not in fresh else fresh[piece]
-            value = session.run(value) if tf.is_tensor(value) else value
-            yield piece, np.asarray(value, piece.tensor.dtype.as_numpy_dtype)
+class KeyedRows(Protocol):
+    """First rows for a keyed table, in the order of their mixed keys."""
+
+    def count_keys(self, name: str) -> int: ...
+
+    def read_keys(self, name: str, rows: range) -> np.ndarray: ...
+
+    def read(self, wanted: bundle.Slice) -> np.ndarray: ...
 
 
-def _keyed_entries(spec: VariableSpec, warm: Match | None) -> Iterator[bundle.Entry]:
+class FirstValues(contextlib.AbstractContextManager["FirstValues"]):
+    """Runs a model's initializers for some slices of its variables, one at a time."""
+
+    def __init__(self, inventory: Inventory, seed: int, slices: Sequence[bundle.Slice]) -> None:
+        with inventory.graph.as_default():
+            self._values = {
+                piece: _first_value(piece, inventory.initializers[piece.tensor.name], seed)
+                for piece in slices
+            }
+        config = without_gpus(ConfigProto())
+        config.graph_options.place_pruned_graph = True
+        # Folding would keep every slice of a constant embedding in the graph.
+        config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+        self._session = v1.Session(graph=inventory.graph, config=config)
+
+    def __exit__(self, *exception: object) -> None:
+        self._session.close()
+
+    def of(self, piece: bundle.Slice) -> np.ndarray:
+        value = self._values[piece]
+        value = self._session.run(value) if tf.is_tensor(value) else value
+        return np.asarray(value, piece.tensor.dtype.as_numpy_dtype)
+
+
+def first_vectors(table: VariableSpec, keys: np.ndarray) -> np.ndarray:
+    """The vectors that these keys would get on being admitted to a keyed table."""
+    assert table.keying
+    with tf.Graph().as_default(), v1.Session(config=without_gpus(ConfigProto())) as session:
+        codes = v1.placeholder(tf.int64, [None])
+        deviations = tf.fill(tf.shape(codes), table.keying.stddev)
+        vectors = mixing.first_values(codes, deviations, table.shape[1], table.keying.seed)
+        return np.array(session.run(vectors, {codes: mixing.mix(keys) ^ mixing.salt(table.name)}))
+
+
+def keyed_entries(spec: VariableSpec, given: KeyedRows | None) -> Iterator[bundle.Entry]:
+    """All that a checkpoint has of a keyed table that is yet to be trained."""
     name = spec.name
-    count = warm.count_keys(name) if warm and name in warm.sources else 0
+    count = given.count_keys(name) if given else 0
     for piece in spec.with_rows(count).slices():
-        values = warm.read(piece) if warm and count else np.empty(piece.shape)
+        values = given.read(piece) if given and count else np.empty(piece.shape)
         yield piece, np.asarray(values, np.float32)
     for piece in contents.keyed_column(name, contents.KEYS, count).slices():
         zeros = np.zeros(piece.shape, np.int64)
-        yield piece, warm.read_keys(name, piece.rows) if warm and count else zeros
+        yield piece, given.read_keys(name, piece.rows) if given and count else zeros
         yield piece.named(name + contents.LAST_STEPS), zeros
     yield contents.keyed_column(name, contents.CANDIDATES, 0).whole(), np.empty((0, 3), np.int64)
     yield bundle.integers(contents.ADDED + name, count)

@@ -1,5 +1,7 @@
 """The description of a table's columns that a new run prints."""
 
+from collections.abc import Sequence
+
 from trainer.schema import Column, Schema
 from trainer.sources.tables.audit import similar_values
 from trainer.sources.tables.settings import NOT_CHOSEN
@@ -21,13 +23,18 @@ def describe_table(schema: Schema, first: TableFile, files: int) -> str:
         is_dropped = column.type == "ignore" and not column.set_as and column.reason != NOT_CHOSEN
         if is_dropped or column.type == "label":
             shown.append(column)
-    width = max(len(column.name) for column in shown)
-    for column in shown:
-        details = [column.reason or _detail(column, schema), *_remarks(column)]
-        lines.append(f"  {column.name:<{width}}  {column.type:<8}  {'; '.join(details)}")
+    lines.append(describe_columns(shown, schema))
     if len(shown) < len(table.columns):
         lines.append(f"  and {len(table.columns) - len(shown)} more")
     return "\n".join([*lines, "To change these, set TableSource.types, label or task."])
+
+
+def describe_columns(columns: Sequence[Column], schema: Schema) -> str:
+    width, lines = max(len(column.name) for column in columns), []
+    for column in columns:
+        details = [column.reason or _detail(column, schema), *_remarks(column)]
+        lines.append(f"  {column.name:<{width}}  {column.type:<8}  {'; '.join(details)}")
+    return "\n".join(lines)
 
 
 def _detail(column: Column, schema: Schema) -> str:

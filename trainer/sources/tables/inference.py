@@ -18,14 +18,16 @@ from trainer.errors import ConfigError, DataError
 from trainer.schema import REVISION, Column, Feature, Label, Schema, Table
 from trainer.sources.files import File, NoRows, no_rows
 from trainer.sources.tables import cells, guessing, labels
-from trainer.sources.tables.description import describe_table
+from trainer.sources.tables.description import describe_columns, describe_table
 from trainer.sources.tables.guessing import Sample
 from trainer.sources.tables.quoting import Quoting
 from trainer.sources.tables.scanning import ParquetPiece, Scanner, Split, is_parquet, open_table
 from trainer.sources.tables.settings import (
+    AS_SET,
     EMPTY,
     NOT_CHOSEN,
     ROW_INDEX,
+    UNIQUE,
     ColumnFinder,
     TableSettings,
     plain_name,
@@ -44,6 +46,38 @@ _LIKELY_INDEX = re.compile(r"index|level_0|\.\.\.1|_c0")
 
 
 def infer_schema(files: Sequence[File], settings: TableSettings, split: Split) -> Schema:
+    survey, first, count = _surveyed(files, settings, split)
+    schema = survey.schema()
+    _log.info("%s", describe_table(schema, first, count))
+    return schema
+
+
+def infer_columns(files: Sequence[File], settings: TableSettings) -> list[Column]:
+    """Infers just the columns that the settings choose as features."""
+    survey, _, _ = _surveyed(files, settings, Split(None))
+    columns = [column for column in survey.columns() if column.reason != NOT_CHOSEN]
+    _log.info("From %s:\n%s", files[0].path, describe_columns(columns, Schema(features={})))
+    return columns
+
+
+def check_features(features: Sequence[tuple[str, Feature]], table: Table) -> None:
+    """Refuses a table whose columns give no feature, or two of one name."""
+    if not features:
+        raise DataError(
+            f"The table has no column to train on besides {_label_names(table)}. Check "
+            "TableSource.separator, and name the columns to use in TableSource.types."
+        )
+    if len(dict(features)) < len(features):
+        raise DataError(
+            "A column has the name of another's feature, ending in _length, /bucket, /value or "
+            "/weight. Rename it, or set it to 'ignore' in TableSource.types."
+        )
+
+
+def _surveyed(
+    files: Sequence[File], settings: TableSettings, split: Split
+) -> tuple["_Survey", TableFile, int]:
+    """Returns the finished survey, the first file that has rows, and how many do."""
     first, files, names, optional = _read_headers(files, settings)
     table = _outline(first, files, names, optional, settings)
     pieces: list[ParquetPiece] = []
@@ -65,9 +99,7 @@ def infer_schema(files: Sequence[File], settings: TableSettings, split: Split) -
             f"No training row of {files[0].path} has a value in the label column, "
             f"{_label_names(table)}. Set TableSource.label, or LABEL in tabular.gin."
         )
-    schema = survey.schema()
-    _log.info("%s", describe_table(schema, first, len(files)))
-    return schema
+    return survey, first, len(files)
 
 
 def _read_headers(
@@ -142,7 +174,7 @@ def _outline(
         if name not in chosen:
             return _ignored(column, NOT_CHOSEN)
         if set_as == "ignore":
-            return _ignored(column, "as set")
+            return _ignored(column, AS_SET)
         if name in first.unnamed_index and not set_as and settings.features is None:
             return _ignored(column, ROW_INDEX)
         return column
@@ -223,24 +255,16 @@ class _Survey:
                 for block in [summary] if summary else opened.read_columns(file.span, [name]):
                     label.add(block, np.zeros(len(block), bool))
 
+    def columns(self) -> list[Column]:
+        """The columns with their statistics, except that a label is as it was guessed."""
+        return [self._measured(column) for column in self._table.columns]
+
     def schema(self) -> Schema:
         measured = {name: label.result() for name, label in self._labels.items()}
-        columns = [
-            measured[column.name][0] if column.name in measured else self._measured(column)
-            for column in self._table.columns
-        ]
+        columns = [measured[c.name][0] if c.name in measured else c for c in self.columns()]
         table = dataclasses.replace(self._table, columns=tuple(columns), rows=self.rows)
         features = [item for column in table.inputs for item in column.features().items()]
-        if not features:
-            raise DataError(
-                f"The table has no column to train on besides {_label_names(table)}. Check "
-                "TableSource.separator, and name the columns to use in TableSource.types."
-            )
-        if len(dict(features)) < len(features):
-            raise DataError(
-                "A column has the name of another's feature, ending in _length, /bucket, /value or "
-                "/weight. Rename it, or set it to 'ignore' in TableSource.types."
-            )
+        check_features(features, table)
         is_dict = isinstance(self._settings.label, list)
         targets = {}
         for name, (_, classes) in measured.items():
@@ -287,7 +311,7 @@ class _Survey:
         if isinstance(stats, CategoryStats) and column.type == "category" and not is_asked_for:
             is_unique = stats.count >= _ROWS_TO_TELL_A_KEY and stats.distinct > 0.9 * stats.count
             if is_unique:
-                return _ignored(column, "nearly every row has a value of its own")
+                return _ignored(column, UNIQUE)
         return stats.result()
 
 

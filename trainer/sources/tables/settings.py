@@ -2,7 +2,6 @@
 
 import codecs
 import dataclasses
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict, TypeVar, cast
@@ -12,7 +11,6 @@ from trainer.errors import ConfigError, suggestion
 from trainer.schema import Column, Schema, Table
 
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
 
 # A column's name or position.
 Key = str | int
@@ -20,7 +18,9 @@ Key = str | int
 Missing = Sequence[str] | Mapping[Key, Sequence[str]]
 # Reasons to ignore a column. Stored schemas have these words.
 NOT_CHOSEN = "not in TableSource.features"
+AS_SET = "as set"
 EMPTY = "it is empty"
+UNIQUE = "nearly every row has a value of its own"
 ROW_INDEX = "it is a row index"
 _QUOTINGS = ("doubled", "backslash", "escaped", "none")
 # The cells that mean a missing value by default.
@@ -107,6 +107,13 @@ class ColumnFinder:
             + suggestion(str(key), self._names)
         )
 
+    def has(self, name: str) -> bool:
+        """Whether a key is a position, or the name of a column or of a struct."""
+        if name in self._exact or name.lstrip("-").isdecimal():
+            return True
+        plain = plain_name(name)
+        return any(plain_name(own) == plain or own.startswith(f"{name}.") for own in self._names)
+
     def all(self, setting: str, key: Key) -> list[str]:
         """Like `one`, except that a struct's name stands for each of its fields."""
         fields = [] if key in self._exact else [n for n in self._names if n.startswith(f"{key}.")]
@@ -172,7 +179,7 @@ def weighted_by(key: Key, table: Table) -> Table:
 
 
 def conflicts(settings: TableSettings, schema: Schema, *, is_training: bool) -> Iterator[str]:
-    """Yields a sentence for each setting that differs from how the run began.
+    """Yields a sentence for each setting that differs from how the run began, and never may.
 
     A source of evaluation data need not repeat a setting.
     """
@@ -196,36 +203,11 @@ def conflicts(settings: TableSettings, schema: Schema, *, is_training: bool) -> 
         for name, value in settings.limits.items():
             if value != table.limits[name]:
                 yield f"TableSource.{name} is {value}, but the run began with {table.limits[name]}"
-    types, chosen = find.by_name("types", settings.types), find.features(settings.features)
-    for column in table.columns:
-        if column.type in ("label", "weight"):
-            continue
-        given, name = types.get(column.name), column.name
-        began = "without it" if column.type == "ignore" else f"with it as a {column.type}"
-        if name not in chosen:
-            if column.type != "ignore":
-                yield f"TableSource.features leaves out {name!r}, but the run began {began}"
-        elif column.revision == 1 and column.type == "ignore":
-            # The run does not say why, and the settings may be the ones that it began with.
-            if given not in (None, "ignore") or (settings.features and not given):
-                _log.warning("The run began without the column %r, which stays unused.", name)
-        elif given not in (None, column.type, column.set_as) and not _was_nested(column, given):
-            yield f"TableSource.types makes {name!r} a {given}, but the run began {began}"
-        elif column.reason == NOT_CHOSEN and not given and (is_training or settings.features):
-            yield f"TableSource.features now includes {name!r}, but the run began {began}"
-        elif is_training and column.set_as and not given:
-            yield f"TableSource.types no longer makes {name!r} a {column.set_as}, as the run began"
 
 
 def plain_name(name: str) -> str:
     """Returns the form in which two spellings of a column's name are equal."""
     return re.sub(r"[\s_-]+", "", name).casefold()
-
-
-def _was_nested(column: Column, given: str | None) -> bool:
-    """Returns whether this type gave such a column from lists, in a run of revision 1."""
-    pairs = {("list", "category"), ("vector", "number"), ("vector", "raw")}
-    return column.revision == 1 and (column.type, given) in pairs and column.format in ("", "|")
 
 
 def checked_marks(missing: Missing) -> Missing:

@@ -1,0 +1,37 @@
+"""The note in each export that says which weights it has, and how they scored."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+
+from trainer import storage
+from trainer.result import metrics_from_json, metrics_to_json
+
+_FILE = os.path.join("assets.extra", "origin.json")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportNote:
+    step: int
+    # The digests of its checkpoint, of the run's record, and of the files that it was scored on.
+    weights: int | None = None
+    record: str
+    evaluated: str | None = None
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, export: str) -> "ExportNote | None":
+        saved = storage.read_json(os.path.join(export, _FILE))
+        return cls(**saved | {"metrics": metrics_from_json(saved["metrics"])}) if saved else None
+
+    def is_of_same_model(self, other: "ExportNote") -> bool:
+        return (self.weights, self.record) == (other.weights, other.record)
+
+    def write(self, export: str) -> None:
+        note = vars(self) | {"metrics": metrics_to_json(self.metrics)}
+        storage.write_json(os.path.join(export, _FILE), note)
+
+
+def version_of(export: str) -> int:
+    """An export's number, which is also about the time at which it was made."""
+    return int(os.path.basename(export))
