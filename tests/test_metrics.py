@@ -20,7 +20,8 @@ def frame(seed, rows=400):
     columns = {"y": y, "p": (0.2 * y + 0.05 + 0.7 * random.random(rows)).round(1 + seed % 3)}
     columns["p"] = np.clip(columns["p"], 0.05, 0.95).astype(np.float32)
     columns["user"] = [f"u{n}" for n in random.integers(rows // 5, size=rows)]
-    columns["country"] = random.choice(["NO", "a/b", "", "rare"], rows, p=[0.6, 0.3, 0.096, 0.004])
+    columns["country"] = random.choice(["NO", "a/b", ""], rows, p=[0.6, 0.3, 0.1]).astype("U4")
+    columns["country"][:3] = "rare"
     return pd.DataFrame(columns | {"w": random.choice([0, 0.5, 1, 4], rows)})
 
 

@@ -31,13 +31,10 @@ class OperationsTrial(Trial):
 
     @classmethod
     def job_flags(cls, shell, shape, loop, hardship):
-        bindings = {"model": "@Operated()", "optimizer": "{'seen|gated': @SGD(), '': @Adam()}"}
-        bindings |= {"train_data": "@NpzSource()", "NpzSource__files": shell.folder / "data"}
-        bindings |= {"NpzSource__parts": "file", "NpzSource__features": "['ids']"}
+        bindings = {"Operated__keyed": "['seen', 'vectors']", "NpzSource__features": "['ids']"}
+        bindings |= {"optimizer": "{'seen': @SGD(), '': @Adam()}", "loop": loop, "mode": shape.mode}
         bindings |= {"part_gate": "@Gate()", "Gate__metric": "labels", "Gate__at_most": 0.9}
-        bindings |= {"eval_data": None, "loop": loop, "mode": shape.mode}
-        bindings |= {"peer_timeout_secs": PEER_TIMEOUT_SECS}
-        return [*jobs.flags(**bindings), "--gin_bindings=import tests.support.days"]
+        return days.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
 
     @classmethod
     def unbroken_weights(cls, folder, shape, hardship="operations"):

@@ -60,7 +60,7 @@ def test_side_columns_place_unknown_queries_and_items(shell):
     random = np.random.default_rng(0)
     users, items = random.integers(300, size=4000), random.integers(40, size=4000) * 5
     items += users % 5
-    sides = {"region": [f"r{u % 5}" for u in users], "genre": [f"g{i % 5}|any" for i in items]}
+    sides = {"region": [f"r{u % 5}" for u in users], "genre": [f"g{i % 5}|t{i % 3}" for i in items]}
     tables.write(shell.folder / "rows.csv", user=users, item=items, price=items / 7, **sides)
     macros = {
         "TRAIN_DATA": "rows.csv",
@@ -68,11 +68,12 @@ def test_side_columns_place_unknown_queries_and_items(shell):
         "ITEM": ["item", "genre", "price"],
     }
     flags = [f"--gin.{name}={value}" for name, value in macros.items()]
-    shell.run("--gin_file=retrieval.gin", *flags, "--gin.Trainer.epochs=4")
+    types = "--gin.TableSource.types={'user': 'category', 'item': 'category', 'genre': 'list'}"
+    shell.run("--gin_file=retrieval.gin", *flags, types, "--gin.Trainer.epochs=4")
     served = tf.saved_model.load(str(next(shell.train_dir.glob("export/*")))).signatures
     new = tf.constant(["new"] * 5)
     queries = served["query"](user=new, region=tf.constant([f"r{n}" for n in range(5)]))["query"]
-    genres = tf.constant([[f"g{n}", "any"] for n in range(5)])
+    genres = tf.constant([[f"g{n}", "t0"] for n in range(5)])
     for ids in (new, tf.constant([str(n) for n in range(5)])):
         vectors = served["item"](item=ids, genre=genres, price=tf.fill([5], 14.0))["item"]
         scores = (queries @ tf.transpose(vectors)).numpy()

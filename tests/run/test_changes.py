@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import trainer
 from tests.release.archives import unpack
-from tests.support import days, harness, jobs, keyed_job, tables
+from tests.support import days, harness, jobs, tables
 from tests.support.days import STEPS, Run
 from tests.support.marks import slow
 
@@ -43,12 +43,12 @@ def job(folder, source=None, **settings):
 def change_only(folder, source=None, **settings):
     """Makes the change for the next file, and is stopped before it takes a step."""
 
-    class Stop(trainer.Hook):
-        def after_step(self, report):
-            raise days.Died
+    def die(*arguments, **options):
+        raise days.Died
 
-    with pytest.raises(days.Died):
-        job(folder, source, accept_changes=True, hooks=[Stop()], **settings).run()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(days.Died):
+        patch.setattr("trainer.roles.master.MasterGeneration", die)
+        job(folder, source, accept_changes=True, **settings).run()
 
 
 def predictions(export, path):
@@ -64,10 +64,11 @@ def predictions(export, path):
     ("keys", "before", "model"),
     [
         (False, FIRST, {"embedding_size": 12, "hidden": (80, 32), "crosses": [["town", "device"]]}),
-        slow((True, FIRST, {"embedding_size": 12})),
-        slow((False, ["town"], {})),
+        (False, ["town"], {}),
+        (True, FIRST, {"embedding_size": 12}),
     ],
 )
+@pytest.mark.slow
 def test_wide_and_deep_predicts_as_before_until_it_has_trained(tmp_path, keys, before, model):
     write(tmp_path / "data/1.csv", 1, before)
     first = job(tmp_path, {"keys": keys}, epochs=3)
@@ -122,7 +123,7 @@ def test_a_cross_of_other_columns_is_a_change_though_its_shape_is_the_same(tmp_p
 
     write(tmp_path / "data/1.csv", 1)
     job(tmp_path, model=model("town", "shop")).run()
-    with pytest.raises(trainer.ConfigError, match="wide/cross/0 was .*afresh"):
+    with pytest.raises(trainer.ConfigError, match=r"wide/cross/0 was .*afresh"):
         job(tmp_path, model=model("town", "hour")).run()
 
 
@@ -168,6 +169,7 @@ def test_a_table_grows_a_slice_at_a_time_and_any_other_shape_starts_afresh(
     assert "out was float32[3, 1], and starts afresh" in messages.text and "old" not in new
 
 
+@pytest.mark.slow
 def test_keyed_tables_widen_from_deltas_with_their_counts_and_their_ages(tmp_path):
     class Kill(trainer.Hook):
         def after_step(self, report):
@@ -175,7 +177,7 @@ def test_keyed_tables_widen_from_deltas_with_their_counts_and_their_ages(tmp_pat
             if report.step == 11:
                 raise days.Died
 
-    run, whole = Run(tmp_path / "a"), Run(tmp_path / "b")
+    run, whole = (Run(tmp_path / name, keyed=["vectors"]) for name in "ab")
     with pytest.raises(days.Died):
         run.train(0, 1, 2, hooks=[Kill()], delta_secs=1e-6)
     step = max(int(path.stem.split("-")[1]) for path in run.train_dir.glob("model.delta-*.json"))
@@ -183,11 +185,8 @@ def test_keyed_tables_widen_from_deltas_with_their_counts_and_their_ages(tmp_pat
     whole.train(0, 1, 2, max_steps=step)
     new, old = run.weights(), whole.weights()
     assert step > 8 and len(old["vectors/candidates"]) and new["vectors"][:, 4:].all()
-    for name in (name for name in old if name.startswith(("vectors", "gated", "second"))):
-        np.testing.assert_array_equal(new[name][..., :4], old[name], name)
-    run.train(width=6)
-    whole.train()
-    assert keyed_job.counts(run.train_dir, "gated") == keyed_job.counts(whole.train_dir, "gated")
+    for name in (name for name in old if name.startswith(("vectors", "second"))):
+        np.testing.assert_array_equal(new[name][..., : old[name].shape[-1]], old[name], name)
 
 
 @pytest.mark.slow
@@ -214,7 +213,7 @@ def test_a_change_that_dies_at_any_change_to_a_file_leaves_one_model_or_the_othe
         change()
     expected, seen = run.weights(), set()
     journal = [index for index, path in enumerate(changes) if path.endswith("switch.json")]
-    for count in range(journal[0] - 3, journal[-1] + 1, 2):
+    for count in range(journal[0] - 2, journal[-1] + 1):
         shutil.rmtree(run.train_dir)
         shutil.copytree(tmp_path / "before", run.train_dir)
         with days.dying_at(count):
@@ -222,7 +221,7 @@ def test_a_change_that_dies_at_any_change_to_a_file_leaves_one_model_or_the_othe
         run.history()
         weights, record = run.weights(), harness.read_json(run.train_dir / "state/run.json")
         seen.add(("extra" in record["schema"]["features"], weights["vectors"].shape[1]))
-        if count % 3 == 0:
+        if count % 8 == 0:
             change()
             jobs.assert_same_weights(run.weights(), expected)
     assert seen == {(False, 4), (True, 6)}

@@ -1,7 +1,6 @@
 """Gates keep bad parts from being trained, and bad weights from being exported."""
 
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -27,7 +26,7 @@ class Mean(trainer.Model):
 
 
 def write(path, label):
-    tables.write(path, x=np.arange(16) + hash(path.name) % 1000 / 1000, y=[label + 0.0] * 16)
+    tables.write(path, x=np.arange(16) + sum(path.name.encode()) / 1000, y=[label + 0.0] * 16)
 
 
 def mean_job(folder, **settings):
@@ -138,10 +137,7 @@ def test_an_export_is_compared_with_the_last_one_on_the_same_rows(tmp_path):
 
 @pytest.mark.parametrize("command", [[], pytest.param(["launch"], marks=pytest.mark.slow)])
 def test_the_job_exits_with_3_once_even_if_it_was_killed_after_the_rejection(shell, command):
-    source = {"train_data": "@NpzSource()", "NpzSource__files": "data", "NpzSource__parts": "file"}
-    gate = {"part_gate": "@Gate()", "Gate__metric": "labels", "Gate__at_most": 0.9}
-    flags = jobs.flags(model="@Operated()", **source, **gate)
-    flags.append("--gin_bindings=import tests.support.days")
+    flags = days.flags(part_gate="@Gate()", Gate__metric="labels", Gate__at_most=0.9)
     for day in range(3):
         days.write(shell.folder / "data", day, is_bad=day == 1)
     hold = shell.gate()
@@ -168,10 +164,7 @@ def test_a_rollback_has_the_gate_judge_again_what_a_spoilt_model_rejected(tmp_pa
 def test_with_no_gate_a_part_that_scores_far_worse_gets_a_warning(tmp_path, messages):
     for day, label in enumerate([0, 1, 2, 3, 30]):
         write(tmp_path / f"data/{day}.csv", label)
-    shutil.copytree(tmp_path / "data", tmp_path / "held", ignore=lambda *_: ["4.csv"])
-    write(tmp_path / "held/0.csv", 7)
-    for day in (1, 2, 3):
-        (tmp_path / f"held/{day}.csv").unlink()
+    write(tmp_path / "held/rows.csv", 7)
     assert mean_job(tmp_path, export=False).run().step == 5
     (line,) = (line for line in messages.text.splitlines() if "far worse" in line)
     assert "its loss is 729.0000, where 1.0000 is usual" in line

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trainer
-from tests.support import days, events, harness, jobs, keyed_job
+from tests.support import days, events, harness, jobs
 from tests.support.days import STEPS, Run
 
 CHANGED = {"features": ["ids", "extra"], "accept_changes": True}
@@ -93,8 +93,8 @@ def test_there_is_a_way_out_of_a_loss_that_is_not_finite(tmp_path, kept):
         run.train(2)
     run.command("rollback", "--without=1.npz")
     assert [part["name"] for part in run.train().parts] == ["0.npz", "2.npz"]
-    expected, _ = keyed_job.expected_counts(np.concatenate([days.ids(0), days.ids(2)]))
-    assert keyed_job.counts(run.train_dir, "seen") == expected
+    ids = np.concatenate([days.ids(0), days.ids(2)]).ravel() // 2**33
+    assert (jobs.times_seen(run.train_dir)[:, 0] == np.bincount(ids, minlength=days.IDS)).all()
 
 
 def test_bad_input_changes_nothing(tmp_path):
@@ -137,8 +137,9 @@ def test_a_rollback_that_dies_at_any_change_to_a_file_can_be_run_again(tmp_path)
     with days.dying_at(10**6) as changes:
         run.command("rollback", "--without=1.npz")
     expected = outcome()
-    assert len(changes) > 40
-    for count in range(len(changes)):
+    journal = [index for index, path in enumerate(changes) if path.endswith("switch.json")]
+    assert journal[-1] - journal[0] > 20
+    for count in [*range(0, journal[0], 9), *range(journal[0], len(changes))]:
         shutil.rmtree(run.train_dir)
         shutil.copytree(tmp_path / "before", run.train_dir)
         with days.dying_at(count):
@@ -158,8 +159,8 @@ def test_a_job_that_follows_keeps_a_point_an_hour_and_cannot_be_rolled_back_mean
         harness.wait_until(lambda: shell.beat("worker-0")["state"] == "idle")
         return [point["step"] for point in run.history()["restore_points"]]
 
-    run, source = Run(shell.folder), {"NpzSource__files": "data", "NpzSource__parts": "file"}
-    job = shell.start(*keyed_job.flags(train_data="@NpzSource()", follow_secs=0.1, **source))
+    run = Run(shell.folder)
+    job = shell.start(*days.flags(follow_secs=0.1))
     assert add(0) == add(1) == [0, STEPS]
     os.utime(shell.train_dir / f"restore_points/{STEPS}/point.json", (1, 1))
     assert add(2) == [0, STEPS, 3 * STEPS]

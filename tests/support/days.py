@@ -15,26 +15,36 @@ from tests.support import jobs, keyed_job
 from trainer import cli, storage
 
 v1 = tf.compat.v1
-ROWS = 64
+ROWS, IDS = 64, 256
 STEPS = ROWS // keyed_job.BATCH
 
 
 @gin.configurable
-class Operated(keyed_job.Counter):
-    """Keyed tables under a small network. It uses the feature `extra` once the run has it."""
+class Operated(trainer.Model):
+    """A small network on the table `vectors`, and `seen`, which counts ids under the witness's SGD.
 
-    def __init__(self, width=4):
-        super().__init__()
-        self._width = width
+    It uses the feature `extra` once the run has it. Tables that are `keyed` are slow to build.
+    """
+
+    def __init__(self, width=4, keyed=()):
+        self._width, self._keyed = width, keyed
 
     def forward(self, features, context):
         ids, width = features["ids"], self._width
-        vectors = context.embedding("vectors", ids, width, min_count=2, max_idle_steps=9)
+        if "seen" in self._keyed:
+            seen = context.embedding("seen", ids, 1, stddev=0)
+        else:
+            zeros = v1.zeros_initializer()
+            seen = tf.gather(v1.get_variable("seen", [IDS, 1], initializer=zeros), ids // 2**33)
+        if "vectors" in self._keyed:
+            vectors = context.embedding("vectors", ids, width, min_count=2, max_idle_steps=6)
+        else:
+            vectors = tf.gather(v1.get_variable("vectors", [IDS, width]), ids // 2**33)
         hidden = tf.reduce_mean(vectors, 1) @ v1.get_variable("first", [width, 4])
         if "extra" in features:
             hidden += tf.gather(v1.get_variable("extra", [5, 4]), features["extra"])
         value = (tf.tanh(hidden) @ v1.get_variable("second", [4, 1]))[:, 0]
-        return {**super().forward(features, context), "value": value}
+        return {"total": tf.reduce_sum(seen, [1, 2]), "value": value}
 
     def loss(self, outputs, labels):
         # The logarithm is NaN for a label below 0.
@@ -62,16 +72,16 @@ def write(folder, day, rows=ROWS, is_bad=False, label=None):
 class Run:
     """Its files are in `data`, and its directory is `train_dir`."""
 
-    def __init__(self, folder, parts="file", **settings):
+    def __init__(self, folder, parts="file", keyed=(), **settings):
         self.data, self.train_dir = folder / "data", folder / "run"
-        self._parts, self._settings = parts, settings
+        self._parts, self._keyed, self._settings = parts, keyed, settings
 
     def train(self, *new_days, features=("ids",), width=4, exclude=(), **settings):
         for day in new_days:
             write(self.data, day)
         source = trainer.NpzSource(self.data, parts=self._parts, features=features, exclude=exclude)
-        optimizer = {"seen|gated": trainer.SGD(1 / 64), "": trainer.Adam()}
-        job = {"model": Operated(width), "train_data": source, "optimizer": optimizer}
+        optimizer = {"seen": trainer.SGD(1 / 64), "": trainer.Adam()}
+        job = {"model": Operated(width, self._keyed), "train_data": source, "optimizer": optimizer}
         return jobs.train(self.train_dir, **job | self._settings | settings)
 
     def command(self, *arguments, code=0):
@@ -88,6 +98,13 @@ class Run:
         """Each file's digest, but for the locks and heartbeats."""
         files = (p for p in self.train_dir.rglob("*") if p.is_file() and "tasks" not in p.parts)
         return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
+
+
+def flags(**bindings):
+    """For the same job as a command, in the folder that has `data`."""
+    source = {"train_data": "@NpzSource()", "NpzSource__files": "data", "NpzSource__parts": "file"}
+    job = jobs.flags(model="@Operated()", eval_data=None, **source, **bindings)
+    return [*job, "--gin_bindings=import tests.support.days"]
 
 
 def command(*arguments, code=0):
