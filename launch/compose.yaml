@@ -1,5 +1,5 @@
 # Start or resume with `docker compose -f FILE up`. `down` keeps the run; `down -v` deletes it.
-# Docker's restart policies would also retry exit codes 1 and 2, so each container's entry point
+# Docker's restart policies would also retry exit codes 1 to 3, so each container's entry point
 # restarts its own task, on codes from 128.
 name: fashion
 services:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.support import harness, jobs, keyed_job
@@ -23,18 +24,42 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
 
 
-@pytest.mark.slow
-def test_the_tutorial(tmp_path):
+def run_script(text, folder):
+    """What it printed, with its errors."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    command = ["bash", "-ec", "".join(blocks("tutorial.md", "sh"))]
-    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "start_new_session": True}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as script:
+    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "start_new_session": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(["bash", "-ec", text], **pipes, **options) as script:
         try:
             printed, _ = script.communicate(timeout=500)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(script.pid, signal.SIGTERM)
-    assert script.returncode == 0 and printed.endswith("The predictions are the same.\n")
+    assert script.returncode == 0, printed
+    return printed
+
+
+@pytest.mark.slow
+def test_the_story_of_a_shop(tmp_path):
+    if not (harness.SHARED_DATA / "retail").exists():
+        pytest.skip("../shared has no retail data")
+    (tmp_path / "retail").symlink_to(harness.SHARED_DATA / "retail")
+    story = [block for block in blocks("operating.md", "sh") if "--train_dir=R" not in block]
+    printed = run_script("".join(story), tmp_path)
+    assert "query_side/Country is new" in printed and printed.endswith("The exit code is 3.\n")
+    assert re.findall(r"Warning: (\S+) scores far worse", printed) == ["2011-01-06.csv.gz"]
+    parts = harness.read_json(tmp_path / "runs/shop/result.json")["parts"]
+    later = {part["name"][8:10]: part["rejected"] for part in parts[20:]}
+    assert later == {"04": False, "05": False, "07": False, "09": True, "10": False}
+    sound = [tmp_path / "days" / part["name"] for part in parts if not part["rejected"]]
+    products = pd.concat([pd.read_csv(path, dtype=str) for path in sound]).StockCode.nunique()
+    assert len(keyed_job.table(tmp_path / "runs/shop", "item")) == products
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path):
+    printed = run_script("".join(blocks("tutorial.md", "sh")), tmp_path)
+    assert printed.endswith("The predictions are the same.\n")
     first, killed = (
         harness.read_json(tmp_path / f"runs/{n}/result.json") for n in ("first", "killed")
     )

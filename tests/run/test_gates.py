@@ -177,6 +177,8 @@ def test_far_worse_allows_for_chance_and_for_scores_that_always_vary():
     assert "auc" in far_worse({"loss": 0.55, "auc": 0.38, "examples": 10_000}, steady)
     assert not far_worse({"loss": 0.7, "auc": math.nan, "examples": 30}, steady)
     assert not far_worse({"loss": 0.7, "examples": 10_000}, [{"loss": n / 10} for n in range(2, 9)])
+    assert "recall" in far_worse({"recall_at_20": 0, "examples": 900}, [{"recall_at_20": 0.07}])
+    assert not far_worse({"recall_at_20": 0, "examples": 90}, [{"recall_at_20": 0.07}])
     assert not far_worse({"loss": 9.0, "examples": 10_000}, [])
 
 

@@ -22,7 +22,7 @@ from trainer.launchers.yaml_text import Object
 
 _INSTRUCTIONS = """
 Start or resume with `docker compose -f FILE up`. `down` keeps the run; `down -v` deletes it.
-Docker's restart policies would also retry exit codes 1 and 2, so each container's entry point
+Docker's restart policies would also retry exit codes 1 to 3, so each container's entry point
 restarts its own task, on codes from 128.
 """
 # An empty folder of the image's user. A new volume takes its owner from where it is mounted.
