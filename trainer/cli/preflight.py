@@ -85,8 +85,7 @@ def _nothing_to_infer_from() -> None:
 def _changes(preparation: Preparation) -> list[str]:
     """What would change at once, and then the columns that would change later."""
     later = preparation.schedule.job.changed_columns.values()
-    now = preparation.change.lines if preparation.change else []
-    return [*now, *(f"{line}; that waits for a later part" for line in later)]
+    return [*preparation.change.lines, *(f"{line}; that waits for a later part" for line in later)]
 
 
 def _check_rows(schedule: PartSchedule, part: PartRecord) -> str:

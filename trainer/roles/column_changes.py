@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Collection, Mapping
 
+from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
 from trainer.roles.part_schedule import PartSchedule
 from trainer.run.job import Job
@@ -115,7 +116,11 @@ def _changed(job: Job, inferred_from: Mapping[str, Part]) -> Job:
             assert isinstance(rows, FileSource)
             names = [name for name in job.changed_columns if inferred_from.get(name) == part]
             schema = rows.with_changed(schema, names)
-    return job.with_schema(schema)
+    changed = job.with_schema(schema)
+    # A job that still asked for one of these would change for ever.
+    for name in changed.changed_columns.keys() & inferred_from.keys():
+        raise ConfigError(f"{changed.changed_columns[name]}, and that cannot be changed. Restore it.")
+    return changed
 
 
 def _widest(known: Feature | None, given: Feature) -> Feature:

@@ -6,7 +6,6 @@ It is a state machine. `states.py` has the table of moves, and each state is a m
 import contextlib
 import functools
 import logging
-import math
 import secrets
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,9 +16,8 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain
 from trainer.cluster.topology import EVALUATOR, TaskSpec
 from trainer.coordination.heartbeat import TaskState
-from trainer.coordination.presence import STEP_SECS, TaskPresence
+from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, Held, Replaced, Stopped, TrainerError
-from trainer.hooks import EarlyStopping
 from trainer.loop.progress_tracker import ProgressTracker
 from trainer.pipeline.plan import Plan, Position
 from trainer.result import Result
@@ -27,6 +25,7 @@ from trainer.roles import states
 from trainer.roles.column_changes import with_due_columns
 from trainer.roles.emergency_save import emergency_save
 from trainer.roles.evaluations import Evaluations
+from trainer.roles.leaving import Leaving
 from trainer.roles.master_generation import MasterGeneration, SaveFirst
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.preparation import Preparation
@@ -34,10 +33,10 @@ from trainer.roles.recovery import FaultRecovery
 from trainer.roles.reporting import Reporter, tell_parts_left
 from trainer.roles.runtime import Runtime
 from trainer.roles.states import Event, Membership, Over, State
+from trainer.roles.stops import Stops
 from trainer.run import restore_points
 from trainer.run.directory import StateFile
 from trainer.run.layout import Layout
-from trainer.run.progress import Progress
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -49,6 +48,7 @@ class Master:
     # From PREPARING on.
     _schedule: PartSchedule
     _tracker: ProgressTracker
+    _stops: Stops
     _evaluations: Evaluations
     _reporter: Reporter
     # The newest that was found or made outside a generation, or at its end.
@@ -68,9 +68,8 @@ class Master:
         self._layout: Layout | None = None
         self._generation: MasterGeneration | None = None
         self._next_plan: Plan | None = None
-        self._stop_step = math.inf
+        self._leaving = Leaving(presence, has_servers=bool(self._servers))
         self._has_described_graph = False
-        self._has_warned_of_stop = False
 
     def run(self) -> None:
         """Goes from state to state until the job is done."""
@@ -100,7 +99,7 @@ class Master:
         except BaseException as error:
             self._leave(error)
             if isinstance(error, Stopped) and not self._presence.is_hurried:
-                raise self._presence.stopped(self._describe_saved()) from None
+                raise self._leaving.stopped() from None
             raise
         alerts = self._presence.job_status.alerts()
         if alerts:
@@ -129,6 +128,7 @@ class Master:
         started, longest_gap = presence.invocation.started, settings.startup_timeout_secs
         if not self._layout:
             self._tracker = ProgressTracker(run_dir, started, longest_gap)
+        self._stops = Stops(presence.job_status, schedule)
         self._evaluations = Evaluations(
             schedule=schedule,
             runtime=self._runtime,
@@ -137,12 +137,11 @@ class Master:
             progress=self._tracker.progress,
             evaluator=functools.partial(presence.peers.beat, EVALUATOR),
             on_start=functools.partial(self._announce, state=TaskState.EVALUATING),
-            stop=self._request_stop,
+            stop=self._stops.request,
         )
         alert = presence.job_status.alert
         self._reporter = Reporter(schedule, run_dir, self._tracker, self._runtime.config, alert)
         self._schedule, self._layout = schedule, schedule.job.layout
-        self._read_stop_request()
         return Event.COMPLETED
 
     def _plan(self) -> Event:
@@ -191,7 +190,7 @@ class Master:
             tracker=self._tracker,
             evaluations=self._evaluations,
             must_save=lambda: bool(presence.signal or membership.is_anyone_stopping),
-            request_stop=self._request_stop,
+            request_stop=self._stops.request,
             alert=presence.job_status.alert,
         )
 
@@ -217,7 +216,7 @@ class Master:
     def _train(self) -> Event:
         generation, plan = self._generation, self._next_plan
         assert generation
-        self._attempt(lambda _: generation.train(plan, lambda: self._stop_step), is_step=True)
+        self._attempt(lambda _: generation.train(plan, lambda: self._stops.step), is_step=True)
         return Event.TASK_STOPPING if generation.must_save() else Event.COMPLETED
 
     def _report(self) -> Event:
@@ -325,14 +324,14 @@ class Master:
 
         def fault() -> str | None:
             self._tracker.publish()
-            self._read_stop_request()
-            reason = self._membership.fault(is_saving=self._is_saving)
-            is_waited_for = is_step or self._is_saving or not generation.is_open
+            self._stops.read()
+            reason = self._membership.fault(is_saving=self._leaving.is_saving)
+            is_waited_for = is_step or self._leaving.is_saving or not generation.is_open
             if generation.must_save() and not (reason or is_waited_for):
                 raise SaveFirst
             return reason
 
-        return self._recovery.attempt(guarded, fault, self._may_linger)
+        return self._recovery.attempt(guarded, fault, self._leaving.may_linger)
 
     def _conclude(self) -> tuple[Result, list[str]]:
         """Evaluates and exports what was saved last. Returns the result, and warnings about it."""
@@ -360,29 +359,10 @@ class Master:
         return states.why_over(
             step,
             max_steps=self._settings.goal.max_steps,
-            stop_step=self._stop_step,
+            stop_step=self._stops.step,
             has_rows=has_rows,
             follows=bool(self._settings.follow_secs),
         )
-
-    def _request_stop(self, hook: object, step: int) -> None:
-        """Ends the job at a step, for a hook or for a plateau."""
-        schedule, plan = self._schedule, self._schedule.current
-        if isinstance(hook, EarlyStopping) and schedule.has_many_parts:
-            # A plateau ends a part, once its epoch is over, and never skips a later one.
-            if not plan:
-                return
-            schedule.amend(plan.origin.part, was_stopped=True)
-            schedule.write()
-            if schedule.has_successor(plan.origin.part) or self._settings.follow_secs:
-                return
-            step = max(step, plan.last_step)
-        self._presence.job_status.request_stop(hook, step)
-        self._stop_step = min(self._stop_step, step)
-
-    def _read_stop_request(self) -> None:
-        """Takes in a stop that a hook has asked for on another worker, or before a restart."""
-        self._stop_step = min(self._stop_step, self._presence.job_status.stop_step() or math.inf)
 
     def _watch(self, needs: list[TaskSpec]) -> Membership:
         own, peers = self._presence.heartbeat.beat, self._presence.peers
@@ -429,27 +409,3 @@ class Master:
         if heartbeat.beat.state != TaskState.IDLE:
             _log.info("Waiting for data.")
         heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
-
-    @property
-    def _is_saving(self) -> bool:
-        return self._presence.heartbeat.beat.state == TaskState.SAVING
-
-    def _may_linger(self) -> bool:
-        """Whether to go on waiting for the step and the checkpoint, after a signal."""
-        presence = self._presence
-        if not (self._has_warned_of_stop or presence.may_linger(False, 1.0)):
-            self._has_warned_of_stop = True
-            _log.info(
-                "Stopping, once the step and a checkpoint are done. If this task is killed first, "
-                "training after step %s may be dropped.",
-                f"{self._run_dir.saved_step():,}",
-            )
-        step_secs = states.SHORT_STEP_SECS if self._servers else STEP_SECS
-        return presence.may_linger(self._is_saving, step_secs)
-
-    def _describe_saved(self) -> str:
-        saved = self._run_dir.saved_step()
-        step = (Progress.read(self._run_dir) or Progress()).step
-        if step > saved:
-            return f" before it could save, so steps {saved + 1:,} to {step:,} were dropped"
-        return f" after saving step {saved:,}" if saved else ""

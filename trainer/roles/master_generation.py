@@ -12,7 +12,7 @@ from trainer.base.calls import finish_graph, open_session
 from trainer.base.graphs import Session
 from trainer.base.threads import CancellableThread, Interrupted
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.checkpoint import Chain, Damaged
+from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.saver import SavePolicy, Saver
 from trainer.checkpoints.schedule import Backlog
 from trainer.coordination.generation import Generation
@@ -20,15 +20,17 @@ from trainer.coordination.heartbeat import Heartbeat, TaskState, read_beats
 from trainer.coordination.peers import Peers
 from trainer.errors import DataError
 from trainer.evaluation.scoring import Scoring
+from trainer.loop.periodic_save import PeriodicSave
 from trainer.loop.progress_tracker import Meter, ProgressTracker
 from trainer.loop.session_hooks import SessionHooks
 from trainer.loop.sessions import LOOPS
 from trainer.loop.step_hooks import StepHooks
-from trainer.loop.steps import Every, Observer, Tick, train
+from trainer.loop.steps import Every, Observer, train
 from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.table_stats import TableStatsReporter
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
+from trainer.roles import opening_weights
 from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
 from trainer.roles.part_judge import PartJudge
 from trainer.roles.part_schedule import PartSchedule
@@ -38,7 +40,6 @@ from trainer.run.events import Events
 from trainer.run.parts import PartRecord
 
 _log = logging.getLogger(__name__)
-_ANCESTORS_KEPT = 32
 
 
 class SaveFirst(Exception):
@@ -97,7 +98,7 @@ class MasterGeneration:
         job, schedule, runtime = self._job, self._schedule, self._runtime
         plan = schedule.next_plan(saved.position) or schedule.plan(saved.position)
         part = schedule.parts[plan.origin.part]
-        if schedule.awaits_gate(plan.origin):
+        if part.number > saved.position.part and schedule.awaits_gate(plan.origin):
             # No worker may be given the part yet. It lends only its shapes to the graph.
             plan = schedule.plan(saved.position)
         source = job.data.open(part).source
@@ -170,7 +171,7 @@ class MasterGeneration:
         with self._session.graph.as_default():
             if plan:
                 self._check_weights(plan)
-                if not self._admits(plan.origin):
+                if not self._admits(plan.origin, may_reject=True):
                     return
                 self._turn_to(plan, self._schedule.parts[plan.origin.part])
                 self._evaluations.deliver_part_scores(plan.origin)
@@ -184,7 +185,7 @@ class MasterGeneration:
                 # at the step of a part's scores has not made TensorBoard forget them.
                 origin = updates.plan.origin
                 if self._schedule.parts[origin.part].scored_step != origin.step:
-                    self._admits(origin)
+                    self._admits(origin, may_reject=False)
                     self._evaluations.deliver_part_scores(origin)
                 self._start_observers(self._session)
             train(updates, self._driver, self._observers, end)
@@ -274,9 +275,15 @@ class MasterGeneration:
         """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
         previous = Generation.read(self._run_dir)
         plan, part = self._generation.plan, self._generation.part
-        position = self._take_over(previous) if previous else None
+        position = None
+        if previous:
+            parts, exact = self._schedule.parts, self._runtime.mode.is_exact
+            self._generation, position = opening_weights.take_over(
+                self._placement, self._generation, previous, parts, exact=exact
+            )
         if not position:
-            self._restore(session, saved)
+            self._check()
+            opening_weights.restore(self._placement, session, saved, self._catalog)
         elif position.step != saved.step:
             # Otherwise the plan stays, since a part that is saved whole may have been deleted.
             plan, part = self._schedule.plan(position), self._schedule.parts[position.part]
@@ -295,28 +302,6 @@ class MasterGeneration:
         return Backlog(
             step=step, deltas=len(saved.deltas), unsaved_secs=unsaved_secs, lost_secs=lost_secs
         )
-
-    def _take_over(self, previous: Generation) -> Position | None:
-        own = self._generation
-        if (previous.fingerprint, previous.slots_began) != (own.fingerprint, own.slots_began):
-            return None
-        if all(part.identity != previous.part.identity for part in self._schedule.parts):
-            return None
-        position = self._placement.take_over(previous, exact=self._runtime.mode.is_exact)
-        if position:
-            ancestors = [previous.id, *previous.ancestors][:_ANCESTORS_KEPT]
-            self._generation = dataclasses.replace(own, ancestors=ancestors)
-        return position
-
-    def _restore(self, session: Session, saved: Chain) -> None:
-        """Restores a chain. If this master wrote it, this is its first check for damage."""
-        self._check()
-        try:
-            self._placement.restore(session, saved)
-        except Damaged as error:
-            if self._catalog.distrust():
-                raise Interrupted(f"{saved.tip.prefix} was not restored.") from error
-            raise
 
     def _log_start(self, plan: Plan) -> None:
         what = "Training"
@@ -406,15 +391,18 @@ class MasterGeneration:
             PeriodicEvaluation(
                 self._evaluations, saver, meter, step, is_last, self._check_not_stopping
             ),
-            _PeriodicSave(saver),
+            PeriodicSave(saver),
         ]
 
-    def _admits(self, origin: Position) -> bool:
-        """Has the judge score any part that begins here. Returns whether it is to be trained."""
+    def _admits(self, origin: Position, *, may_reject: bool) -> bool:
+        """Has the judge score any part that begins here. Returns whether it is to be trained.
+
+        A part that the run's position has entered already cannot be rejected.
+        """
         if not (self._judge and self._schedule.is_judged(origin)):
             return True
         self._heartbeat.announce(state=TaskState.EVALUATING)
-        return self._judge.admits(origin)
+        return self._judge.admits(origin, may_reject=may_reject)
 
     def _everyone_trains(self) -> bool:
         """Whether every worker that is alive has taken a step."""
@@ -422,13 +410,3 @@ class MasterGeneration:
         return all(beat.trained == self._generation.id for beat in beats)
 
 
-class _PeriodicSave(Observer):
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
-
-    def limit(self, step: int) -> int | None:
-        return self._saver.next_step
-
-    def after(self, tick: Tick) -> None:
-        self._saver.raise_errors()
-        self._saver.poll(tick.step)

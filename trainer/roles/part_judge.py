@@ -46,7 +46,7 @@ class PartJudge:
         self._check = check
         self._alert = alert
 
-    def admits(self, origin: Position) -> bool:
+    def admits(self, origin: Position, *, may_reject: bool) -> bool:
         """Scores the part that begins at a position. One that fails the gate is set aside."""
         schedule = self._schedule
         part = schedule.parts[origin.part]
@@ -63,7 +63,7 @@ class PartJudge:
         self._check()
         schedule.amend(part.number, scored_step=origin.step, **scores)
         is_admitted = True
-        if schedule.awaits_gate(origin):
+        if may_reject and schedule.awaits_gate(origin):
             is_admitted = self._pass_gate(part, metrics)
         elif not self._gate:
             self._warn(part, metrics)

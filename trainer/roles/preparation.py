@@ -40,12 +40,12 @@ class Preparation:
     schedule: PartSchedule
     # Of a run that is resumed.
     _chain: Chain
+    change: Change
 
     def __init__(
         self, topology: Topology, settings: Settings, towers: Sequence[str], run_dir: RunDir
     ) -> None:
         self.position = Position()
-        self.change: Change | None = None
         self._topology = topology
         self._settings = settings
         self._towers = towers
@@ -143,7 +143,7 @@ class Preparation:
         return is_other or bool(Change(job, job, self._chain).lines)
 
     def find_change(self, wait: Callable[[], None]) -> None:
-        """Gives the schedule the job that goes on from here, and sets any `change` to it.
+        """Gives the schedule the job that goes on from here, and sets the `change` to it.
 
         A model that needs a new column may have to `wait` for a part to infer it from.
         """
@@ -212,13 +212,8 @@ class Preparation:
     def _update_run(
         self, stored: RunRecord, catalog: Catalog, config: str | None, *, is_finished: bool
     ) -> None:
-        run_dir, schedule, settings, change = (
-            self._run_dir,
-            self.schedule,
-            self._settings,
-            self.change,
-        )
-        assert change
+        run_dir, schedule, settings = self._run_dir, self.schedule, self._settings
+        change = self.change
         if migrations.write_upgrades(run_dir):
             if not change.lines:
                 schedule.write()

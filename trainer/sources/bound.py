@@ -103,7 +103,7 @@ class BoundSource:
         """Refuses to slice or group by a name that is no column's."""
         known = [column.name for column in self.schema.table.columns] if self.schema.table else []
         for name in names:
-            if name not in known and (self.column(name).codes < 0).all():
+            if (self.column(name).codes < 0).all() and name not in known:
                 raise ConfigError(
                     f"Rows cannot be sliced or grouped by {name!r}, since none has a value there. "
                     "Give the name of a column." + suggestion(name, known)
