@@ -119,7 +119,7 @@ def _changed(job: Job, inferred_from: Mapping[str, Part]) -> Job:
     changed = job.with_schema(schema)
     # A job that still asked for one of these would change for ever.
     for name in changed.changed_columns.keys() & inferred_from.keys():
-        raise ConfigError(f"{changed.changed_columns[name]}, and that cannot be changed. Restore it.")
+        raise ConfigError(f"{changed.changed_columns[name]}, which cannot change. Restore that.")
     return changed
 
 

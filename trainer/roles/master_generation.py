@@ -408,5 +408,3 @@ class MasterGeneration:
         """Whether every worker that is alive has taken a step."""
         beats = filter(None, map(self._peers.beat, self._job.topology.workers[1:]))
         return all(beat.trained == self._generation.id for beat in beats)
-
-
