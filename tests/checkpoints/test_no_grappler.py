@@ -33,7 +33,7 @@ def save_restore_and_run(folder, **settings):
     job, plan = preparation.schedule.job, preparation.check_data()
     catalog = Catalog(runner.run_dir.manifests())
     print("begun", file=sys.stderr)
-    write_initial(catalog, job.inventory, 0, None, job.layout.notes({}))
+    write_initial(catalog, job.inventory, 0, None, {}, job.layout.notes({}))
     part = preparation.schedule.parts[0]
     generation = Generation(
         id=1, plan=plan, part=part, members={}, checkpoint_step=0, fingerprint=""

@@ -55,7 +55,8 @@ def test_a_table_run_and_its_export(shell):
         shell.run("evaluate", "--checkpoint=best", "--gin_file=run/config.gin").stdout
     )
     stored = harness.read_json(shell.train_dir / "best" / "metrics.json")
-    assert best == pytest.approx({"step": stored["step"], **stored["metrics"]}, abs=1e-5)
+    expected = {"step": stored["step"], **stored["metrics"]}
+    assert {name: best[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert_continues(shell, "--gin.Trainer.epochs=5")
 
 

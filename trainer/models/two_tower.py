@@ -1,6 +1,7 @@
 """Retrieval: a vector for each query and each item, whose product ranks the items."""
 
 from collections.abc import Container, Mapping, Sequence
+from typing import Literal
 
 import tensorflow as tf
 
@@ -22,6 +23,11 @@ _LOWEST_SCORE = -1e9
 # The weight of the loss that an item's side columns have alone.
 _SIDE_SHARE = 0.5
 _HIDDEN_SHARE = 0.1
+# Wider vectors, and the rows that it takes to learn them. They must also fit in little memory.
+_USUAL_SIZE, _MOST_VALUES = 32, 1 << 24
+_LEAST_ROWS = {64: 100_000, 128: 125_000, 256: 150_000}
+# Each key has one prior of this strength, as a factor on `l2`, which its rows share among them.
+_PRIOR, _MOST_FACTOR = 135.0, 12.0
 
 
 class TwoTower(Model):
@@ -38,6 +44,7 @@ class TwoTower(Model):
 
     After a part's first epoch, `l2` is multiplied by `repeat_l2_factor`. Rows that come again can
     be learnt by heart, while a penalty strong enough to prevent that slows a single pass.
+    With "auto", that factor and `embedding_size` suit the rows and keys of a table's first part.
     """
 
     signatures = {"query": ("query",), "item": ("item",)}  # noqa: RUF012
@@ -47,9 +54,9 @@ class TwoTower(Model):
         query: Key | Sequence[Key],
         item: Key | Sequence[Key],
         *,
-        embedding_size: int = 32,
+        embedding_size: int | Literal["auto"] = _USUAL_SIZE,
         l2: float = 0.01,
-        repeat_l2_factor: float = 1.0,
+        repeat_l2_factor: float | Literal["auto"] = 1.0,
         min_count: int = 1,
         max_idle_steps: int | None = None,
     ) -> None:
@@ -58,12 +65,17 @@ class TwoTower(Model):
             TowerColumns(role, given, self._keying)
             for role, given in (("query", query), ("item", item))
         )
-        self._size = checks.whole("TwoTower.embedding_size", embedding_size)
         self._l2 = checks.number("TwoTower.l2", l2)
-        self._repeat_l2 = self._l2 * checks.number("TwoTower.repeat_l2_factor", repeat_l2_factor)
+        self._size: int | None = None
+        self._repeat_factor: float | None = None
+        if embedding_size != "auto":
+            self._size = checks.whole("TwoTower.embedding_size", embedding_size)
+        if repeat_l2_factor != "auto":
+            self._repeat_factor = checks.number("TwoTower.repeat_l2_factor", repeat_l2_factor)
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
-        schema, size = context.schema, self._size
+        schema = context.schema
+        size, repeat_factor = self._suited_to(schema)
         query_keys, item_keys = (features[t.id_feature(schema)] for t in (self._query, self._item))
         own_queries = context.embedding("query", query_keys, size, **self._keying)
         items = context.embedding("item", item_keys, size + 1, **self._keying)
@@ -81,7 +93,7 @@ class TwoTower(Model):
             losses += _SIDE_SHARE * batch.losses(queries, item_sides)
             centred = items - tf.stop_gradient(item_sides)
         squares = tf.reduce_sum(tf.square(own_queries) + tf.square(centred[:, :-1]), 1)
-        l2 = tf.where(context.epoch > 0, self._repeat_l2, self._l2)
+        l2 = tf.where(context.epoch > 0, self._l2 * repeat_factor, self._l2)
         return {**_outputs(queries, items), "_losses": losses + l2 * squares}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
@@ -97,6 +109,19 @@ class TwoTower(Model):
     ) -> Blocks:
         return {**self._query.blocks(schema), **self._item.blocks(schema, ends_in_bias=True)}
 
+    def _suited_to(self, schema: Schema) -> tuple[int, float]:
+        """The embedding size, and the factor on `l2` for rows that come again."""
+        size, factor = _USUAL_SIZE, 1.0
+        # A run of the first revision had no other size.
+        if schema.table and schema.revision > 1:
+            ids = {tower.id_feature(schema) for tower in (self._query, self._item)}
+            keys = sum(column.size for column in schema.table.inputs if column.value_name in ids)
+            rows = schema.table.rows
+            factor = min(max(_PRIOR * keys / rows, 1), _MOST_FACTOR)
+            sizes = [n for n, least in _LEAST_ROWS.items() if rows >= least]
+            size = max([size, *(n for n in sizes if n * keys <= _MOST_VALUES)])
+        return self._size or size, factor if self._repeat_factor is None else self._repeat_factor
+
     def _ranked(
         self,
         queries: tf.Tensor,
@@ -111,7 +136,7 @@ class TwoTower(Model):
             items = tf.where(is_known[:, None], items, sides)
             is_placed = tf.reduce_any(tf.not_equal(items, 0), 1)
         # Zeros would outrank every negative score.
-        last = tf.one_hot(self._size, self._size + 1, on_value=_LOWEST_SCORE)
+        last = tf.one_hot(items.shape[1] - 1, items.shape[1], on_value=_LOWEST_SCORE)
         outputs = _outputs(queries, tf.where(is_placed[:, None], items, last))
         _, all_items = context.embedding_rows("item")
         # A known item is one of them itself.
