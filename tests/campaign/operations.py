@@ -31,7 +31,7 @@ class OperationsTrial(Trial):
 
     @classmethod
     def job_flags(cls, shell, shape, loop, hardship):
-        bindings = {"Operated__keyed": "['seen', 'vectors']", "NpzSource__features": "['ids']"}
+        bindings = {"Operated__keyed": "['seen']", "NpzSource__features": "['ids']"}
         bindings |= {"optimizer": "{'seen': @SGD(), '': @Adam()}", "loop": loop, "mode": shape.mode}
         bindings |= {"part_gate": "@Gate()", "Gate__metric": "labels", "Gate__at_most": 0.9}
         return days.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)

@@ -92,10 +92,13 @@ def test_a_chain_is_restored_exactly(tmp_path, messages, crashed, unbroken, job,
     jobs.assert_same_weights(jobs.weights(tmp_path / "run"), unbroken(job))
 
 
-@pytest.mark.parametrize("harm", ["a flipped byte", "no index", "no manifest", "no files"])
+@pytest.mark.parametrize(
+    ("harm", "job"),
+    [("a flipped byte", "keyed"), *((h, "adam") for h in ("no index", "no manifest", "no files"))],
+)
 @pytest.mark.slow
-def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, crashed, unbroken, harm):
-    *_, good, bad, orphan = crashed(run := tmp_path / "run", "keyed")
+def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, crashed, unbroken, harm, job):
+    *_, good, bad, orphan = crashed(run := tmp_path / "run", job)
     files = sorted(run.glob(f"model.delta-{bad}.*"))
     if harm == "a flipped byte":
         content = bytearray(files[0].read_bytes())
@@ -105,10 +108,10 @@ def test_recovery_falls_back_past_a_damaged_link(tmp_path, messages, crashed, un
         harm, ()
     ):
         path.unlink()
-    jobs.train(run, max_steps=STEPS, **JOBS["keyed"]())
+    jobs.train(run, max_steps=STEPS, **JOBS[job]())
     assert f"Using the checkpoint of step {good}." in messages.text
     assert (run / f"damaged/model.delta-{orphan}.index").exists()
-    jobs.assert_same_weights(jobs.weights(run), unbroken("keyed"))
+    jobs.assert_same_weights(jobs.weights(run), unbroken(job))
 
 
 @pytest.mark.slow

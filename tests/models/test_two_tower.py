@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs, tables
+from trainer.schema import Column, Table
 
 
 @pytest.mark.slow
@@ -78,3 +79,24 @@ def test_side_columns_place_unknown_queries_and_items(shell):
         vectors = served["item"](item=ids, genre=genres, price=tf.fill([5], 14.0))["item"]
         scores = (queries @ tf.transpose(vectors)).numpy()
         assert scores.argmax(0).tolist() == scores.argmax(1).tolist() == [*range(5)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "revision", "expected"),
+    [
+        (3000, 700, 2, (32, 12)),
+        (270_000, 4000, 2, (256, 4)),
+        (270_000, 50_000, 2, (128, 12)),
+        (10**9, 10**6, 2, (32, 1)),
+        (270_000, 4000, 1, (32, 1)),
+    ],
+)
+def test_auto_suits_the_first_part_and_leaves_a_released_run_as_it_is(
+    rows, keys, revision, expected
+):
+    columns = tuple(Column(name=name, type="category", is_key=True, size=keys) for name in "ab")
+    table = Table(columns=columns, rows=rows, has_header=True, missing=())
+    features = columns[0].features() | columns[1].features()
+    schema = trainer.Schema(features=features, table=table, revision=revision)
+    model = trainer.TwoTower("a", "b", embedding_size="auto", repeat_l2_factor="auto")
+    assert model._suited_to(schema) == expected

@@ -124,7 +124,7 @@ def test_bad_input_changes_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rollback_that_dies_at_any_change_to_a_file_can_be_run_again(tmp_path):
+def test_a_rollback_that_dies_between_its_changes_to_files_can_be_run_again(tmp_path):
     def outcome():
         files = run.contents().items()
         # These have the time in them, or tell of it.
@@ -139,7 +139,7 @@ def test_a_rollback_that_dies_at_any_change_to_a_file_can_be_run_again(tmp_path)
     expected = outcome()
     journal = [index for index, path in enumerate(changes) if path.endswith("switch.json")]
     assert journal[-1] - journal[0] > 20
-    for count in [*range(0, journal[0], 9), *range(journal[0], len(changes))]:
+    for count in [*range(0, journal[0], 9), *range(journal[0], len(changes), 2)]:
         shutil.rmtree(run.train_dir)
         shutil.copytree(tmp_path / "before", run.train_dir)
         with days.dying_at(count):

@@ -126,7 +126,7 @@ def dying_at(count):
 
     def guarded(change):
         def run(path, *arguments, **options):
-            if "/tasks" not in path and ".clock-" not in path:
+            if "/run/" in path and "/tasks" not in path and ".clock-" not in path:
                 seen.append(path)
                 if len(seen) > count:
                     raise Died
