@@ -42,7 +42,7 @@ def test_vectors_reach_the_keys_that_the_model_looks_up_and_come_back(tmp_path, 
     with_bias = [[*vector, 0] for vector in VECTORS]
     assert signature(item=keys)["item"].numpy().tolist() == with_bias
 
-    wanted = tables.write(tmp_path / "wanted.csv", n=range(5), id=[-3, 9, "", 2**53 + 1, "17.0"])
+    wanted = tables.write(tmp_path / "wanted.csv", n=range(5), ID=[-3, 9, "", 2**53 + 1, "17.0"])
     flags = [f"--train_dir={tmp_path}/run", f"--input={wanted}", f"--output={tmp_path}/out.parquet"]
     days.command("vectors", *flags, "--table=item", "--key=id")
     found = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict()

@@ -12,6 +12,7 @@ from trainer.schema import KeyForm
 from trainer.sources.files import WHOLE, File
 from trainer.sources.tables import cells, lists, values
 from trainer.sources.tables.scanning import open_table
+from trainer.sources.tables.settings import plain_name
 from trainer.sources.tables.table_file import CellBlock, Hints
 
 
@@ -22,14 +23,16 @@ def read_columns(
     for file in files:
         opened = open_table(file, Hints({}, list(names)))
         found = list(opened.unique_names)
+        loose = {plain_name(name): index for index, name in enumerate(found)}
         for name in names:
-            if name not in found:
+            if plain_name(name) not in loose:
                 raise DataError(
                     f"{file.path} has no column {name!r}. It has {', '.join(found[:50])}."
                     + suggestion(name, found)
                 )
+        indices = [found.index(n) if n in found else loose[plain_name(n)] for n in names]
         for block in opened.blocks(WHOLE, None):
-            yield block, [block.columns[found.index(name)] for name in names]
+            yield block, [block.columns[index] for index in indices]
 
 
 def keys_of(block: CellBlock, written: pa.Array, form: KeyForm) -> np.ndarray:
