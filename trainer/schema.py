@@ -345,6 +345,17 @@ class Schema:
                 kept[name] = feature
         return dataclasses.replace(self, features=kept)
 
+    def without(self, names: Container[str]) -> "Schema":
+        """Returns the schema that lacks these columns or, if it has no table, these features."""
+        schema = self.taking([name for name in self.raw_features() if name not in names])
+        if schema.table:
+            given = {name for column in schema.table.inputs for name in column.features()}
+            features = {name: each for name, each in self.features.items() if name in given}
+        else:
+            kept = without_lengths(self.features).items()
+            features = with_lengths({name: each for name, each in kept if name not in names})
+        return dataclasses.replace(schema, features=features)
+
     def to_json(self) -> dict[str, Any]:
         return _to_json(self)
 

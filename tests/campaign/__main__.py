@@ -80,7 +80,9 @@ def main():
             try:
                 trial.run(8)
                 repeats += trial.check(unbroken.get(key))
-                verdict = f"passed, with at most {trial.at_stake:.1f} s unsaved"
+                verdict = "passed"
+                if trial.at_stake:
+                    verdict += f", with at most {trial.at_stake:.1f} s unsaved"
             except AssertionError:
                 (shell.folder / "failure.txt").write_text(
                     f"{trial.faults}\n{traceback.format_exc()}"

@@ -60,7 +60,6 @@ class OperationsTrial(Trial):
         kept = [day for day in (*BEFORE, *AFTER) if day != UNDONE]
         told = [(part["name"], part["rejected"]) for part in self._shell.result()["parts"]]
         assert told == [(f"{day}.npz", day == REJECTED) for day in kept]
-        self.at_stake = 0
         if unbroken:
             jobs.assert_same_weights(jobs.weights(self._shell.train_dir), unbroken)
             return 0

@@ -77,6 +77,7 @@ class Trial:
         self._limit = shell.folder / "limit"
         self._allow(0)
         self._furthest = 0
+        self.at_stake = None
         # Reading is slowed, so that most faults meet a job that is taking steps.
         secs = STEP_SECS / BATCH * shape.workers
         watched = jobs.flags(

@@ -52,6 +52,8 @@ def test_vectors_reach_the_keys_that_the_model_looks_up_and_come_back(tmp_path, 
     assert "Did you mean 'item'" in days.command(
         "vectors", *flags, "--table=items", "--key=id", code=2
     )
+    same = [*flags, f"--input={tmp_path}/out.parquet", "--table=item", "--key=key"]
+    assert "is also the input" in days.command("vectors", *same, code=2)
     assert "no column 'i'" in days.command("vectors", *flags, "--table=item", "--key=i", code=2)
 
 

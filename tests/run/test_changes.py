@@ -272,3 +272,34 @@ def test_a_run_of_the_last_release_widens_and_is_rolled_back(shell):
     np.testing.assert_array_equal(new["item"][:, [*range(width), -1]], old["item"])
     shell.run("rollback", f"--to={step}")
     jobs.assert_same_weights(jobs.weights(shell.train_dir), old)
+
+
+@pytest.mark.slow
+def test_columns_that_came_from_a_rejected_part_are_inferred_again(tmp_path):
+    def weights(folder, is_spoilt):
+        write(folder / "data/1.csv", 1, ["town", "price"])
+        job(folder, epochs=3).run()
+        if is_spoilt:
+            rows = pd.read_csv(write(folder / "data/2.csv", 2))
+            rows = rows.assign(y=1 - rows.y, device="x" + rows.device, score=rows.score * 1000)
+            rows.to_csv(folder / "data/2.csv", index=False)
+        write(folder / "data/3.csv", 3)
+        source = {"features": ["town", "price", "device", "score"]}
+        gate = trainer.Gate("auc", at_least=0.5)
+        parts = job(folder, source, epochs=3, part_gate=gate, accept_changes=True).run().parts
+        assert sum(part["rejected"] for part in parts) == is_spoilt
+        return jobs.weights(folder / "run")
+
+    jobs.assert_same_weights(weights(tmp_path / "a", True), weights(tmp_path / "b", False))
+
+
+@pytest.mark.slow
+def test_a_job_that_follows_changes_when_the_next_file_has_settled(shell):
+    run = Run(shell.folder)
+    days.write(run.data, 0)
+    shell.run(*days.flags(NpzSource__features=["ids"]))
+    changed = {"NpzSource__features": ["ids", "extra"], "accept_changes": True}
+    job = shell.start(*days.flags(**changed, follow_secs=0.1, max_steps=2 * STEPS))
+    job.wait_for_text("Waiting for data")
+    days.write(run.data, 4)
+    assert "extra is new" in job.wait().stderr and "extra" in run.weights()

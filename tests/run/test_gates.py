@@ -191,3 +191,11 @@ def test_parts_behind_a_gap_in_the_line_are_queued():
         ["0"],
         ["2", "3"],
     ]
+
+
+def test_a_part_that_the_gate_cannot_judge_passes_with_a_warning(tmp_path, messages):
+    for day, label in enumerate([0, 1, 30]):
+        write(tmp_path / f"data/{day}.csv", label)
+    gate = {"part_gate": trainer.Gate("loss/x=none", at_most=2), "slices": "x"}
+    assert mean_job(tmp_path, **gate, eval_data=None, export=False).run().step == 3
+    assert "cannot judge 1.csv" in messages.text and "2.csv scores far worse" in messages.text

@@ -39,7 +39,7 @@ def test_the_weights_curves_result_and_exports_tell_the_new_history(tmp_path):
     result = harness.read_json(run.train_dir / "result.json")
     assert (result["step"], result["parts_left"]) == (8, ["3.npz"])
     assert max(step for step, _ in events.read(run.train_dir)["loss"]) == 8
-    assert "Not yet trained in full: 3.npz" in run.command("status")
+    assert "Queued to be trained again: 3.npz" in run.command("status")
 
     found, never = run.train(), daily(tmp_path / "b", [0, 1], **settings)
     assert found.parts == never.train(3).parts and not found.steps_redone

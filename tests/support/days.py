@@ -39,7 +39,7 @@ class Operated(trainer.Model):
         if "vectors" in self._keyed:
             vectors = context.embedding("vectors", ids, width, min_count=2, max_idle_steps=6)
         else:
-            vectors = tf.gather(v1.get_variable("vectors", [IDS, width]), ids // 2**33)
+            vectors = tf.gather(v1.get_variable("vectors", [IDS, width]), ids // 2**33 % IDS)
         hidden = tf.reduce_mean(vectors, 1) @ v1.get_variable("first", [width, 4])
         if "extra" in features:
             hidden += tf.gather(v1.get_variable("extra", [5, 4]), features["extra"])

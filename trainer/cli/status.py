@@ -46,7 +46,9 @@ def run() -> None:
         beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
     alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
     print(f"{run_dir.path}: {_verdict(run_dir, [b for b in beats if b.task in alive])}")
-    progress = Progress.read(run_dir)
+    progress, parts = Progress.read(run_dir), PartList(run_dir.stored_parts())
+    if parts.queue:
+        print(f"Queued to be trained again: {some([part.name for part in parts.queue], 20)}")
     if progress:
         result, speed = run_dir.result(), ""
         if result and result.step == progress.step:
@@ -61,13 +63,11 @@ def run() -> None:
             print(describe_metrics(result.metrics))
         for name, counts in progress.tables.items():
             print(f"table {name}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items()))
-        parts = PartList(run_dir.stored_parts())
         for part in parts.having(Standing.REJECTED):
             print(f"The gate has rejected {part.name}: {part.objection}")
         if result and result.export_held:
             print(f"The gate has held the export of step {result.step:,}")
         left = result.parts_left if result and run_dir.final_result() else progress.parts_left
-        left = [*dict.fromkeys([*left, *(part.name for part in parts.queue)])]
         if left:
             print(f"Not yet trained in full: {some(left, 20)}")
         paths = _deletable(run_dir)

@@ -33,10 +33,12 @@ class Change:
             self.columns = feature_differences(old.schema, new.schema)
         # Other ids for the same values would make nonsense of a table's rows.
         before, now = _inputs(old.schema), _inputs(new.schema)
-        retyped = [
-            now[name] for name in now.keys() & before.keys() if now[name].type != before[name].type
+        recoded = [
+            feature
+            for name, column in now.items()
+            if name in self.columns and (name not in before or before[name].type != column.type)
+            for feature in column.features()
         ]
-        recoded = [feature for column in retyped for feature in column.features()]
         self._carrying = Carrying(
             model=new.settings.model,
             inventory=new.inventory,

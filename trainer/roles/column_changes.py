@@ -18,13 +18,18 @@ from trainer.sources.growing import Decoded, Part
 _log = logging.getLogger(__name__)
 
 
+def changing_job(schedule: PartSchedule) -> Job:
+    """The job that a change begins from. It lacks the columns that must be inferred again."""
+    return schedule.job.without(schedule.void_columns())
+
+
 def with_due_columns(schedule: PartSchedule, position: Position) -> Job | None:
     """The job once its columns have changed. None if none is to change at this position.
 
     Columns change between two parts, or at once in a part that has no successor. They all change
     at once if the model cannot be built without them.
     """
-    job, current = schedule.job, schedule.parts[position.part]
+    job, current = changing_job(schedule), schedule.parts[position.part]
     if not job.changed_columns:
         return None
     is_unfinished = bool(schedule.plan(position).tickets)
@@ -89,7 +94,7 @@ def _from_next_part(schedule: PartSchedule, change: Callable[[Part], Job]) -> Jo
 
 def _buildable(schedule: PartSchedule, position: Position, due: Collection[str], part: Part) -> Job:
     """Changes the `due` columns. If the model needs them, it changes those of later parts too."""
-    job = schedule.job
+    job = changing_job(schedule)
     inferred_from = dict.fromkeys(due, part)
     changed = _changed(job, inferred_from)
     early = [name for name in job.changed_columns if name not in due]

@@ -1,5 +1,6 @@
 """Publishes a run's weights as its newest export."""
 
+import shlex
 from collections.abc import Mapping
 
 from trainer import storage
@@ -26,10 +27,10 @@ def note_for(
     )
 
 
-def held_message(note: ExportNote, objection: str) -> str:
+def held_message(run_dir: RunDir, note: ExportNote, objection: str) -> str:
     return (
         f"The gate has held the export of step {note.step:,}: {objection}. To publish it anyway, "
-        "run `python -m trainer export --force`."
+        f"run `python -m trainer export --force {shlex.quote(f'--train_dir={run_dir.path}')}`."
     )
 
 

@@ -107,7 +107,10 @@ class Master:
 
     def _prepare(self) -> Event:
         presence, run_dir, settings = self._presence, self._run_dir, self._settings
-        preparation = Preparation(presence.topology, settings, self._runtime.towers, run_dir)
+        source = self._schedule.job.data.source if self._layout else None
+        preparation = Preparation(
+            presence.topology, settings, self._runtime.towers, run_dir, source
+        )
         prepare = functools.partial(
             preparation.run,
             mode=self._runtime.mode,

@@ -68,7 +68,7 @@ def _passed(runner: TaskRunner, chain: Chain) -> ExportNote:
             note, scorer.specs, lambda other: scorer.score(other, lambda: None, source).metrics
         )
     if objection:
-        raise Held(held_message(note, objection))
+        raise Held(held_message(run_dir, note, objection))
     return note
 
 
@@ -87,6 +87,11 @@ def _scorer(runner: TaskRunner) -> Iterator[StandaloneScorer]:
 
 def with_checkpoint(run_dir: RunDir, which: str | int | None, use: Callable[[Chain], T]) -> T:
     """Uses a checkpoint, and chooses again if a live job has pruned it meanwhile."""
+    if run_dir.must_begin_again():
+        raise ConfigError(
+            f"{run_dir.path} is rolled back to its beginning, so it has no weights. Run its "
+            "training command first."
+        )
     attempts = itertools.count(1)
     while True:
         newest = run_dir.saved_step()

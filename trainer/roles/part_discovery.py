@@ -80,6 +80,7 @@ class PartDiscovery:
                 place=queued.place,
                 is_accepted=queued.is_accepted,
                 changed_after=queued.changed_after,
+                defined=queued.defined,
             )
         return self._first_new(decode)
 

@@ -14,6 +14,7 @@ from trainer.roles.part_schedule import PartSchedule
 from trainer.run.directory import RunDir
 from trainer.run.events import NEXT_PART, Events
 from trainer.run.parts import PartRecord
+from trainer.sources.taken import PartFiles
 
 _log = logging.getLogger(__name__)
 _RECENT_PARTS = 7
@@ -77,6 +78,10 @@ class PartJudge:
             scores = [gate.criterion.score(m) for m in self._recent(part) if gate.can_judge(m)]
             usual = statistics.median(scores) if scores else None
             objection = gate.objection(metrics, usual, "that of the recent parts")
+        else:
+            name = gate.criterion.name
+            _log.warning("The gate cannot judge %s, whose %s is undefined.", part.name, name)
+            self._warn(part, metrics)
         if not objection:
             self._schedule.amend(part.number, has_passed=True)
             return True
@@ -94,11 +99,13 @@ class PartJudge:
         self._schedule.amend(part.number, objection=objection)
         if objection:
             flags = [f"--train_dir={self._run_dir.path}", f"--without={part.name}"]
+            is_several = len(PartFiles.of(part.part).files) > 1
             _log.warning(
                 "%s scores far worse than the parts before it: %s. It is trained all the same. If "
-                "its data is bad, undo that with `python -m trainer rollback %s`. A "
+                "its data is bad, undo that with `python -m trainer rollback %s`.%s A "
                 "Trainer.part_gate would set such a part aside.",
                 *(part.name, objection, shlex.join(flags)),
+                " --without also takes just one of its files." if is_several else "",
             )
 
     def _recent(self, part: PartRecord) -> list[Mapping[str, float]]:

@@ -45,9 +45,7 @@ class PartSchedule:
         self._discovery = discovery
         self._written = list(written)
         self._is_split = job.data.is_split(self.parts)
-        self._last_rejected = max(
-            (p.number for p in self.taken.having(Standing.REJECTED)), default=0
-        )
+        self._note_set_aside()
         # A thread that was given up on may still be opening a part.
         self._lock = threading.Lock()
         # Copies and empty parts are no news. An unusable part is, and is refused in its turn.
@@ -137,7 +135,15 @@ class PartSchedule:
         A replay changes a column where the run first did.
         """
         later = [*self.parts[position.part + 1 :], *self.taken.queue]
-        return self.job.changed_columns.keys() - {n for p in later for n in p.changed_after}
+        deferred = {name for part in later for name in part.changed_after}
+        return self.job.changed_columns.keys() - deferred | self.void_columns()
+
+    def void_columns(self) -> set[str]:
+        """The run's columns that were inferred from a part which was then set aside untrained."""
+        defined = {name for place in self._definers for name in self.taken.records[place].defined}
+        if not defined:
+            return set()
+        return (defined & {*self.job.schema.raw_features()}) - self.job.changed_columns.keys()
 
     def left(self, position: Position) -> list[str]:
         """Names the data that has rows which were never trained."""
@@ -181,7 +187,7 @@ class PartSchedule:
             while not self.plan(position).tickets:
                 if self.job.settings.ending.is_out_of_steps(position.step):
                     return None
-                if self.job.changed_columns and self.due_columns(position):
+                if (self.job.changed_columns or self._definers) and self.due_columns(position):
                     return None
                 if position.part + 1 == len(self.parts) and not self._take_part():
                     break
@@ -211,7 +217,7 @@ class PartSchedule:
         """Takes a part of which nothing is trained out of the line, for a gate."""
         with self._lock:
             self.amend(number, standing=Standing.REJECTED, objection=objection)
-            self._last_rejected = max(self._last_rejected, number)
+            self._note_set_aside()
             self._discovery.reconsider()
 
     def write(self) -> None:
@@ -227,6 +233,12 @@ class PartSchedule:
         with self._lock, self._discovery.outliving_errors():
             return bool(self._discovery.first(decode))
         return False
+
+    def _note_set_aside(self) -> None:
+        rejected = self.taken.having(Standing.REJECTED)
+        self._last_rejected = max((part.number for part in rejected), default=0)
+        set_aside = [*rejected, *self.taken.having(Standing.ROLLED_BACK)]
+        self._definers = [part.place or 0 for part in set_aside if part.defined]
 
     def _decode(self, part: Part) -> tuple[PartRecord, Decoded]:
         return self.job.data.decode(len(self.parts), part)

@@ -15,7 +15,12 @@ from trainer.errors import ConfigError
 from trainer.evaluation.export_gate import ExportGate
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles.change import Change
-from trainer.roles.column_changes import can_build, with_due_columns, with_source_features
+from trainer.roles.column_changes import (
+    can_build,
+    changing_job,
+    with_due_columns,
+    with_source_features,
+)
 from trainer.roles.new_run import NewRun, check_same_beginning
 from trainer.roles.part_discovery import PartDiscovery
 from trainer.roles.part_schedule import PartSchedule
@@ -27,7 +32,7 @@ from trainer.run.settings import Invocation, Settings
 from trainer.serving.export import check_signatures
 from trainer.sources.files import NoRows
 from trainer.sources.from_files import continued
-from trainer.sources.growing import SinglePart
+from trainer.sources.growing import GrowingSource, SinglePart
 from trainer.sources.identity import Gone
 from trainer.updates.modes import Mode
 
@@ -35,7 +40,10 @@ _log = logging.getLogger(__name__)
 
 
 class Preparation:
-    """Makes a job ready to train. `resume` or `begin` sets its schedule, and changes no file."""
+    """Makes a job ready to train. `resume` or `begin` sets its schedule, and changes no file.
+
+    A job that prepares again, for a change, gives its `source`, which knows what data has settled.
+    """
 
     schedule: PartSchedule
     # Of a run that is resumed.
@@ -43,8 +51,14 @@ class Preparation:
     change: Change
 
     def __init__(
-        self, topology: Topology, settings: Settings, towers: Sequence[str], run_dir: RunDir
+        self,
+        topology: Topology,
+        settings: Settings,
+        towers: Sequence[str],
+        run_dir: RunDir,
+        source: GrowingSource | None = None,
     ) -> None:
+        self._source = source
         self.position = Position()
         self._topology = topology
         self._settings = settings
@@ -121,7 +135,7 @@ class Preparation:
 
     def resume(self, record: RunRecord, catalog: Catalog) -> None:
         """Goes on from a run's newest good checkpoint."""
-        job = resume_job(self._topology, self._settings, self._towers, record)
+        job = resume_job(self._topology, self._settings, self._towers, record, self._source)
         self._chain = chain = catalog.require_newest()
         self.position = chain.position
         if not self._settings.accept_changes:
@@ -152,13 +166,19 @@ class Preparation:
         while not new and old.changed_columns and self._settings.follow_secs and not can_build(old):
             wait()
             new = with_due_columns(schedule, position)
-        if self._settings.accept_changes:
-            new = new or with_source_features(schedule, position)
+        if new:
+            old = changing_job(schedule)
+        elif self._settings.accept_changes:
+            new = with_source_features(schedule, position)
         schedule.job = new or old
         self.change = Change(old, schedule.job, self._chain)
         if old.changed_columns and new:
             names = [*schedule.parts[position.part].changed_after, *self.change.columns]
             schedule.amend(position.part, changed_after=tuple(dict.fromkeys(names)))
+            schedule.taken.define(self.change.columns, None)
+            plan = schedule.next_plan(position)
+            if plan and plan.origin.part > position.part:
+                schedule.taken.define(self.change.columns, schedule.parts[plan.origin.part])
 
     def check_model(self, mode: Mode) -> None:
         """Finds now what would otherwise fail after hours of training."""
@@ -176,16 +196,16 @@ class Preparation:
         schedule, data = self.schedule, self.schedule.job.data
         plan = schedule.next_plan(self.position)
         parts = schedule.parts[: (plan.origin if plan else self.position).part + 1]
-        has_rows, scored = schedule.has_evaluation_rows, []
-        if has_rows and (plan or isinstance(data.source, SinglePart)):
+        scored = []
+        if schedule.has_evaluation_rows and (plan or isinstance(data.source, SinglePart)):
             try:
                 scored.append(data.evaluation(parts))
             except (NoRows, Gone):
                 # The files that rows were held out of may be deleted once a later part has begun.
-                if len(parts) == 1 or not data.is_split(parts):
+                is_needed = len(parts) == 1 or self._settings.evaluation_settings
+                if is_needed or not data.is_split(parts):
                     raise
-                has_rows = False
-        if self._settings.evaluation_settings and not has_rows:
+        if self._settings.evaluation_settings and not schedule.has_evaluation_rows:
             raise ConfigError(
                 f"{self._settings.evaluation_settings[0]} needs rows to evaluate on. Rows are held "
                 "out only of a run's first files, and not in a job that has parts or follows its "
@@ -247,17 +267,27 @@ class Preparation:
         if result and list(result.parts_left) != left:
             self._run_dir.result_file.write(dataclasses.replace(result, parts_left=left).to_json())
         tell_parts_left(left)
+        if result and result.export_held:
+            _log.warning(
+                "The export of step %s is still held. `export` judges it again, by the gate as it "
+                "is now set, and `export --force` publishes it.",
+                f"{result.step:,}",
+            )
 
 
 def resume_job(
-    topology: Topology, settings: Settings, towers: Sequence[str], record: RunRecord
+    topology: Topology,
+    settings: Settings,
+    towers: Sequence[str],
+    record: RunRecord,
+    source: GrowingSource | None = None,
 ) -> Job:
     """Makes the job that the settings describe, which must be able to continue `record`'s run."""
     check_same_beginning(settings, record)
     sources = (settings.train_data, settings.eval_data)
     schema = continued(record.schema, *sources, accepts_changes=settings.accept_changes)
     record = dataclasses.replace(record, schema=schema)
-    return Job(topology, settings, towers, record, settings.growing_source())
+    return Job(topology, settings, towers, record, source or settings.growing_source())
 
 
 def agreed_record(presence: TaskPresence) -> RunRecord:

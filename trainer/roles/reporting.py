@@ -43,8 +43,9 @@ class Reporter:
     def export(self, outcome: Outcome) -> None:
         settings, note = self._schedule.job.settings, outcome.note
         if outcome.objection:
-            _log.warning("%s", held_message(note, outcome.objection))
-            self._alert(held_message(note, outcome.objection))
+            message = held_message(self._run_dir, note, outcome.objection)
+            _log.warning("%s", message)
+            self._alert(message)
             return
         with self._lock:
             newest = [ExportNote.read(folder) for folder in self._run_dir.exports()[-1:]]

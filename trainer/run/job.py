@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from trainer.cluster.topology import Topology
 from trainer.model import Blocks
@@ -73,6 +73,15 @@ class Job:
         """The run's record, with what it says of the model brought up to date."""
         blocks = {name: [(b.meaning, b.rows) for b in own] for name, own in self.blocks.items()}
         return dataclasses.replace(self.record, blocks=blocks, key_forms=self.inventory.key_forms)
+
+    def without(self, columns: Collection[str]) -> "Job":
+        """The job as if these columns, which the settings ask for, were yet to be added."""
+        if not columns:
+            return self
+        job = self.with_schema(self.schema.without(columns))
+        again = {name: f"{name!r} came from a part that is set aside" for name in sorted(columns)}
+        job.changed_columns = self.changed_columns | again
+        return job
 
     def with_schema(self, schema: Schema) -> "Job":
         record = dataclasses.replace(self.record, schema=schema)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trainer.errors import DataError
@@ -66,6 +66,8 @@ class PartRecord:
     is_needed: bool = False
     # The columns that the run changed between this part and the next.
     changed_after: Sequence[str] = ()
+    # The columns that were last inferred from it. They must be again, if it is set aside.
+    defined: Sequence[str] = ()
 
     @property
     def part(self) -> Part:
@@ -93,6 +95,7 @@ class PartRecord:
             rows=self.rows,
             is_accepted=self.is_accepted,
             changed_after=self.changed_after,
+            defined=self.defined,
         )
 
     def to_json(self) -> dict[str, object]:
@@ -103,8 +106,8 @@ class PartRecord:
     def from_json(cls, value: Mapping[str, Any]) -> "PartRecord":
         read = {name: metrics_from_json(value.get(name, {})) for name in _SCORES}
         standing = Standing(value.get("standing", Standing.IN_LINE))
-        changed = tuple(value.get("changed_after", ()))
-        return cls(**{**value, **read, "standing": standing, "changed_after": changed})
+        names = {name: tuple(value.get(name, ())) for name in ("changed_after", "defined")}
+        return cls(**{**value, **read, **names, "standing": standing})
 
 
 _SCORES = ("metrics", "sample_metrics")
@@ -155,6 +158,14 @@ class PartList:
         for record in self.line[number:]:
             self._enter(record.requeued())
         del self.line[number:]
+
+    def define(self, columns: Collection[str], source: PartRecord | None) -> None:
+        """Notes that these columns have changed, and from which part, if it is yet to be judged."""
+        for record in self.records:
+            kept = [name for name in record.defined if name not in columns]
+            defined = (*kept, *columns) if source and record.place == source.place else (*kept,)
+            if defined != record.defined:
+                self.put(dataclasses.replace(record, defined=defined))
 
     def results(self, last: int) -> list[PartResult]:
         """What result.json says of the parts up to this number, and of all that were rejected."""

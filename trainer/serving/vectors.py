@@ -44,7 +44,7 @@ def write_vectors(
     rows = _rows_of(reader, table, np.concatenate([np.empty(0, np.int64), *keys]))
     width = reader.tensors[table].shape[1]
     schema = pa.schema({"key": given.type, "vector": pa.list_(pa.float32())})
-    with tempfile.TemporaryFile() as spool, outputs.opened(output) as stream:
+    with tempfile.TemporaryFile() as spool, outputs.opened(output, files) as stream:
         vectors = np.memmap(spool, np.float32, "w+", shape=(max(len(rows), 1), width))
         for piece in reader.tensors[table].slices():
             inside = (rows >= piece.rows.start) & (rows < piece.rows.stop)

@@ -66,12 +66,18 @@ class Carrying:
         else:
             before = {name: [Block(*pair) for pair in own] for name, own in old_blocks.items()}
         earlier = {block.meaning for own in before.values() for block in own}
+        if isinstance(model, ColumnModel):
+            # The old schema may have disowned a column that the chain still has rows for.
+            shapes = {name: variable.shape for name, variable in self._old.items()}
+            possible = model.row_blocks(schemas[0], shapes, ()).values()
+            earlier &= {block.meaning for own in possible for block in own}
         self.blocks = blocks_of(model, schemas[1], specs, earlier)
         self._origins = {
             block.meaning: Stretch(rows, self._old[name], rows.start)
             for name, blocks in before.items()
             if name in self._old
             for block, rows in _spans(blocks)
+            if block.meaning in earlier
         }
         self._recoded = {name for f in recoded for name in inventory.indexed_by(f) or ()}
         self.carries = [self._carry(spec) for spec in specs.values()]

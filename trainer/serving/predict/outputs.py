@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from trainer import storage
 from trainer.errors import ConfigError
 from trainer.schema import Schema, output_name
+from trainer.sources.files import File
 
 # A spreadsheet would run a cell that starts like this.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)
@@ -72,11 +74,13 @@ class Writer:
 
 
 @contextlib.contextmanager
-def opened(path: str | None) -> Iterator[IO[bytes]]:
-    """Standard output, or a file that appears only once it is complete."""
+def opened(path: str | None, inputs: Sequence[File] = ()) -> Iterator[IO[bytes]]:
+    """Standard output, or a file that appears only once it is complete, and is none of `inputs`."""
     if path is None:
         yield sys.stdout.buffer
         return
+    if os.path.realpath(path) in (os.path.realpath(file.path) for file in inputs):
+        raise ConfigError(f"--output, {path}, is also the input. Give another name.")
     try:
         with storage.writer(path) as stream:
             yield stream

@@ -11,7 +11,7 @@ import pyarrow as pa
 import tqdm
 
 from trainer.diagnostics.data import UnseenValues, raw_values
-from trainer.errors import ConfigError, DataError
+from trainer.errors import DataError
 from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs
 from trainer.serving.predict.predictor import Predictor, Request
@@ -24,15 +24,13 @@ _log = logging.getLogger(__name__)
 def predict_files(
     predictor: Predictor, files: Sequence[File], output: str | None, keys: Sequence[str]
 ) -> None:
-    if output and os.path.realpath(output) in (os.path.realpath(file.path) for file in files):
-        raise ConfigError(f"--output, {output}, is also the input. Give another name.")
     as_json = bool(output and output.lower().endswith(json_lines.SUFFIXES))
     # A bar would be mixed up with rows that go to the same terminal.
     hidden = not sys.stderr.isatty() or (output is None and sys.stdout.isatty())
     total, done = sum(file.size for file in files), 0
     bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False)
     unseen, spellings = UnseenValues(predictor.schema), SpellingCheck()
-    with outputs.opened(output) as stream, bar:
+    with outputs.opened(output, files) as stream, bar:
         writer = outputs.Writer(stream, as_json, predictor.schema)
         for file in files:
             with contextlib.suppress(NoRows):
