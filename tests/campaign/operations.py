@@ -38,12 +38,14 @@ class OperationsTrial(Trial):
 
     @classmethod
     def unbroken_weights(cls, folder, shape, hardship="operations"):
-        """Of a run that never had either day. The replay is wider from its first step."""
+        """Of a run that never had either day. As in the replay, it is widened at step 0."""
         with harness.Shell(folder) as shell:
             roles = ["launch", f"--workers={shape.workers}", f"--ps={shape.ps}"]
             flags = cls.job_flags(shell, shape, "monitored", hardship)
             write_days(folder, set(BEFORE) - {UNDONE})
-            shell.start(*roles, *flags, "--gin.Operated.width=6").wait(secs=600)
+            shell.run(*flags, "--gin.Trainer.max_steps=0")
+            wider = jobs.flags(Operated__width=6, accept_changes=True)[1:]
+            shell.start(*roles, *flags, *wider).wait(secs=600)
             write_days(folder, set(AFTER) - {REJECTED})
             shell.start(*roles, *flags, *CHANGED).wait(secs=600)
             return jobs.weights(shell.train_dir)
