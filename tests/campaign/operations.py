@@ -34,7 +34,12 @@ class OperationsTrial(Trial):
         bindings = {"Operated__keyed": "['seen']", "NpzSource__features": "['ids']"}
         bindings |= {"optimizer": "{'seen': @SGD(), '': @Adam()}", "loop": loop, "mode": shape.mode}
         bindings |= {"part_gate": "@Gate()", "Gate__metric": "labels", "Gate__at_most": 0.9}
-        return days.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
+        if not shape.evaluator:
+            return days.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
+        days.write(shell.folder / "held", max(AFTER) + 1)
+        bindings["eval_data"] = "@held/NpzSource()"
+        flags = days.flags(**bindings, peer_timeout_secs=PEER_TIMEOUT_SECS)
+        return [*flags, "--gin.held/NpzSource.files=held"]
 
     @classmethod
     def unbroken_weights(cls, folder, shape, hardship="operations"):

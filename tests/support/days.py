@@ -103,7 +103,7 @@ class Run:
 def flags(**bindings):
     """For the same job as a command, in the folder that has `data`."""
     source = {"train_data": "@NpzSource()", "NpzSource__files": "data", "NpzSource__parts": "file"}
-    job = jobs.flags(model="@Operated()", eval_data=None, **source, **bindings)
+    job = jobs.flags(**{"model": "@Operated()", "eval_data": None, **source, **bindings})
     return [*job, "--gin_bindings=import tests.support.days"]
 
 
