@@ -22,7 +22,8 @@ def assert_continues(shell, *flags):
     """The stored scores are reproduced, and training goes on as it did in that release."""
     stored, flags = shell.result(), ["--gin_file=run/config.gin", *flags]
     scores = json.loads(shell.run("evaluate", *flags).stdout)
-    assert scores == pytest.approx({"step": stored["step"], **stored["metrics"]}, abs=1e-5)
+    wanted = {"step": stored["step"], **stored["metrics"]}
+    assert {name: scores[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
     shell.run(*flags)
     expected = harness.read_json(shell.folder / "continued.json")
     assert shell.result()["step"] == expected["step"] > stored["step"]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain, Damaged
-from trainer.errors import ConfigError
 from trainer.evaluation.scorer import Scorer
 from trainer.evaluation.scoring import Scores
 from trainer.run import switch
@@ -59,27 +58,23 @@ class StandaloneScorer:
         return self._scorer.score(chain, check)
 
     def try_score(self, step: int, check: Callable[[], None]) -> Scores | None:
-        """Scores a step. Returns None for a checkpoint that is damaged, pruned or has no rows."""
-        # A live job may change its columns. Its checkpoints then all go, and its record changes.
+        """Scores a step. Returns None for a checkpoint that is damaged, pruned or has no rows.
+
+        It does so too if a live job changes its columns meanwhile. That replaces the checkpoint
+        under the same name, so that reading it may fail in any way, or give a mix of the two.
+        """
         if switch.is_under_way(self._run_dir):
             return None
         record = self._run_dir.require_record()
         if record.digest != self._digest:
             self._adopt(record)
         try:
-            if step not in self._without_rows:
-                return self.score(self._catalog.open(step), check)
-        except (NoRows, Gone):
-            self._without_rows.add(step)
-        except Damaged as error:
-            if step not in self._unreadable and step in self._catalog.steps():
-                self._unreadable.add(step)
-                _log.warning("%s", error)
-        except ConfigError:
-            is_changed = self._run_dir.require_record().digest != self._digest
-            if not (is_changed or switch.is_under_way(self._run_dir)):
+            scores = self._score_if_usable(step, check)
+        except Exception:
+            if not self._has_changed():
                 raise
-        return None
+            return None
+        return None if self._has_changed() else scores
 
     def close(self) -> None:
         if self._scorer:
@@ -92,3 +87,20 @@ class StandaloneScorer:
         self._digest = record.digest
         self._data = RunData(settings, record, settings.growing_source())
         self._inventory = Inventory(settings.model, record.schema, settings.seed)
+
+    def _score_if_usable(self, step: int, check: Callable[[], None]) -> Scores | None:
+        try:
+            if step not in self._without_rows:
+                return self.score(self._catalog.open(step), check)
+        except (NoRows, Gone):
+            self._without_rows.add(step)
+        except Damaged as error:
+            if step not in self._unreadable and step in self._catalog.steps():
+                self._unreadable.add(step)
+                _log.warning("%s", error)
+        return None
+
+    def _has_changed(self) -> bool:
+        # In this order, since a switch writes the record before it ends.
+        is_switching = switch.is_under_way(self._run_dir)
+        return is_switching or self._run_dir.require_record().digest != self._digest
