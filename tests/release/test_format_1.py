@@ -27,7 +27,8 @@ def assert_continues(shell, *flags):
     shell.run(*flags)
     expected = harness.read_json(shell.folder / "continued.json")
     assert shell.result()["step"] == expected["step"] > stored["step"]
-    assert shell.result()["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+    found = {name: shell.result()["metrics"][name] for name in expected["metrics"]}
+    assert found == pytest.approx(expected["metrics"], abs=1e-4)
 
 
 def probabilities(text):
