@@ -62,3 +62,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def sentences(lines: Iterable[str]) -> str:
+    """Some sentences as an indented list, to follow a colon."""
+    return "".join(f"\n  {line}." for line in lines)

@@ -66,8 +66,4 @@ class Gate:
 
 
 def _bound(name: str, value: float | None, default: float) -> float:
-    if value is None:
-        return default
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        raise ConfigError(f"{name} is {value!r}. Give a number.")
-    return float(value)
+    return default if value is None else checks.finite(name, value)

@@ -18,6 +18,9 @@ REVISION = 2
 # Names such as user_id and zip, whose numbers are identifiers and not quantities.
 KEY_NAME = re.compile(r"(?i:(^|[\W_])(id|key|zip|code))$|[a-z]I[dD]$")
 
+# A column's name or position, as a setting gives it.
+Key = str | int
+
 
 def output_name(label: str | None, name: str) -> str:
     """Returns the name of an output or a metric: `LABEL/NAME` if labels come as a dict."""
@@ -309,6 +312,11 @@ class Schema:
     def task(self) -> str | None:
         """One of "binary", "multiclass" and "regression", or None when the label does not tell."""
         return self.all_labels[None].task if self.label else None
+
+    @property
+    def input_columns(self) -> dict[str, Column]:
+        """By name, the columns that give features. It is empty if the data is no table."""
+        return {column.name: column for column in self.table.inputs} if self.table else {}
 
     @property
     def label_name(self) -> str | None:

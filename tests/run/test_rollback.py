@@ -64,6 +64,22 @@ def test_one_file_leaves_a_part_of_several_and_later_parts_stay_apart(tmp_path, 
     jobs.assert_same_weights(run.weights(), daily(tmp_path / "b", *rest, parts=None).weights())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("groups", "day"), [([[0, 1], [2]], 1), ([[0], [1], [2]], 0)])
+def test_a_replay_gives_patience_to_a_first_part_that_came_alone(tmp_path, groups, day):
+    days.write(tmp_path / "held", 0, is_bad=True)
+    settings = {"patience": 1, "epochs": None, "eval_data": trainer.NpzSource(tmp_path / "held")}
+    # Its loss falls for ever unless this stays 0.
+    settings |= {"freeze": "seen", "optimizer": trainer.Adam(0.05)}
+    run = daily(tmp_path / "a", *groups, **settings)
+    run.command("rollback", f"--without={day}.npz")
+    rest = [[each for each in group if each != day] for group in groups]
+    never = daily(tmp_path / "b", *filter(None, rest), **settings)
+    assert run.train().step == never.train().step > 3 * STEPS
+    jobs.assert_same_weights(run.weights(), never.weights())
+    assert run.history()["restore_points"][1]["step"] == never.train().step - STEPS
+
+
 def test_a_replay_changes_columns_where_the_run_did(tmp_path):
     run, never = daily(tmp_path / "a", [0, 1, 2]), daily(tmp_path / "b", [0, 2])
     run.train(4, **CHANGED)

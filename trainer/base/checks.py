@@ -39,6 +39,12 @@ def number(name: str, value: object, minimum: float = 0.0, below: float = math.i
     return float(value)
 
 
+def finite(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ConfigError(f"{name} is {value!r}. Give a number.")
+    return float(value)
+
+
 def positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ConfigError(f"{name} is {value!r}. Give a number above 0.")

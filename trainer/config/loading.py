@@ -16,10 +16,11 @@ from trainer.config import audit, gin_private
 from trainer.config.text import ConfigText
 from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError, TrainerError
+from trainer.models.tower_columns import tower_keys
 from trainer.run.hook_checks import REFUSED
+from trainer.schema import Key
 from trainer.sources.base import SourceLike
 from trainer.sources.files import Paths
-from trainer.sources.tables.settings import Key
 from trainer.training import Trainer
 
 # Public names that are interfaces, results or errors.
@@ -38,14 +39,13 @@ def _source_if_given(source: Callable[..., SourceLike], files: Paths | None) -> 
 
 
 def _columns_of(towers: Sequence[Key | Sequence[Key]]) -> list[Key]:
-    """All the columns of some towers, each of which is an id or a list that begins with one."""
-    lists = (tower if isinstance(tower, list | tuple) else [tower] for tower in towers)
-    return [key for columns in lists for key in columns]  # type: ignore[misc]
+    """All the columns of some towers."""
+    return [key for tower in towers for key in tower_keys(tower)]
 
 
 def _ids_as_categories(towers: Sequence[Key | Sequence[Key]]) -> dict[Key, str]:
     """TableSource.types for the same towers."""
-    return {key: "category" for tower in towers for key in _columns_of([tower])[:1]}
+    return {key: "category" for tower in towers for key in tower_keys(tower)[:1]}
 
 
 # These are registered only if the user has no class of the same name. A stored config.gin may

@@ -10,17 +10,19 @@ from trainer.errors import ConfigError, suggestion
 from trainer.model import Block, Context
 from trainer.models import layers
 from trainer.models.column_tables import ColumnTables, KeyRules, inputs_of, meanings_of, stand_ins
-from trainer.schema import Schema
+from trainer.schema import Key, Schema
 
-# A column's name or position.
-Key = str | int
+
+def tower_keys(given: Key | Sequence[Key]) -> list[Key]:
+    """A tower's columns, given as an id or as a list that begins with one."""
+    return cast(list[Key], list(given) if isinstance(given, list | tuple) else [given])
 
 
 class TowerColumns:
     """`role` is "query" or "item". It names the setting, and the id's table."""
 
     def __init__(self, role: str, given: Key | Sequence[Key], keying: KeyRules) -> None:
-        listed = cast(list[Key], list(given) if isinstance(given, list | tuple) else [given])
+        listed = tower_keys(given)
         if not listed or not all(isinstance(key, str | int) for key in listed):
             raise ConfigError(
                 f"TwoTower.{role} is {given!r}. Give a column, or a list of them with the id first."
@@ -51,9 +53,7 @@ class TowerColumns:
         schema, scope = context.schema, f"{self._role}_side"
         for name in (_name(key, schema) for key in self._sides):
             if not _features_of(name, schema):
-                known = (
-                    [c.name for c in schema.table.inputs] if schema.table else [*schema.features]
-                )
+                known = [*schema.raw_features()]
                 raise ConfigError(
                     f"TwoTower.{self._role} names {name!r}, but the data has only {known}."
                     + suggestion(name, known)
@@ -110,7 +110,7 @@ def _name(key: Key, schema: Schema) -> str:
 
 def _features_of(name: str, schema: Schema) -> list[str]:
     """The inputs that a column or a feature of this name gives."""
-    columns = {column.name: column for column in schema.table.inputs} if schema.table else {}
+    columns = schema.input_columns
     names = columns[name].features() if name in columns else [name]
     inputs = inputs_of(schema)
     return [each for each in names if each in inputs]

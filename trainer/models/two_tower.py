@@ -10,8 +10,8 @@ from trainer.features.encoding import MISSING_KEY
 from trainer.metrics import Metric
 from trainer.model import Blocks, Context, Labels, Model
 from trainer.models.column_tables import key_rules
-from trainer.models.tower_columns import Key, TowerColumns
-from trainer.schema import Schema
+from trainer.models.tower_columns import TowerColumns
+from trainer.schema import Key, Schema
 
 v1 = tf.compat.v1
 _TOP = 20

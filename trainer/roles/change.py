@@ -5,13 +5,12 @@ import logging
 from trainer import storage
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, sentences
 from trainer.roles.column_changes import feature_differences
 from trainer.run import restore_points, switch
 from trainer.run.directory import RunDir, StateFolder
 from trainer.run.job import Job
 from trainer.run.parts import PartList
-from trainer.schema import Column, Schema
 from trainer.sources.from_files import ACCEPT_CHANGES
 from trainer.variables.carrying import Carrying
 from trainer.variables.changed_checkpoint import write_changed
@@ -32,7 +31,7 @@ class Change:
         if not old.changed_columns:
             self.columns = feature_differences(old.schema, new.schema)
         # Other ids for the same values would make nonsense of a table's rows.
-        before, now = _inputs(old.schema), _inputs(new.schema)
+        before, now = old.schema.input_columns, new.schema.input_columns
         recoded = [
             feature
             for name, column in now.items()
@@ -52,13 +51,13 @@ class Change:
     def check_accepted(self) -> None:
         if self.lines and not self._job.settings.accept_changes:
             raise ConfigError(
-                f"The model differs from the run's:{_listed(self.lines)}\n{ACCEPT_CHANGES}"
+                f"The model differs from the run's:{sentences(self.lines)}\n{ACCEPT_CHANGES}"
             )
 
     def make(self, run_dir: RunDir, chain: Chain, parts: PartList, config: str | None) -> None:
         """Replaces the run's checkpoints with one of the new model, at the step of `chain`."""
         job = self._job
-        _log.info("Changing the run after step %s:%s", f"{chain.step:,}", _listed(self.lines))
+        _log.info("Changing the run after step %s:%s", f"{chain.step:,}", sentences(self.lines))
         restore_points.keep(run_dir, chain, job.settings.keep_restore_points)
         staged = switch.stage(run_dir)
         write_changed(
@@ -75,11 +74,3 @@ class Change:
             storage.write_text(staged.config_path, config)
         run_dir.entry(StateFolder.EVALUATIONS, chain.step).remove()
         switch.commit(run_dir, switch.weights_of(run_dir))
-
-
-def _listed(lines: list[str]) -> str:
-    return "".join(f"\n  {line}." for line in lines)
-
-
-def _inputs(schema: Schema) -> dict[str, Column]:
-    return {column.name: column for column in schema.table.inputs} if schema.table else {}

@@ -33,7 +33,7 @@ def with_due_columns(schedule: PartSchedule, position: Position) -> Job | None:
     if not job.changed_columns:
         return None
     is_unfinished = bool(schedule.plan(position).tickets)
-    if is_unfinished and not schedule.is_passed(position.part):
+    if is_unfinished and not (schedule.is_passed(position.part) or schedule.is_alone):
         return _changed(job, dict.fromkeys(job.changed_columns, current.part))
     due = schedule.due_columns(position)
     if is_unfinished and not position.frontier and due - {*current.changed_after}:

@@ -69,7 +69,7 @@ class Master:
         self._generation: MasterGeneration | None = None
         self._next_plan: Plan | None = None
         self._leaving = Leaving(presence, has_servers=bool(self._servers))
-        self._has_described_graph = False
+        self._has_opened = False
 
     def run(self) -> None:
         """Goes from state to state until the job is done."""
@@ -209,8 +209,8 @@ class Master:
                 presence.ownership.check,
             )
             presence.job_status.forget_old_failure()
-            if not self._has_described_graph:
-                self._has_described_graph = True
+            if not self._has_opened:
+                self._has_opened = True
                 generation.describe(presence.invocation.operative_config())
 
         self._attempt(open_generation, is_step=True)
@@ -227,7 +227,7 @@ class Master:
         if generation:
             self._saved = self._attempt(lambda _: generation.save(last=False), is_step=True)
         if not self._reporter.has_reported(self._saved.position):
-            self._reporter.report(*self._conclude(), is_final=False)
+            self._reporter.report(*self._conclude(), "Trained all the data")
         if restore_points.is_due(self._run_dir):
             self._keep_restore_point()
         return Event.OVER if self._why_over(self._saved.step) else Event.COMPLETED
@@ -247,13 +247,15 @@ class Master:
         return Event.COMPLETED
 
     def _change(self) -> Event:
-        had_generation = bool(self._generation)
         self._save()
+        self._prepare_again("The run's columns are about to change.")
+        return Event.COMPLETED
+
+    def _prepare_again(self, reason: str) -> None:
         self._evaluations.close()
         self._announce(state=TaskState.PREPARING, record="")
-        if had_generation:
-            self._runtime.mode.check_can_recover("The run's columns are about to change.")
-        return Event.COMPLETED
+        if self._has_opened:
+            self._runtime.mode.check_can_recover(reason)
 
     def _save(self) -> Event:
         generation = self._generation
@@ -279,9 +281,17 @@ class Master:
 
     def _finish(self) -> Event:
         result, warnings = self._conclude()
+        if self._schedule.is_alone and result.parts_left:
+            self._reporter.report(result, warnings, "Replayed the first part")
+            self._schedule.end(self._saved.position)
+            self._keep_restore_point()
+            self._prepare_again("The replay has finished its first part.")
+            return Event.REPLAY_GOES_ON
         self._tracker.close(interrupted=False)
         self._evaluations.close()
-        self._reporter.report(result, warnings, is_final=True)
+        self._reporter.report(result, warnings, "Finished")
+        tell_parts_left(result.parts_left)
+        self._schedule.end(self._saved.position)
         with storage.writing(self._run_dir.path):
             self._presence.job_status.finish(result.step, self._schedule.listing)
         self._keep_restore_point()

@@ -75,13 +75,7 @@ class PartDiscovery:
                 _log.warning("Skipped: %s", error)
                 self.parts.put(dataclasses.replace(queued, standing=Standing.ROLLED_BACK))
                 continue
-            return dataclasses.replace(
-                record,
-                place=queued.place,
-                is_accepted=queued.is_accepted,
-                changed_after=queued.changed_after,
-                defined=queued.defined,
-            )
+            return queued.passed_to(record)
         return self._first_new(decode)
 
     def _first_new(self, decode: Callable[[Part], tuple[PartRecord, Decoded]]) -> PartRecord | None:

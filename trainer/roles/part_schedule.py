@@ -46,6 +46,8 @@ class PartSchedule:
         self._written = list(written)
         self._is_split = job.data.is_split(self.parts)
         self._note_set_aside()
+        if self.is_alone and not job.settings.favours_lone_part:
+            self.amend(0, is_alone=False)
         # A thread that was given up on may still be opening a part.
         self._lock = threading.Lock()
         # Copies and empty parts are no news. An unusable part is, and is refused in its turn.
@@ -63,7 +65,14 @@ class PartSchedule:
     @property
     def total(self) -> int:
         """How many parts the run has in line, or knows to be waiting."""
+        if self.is_alone:
+            return 1
         return len(self.parts) + self.taken.queued + len(self._discovery.waiting)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a replay has yet to finish its first part, and knows of no other till then."""
+        return self.parts[0].is_alone
 
     @property
     def unfinished(self) -> str:
@@ -134,6 +143,8 @@ class PartSchedule:
 
         A replay changes a column where the run first did.
         """
+        if self.is_alone:
+            return set()
         later = [*self.parts[position.part + 1 :], *self.taken.queue]
         deferred = {name for part in later for name in part.changed_after}
         return self.job.changed_columns.keys() - deferred | self.void_columns()
@@ -189,7 +200,8 @@ class PartSchedule:
                     return None
                 if (self.job.changed_columns or self._definers) and self.due_columns(position):
                     return None
-                if position.part + 1 == len(self.parts) and not self._take_part():
+                is_newest = position.part + 1 == len(self.parts)
+                if self.is_alone or (is_newest and not self._take_part()):
                     break
                 position = position.in_next_part()
             # What seemed to follow may have had no rows, so that the last part repeats after all.
@@ -204,6 +216,11 @@ class PartSchedule:
         self.current = plan
         if not plan.origin.frontier:
             self.amend(plan.origin.part, first_step=plan.origin.step)
+
+    def end(self, position: Position) -> None:
+        """Records that a job has finished here."""
+        self.amend(position.part, ended_job=True, is_alone=False)
+        self.write()
 
     def wait(self, check: Callable[[], None], on_wait: Callable[[str], None]) -> None:
         """Waits until it is time to look for new parts, and looks."""

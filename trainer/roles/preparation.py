@@ -249,8 +249,9 @@ class Preparation:
             change.make(run_dir, catalog.require_newest(), schedule.taken, config)
             catalog.distrust()
         schedule.write()
-        if schedule.job.full_record() != stored:
-            run_dir.write_record(schedule.job.full_record())
+        record = schedule.job.full_record()
+        if record != stored:
+            run_dir.write_record(record)
 
     def _return_to_chosen(self, catalog: Catalog) -> None:
         """Has later parts go on from the weights that were exported, not from overfitted ones."""

@@ -75,16 +75,15 @@ class Reporter:
             return False
         return len(result.parts) == len(self._schedule.taken.results(position.part))
 
-    def report(self, result: Result, warnings: Sequence[str], *, is_final: bool) -> None:
+    def report(self, result: Result, warnings: Sequence[str], heading: str) -> None:
         """Writes and logs a result. A job that follows its data has many that are not final."""
         run_dir = self._run_dir
         run_dir.require_record()
         with storage.writing(run_dir.path):
             run_dir.result_file.write(result.to_json())
-        _log.info("%s", _describe(result, "Finished" if is_final else "Trained all the data"))
+        _log.info("%s", _describe(result, heading))
         for warning in warnings:
             _log.warning("%s", warning)
-        tell_parts_left(result.parts_left if is_final else ())
 
 
 def tell_parts_left(names: Sequence[str]) -> None:

@@ -39,6 +39,7 @@ class Event(enum.Enum):
     CHANGE_DUE = "columns must change before the next part is trained"
     CAUGHT_UP = "all the data is trained, and more may come"
     OVER = "the job has no more to train"
+    REPLAY_GOES_ON = "a replay has finished its first part, as the job that first trained it did"
     TASK_STOPPING = "this task or another was told to stop, while a generation is open"
     FAULT = "a task was lost"
 
@@ -76,7 +77,11 @@ MOVES: Mapping[State, Mapping[Event, State]] = {
     State.CHANGING: {Event.COMPLETED: State.PREPARING, Event.FAULT: State.RECOVERING},
     State.SAVING: {Event.COMPLETED: State.FINISHING, Event.FAULT: State.RECOVERING},
     State.RECOVERING: {Event.COMPLETED: State.PLANNING},
-    State.FINISHING: {Event.COMPLETED: State.DONE, Event.FAULT: State.RECOVERING},
+    State.FINISHING: {
+        Event.COMPLETED: State.DONE,
+        Event.REPLAY_GOES_ON: State.PREPARING,
+        Event.FAULT: State.RECOVERING,
+    },
 }
 
 

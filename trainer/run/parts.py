@@ -64,6 +64,9 @@ class PartRecord:
     objection: str = ""  # why it was rejected, or how it looked wrong
     # It is queued because another part was rolled back, so its files must not be lost.
     is_needed: bool = False
+    ended_job: bool = False  # a job finished in it
+    # The first part of a replay, until it is trained as if no other had come. That is how it came.
+    is_alone: bool = False
     # The columns that the run changed between this part and the next.
     changed_after: Sequence[str] = ()
     # The columns that were last inferred from it. They must be again, if it is set aside.
@@ -86,17 +89,19 @@ class PartRecord:
 
     def requeued(self) -> "PartRecord":
         """The same part, without what its last turn made of it."""
-        return PartRecord(
-            number=self.number,
-            name=self.name,
-            contents=self.contents,
-            standing=Standing.QUEUED,
-            place=self.place,
-            rows=self.rows,
-            is_accepted=self.is_accepted,
-            changed_after=self.changed_after,
-            defined=self.defined,
+        return self.passed_to(
+            PartRecord(
+                number=self.number,
+                name=self.name,
+                contents=self.contents,
+                standing=Standing.QUEUED,
+                rows=self.rows,
+            )
         )
+
+    def passed_to(self, turn: "PartRecord") -> "PartRecord":
+        """A record of another turn of this part, with what the run remembers between turns."""
+        return dataclasses.replace(turn, **{name: getattr(self, name) for name in _REMEMBERED})
 
     def to_json(self) -> dict[str, object]:
         scores = {name: metrics_to_json(getattr(self, name)) for name in _SCORES}
@@ -111,6 +116,7 @@ class PartRecord:
 
 
 _SCORES = ("metrics", "sample_metrics")
+_REMEMBERED = ("place", "is_accepted", "ended_job", "is_alone", "changed_after", "defined")
 
 
 class PartList:

@@ -37,7 +37,8 @@ def roll_back(run_dir: RunDir, to: int | None, without: Sequence[str]) -> list[s
 
     Nothing changes unless all of it can be done. The caller must keep every other process out.
     """
-    record, parts = run_dir.require_record(), PartList(run_dir.stored_parts())
+    run_dir.require_record()
+    parts = PartList(run_dir.stored_parts())
     if run_dir.check_format() == 1:
         raise ConfigError(
             f"{run_dir.path} is from a release that did not record its files. Run its training "
@@ -47,8 +48,7 @@ def roll_back(run_dir: RunDir, to: int | None, without: Sequence[str]) -> list[s
     trained = [part for part in parts.line if part.place in chosen]
     if to is None and not trained:
         left_out = leave_out(parts, chosen)
-        if migrations.write_upgrades(run_dir):
-            run_dir.write_record(record)
+        _upgrade(run_dir)
         if left_out:
             switch.stage(run_dir).write_parts(parts.records, [])
             switch.commit(run_dir, [], run_dir.unused_previous())
@@ -59,14 +59,19 @@ def roll_back(run_dir: RunDir, to: int | None, without: Sequence[str]) -> list[s
         left_out = _requeue(after, target, chosen)
         missing = _missing_files(parts, after, target.position)
         if not missing:
-            if migrations.write_upgrades(run_dir):
-                run_dir.write_record(record)
+            _upgrade(run_dir)
             return [*_switch_to(run_dir, target, after), *_about(left_out, after)]
         obstacles.append(
             f"The replay from step {target.position.step:,} needs files that are changed or gone: "
             f"{some(missing)}. Put them back, or leave them out as well with --without."
         )
     raise ConfigError(f"{obstacles[0]} Nothing was changed.")
+
+
+def _upgrade(run_dir: RunDir) -> None:
+    record = run_dir.require_record()
+    if migrations.write_upgrades(run_dir):
+        run_dir.write_record(record)
 
 
 def _targets(run_dir: RunDir, to: int | None, first: PartRecord | None) -> Iterator[_Target]:
@@ -125,7 +130,18 @@ def _requeue(parts: PartList, target: _Target, chosen: Chosen) -> list[str]:
         parts.put(dataclasses.replace(part.requeued(), number=number, is_needed=is_needed))
     if kept and not position.frontier:
         parts.put(dataclasses.replace(parts.line[-1], metrics={}, scored_step=None))
-    return leave_out(parts, chosen)
+    left_out = leave_out(parts, chosen)
+    if not position.step:
+        _mark_first(parts)
+    return left_out
+
+
+def _mark_first(parts: PartList) -> None:
+    """Has a replay train its first part alone, if a job finished before the second had come."""
+    turns = [*parts.line, *parts.queue]
+    if turns:
+        between = parts.records[turns[0].place : turns[1].place if turns[1:] else None]
+        parts.put(dataclasses.replace(turns[0], is_alone=any(p.ended_job for p in between)))
 
 
 def _missing_files(before: PartList, parts: PartList, position: Position) -> list[str]:

@@ -124,6 +124,12 @@ class Settings:
     def stops_early(self) -> bool:
         return any(isinstance(hook, EarlyStopping) for hook in self.hooks)
 
+    @property
+    def favours_lone_part(self) -> bool:
+        """Whether a run's first part is trained by another rule while it is the only one."""
+        epochs = None if self.follow_secs else self.goal.epochs
+        return bool(epochs) and (epochs != self.part_epochs or self.stops_early)
+
     def check_effects(self, *, is_evaluator: bool) -> None:
         """Refuses a setting that the others leave with nothing to do."""
         users = {"EarlyStopping": self.stops_early, "The evaluator": is_evaluator}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from trainer.base import checks
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, sentences
 from trainer.schema import Feature, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import Locality, Source, SourceLike
@@ -176,7 +176,7 @@ def continued(
         ]
         if lines:
             remedy = "Give the evaluation data the same." if accepts_changes else ACCEPT_CHANGES
-            listed = "".join(f"\n  {line}." for line in dict.fromkeys(lines))
+            listed = sentences(dict.fromkeys(lines))
             raise ConfigError(f"The columns differ from the run's:{listed}\n{remedy}")
     return training.applied_to(schema) if isinstance(training, FileSource) else schema
 

@@ -9,7 +9,7 @@ import numpy as np
 from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.features.encoding import MISSING_KEY
-from trainer.schema import Schema
+from trainer.schema import Key, Schema
 from trainer.sources import files as data_files
 from trainer.sources.base import ColumnCodes, Rows, as_rows
 from trainer.sources.cache.shards import ShardedRows
@@ -18,7 +18,6 @@ from trainer.sources.findings import Findings
 from trainer.sources.from_files import FileSource
 from trainer.sources.tables import changes, settings
 from trainer.sources.tables.settings import (
-    Key,
     Missing,
     TableSettings,
     checked_columns,

@@ -8,12 +8,10 @@ from typing import TypedDict, TypeVar, cast
 
 from trainer.base import checks
 from trainer.errors import ConfigError, suggestion
-from trainer.schema import Column, Schema, Table
+from trainer.schema import Column, Key, Schema, Table
 
 T = TypeVar("T")
 
-# A column's name or position.
-Key = str | int
 # Further marks for a missing value, or all of those of some columns.
 Missing = Sequence[str] | Mapping[Key, Sequence[str]]
 # Reasons to ignore a column. Stored schemas have these words.
