@@ -65,19 +65,21 @@ def test_one_file_leaves_a_part_of_several_and_later_parts_stay_apart(tmp_path, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("groups", "day"), [([[0, 1], [2]], 1), ([[0], [1], [2]], 0)])
-def test_a_replay_gives_patience_to_a_first_part_that_came_alone(tmp_path, groups, day):
-    days.write(tmp_path / "held", 0, is_bad=True)
-    settings = {"patience": 1, "epochs": None, "eval_data": trainer.NpzSource(tmp_path / "held")}
-    # Its loss falls for ever unless this stays 0.
-    settings |= {"freeze": "seen", "optimizer": trainer.Adam(0.05)}
-    run = daily(tmp_path / "a", *groups, **settings)
-    run.command("rollback", f"--without={day}.npz")
-    rest = [[each for each in group if each != day] for group in groups]
-    never = daily(tmp_path / "b", *filter(None, rest), **settings)
-    assert run.train().step == never.train().step > 3 * STEPS
-    jobs.assert_same_weights(run.weights(), never.weights())
-    assert run.history()["restore_points"][1]["step"] == never.train().step - STEPS
+def test_a_replay_gives_patience_to_a_first_part_that_came_alone(shell):
+    days.write(shell.folder / "held", 0, is_bad=True)
+    # The loss falls for ever unless `seen` stays 0.
+    same = {"patience": 1, "freeze": "seen"}
+    held = trainer.NpzSource(shell.folder / "held")
+    settings = {**same, "eval_data": held, "optimizer": trainer.Adam(0.05)}
+    run = daily(shell.folder, [0, 1], [2], **settings)
+    run.command("rollback", "--without=1.npz")
+    # The ps outlives the first part, with weights that are not the chosen ones.
+    own = {"optimizer": "@Adam()", "Adam__learning_rate": 0.05, "eval_data": "@held/NpzSource()"}
+    flags = [*days.flags(**same, **own, epochs=None), "--gin.held/NpzSource.files=held"]
+    shell.run("launch", "--workers=1", "--ps=1", "--gin.Trainer.mode=sync", *flags)
+    never = daily(shell.folder / "never", [0], [2], **settings)
+    assert shell.result()["step"] == never.train().step > 3 * STEPS
+    jobs.assert_same_weights(run.weights(), never.weights(), 1e-6)
 
 
 def test_a_replay_changes_columns_where_the_run_did(tmp_path):

@@ -259,6 +259,8 @@ class Preparation:
         if not (result and result.chosen_step) or position.part:
             return
         if result.chosen_step < position.step <= result.step:
+            # Or the weights that any ps still holds would be taken over.
+            self._run_dir.state(StateFile.GENERATION).remove()
             catalog.return_to_best(position)
             self._run_dir.entry(StateFolder.EVALUATIONS, position.step).remove()
             _log.info("Going on from the best weights, of step %s.", f"{result.chosen_step:,}")
