@@ -7,6 +7,7 @@ from .gates import Gate as Gate
 from .hooks import EarlyStopping as EarlyStopping
 from .hooks import Hook as Hook
 from .hooks import Report as Report
+from .launchers.in_python import launch as launch
 from .metrics import Metric as Metric
 from .model import Context as Context
 from .model import Model as Model
@@ -32,6 +33,7 @@ from .schedules import ExponentialDecay as ExponentialDecay
 from .schedules import PiecewiseConstant as PiecewiseConstant
 from .schema import Feature as Feature
 from .schema import Schema as Schema
+from .serving.predict.predictor import Predictor as Predictor
 from .sources.arrays import ArraySource as ArraySource
 from .sources.base import Source as Source
 from .sources.dataset import DatasetSource as DatasetSource

@@ -27,7 +27,7 @@ from trainer.roles.task import TaskRunner
 from trainer.run.hook_checks import sort_hooks
 from trainer.run.migrations import open_run
 from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
-from trainer.run.settings import Invocation, Settings
+from trainer.run.settings import EXPORT_SECS, Invocation, Settings
 from trainer.sources.base import SourceLike
 from trainer.sources.growing import GrowingSource
 from trainer.updates.modes import choose
@@ -86,6 +86,8 @@ class Trainer:
         synthetic_input: bool = False,
         export: bool = True,
         keep_exports: int | None = None,
+        update_secs: float | None = None,
+        export_secs: float = EXPORT_SECS,
         startup_timeout_secs: float = 300,
         peer_timeout_secs: float = 15,
     ) -> None:
@@ -120,6 +122,7 @@ class Trainer:
         epochs = checks.optional_whole("Trainer.epochs", epochs)
         patience = checks.optional_whole("Trainer.patience", patience)
         follow_secs = checks.optional_positive("Trainer.follow_secs", follow_secs)
+        update_secs = checks.optional_positive("Trainer.update_secs", update_secs)
         part_epochs, patience = epochs or 1, None if follow_secs else patience
         best = None if keep_best is None else Criterion("Trainer.keep_best", keep_best)
         plateau = None
@@ -153,7 +156,7 @@ class Trainer:
             hooks=own_hooks,
             session_hooks=session_hooks,
             checkpoint_steps=checks.optional_whole("Trainer.checkpoint_steps", checkpoint_steps),
-            cadence=Cadence(checkpoint_secs, delta_secs),
+            cadence=Cadence(checkpoint_secs, delta_secs, has_updates=bool(update_secs)),
             keep_checkpoints=checks.whole("Trainer.keep_checkpoints", keep_checkpoints),
             eval_steps=checks.optional_whole("Trainer.eval_steps", eval_steps),
             eval_secs=checks.optional_positive("Trainer.eval_secs", eval_secs),
@@ -176,6 +179,8 @@ class Trainer:
             synthetic_input=checks.boolean("Trainer.synthetic_input", synthetic_input),
             export=checks.boolean("Trainer.export", export),
             keep_exports=checks.optional_whole("Trainer.keep_exports", keep_exports),
+            update_secs=update_secs,
+            export_secs=checks.positive("Trainer.export_secs", export_secs),
             startup_timeout_secs=checks.positive(
                 "Trainer.startup_timeout_secs", startup_timeout_secs
             ),

@@ -10,10 +10,8 @@ import tensorflow as tf
 import trainer
 from tests.support.exports import export
 from tests.support.records import example
-from trainer.run.directory import RunDir
 from trainer.schema import Column, Feature, Schema, Table
 from trainer.serving import input_names
-from trainer.serving.predict.predictor import Predictor
 
 # TensorFlow can use all of these together, so no release has renamed one.
 USABLE = [
@@ -70,5 +68,5 @@ def test_awkward_names_load_and_predict_takes_the_originals(tmp_path, messages, 
     assert_echoed(served["examples"](examples=tf.constant([example(VALUES)])))
 
     for signature, names in ((None, NAMES), ("two", ["class", "a b"])):
-        predictor = Predictor(RunDir(str(tmp_path)), trainer.Devices(), signature)
+        predictor = trainer.Predictor(tmp_path, signature)._signature
         assert_echoed(predictor.predict({name: VALUES[name] for name in names}), names)

@@ -17,7 +17,7 @@ from tests.support import harness, jobs, records
 from tests.support.tables import HEADER, ROWS, TOWNS, save, text
 from trainer.features.encoding import stored_spellings
 from trainer.schema import Column
-from trainer.serving.predict import predictor
+from trainer.serving.predict import signature
 
 NAMES = ["age", "town name", "price (€)", *HEADER[3:]]
 ROW = dict(zip(NAMES, [20, TOWNS[0], -50, ["red", "green"], "2024-03-01"], strict=False))
@@ -188,4 +188,4 @@ def test_a_line_that_is_too_deep_or_too_large_gets_an_error_and_the_next_an_answ
 def test_an_export_gets_whole_numbers_as_its_vocabulary_spells_them():
     column = Column(name="id", type="category", vocabulary=("4.8200000006e+10", "7"))
     words = np.array(["48200000006", "7"], object)
-    assert predictor._respelled(words, stored_spellings(column)).tolist() == [*column.vocabulary]
+    assert signature._respelled(words, stored_spellings(column)).tolist() == [*column.vocabulary]

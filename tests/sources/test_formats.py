@@ -12,9 +12,7 @@ from tests.support import jobs, records
 from tests.support.marks import slow_but
 from tests.support.records import read_all
 from tests.support.tables import write
-from trainer.run.directory import RunDir
 from trainer.serving.predict import streaming
-from trainer.serving.predict.predictor import Predictor
 from trainer.sources import files
 
 ROWS = 900
@@ -84,7 +82,7 @@ def test_every_format_gives_training_and_the_export_the_same_features(tmp_path, 
             _, found, _ = read_all(trainer.TableSource(path, **settings), known)
             np.testing.assert_equal(found, expected, str(path))
     jobs.train(tmp_path / "run", model=Echo(), train_data=source, max_steps=0, export=True)
-    predictor = Predictor(RunDir(str(tmp_path / "run")), trainer.Devices(), None)
+    predictor = trainer.Predictor(tmp_path / "run")._signature
     for path in paths:
         streaming.predict_files(predictor, files.find([str(path)]), f"{tmp_path}/out.jsonl", [])
         rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]

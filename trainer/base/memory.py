@@ -39,6 +39,11 @@ def reservable() -> int:
     """The address space that a table may hold in reserve, in bytes."""
     if os.environ.get(_SYSTEM_ALLOCATOR, "").lower() not in ("1", "true"):
         return _MODEST_BYTES
+    return physical()
+
+
+def physical() -> int:
+    """The bytes of memory that the machine has."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 

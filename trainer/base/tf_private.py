@@ -11,6 +11,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
+from tensorflow.python.saved_model import loader_impl
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.util.lazy_loader import LazyLoader
 
@@ -53,6 +54,15 @@ def make_callable(
     )
     made: Callable[..., list[np.ndarray]] = session._make_callable_from_options(options)
     return made
+
+
+def load_graph(
+    session: tf.compat.v1.Session, tags: Sequence[str], export: str
+) -> tuple[tf.compat.v1.MetaGraphDef, Callable[[], None]]:
+    """Loads a SavedModel but for its variables. Also returns what then fills its lookup tables."""
+    loader = loader_impl.SavedModelLoader(export)
+    loader.load_graph(session.graph, tags)
+    return loader.get_meta_graph_def_from_tags(tags), lambda: loader.run_init_ops(session, tags)
 
 
 def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -1,5 +1,6 @@
 """Publishes and prunes a folder's checkpoints, and finds the newest that can be trusted."""
 
+import contextlib
 import logging
 import math
 import os
@@ -46,6 +47,15 @@ class Catalog:
     def open(self, step: int, *, verify: bool = False) -> Chain:
         """Opens what was saved at a step. To `verify` is to read every value."""
         return self._chain(self._stem_at(step), verify=verify)
+
+    def find(self, step: int, digest: int | None) -> Chain | None:
+        """Opens a step's checkpoint or delta, if it is still here and has any `digest` given."""
+        for stem in reversed(self._manifests.finished()):
+            with contextlib.suppress(Damaged):
+                chain = self._chain(stem, verify=False) if stem.step == step else None
+                if chain and digest in (None, chain.tip.digest):
+                    return chain
+        return None
 
     def require_newest(self) -> Chain:
         """Opens the newest chain that reads whole. What this process published is trusted."""
@@ -124,6 +134,12 @@ class Catalog:
         draft.add(bundle.integers(name, value) for name, value in link.items())
         stem = Stem(position.step, is_ordinary=False)
         return parent.followed_by(self._finish(draft, position, stem))
+
+    def prune_deltas(self, chain: Chain) -> None:
+        """Removes the deltas that those of a chain have taken the place of."""
+        kept = {delta.position.step for delta in chain.deltas}
+        passed = range(chain.base.position.step + 1, chain.step)
+        self.remove(lambda s: not s.is_ordinary and s.step in passed and s.step not in kept)
 
     def prune(self, kept: Sequence[int]) -> None:
         """Removes all other checkpoints. The last but one keeps its deltas, as a fallback."""

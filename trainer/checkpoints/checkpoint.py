@@ -84,7 +84,22 @@ class Chain:
         if layout_hash is None or self.tip.numbers.get(contents.LAYOUT_HASH) != layout_hash:
             return False
         room = max(self.base.bytes, _LEAST_ROOM_FOR_DELTAS)
-        return sum(delta.bytes for delta in self.deltas) < room and len(self.deltas) < _MOST_DELTAS
+        return sum(delta.bytes for delta in self.deltas) < room
+
+    def parent_of_next(self) -> "Chain":
+        """What the next delta follows: the whole chain, or its start once it has grown too long.
+
+        That delta then takes the place of the rest. It spares those that are much larger than all
+        after them, so a row is written again only a few times, however many deltas there are.
+        """
+        if len(self.deltas) < _MOST_DELTAS:
+            return self
+        kept = _MOST_DELTAS // 2
+        later = sum(delta.bytes for delta in self.deltas[kept:])
+        while kept and self.deltas[kept - 1].bytes <= 2 * later:
+            kept -= 1
+            later += self.deltas[kept].bytes
+        return Chain(self.base, self.deltas[:kept])
 
     def variables(self, known: Container[str]) -> dict[str, TensorInfo]:
         """Its tensors that are a model's variables. A `known` name is one, and no slot."""
@@ -123,10 +138,13 @@ class Chain:
             )
 
 
-def read(prefix: str, step: int, files: Sequence[str], *, verify: bool) -> Checkpoint:
+def read(
+    prefix: str, step: int, files: Sequence[str], *, verify: bool, patient: bool = True
+) -> Checkpoint:
     """Opens a checkpoint, or raises Damaged. To `verify` is to read every value.
 
-    Storage that fails is no damage, so it must be told apart from contents that are wrong.
+    Storage that fails is no damage, so it must be told apart from contents that are wrong. A
+    `patient` read also gives a cache its time to show the whole files.
     """
     folder = os.path.dirname(prefix)
 
@@ -146,7 +164,7 @@ def read(prefix: str, step: int, files: Sequence[str], *, verify: bool) -> Check
         for name in files:
             _read_plainly(os.path.join(folder, name))
     # The files can be read, so an error that comes again and again is in their contents.
-    for _ in storage.pauses(storage.STALE_SECS):
+    for _ in storage.pauses(storage.STALE_SECS if patient else 0):
         try:
             return storage.retried(folder, attempt)
         except _NO_DAMAGE:

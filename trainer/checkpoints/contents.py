@@ -27,11 +27,11 @@ from trainer.optimizers import Slot
 from trainer.pipeline.plan import Position
 from trainer.schema import Schema, Table
 
-_STEP = "global_step"
+STEP = "global_step"
 _POSITION = "trainer/position"  # the frontier, and then each gap's start and stop
 _PART = "trainer/part"  # its number, and the examples before it. Absent means the first
 _COUNT = "trainer/tensors"  # how many, because a reader silently skips a damaged block of the index
-BOOKKEEPING = (_STEP, _POSITION, _PART, _COUNT)
+BOOKKEEPING = (STEP, _POSITION, _PART, _COUNT)
 _SCHEMA = "trainer/schema"  # its JSON, compressed with zlib
 # Followed by a variable's name: the step at which its slots began, on weights trained before.
 SLOTS_BEGAN = "trainer/slots_began/"
@@ -42,6 +42,7 @@ LAST_STEPS = "/last_steps"
 CANDIDATES = "/candidates"  # the keys not yet admitted: a key, its last step and its count a row
 KEYED_COLUMNS = (KEYS, LAST_STEPS, CANDIDATES)
 INDEX = "/index"  # only in an export: the mixed keys
+INDEX_ROWS = "/index/rows"
 # Followed by a keyed table's name: how many rows it has ever been given.
 ADDED = "trainer/added/"
 
@@ -58,14 +59,14 @@ LAYOUT_HASH = "trainer/kinship"
 
 def is_own(name: str) -> bool:
     """Whether a tensor is the trainer's, and not the model's or an optimizer's."""
-    return name == _STEP or name.startswith("trainer/")
+    return name == STEP or name.startswith("trainer/")
 
 
 def bookkeeping(position: Position, names: Collection[str]) -> list[Entry]:
     """The entries that complete a checkpoint which has tensors of these names."""
     edges = [edge for gap in position.gaps for edge in gap]
     return [
-        integers(_STEP, position.step),
+        integers(STEP, position.step),
         integers(_POSITION, [position.frontier, *edges]),
         integers(_PART, [position.part, position.earlier]),
         integers(_COUNT, len({*names, *BOOKKEEPING})),
@@ -79,7 +80,7 @@ def read_position(reader: Reader) -> Position:
     frontier, *edges = reader.get(_POSITION).tolist()
     gaps = tuple(zip(edges[::2], edges[1::2], strict=True))
     part = reader.get(_PART).tolist() if _PART in reader.tensors else ()
-    return Position(int(reader.get(_STEP)), frontier, gaps, *part)
+    return Position(int(reader.get(STEP)), frontier, gaps, *part)
 
 
 def slot_of(weights: Slice, slot: Slot) -> Slice:

@@ -148,8 +148,16 @@ class GroupSnapshot:
         # One for each shard, in a group that hands over rows.
         self.writers: list[RowWriter] = []
 
+    def weight_writers(self) -> list[RowWriter]:
+        """Builds the same for the weights alone. What they write can be written again."""
+        return []
+
     def entries(self, step: int, since: int | None) -> Iterable[Entry]:
         """What passes through the master."""
+        return ()
+
+    def weight_entries(self, step: int) -> Iterable[Entry]:
+        """As much of that as a server needs."""
         return ()
 
     def count_rows(self) -> Mapping[str, int]:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -126,6 +126,12 @@ class ChainReader(Reader):
                 for weights in checkpoint.tensors[table].slices(own):
                     ids = self._ids(checkpoint, weights)
                     yield Piece(checkpoint, weights, {table: self.remembered(table, ids)})
+        yield from self.changed_pieces(checkpoint, tables, share, shares)
+
+    def changed_pieces(
+        self, checkpoint: Checkpoint, tables: Container[str], share: int = 0, shares: int = 1
+    ) -> Iterator[Piece]:
+        """Yields the numbered pieces of a delta or an update that have rows of these tables."""
         for number, held in list(_pieces_of_delta(checkpoint).items())[share::shares]:
             found, start = {}, 0
             for table, stored_ids in held.items():

@@ -40,6 +40,18 @@ class Training(Protocol):
         """After a `cut` in this block, nobody trains until the block has ended."""
 
 
+class UpdateWriter(Protocol):
+    """Writes updates for servers, from the snapshots that a Saver takes."""
+
+    def is_update_due(self, step: int) -> bool: ...
+
+    def write(self, snapshot: Snapshot, position: Position) -> None:
+        """Writes an update's files. It is called before the same snapshot is saved."""
+
+    def publish(self, saved: Chain) -> None:
+        """Publishes that update, whose step is now saved."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SavePolicy:
     """How often a run is saved, and how much of that is kept."""
@@ -73,7 +85,9 @@ class Saver:
         backlog: Backlog,
         check: Callable[[], None],
         on_saved: Callable[[int, Mapping[str, np.ndarray]], None],
+        updates: UpdateWriter | None = None,
     ) -> None:
+        self._updates = updates
         self._training = training
         self._snapshot = snapshot
         self._catalog = catalog
@@ -117,12 +131,25 @@ class Saver:
             if is_late and not self._has_warned:
                 self._has_warned = True
                 _log.warning("A checkpoint takes longer than checkpoint_secs, so training waits.")
+            self.note_step(step)
             due = schedule.take_due(step, is_writing=is_writing)
+            if not (due or is_writing) and self._updates and self._updates.is_update_due(step):
+                due = Save.DELTA
             if due and not self._has_ended.is_set():
                 self.save(due)
 
-    def save(self, save: Save = Save.ORDINARY, *, last: bool = False) -> Position:
-        """Takes a snapshot, and begins to write it. After the `last`, no more steps are taken."""
+    def note_step(self, step: int) -> None:
+        """Learns where training stands. Time counts towards a delta only from an unsaved step."""
+        if step == self.chain.step:
+            self._schedule.note_idle()
+
+    def save(
+        self, save: Save = Save.ORDINARY, *, last: bool = False, for_export: bool = False
+    ) -> Position:
+        """Takes a snapshot, and begins to write it. After the `last`, no more steps are taken.
+
+        One `for_export` also gives the update that leads to that export, and leaves it unpublished.
+        """
         with self._lock:
             self.wait()
             if last:
@@ -132,7 +159,9 @@ class Saver:
             position = self._training.cut(self._snapshot, last=last)
             self._schedule.note_cut(position.step, save)
             self._is_awaited.clear()
-            self._writer = CancellableThread("checkpoint", lambda _: self._write(position, save))
+            self._writer = CancellableThread(
+                "checkpoint", lambda _: self._write(position, save, for_export)
+            )
         return position
 
     def wait(self) -> None:
@@ -181,25 +210,41 @@ class Saver:
             self.poll(step)
             self._has_ended.wait(_POLL_SECS)
 
-    def _write(self, position: Position, save: Save) -> None:
-        parent, is_delta = self.chain, save is Save.DELTA
+    def _write(self, position: Position, save: Save, for_export: bool) -> None:
+        updates = self._updates
+        is_update_due = bool(updates and not for_export and updates.is_update_due(position.step))
+        if updates and (for_export or is_update_due):
+            updates.write(self._snapshot, position)
         samples = {}
-        if position.step == parent.step and (is_delta or not parent.deltas):
+        if position.step == self.chain.step and (save is Save.DELTA or not self.chain.deltas):
             self._snapshot.release()
         else:
-            with bundle.draft(self._catalog.folder) as draft:
-                since = parent.step if is_delta else None
-                samples = self._snapshot.write(draft, position.step, since, self._rest)
-                self._snapshot.release()
-                self._check()
-                if is_delta:
-                    self.chain = self._catalog.publish_delta(draft, position, parent)
-                else:
-                    keep, spare = self._policy.keep, self._policy.in_use()
-                    self.chain = self._catalog.publish(draft, position, keep, spare)
-            self._schedule.periods = self._periods()
+            samples = self._write_checkpoint(position, save)
         self._schedule.note_saved()
+        if updates and is_update_due:
+            self._check()
+            updates.publish(self.chain)
         self._on_saved(position.step, samples)
+
+    def _write_checkpoint(self, position: Position, save: Save) -> dict[str, np.ndarray]:
+        catalog, earlier = self._catalog, self.chain
+        parent = earlier.parent_of_next() if save is Save.DELTA else None
+        with bundle.draft(catalog.folder) as draft:
+            since = parent.step if parent else None
+            samples = self._snapshot.write(draft, position.step, since, self._rest)
+            self._snapshot.release()
+            self._check()
+            if parent:
+                self.chain = catalog.publish_delta(draft, position, parent)
+            else:
+                self.chain = catalog.publish(
+                    draft, position, self._policy.keep, self._policy.in_use()
+                )
+        if parent and parent is not earlier:
+            # The deltas that this one replaces stay until the next time, as a fallback.
+            catalog.prune_deltas(earlier)
+        self._schedule.periods = self._periods()
+        return samples
 
     def _rest(self, worked_secs: float) -> None:
         """Holds a write to half a core, unless it is holding anything up."""

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,10 +21,13 @@ _MOST_PIECES = 64
 class Snapshot:
     """All the variables as they were when `take` was called, until `release` is.
 
-    Each checkpoint of it also gets the `notes`.
+    Each checkpoint of it also gets the `notes`. Only one that `has_updates` can `write_weights`.
     """
 
-    def __init__(self, groups: Sequence[GroupSnapshot], notes: Sequence[Entry]) -> None:
+    def __init__(
+        self, groups: Sequence[GroupSnapshot], notes: Sequence[Entry], *, has_updates: bool
+    ) -> None:
+        self._weight_writers = {group: group.weight_writers() for group in groups if has_updates}
         self._groups = groups
         self._notes = notes
         self.take = Call([op for group in groups for op in group.take])
@@ -48,6 +51,16 @@ class Snapshot:
         draft.add(self._notes)
         return writing.samples
 
+    def write_weights(self, draft: Draft, step: int, since: int) -> None:
+        """Adds the dense weights, and those of the rows that changed after `since`.
+
+        Call it before `write`, after which the rows of a fixed table may be the live ones.
+        """
+        writing = _Writing(draft, step, since, lambda secs: None)
+        for group, writers in self._weight_writers.items():
+            writing.add_entries(group, group.weight_entries(step))
+            writing.add_changes(group, writers)
+
 
 class _Writing:
     """One checkpoint on its way into a draft."""
@@ -63,12 +76,7 @@ class _Writing:
         self.samples: dict[str, np.ndarray] = {}
 
     def add(self, group: GroupSnapshot) -> None:
-        variables = {member.name for member in group.members}
-        for rows, values in group.entries(self._step, self._since):
-            if rows.tensor.name in variables:
-                is_finite = not group.may_diverge or bool(np.isfinite(values).all())
-                self._inspect(group, [rows.tensor.name], is_finite, values.ravel()[:SAMPLED])
-            self._draft.add([(rows, values)])
+        self.add_entries(group, group.entries(self._step, self._since))
         if not group.writers:
             return
         if self._since is None:
@@ -77,11 +85,22 @@ class _Writing:
             self._add_tables(group, tables)
         else:
             tables = [member.with_rows(0) for member in group.members]
-            for shard, writer in enumerate(group.writers):
-                self._add_changes(group, writer, list(group.rows(shard, self._step, self._since)))
+            self.add_changes(group, group.writers)
         for table in tables:
             if not table.shape[0]:
                 self._add_empty(group, table)
+
+    def add_entries(self, group: GroupSnapshot, entries: Iterable[Entry]) -> None:
+        variables = {member.name for member in group.members}
+        for rows, values in entries:
+            if rows.tensor.name in variables:
+                is_finite = not group.may_diverge or bool(np.isfinite(values).all())
+                self._inspect(group, [rows.tensor.name], is_finite, values.ravel()[:SAMPLED])
+            self._draft.add([(rows, values)])
+
+    def add_changes(self, group: GroupSnapshot, writers: Sequence[RowWriter]) -> None:
+        for shard, writer in enumerate(writers):
+            self._add_pieces(group, writer, list(group.rows(shard, self._step, self._since)))
 
     def _add_tables(self, group: GroupSnapshot, tables: Sequence[TensorInfo]) -> None:
         """Writes tables whole. Each shard's rows follow those of the shard before."""
@@ -99,7 +118,7 @@ class _Writing:
                         column = contents.keyed_column(name, suffix, table.shape[0])
                         self._draft.add(sliced(column, span.start, ids[:, index]))
 
-    def _add_changes(self, group: GroupSnapshot, writer: RowWriter, changes: list[Rows]) -> None:
+    def _add_pieces(self, group: GroupSnapshot, writer: RowWriter, changes: list[Rows]) -> None:
         """Writes one shard's changed rows as a delta's pieces."""
         starts = [0, *itertools.accumulate(len(changed.rows) for changed in changes)]
         for piece in _cut(starts[-1], writer):

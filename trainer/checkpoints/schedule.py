@@ -29,23 +29,32 @@ class Periods(NamedTuple):
 
 
 class Cadence:
-    """The settings `checkpoint_secs` and `delta_secs`. What is left "auto" follows the tables."""
+    """The settings `checkpoint_secs` and `delta_secs`. What is left "auto" follows the tables.
 
-    def __init__(self, checkpoint_secs: float | str | None, delta_secs: float | str | None) -> None:
+    A job that `has_updates` saves a delta with each, and an ordinary checkpoint with each export.
+    """
+
+    def __init__(
+        self,
+        checkpoint_secs: float | str | None,
+        delta_secs: float | str | None,
+        *,
+        has_updates: bool = False,
+    ) -> None:
         self._checkpoint = _secs("Trainer.checkpoint_secs", checkpoint_secs)
         self._delta = _secs("Trainer.delta_secs", delta_secs)
-        self.asks_for_deltas = self._delta not in (None, math.inf)
+        self._has_updates = has_updates
+        self.tracks_changes = has_updates or self._delta not in (None, math.inf)
 
     def periods(self, *, has_large_tables: bool) -> Periods:
-        wants_deltas = has_large_tables and self._checkpoint != math.inf
+        wants_deltas = self._has_updates or (has_large_tables and self._checkpoint != math.inf)
         delta = self._delta or (_DELTA_SECS if wants_deltas else math.inf)
         if self._checkpoint:
             return Periods(self._checkpoint, delta, self._checkpoint)
         if delta == math.inf:
             return Periods(_CHECKPOINT_SECS, delta, _CHECKPOINT_SECS)
-        return Periods(
-            max(_CHECKPOINT_SECS_WITH_DELTAS, delta), delta, max(_CHECKPOINT_SECS, delta)
-        )
+        checkpoint = math.inf if self._has_updates else max(_CHECKPOINT_SECS_WITH_DELTAS, delta)
+        return Periods(checkpoint, delta, max(_CHECKPOINT_SECS, delta))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,6 +124,10 @@ class SaveSchedule:
     def note_saved(self) -> None:
         """Records that the latest snapshot has been published."""
         self._saved_cut = self._cut
+
+    def note_idle(self) -> None:
+        """Records that all is saved, so that time without training makes no delta due."""
+        self._cut = self._saved_cut = self._clock()
 
     def _count_from(self, step: int) -> None:
         every = self._every_steps

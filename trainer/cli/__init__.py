@@ -19,8 +19,8 @@ from trainer.errors import ConfigError, TrainerError, suggestion
 from trainer.run.progress import log_to_stderr
 
 COMMANDS = (
-    *("train", "launch", "check", "evaluate", "export", "predict", "vectors"),
-    *("status", "history", "rollback", "manifest"),
+    *("train", "launch", "check", "evaluate", "export", "predict", "recommend", "serve"),
+    *("vectors", "status", "history", "rollback", "manifest"),
 )
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 

@@ -10,6 +10,8 @@ from trainer.cluster.firewall import parse_networks
 from trainer.config.text import DEFAULT_FILE, ConfigText, binding_from_flag
 from trainer.errors import ConfigError, suggestion
 from trainer.launchers.job_spec import JobSpec
+from trainer.sources import files
+from trainer.sources.files import File
 
 JOB = flags.DEFINE_string(
     "job", None, "This task's job: master (or chief), worker, ps or evaluator."
@@ -46,11 +48,15 @@ INPUT = flags.DEFINE_string(
     "A file, folder or glob. Without it, predict answers JSON lines on standard input.",
 )
 OUTPUT = flags.DEFINE_string(
-    "output", None, "For predict: CSV, .jsonl, or by default standard output. For vectors: Parquet."
+    "output", None, "CSV, .jsonl or .parquet. The default is CSV on standard output."
 )
 KEYS = flags.DEFINE_multi_string(
-    "key", [], "A column of the input to copy into the output. Repeatable for predict."
+    "key", [], "A column of the input to copy into the output. Repeatable, except for vectors."
 )
+NAME = flags.DEFINE_string(
+    "name", None, "For serve, the model's, by default model. For manifest, the job's: trainer."
+)
+ITEMS = flags.DEFINE_string("items", None, "A table of the items that may be recommended.")
 
 GIN = (GIN_FILES, GIN_BINDINGS)
 HOSTS = (MASTER_HOST, WORKER_HOSTS, PS_HOSTS, ALLOW_HOSTS)
@@ -99,6 +105,13 @@ def train_dir() -> str:
     path = os.path.expanduser(TRAIN_DIR.value or os.path.join("runs", name))
     storage.check_scheme(path)
     return path
+
+
+def data_files(name: str, given: Sequence[str]) -> list[File]:
+    """The files that a flag names."""
+    found = files.find(files.patterns(f"--{name}", given))
+    files.refuse_logged_tables(found)
+    return found
 
 
 def allow_hosts(has_ports: bool) -> str:

@@ -11,7 +11,7 @@ from trainer.errors import ConfigError
 from trainer.launchers import compose, kubernetes, slurm
 from trainer.launchers.deployment import Deployment, parse_resources, parse_volumes
 
-SHARED = (*flags.WHOLE_JOB, flags.ALLOW_HOSTS)
+SHARED = (*flags.WHOLE_JOB, flags.ALLOW_HOSTS, flags.NAME, flags.ITEMS)
 _FORMATS = {
     "kubernetes": kubernetes.render_jobs,
     "tfjob": kubernetes.render_tfjob,
@@ -21,7 +21,6 @@ _FORMATS = {
 
 FORMAT = absl_flags.DEFINE_enum("format", "kubernetes", [*_FORMATS], "The platform to print for.")
 IMAGE = absl_flags.DEFINE_string("image", "trainer", "The container image that every task runs.")
-NAME = absl_flags.DEFINE_string("name", "trainer", "The job's name on the platform.")
 RESOURCES = absl_flags.DEFINE_multi_string(
     "resources", [], "What each task of a role gets, like worker:cpu=4,memory=8Gi,disk=100Gi,gpu=1."
 )
@@ -29,6 +28,7 @@ VOLUMES = absl_flags.DEFINE_multi_string(
     "volume", [], "A claim, volume or folder for every task to mount, as SOURCE:/PATH[:ro]."
 )
 TENSORBOARD = absl_flags.DEFINE_bool("tensorboard", False, "Also run TensorBoard on the run.")
+SERVE = absl_flags.DEFINE_integer("serve", 0, "Also run so many model servers on the run.", 0, 1000)
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run() -> None:
     job = flags.job_spec()
     deployment = Deployment(
         job=job,
-        name=NAME.value,
+        name="trainer" if flags.NAME.value is None else flags.NAME.value,
         image=IMAGE.value,
         config=flags.config_text().text,
         max_restarts=flags.MAX_RESTARTS.value,
@@ -46,6 +46,8 @@ def run() -> None:
         resources=parse_resources(RESOURCES.value),
         volumes=parse_volumes(VOLUMES.value),
         tensorboard=TENSORBOARD.value,
+        servers=SERVE.value,
+        items=flags.ITEMS.value,
     )
     if FORMAT.value == "slurm" and IMAGE.present:
         raise ConfigError(

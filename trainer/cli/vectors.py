@@ -7,7 +7,6 @@ from trainer.cli import flags
 from trainer.coordination.exclusion import settle
 from trainer.errors import ConfigError
 from trainer.run.migrations import open_run
-from trainer.sources import files as data_files
 
 SHARED = (flags.TRAIN_DIR, flags.CHECKPOINT, flags.INPUT, flags.KEYS, flags.OUTPUT)
 TABLE = absl_flags.DEFINE_string("table", None, "The name of a keyed table, as status lists them.")
@@ -22,8 +21,7 @@ def run() -> None:
     run_dir = open_run(flags.train_dir())
     run_dir.require_record()
     settle(run_dir)
-    files = data_files.find(data_files.patterns("--input", given))
-    data_files.refuse_logged_tables(files)
+    files = flags.data_files("input", given)
     import_tensorflow()
     from trainer.checkpoints.checkpoint import Chain
     from trainer.roles.on_demand import with_checkpoint

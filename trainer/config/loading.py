@@ -27,7 +27,7 @@ from trainer.training import Trainer
 _NOT_CONFIGURABLE = {
     *("Hook", "Model", "Optimizer", "Source", "BatchQueue", "Context", "Feature", "Metric"),
     *("Report", "Result", "Schema", "TaskSpec", "ConfigError", "DataError", "TrainerError"),
-    *("GrowingSource", "Part"),
+    *("GrowingSource", "Part", "Predictor", "launch"),
 }
 _FROM_FLAGS = ["cluster", "task", "train_dir"]
 _TENSORFLOWS_HOOKS = ("LoggingTensorHook", "NanTensorHook", "ProfilerHook", "StopAtStepHook")

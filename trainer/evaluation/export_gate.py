@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from trainer.checkpoints.bundle import TensorInfo
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.checkpoint import Chain, Damaged
+from trainer.checkpoints.checkpoint import Chain
 from trainer.gates import Gate
 from trainer.run.directory import RunDir
 from trainer.run.exports import ExportNote
@@ -92,10 +92,6 @@ class ExportGate:
         own = Catalog(self._run_dir.manifests())
         points = (Catalog(p.run_dir.manifests()) for p in restore_points(self._run_dir))
         for catalog in (self._catalog, own, own.best(), *points):
-            try:
-                chain = catalog.open(note.step) if note.step in catalog.steps() else None
-            except Damaged:
-                continue
-            if chain and note.weights in (None, chain.tip.digest):
+            if chain := catalog.find(note.step, note.weights):
                 return chain
         return None

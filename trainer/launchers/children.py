@@ -16,7 +16,7 @@ import numpy as np
 from trainer.errors import ConfigError
 
 Main = Callable[[Sequence[str]], NoReturn]
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 # Below the ports that the kernel hands to outgoing connections.
 _PORTS = range(20000, 32000)
 
@@ -98,7 +98,7 @@ def _detach(name: str, launcher: int, environ: Mapping[str, str], log: int) -> N
     os.setsid()
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         libc.prctl(_PR_SET_NAME, name.encode())
     if os.getppid() != launcher:
         os._exit(1)

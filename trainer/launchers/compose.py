@@ -12,6 +12,8 @@ from trainer.launchers.deployment import (
     GRACE_SECS,
     KEEPER,
     PORT,
+    SERVER,
+    SERVER_PORTS,
     TENSORBOARD_PORT,
     WORKING_DIR,
     Deployment,
@@ -40,6 +42,9 @@ def render(deployment: Deployment) -> str:
     if deployment.tensorboard:
         services["tensorboard"] = _tensorboard(deployment)
         networks["tensorboard"] = {}
+    if deployment.servers:
+        services[SERVER] = _servers(deployment)
+        networks[SERVER] = {}
     sources = [_source(volume) for volume in deployment.mounts()]
     project: Object = {
         "name": deployment.name,
@@ -78,8 +83,30 @@ def _tensorboard(deployment: Deployment) -> Object:
     }
 
 
+def _servers(deployment: Deployment) -> Object:
+    """One server has the usual ports of the host. Several get free ones, which `ps` shows."""
+    program, *arguments = deployment.server_command()
+    url = f"http://127.0.0.1:{SERVER_PORTS['http']}/readyz"
+    is_alone = deployment.servers == 1
+    return {
+        **_service(deployment, read_only=True),
+        "entrypoint": [program],
+        "command": arguments,
+        "scale": deployment.servers,
+        "networks": [SERVER],
+        "ports": [f"127.0.0.1:{port if is_alone else ''}:{port}" for port in SERVER_PORTS.values()],
+        "healthcheck": {
+            "test": ["CMD", program, "-c", f"import urllib.request as r; r.urlopen({url!r})"],
+            "interval": "10s",
+        },
+        "restart": "unless-stopped",
+        "stop_grace_period": f"{GRACE_SECS}s",
+        **_limits(deployment.resources.get(SERVER, Resources())),
+    }
+
+
 def _service(deployment: Deployment, read_only: bool) -> Object:
-    """What the service of a task and that of TensorBoard have in common."""
+    """What all the services have in common."""
     mounts: list[Object] = []
     for volume in deployment.mounts():
         source = _source(volume)

@@ -12,6 +12,7 @@ from trainer.launchers.job_spec import JobSpec
 
 PORT = 2222
 TENSORBOARD_PORT = 6006
+SERVER_PORTS = {"http": 8501, "grpc": 8500}
 # A task saves within 10 s of SIGTERM. The rest is for large checkpoints and slow storage.
 GRACE_SECS = 60
 CONFIG_PATH = "/etc/trainer/config.gin"
@@ -21,7 +22,8 @@ USER_ID = 10001
 
 KEEPER = ("python", "-m", "trainer.launchers.keeper")
 
-_ROLES = ("worker", "ps", "evaluator")
+SERVER = "serve"
+_ROLES = ("worker", "ps", "evaluator", SERVER)
 _SIZE = (r"\d{1,9}(\.\d{1,3})?[MGT]i?B?", "a size with its unit, like 512Mi or 8Gi")
 _AMOUNTS = {
     "cpu": (r"\d{1,6}(\.\d{1,3})?", "a number of CPUs, like 4 or 0.5"),
@@ -63,10 +65,14 @@ class Deployment:
     resources: Mapping[str, Resources]
     volumes: Sequence[Volume]
     tensorboard: bool
+    servers: int = 0
+    items: str | None = None  # that the servers recommend
 
     def __post_init__(self) -> None:
         job = self.job
-        texts = [job.train_dir, *job.gin_files, *job.gin_bindings]
+        if self.items is not None and not self.servers:
+            raise ConfigError("--items is for the model servers. Add --serve=1, or drop it.")
+        texts = [job.train_dir, self.items or "", *job.gin_files, *job.gin_bindings]
         for volume in self.volumes:
             texts += [volume.source or "", volume.path]
         for text in [*texts, self.config]:
@@ -81,7 +87,7 @@ class Deployment:
                 "in letters, digits and . _ - / : @."
             )
         for role, asked in self.resources.items():
-            if role not in job.roles():
+            if not (job.roles() | {SERVER: self.servers}).get(role):
                 raise ConfigError(f"--resources names {role}, but the job has none. Add --{role}.")
             if role == "ps" and asked.gpu:
                 raise ConfigError(
@@ -113,6 +119,16 @@ class Deployment:
             )
         return list(self.volumes)
 
+    def server_command(self) -> list[str]:
+        """A server has no gin, so one that is given a GPU is told to use it."""
+        command = ["python", "-m", "trainer", "serve", f"--train_dir={self.job.train_dir}"]
+        command.append("--host=0.0.0.0")
+        if self.items is not None:
+            command.append(f"--items={self.items}")
+        if self.resources.get(SERVER, Resources()).gpu:
+            command.append("--gin.Devices.require_gpu=True")
+        return command
+
     def tensorboard_command(self, host: str) -> list[str]:
         logdir = f"--logdir={self.job.train_dir}"
         return ["tensorboard", logdir, f"--host={host}", f"--port={TENSORBOARD_PORT}"]
@@ -125,8 +141,8 @@ def parse_resources(texts: Sequence[str]) -> dict[str, Resources]:
         role, _, amounts = (part.strip() for part in text.partition(":"))
         if role not in _ROLES:
             raise ConfigError(
-                f"--resources={text} names no role. Start it with worker, ps or evaluator, like "
-                "worker:cpu=4,memory=8Gi,gpu=1." + suggestion(role, _ROLES)
+                f"--resources={text} names no role. Start it with worker, ps, evaluator or serve, "
+                "like worker:cpu=4,memory=8Gi,gpu=1." + suggestion(role, _ROLES)
             )
         for amount in amounts.split(","):
             kind, _, value = (part.strip() for part in amount.partition("="))

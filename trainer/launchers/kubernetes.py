@@ -13,6 +13,8 @@ from trainer.launchers.deployment import (
     GRACE_SECS,
     KEEPER,
     PORT,
+    SERVER,
+    SERVER_PORTS,
     USER_ID,
     WORKING_DIR,
     Deployment,
@@ -34,6 +36,7 @@ _MOST_RESTARTS = 10_000
 _REPLACEMENT_SECS = (6 + 10) * 60
 # Of a pod's disk. The rest is for its logs and temporary files.
 _CACHE_SHARE = 0.9
+_PROBE_SECS = 5
 _REPLICA_TYPES = {"worker": "Worker", "ps": "PS", "evaluator": "Evaluator"}
 
 
@@ -89,7 +92,7 @@ def _check(deployment: Deployment) -> None:
 
 
 def _manifest(deployment: Deployment, tasks: Sequence[Object]) -> str:
-    """The whole file: a firewall, the config, the objects that run the `tasks`, and TensorBoard."""
+    """The whole file: a firewall, the config, the objects that run the `tasks`, and any others."""
     own_pods = {"podSelector": {"matchLabels": _labels(deployment)}}
     ingress = [{"from": [own_pods], "ports": [{"protocol": "TCP", "port": PORT}]}]
     policy = {**own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
@@ -102,6 +105,8 @@ def _manifest(deployment: Deployment, tasks: Sequence[Object]) -> str:
     ]
     if deployment.tensorboard:
         objects.append(_tensorboard(deployment))
+    if deployment.servers:
+        objects += _servers(deployment)
     usage = "Start with `kubectl apply -f FILE`. To run it again, first `kubectl delete -f FILE`."
     if any(volume.source is None for volume in deployment.mounts()):
         usage += f"\nIt needs a ReadWriteMany PersistentVolumeClaim named {_DEFAULT_CLAIM}."
@@ -145,16 +150,11 @@ def _task_template(
     **pod_fields: str,
 ) -> Object:
     """The template of a role's pods."""
-    asked = deployment.resources.get(role, Resources())
-    resources = dataclasses.replace(
-        asked,
-        cpu=asked.cpu or _DEFAULT_RESOURCES.cpu,
-        memory_mib=asked.memory_mib or _DEFAULT_RESOURCES.memory_mib,
-    )
+    resources = _resources(deployment, role)
     variables = deployment.environment() | {REPLACEMENT_SECS_VARIABLE: str(_REPLACEMENT_SECS)}
-    if asked.disk_mib:
+    if resources.disk_mib:
         # A pod that outgrows its disk is evicted, and the cache would see only the node's.
-        variables["TRAINER_CACHE_GB"] = f"{asked.disk_mib * 2**20 * _CACHE_SHARE / 1e9:.4g}"
+        variables["TRAINER_CACHE_GB"] = f"{resources.disk_mib * 2**20 * _CACHE_SHARE / 1e9:.4g}"
     container: Object = {
         "name": container_name,
         # A task restarts inside its pod. A Job waits ever longer to replace a pod, and the TFJob
@@ -171,6 +171,53 @@ def _task_template(
     # A sidecar would outlive the task, and keep its pod from finishing.
     extra = {"app.kubernetes.io/component": role, "sidecar.istio.io/inject": "false"}
     return {"metadata": {"labels": _labels(deployment) | extra}, "spec": spec}
+
+
+def _resources(deployment: Deployment, role: str) -> Resources:
+    asked = deployment.resources.get(role, Resources())
+    return dataclasses.replace(
+        asked,
+        cpu=asked.cpu or _DEFAULT_RESOURCES.cpu,
+        memory_mib=asked.memory_mib or _DEFAULT_RESOURCES.memory_mib,
+    )
+
+
+def _servers(deployment: Deployment) -> list[Object]:
+    """Model servers, and a Service that gives requests to those that are ready."""
+    program, *arguments = _escaped(deployment.server_command())
+
+    def probe(path: str, failures: int) -> Object:
+        asked = {"httpGet": {"path": path, "port": "http"}, "timeoutSeconds": _PROBE_SECS}
+        return {**asked, "periodSeconds": _PROBE_SECS, "failureThreshold": failures}
+
+    container: Object = {
+        "name": SERVER,
+        "command": [program],
+        "args": arguments,
+        "ports": [{"name": name, "containerPort": port} for name, port in SERVER_PORTS.items()],
+        "startupProbe": probe("/healthz", 60),
+        "livenessProbe": probe("/healthz", 12),
+        "readinessProbe": probe("/readyz", 2),
+        # Requests still come for a moment after a pod has begun to stop.
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_PROBE_SECS)]}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pod = _pod(deployment, container, _resources(deployment, SERVER), is_task=False)
+    labels = _labels(deployment, SERVER)
+    spec = {**pod, "terminationGracePeriodSeconds": GRACE_SECS}
+    template = {"metadata": {"labels": labels}, "spec": spec}
+    pods = {
+        "replicas": deployment.servers,
+        "selector": {"matchLabels": labels},
+        "template": template,
+    }
+    ports = [{"name": name, "port": port} for name, port in SERVER_PORTS.items()]
+    return [
+        _object(deployment, "apps/v1", "Deployment", f"-{SERVER}", spec=pods),
+        _object(
+            deployment, "v1", "Service", f"-{SERVER}", spec={"selector": labels, "ports": ports}
+        ),
+    ]
 
 
 def _tensorboard(deployment: Deployment) -> Object:

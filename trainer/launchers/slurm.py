@@ -46,6 +46,11 @@ def render(deployment: Deployment) -> str:
 
 
 def _check(deployment: Deployment) -> None:
+    if deployment.servers:
+        raise ConfigError(
+            "A Slurm job ends with its training, so it runs no server. Drop --serve, and run "
+            "`python -m trainer serve` on a host that can read the --train_dir."
+        )
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,199}", deployment.name):
         raise ConfigError(
             f"The name is {deployment.name!r}. It goes on #SBATCH lines and names the log, so "

@@ -104,6 +104,10 @@ class TwoTower(Model):
     ) -> dict[str, tf.Tensor | Metric]:
         return {f"recall_at_{_TOP}": outputs["_is_found"]}
 
+    def id_features(self, schema: Schema) -> dict[str, str]:
+        """For each tower's signature, the feature that is its id."""
+        return {"query": self._query.id_feature(schema), "item": self._item.id_feature(schema)}
+
     def row_blocks(
         self, schema: Schema, shapes: Mapping[str, tuple[int, ...]], earlier: Container[str]
     ) -> Blocks:

@@ -138,6 +138,19 @@ class Evaluations:
         best = self.history.best() if self.plateau else None
         if best:
             chain, metrics = self.catalog.choose("best"), best
+        return self._outcome(chain, metrics, bool(best), check)
+
+    def interim(self, chain: Chain, check: Callable[[], None]) -> Outcome:
+        """Asks any gate about a checkpoint from the middle of training. No hook hears of it."""
+        metrics = self.history.metrics(chain.step) or {}
+        if self._job.settings.export_gate and not metrics:
+            with contextlib.suppress(NoRows, Gone):
+                metrics = self._score(chain, self._source(chain), check).metrics
+        return self._outcome(chain, metrics, False, check)
+
+    def _outcome(
+        self, chain: Chain, metrics: Mapping[str, float], is_chosen: bool, check: Callable[[], None]
+    ) -> Outcome:
         source, warnings = None, []
         if metrics:
             with contextlib.suppress(Gone):
@@ -149,7 +162,7 @@ class Evaluations:
             self._job.inventory.specs,
             lambda other: self._score(other, source, check).metrics if source else {},
         )
-        return Outcome(chain, note, bool(best), objection, warnings)
+        return Outcome(chain, note, is_chosen, objection, warnings)
 
     def scores_of(self, chain: Chain, check: Callable[[], None]) -> Mapping[str, float]:
         """Gets a checkpoint's scores from the evaluator, if it is there and quick enough."""

@@ -6,6 +6,7 @@ It is a state machine. `states.py` has the table of moves, and each state is a m
 import contextlib
 import functools
 import logging
+import math
 import secrets
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,6 +15,7 @@ from trainer import storage
 from trainer.base.threads import CancellableThread, Interrupted
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain
+from trainer.checkpoints.schedule import Save
 from trainer.cluster.topology import EVALUATOR, TaskSpec
 from trainer.coordination.heartbeat import TaskState
 from trainer.coordination.presence import TaskPresence
@@ -29,6 +31,7 @@ from trainer.roles.leaving import Leaving
 from trainer.roles.master_generation import MasterGeneration, SaveFirst
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.preparation import Preparation
+from trainer.roles.publisher import Publisher
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.reporting import Reporter, tell_parts_left
 from trainer.roles.runtime import Runtime
@@ -50,6 +53,7 @@ class Master:
     _tracker: ProgressTracker
     _stops: Stops
     _evaluations: Evaluations
+    _publisher: Publisher | None
     _reporter: Reporter
     # The newest that was found or made outside a generation, or at its end.
     _saved: Chain
@@ -142,8 +146,9 @@ class Master:
             on_start=functools.partial(self._announce, state=TaskState.EVALUATING),
             stop=self._stops.request,
         )
-        alert = presence.job_status.alert
-        self._reporter = Reporter(schedule, run_dir, self._tracker, self._runtime.config, alert)
+        self._publisher = preparation.publisher
+        alert, config = presence.job_status.alert, self._runtime.config
+        self._reporter = Reporter(schedule, run_dir, self._tracker, config, alert, self._publisher)
         self._schedule, self._layout = schedule, schedule.job.layout
         return Event.COMPLETED
 
@@ -154,11 +159,13 @@ class Master:
         plan, is_change_due = None, False
         if not self._why_over(position.step):
             plan, is_change_due = self._attempt(lambda _: self._next_work(position, first_ticket))
+        over = self._why_over(position.step, has_rows=bool(plan))
         event = states.after_planning(
-            self._why_over(position.step, has_rows=bool(plan)),
+            over,
             has_rows=bool(plan),
             has_generation=bool(self._generation),
-            ends_in_delta=bool(self._saved.deltas),
+            # A job with updates waits for data on a delta, whose part may have been deleted.
+            ends_in_delta=bool(self._saved.deltas) and bool(over or not self._publisher),
             is_change_due=is_change_due,
         )
         self._next_plan = plan
@@ -192,6 +199,8 @@ class Master:
             peers=presence.peers,
             tracker=self._tracker,
             evaluations=self._evaluations,
+            publisher=self._publisher,
+            export=self._reporter.export,
             must_save=lambda: bool(presence.signal or membership.is_anyone_stopping),
             request_stop=self._stops.request,
             alert=presence.job_status.alert,
@@ -223,22 +232,40 @@ class Master:
         return Event.TASK_STOPPING if generation.must_save() else Event.COMPLETED
 
     def _report(self) -> Event:
-        generation = self._generation
-        if generation:
-            self._saved = self._attempt(lambda _: generation.save(last=False), is_step=True)
-        if not self._reporter.has_reported(self._saved.position):
-            self._reporter.report(*self._conclude(), "Trained all the data")
+        generation, publisher = self._generation, self._publisher
+        if publisher:
+            publisher.note_caught_up()
+            if generation:
+                self._saved = self._attempt(lambda _: generation.save(Save.DELTA), is_step=True)
+        if self._is_result_due():
+            if generation:
+                self._saved = self._attempt(
+                    lambda _: generation.save(for_export=True), is_step=True
+                )
+            if publisher or not self._reporter.has_reported(self._saved.position):
+                self._reporter.report(*self._conclude(), "Trained all the data")
         if restore_points.is_due(self._run_dir):
             self._keep_restore_point()
         return Event.OVER if self._why_over(self._saved.step) else Event.COMPLETED
 
+    def _is_result_due(self) -> bool:
+        """Whether a job that has caught up evaluates, exports and writes its result."""
+        publisher, step = self._publisher, self._saved.step
+        if not publisher:
+            return True
+        # Only a generation knows which rows have changed.
+        return publisher.is_export_due(step) or (publisher.is_behind(step) and not self._generation)
+
     def _await_data(self) -> Event:
         position, first_ticket = self._place()
 
+        def secs_left() -> float:
+            return self._publisher.secs_until_due(position.step) if self._publisher else math.inf
+
         def await_plan(work: CancellableThread[None]) -> None:
-            while True:
+            while secs := secs_left():
                 with self._tracker.idling():
-                    self._schedule.wait(work.check, self._note_waiting)
+                    self._schedule.wait(work.check, self._note_waiting, secs)
                 if any(self._next_work(position, first_ticket)):
                     return
 

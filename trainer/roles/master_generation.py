@@ -14,7 +14,7 @@ from trainer.base.threads import CancellableThread, Interrupted
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.saver import SavePolicy, Saver
-from trainer.checkpoints.schedule import Backlog
+from trainer.checkpoints.schedule import Backlog, Save
 from trainer.coordination.generation import Generation
 from trainer.coordination.heartbeat import Heartbeat, TaskState, read_beats
 from trainer.coordination.peers import Peers
@@ -31,9 +31,11 @@ from trainer.loop.table_stats import TableStatsReporter
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import Plan, Position
 from trainer.roles import opening_weights
-from trainer.roles.evaluations import Evaluations, PeriodicEvaluation
+from trainer.roles.evaluations import Evaluations, Outcome, PeriodicEvaluation
 from trainer.roles.part_judge import PartJudge
 from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.periodic_export import PeriodicExport
+from trainer.roles.publisher import Publisher
 from trainer.roles.runtime import Runtime
 from trainer.run.directory import RunDir
 from trainer.run.events import Events
@@ -64,6 +66,8 @@ class MasterGeneration:
         peers: Peers,
         tracker: ProgressTracker,
         evaluations: Evaluations,
+        publisher: Publisher | None,
+        export: Callable[[Outcome], None],
         must_save: Callable[[], bool],
         request_stop: Callable[[object, int], None],
         alert: Callable[[str], None],
@@ -78,6 +82,8 @@ class MasterGeneration:
         self._peers = peers
         self._tracker = tracker
         self._evaluations = evaluations
+        self._publisher = publisher
+        self._export = export
         self._request_stop = request_stop
         self._alert = alert
         self._session: Session | None = None
@@ -161,7 +167,7 @@ class MasterGeneration:
         It returns at the plan's end, at the `stop_step`, or once it `must_save`. If the gate
         rejects the plan's part, it returns at once.
         """
-        assert self._session
+        assert self._session and self._saver
         updates = self._updates
 
         def end() -> int:
@@ -188,6 +194,9 @@ class MasterGeneration:
                     self._admits(origin, may_reject=False)
                     self._evaluations.deliver_part_scores(origin)
                 self._start_observers(self._session)
+            self._saver.note_step(updates.step)
+            if self._publisher:
+                self._publisher.note_busy()
             train(updates, self._driver, self._observers, end)
 
     def place(self) -> tuple[Position, int]:
@@ -195,11 +204,13 @@ class MasterGeneration:
         plan = self._updates.plan
         return plan.position_at(self._updates.step), plan.tickets.stop
 
-    def save(self, *, last: bool) -> Chain:
-        """Writes an ordinary checkpoint, and waits for it."""
+    def save(
+        self, save: Save = Save.ORDINARY, *, last: bool = False, for_export: bool = False
+    ) -> Chain:
+        """Writes a checkpoint or a delta as `Saver.save` does, and waits for it."""
         assert self._saver
         self._heartbeat.announce(state=TaskState.SAVING)
-        position = self._saver.save(last=last)
+        position = self._saver.save(save, last=last, for_export=for_export)
         self._saver.wait()
         self._table_stats.report(position.step)
         self._events.flush()
@@ -209,7 +220,7 @@ class MasterGeneration:
     def finish(self) -> Chain:
         """Writes the last checkpoint, and closes the session."""
         assert self._session
-        saved = self.save(last=True)
+        saved = self.save(last=True, for_export=not self.must_save())
         if not self.must_save():
             with self._session.graph.as_default():
                 self._hooks.end()
@@ -368,6 +379,7 @@ class MasterGeneration:
             backlog=backlog,
             check=self._check,
             on_saved=on_saved,
+            updates=self._publisher,
         )
 
     def _start_observers(self, session: Session) -> None:
@@ -391,8 +403,19 @@ class MasterGeneration:
             PeriodicEvaluation(
                 self._evaluations, saver, meter, step, is_last, self._check_not_stopping
             ),
-            PeriodicSave(saver),
         ]
+        if self._publisher:
+            periodic = PeriodicExport(
+                publisher=self._publisher,
+                evaluations=self._evaluations,
+                saver=saver,
+                meter=meter,
+                export=self._export,
+                is_last=is_last,
+                check=self._check_not_stopping,
+            )
+            self._observers.append(periodic)
+        self._observers.append(PeriodicSave(saver))
 
     def _admits(self, origin: Position, *, may_reject: bool) -> bool:
         """Has the judge score any part that begins here. Returns whether it is to be trained.

@@ -18,7 +18,7 @@ from trainer.roles.exporting import held_message, note_for, publish
 from trainer.roles.task import TaskRunner
 from trainer.run.directory import RunDir
 from trainer.run.exports import ExportNote
-from trainer.tracing.inventory import Inventory
+from trainer.run.layout import Layout
 
 T = TypeVar("T")
 _MOST_ATTEMPTS = 10
@@ -40,13 +40,13 @@ def export(runner: TaskRunner, which: str | int | None, *, force: bool) -> str:
     record = run_dir.require_record()
 
     def write(chain: Chain) -> str:
-        chain.check_fits(specs)
+        chain.check_fits(layout.inventory.specs)
         if settings.export_gate and not force:
             note = _passed(runner, chain)
         else:
             history = History(run_dir, Catalog(run_dir.manifests()), None)
             note = note_for(chain, record, history.metrics(chain.step) or {}, None)
-        folder = publish(settings, run_dir, runner.config, chain, note)
+        folder = publish(settings, layout, run_dir, runner.config, chain, note)
         result = run_dir.result()
         if result and result.export_held and chain.step == (result.chosen_step or result.step):
             run_dir.result_file.write(dataclasses.replace(result, export_held=False).to_json())
@@ -54,7 +54,7 @@ def export(runner: TaskRunner, which: str | int | None, *, force: bool) -> str:
 
     with quiet_tensorflow():
         runner.claim_devices()
-        specs = Inventory(settings.model, record.schema, settings.seed).specs
+        layout = Layout(runner.topology, settings, record.schema)
         return with_checkpoint(run_dir, which, write)
 
 

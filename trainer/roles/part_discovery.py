@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -132,7 +133,9 @@ class PartDiscovery:
                 _log.warning("%s The job waits until that is mended or removed.", error)
             self._obstacle = str(error)
 
-    def wait(self, check: Callable[[], None], on_wait: Callable[[str], None]) -> None:
+    def wait(
+        self, check: Callable[[], None], on_wait: Callable[[str], None], most_secs: float = math.inf
+    ) -> None:
         """Waits until it is time to look again, and looks. `on_wait` gets what holds data up."""
         secs, unfinished = self._follow_secs, self.source.unfinished()
         if unfinished:
@@ -140,7 +143,8 @@ class PartDiscovery:
         on_wait(
             self._obstacle or (f"{unfinished[0]} may still be being written." if unfinished else "")
         )
-        while time.monotonic() < self._looked + secs:
+        deadline = min(self._looked + secs, time.monotonic() + most_secs)
+        while time.monotonic() < deadline:
             check()
             time.sleep(0.05)
         check()

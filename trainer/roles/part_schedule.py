@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -222,10 +223,12 @@ class PartSchedule:
         self.amend(position.part, ended_job=True, is_alone=False)
         self.write()
 
-    def wait(self, check: Callable[[], None], on_wait: Callable[[str], None]) -> None:
-        """Waits until it is time to look for new parts, and looks."""
+    def wait(
+        self, check: Callable[[], None], on_wait: Callable[[str], None], most_secs: float = math.inf
+    ) -> None:
+        """Waits until it is time to look for new parts, or for `most_secs`, and looks."""
         with self._lock:
-            self._discovery.wait(check, on_wait)
+            self._discovery.wait(check, on_wait, most_secs)
 
     def amend(self, number: int, **fields: object) -> None:
         self.taken.put(dataclasses.replace(self.parts[number], **fields))  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ from trainer.roles.column_changes import (
 from trainer.roles.new_run import NewRun, check_same_beginning
 from trainer.roles.part_discovery import PartDiscovery
 from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.publisher import Publisher
 from trainer.roles.reporting import tell_parts_left
 from trainer.run import migrations, restore_points, switch
 from trainer.run.directory import RunDir, RunRecord, StateFile, StateFolder
@@ -60,6 +61,7 @@ class Preparation:
     ) -> None:
         self._source = source
         self.position = Position()
+        self.publisher: Publisher | None = None
         self._topology = topology
         self._settings = settings
         self._towers = towers
@@ -131,6 +133,8 @@ class Preparation:
                 return None
             if overrules_stop:
                 run_dir.state(StateFile.STOPPING).remove()
+            if settings.update_secs:
+                self.publisher = Publisher(schedule.job, run_dir, step)
         return schedule
 
     def resume(self, record: RunRecord, catalog: Catalog) -> None:

@@ -14,6 +14,7 @@ from trainer.result import Result, describe_metrics
 from trainer.roles.evaluations import Outcome
 from trainer.roles.exporting import held_message, publish
 from trainer.roles.part_schedule import PartSchedule
+from trainer.roles.publisher import Publisher
 from trainer.run.directory import RunDir
 from trainer.run.exports import ExportNote
 from trainer.sources.files import some
@@ -31,7 +32,9 @@ class Reporter:
         tracker: ProgressTracker,
         config: ConfigProto,
         alert: Callable[[str], None],
+        publisher: Publisher | None,
     ) -> None:
+        self._publisher = publisher
         self._schedule = schedule
         self._run_dir = run_dir
         self._tracker = tracker
@@ -41,21 +44,41 @@ class Reporter:
         self._lock = threading.Lock()
 
     def export(self, outcome: Outcome) -> None:
-        settings, note = self._schedule.job.settings, outcome.note
+        """Publishes some weights, unless the gate objects or the newest export has them."""
+        job, note, publisher = self._schedule.job, outcome.note, self._publisher
         if outcome.objection:
+            if publisher:
+                publisher.hold(note.step)
             message = held_message(self._run_dir, note, outcome.objection)
             _log.warning("%s", message)
             self._alert(message)
             return
+        if not job.settings.export:
+            return
         with self._lock:
-            newest = [ExportNote.read(folder) for folder in self._run_dir.exports()[-1:]]
-            if not settings.export or any(n and n.is_of_same_model(note) for n in newest):
-                return
-            try:
-                folder = publish(settings, self._run_dir, self._config, outcome.chain, note)
-            except ConfigError as error:
-                raise ConfigError(f"{error} The training itself is done and saved.") from None
-        _log.info("Exported %s.", folder)
+            folder = next(self._run_dir.newest_exports(), None)
+            if not (folder and self._is_same(folder, note)):
+                if publisher:
+                    publisher.publish(outcome.chain)
+                folder = self._write(outcome)
+                _log.info("Exported %s.", folder)
+            if publisher:
+                publisher.note_export(folder, note.step)
+
+    def _is_same(self, export: str, note: ExportNote) -> bool:
+        found = ExportNote.read(export)
+        if not (found and found.is_of_same_model(note)):
+            return False
+        return not self._publisher or self._publisher.suits(found)
+
+    def _write(self, outcome: Outcome) -> str:
+        job, run_dir = self._schedule.job, self._run_dir
+        try:
+            return publish(
+                job.settings, job.layout, run_dir, self._config, outcome.chain, outcome.note
+            )
+        except ConfigError as error:
+            raise ConfigError(f"{error} The training so far is saved.") from None
 
     def result(self, outcome: Outcome, position: Position) -> Result:
         schedule, metrics = self._schedule, outcome.note.metrics

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from trainer import storage
 from trainer.checkpoints import manifests
@@ -24,8 +24,8 @@ _PAGE_PARTS = 64
 _OWN_FILES = re.compile(
     f"checkpoint|{manifests.FILE.pattern}"
     r"|events\.out\.tfevents\..*\.trainer"
-    r"|config\.gin|result\.json|eval|export|best|released|restore_points|damaged|timelines"
-    r"|\.saving-.*"
+    r"|config\.gin|result\.json|eval|export|updates|best|released|restore_points|damaged"
+    r"|timelines|\.saving-.*"
 )
 _FOREIGN_CHECKPOINT = re.compile(r"checkpoint|model\.ckpt-[1-9]\d*\.index")
 
@@ -210,9 +210,13 @@ class RunDir:
 
     def exports(self) -> list[str]:
         """The complete exports, oldest first."""
-        numbers = sorted((n for n in storage.listdir(self.export_root) if n.isdecimal()), key=int)
-        folders = (os.path.join(self.export_root, number) for number in numbers)
-        return [f for f in folders if storage.exists(os.path.join(f, "saved_model.pb"))]
+        return list(self.newest_exports())[::-1]
+
+    def newest_exports(self) -> Iterator[str]:
+        """Yields the complete exports, newest first."""
+        numbers = filter(str.isdecimal, storage.listdir(self.export_root))
+        folders = (os.path.join(self.export_root, n) for n in sorted(numbers, key=int)[::-1])
+        return (f for f in folders if storage.exists(os.path.join(f, "saved_model.pb")))
 
     def set_aside(self) -> str | None:
         """Moves what a run wrote into a new folder, which it returns. Live tasks' files stay."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from trainer import storage
 from trainer.result import metrics_from_json, metrics_to_json
@@ -18,6 +18,12 @@ class ExportNote:
     record: str
     evaluated: str | None = None
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # The digest of its graph, if updates may follow it.
+    graph: str | None = None
+    # The version of an earlier export, and how many of its updates lead to these same weights.
+    follows: Sequence[int] | None = None
+    # For a model that recommends: the feature that is a query's id, and the one that is an item's.
+    ids: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, export: str) -> "ExportNote | None":

@@ -36,8 +36,9 @@ class Layout:
         )
         # What a delta must share with its parent. None where changed rows are not tracked.
         self.layout_hash = None
-        if self.is_large or settings.cadence.asks_for_deltas:
+        if self.is_large or settings.cadence.tracks_changes:
             self.layout_hash = stable_seed(0, repr((self.inventory.specs, self.assignment.slots)))
+        self.has_updates = bool(settings.update_secs)
         shared = [
             self.layout_hash,
             repr(self.inventory.specs),

@@ -10,7 +10,7 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain, Damaged
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
-from trainer.run import events, migrations, restore_points, switch
+from trainer.run import events, migrations, restore_points, switch, update_log
 from trainer.run.directory import RunDir, StateFile, StateFolder
 from trainer.run.exports import ExportNote, version_of
 from trainer.run.leaving_out import Chosen, choose, leave_out
@@ -173,11 +173,12 @@ def _switch_to(run_dir: RunDir, target: _Target, parts: PartList) -> list[str]:
         left = [*dict.fromkeys(part.name for part in parts.queue)]
         staged.result_file.write(dataclasses.replace(result, parts=told, parts_left=left).to_json())
     withdrawn = _later_exports(run_dir, target)
+    updates = _later_updates(run_dir, step, withdrawn)
     for folder in staged.exports():
         if storage.exists(run_dir.join("export", os.path.basename(folder))):
             storage.remove(folder)
     aside = run_dir.unused_previous()
-    switch.commit(run_dir, [*withdrawn, *_undone(run_dir, target)], aside)
+    switch.commit(run_dir, [*updates, *withdrawn, *_undone(run_dir, target)], aside)
     reached = f"step {step:,}" if target.chain else "before the run's first part"
     return [
         f"Went back to {reached}, and withdrew {len(withdrawn):,} of the exports.",
@@ -199,6 +200,14 @@ def _later_exports(run_dir: RunDir, target: _Target) -> list[str]:
 
     later = filter(is_later, reversed(run_dir.exports()))
     return [os.path.relpath(export, run_dir.path) for export in later]
+
+
+def _later_updates(run_dir: RunDir, step: int, withdrawn: Sequence[str]) -> list[str]:
+    """Names the updates after a step, and all those of the exports that are `withdrawn`."""
+    paths, versions = [], set(map(version_of, withdrawn))
+    for version, log in update_log.logs(run_dir).items():
+        paths += [log.folder] if version in versions else log.files_after(step)
+    return [os.path.relpath(path, run_dir.path) for path in paths]
 
 
 def _undone(run_dir: RunDir, target: _Target) -> list[str]:

@@ -25,6 +25,8 @@ from trainer.sources.from_files import FileSource, evaluation_files
 from trainer.sources.growing import GrowingSource, SinglePart
 from trainer.warm_start import WarmStart
 
+EXPORT_SECS = 3600
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -69,6 +71,8 @@ class Settings:
     synthetic_input: bool
     export: bool
     keep_exports: int | None
+    update_secs: float | None
+    export_secs: float
     startup_timeout_secs: float
     peer_timeout_secs: float
 
@@ -95,7 +99,8 @@ class Settings:
             return data
         if isinstance(data, FileSource):
             evaluation = evaluation_files(data, self.eval_data)
-            return FileParts(data, evaluation, self.accept_parts, self.follow_secs)
+            is_hurried = bool(self.follow_secs and self.update_secs)
+            return FileParts(data, evaluation, self.accept_parts, self.follow_secs, is_hurried)
         return SinglePart(data)
 
     @property
@@ -145,8 +150,14 @@ class Settings:
                 f"Trainer.{about_new_data[0]} is about new data, and {name} reads none. Use a "
                 "source of files such as TableSource, or a GrowingSource."
             )
-        if self.export_gate and not self.export:
-            raise ConfigError("Trainer.export is False, so remove Trainer.export_gate.")
+        for setting in ("export_gate", "update_secs"):
+            if getattr(self, setting) and not self.export:
+                raise ConfigError(f"Trainer.export is False, so remove Trainer.{setting}.")
+        if self.export_secs != EXPORT_SECS and not self.update_secs:
+            raise ConfigError(
+                "Trainer.export_secs is the time between whole exports in a job that publishes "
+                "updates. Set Trainer.update_secs too, or remove it."
+            )
 
     def hooks_with(self, method: str) -> list[Hook]:
         """The hooks, of any class, that do anything in `method`."""

@@ -6,7 +6,7 @@ The weights are all zeros that take no memory, because no task may hold a whole 
 import contextlib
 import math
 import mmap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -25,19 +25,21 @@ _TIMEOUT_MS = 30_000
 class DryRun:
     """Runs signatures on copies of one `row`, which has a value for each placeholder by name.
 
-    `reads` are the values of the variables that the model only reads, and `variables` the others.
+    `reads` are the values of the variables that the model only reads, with their shapes.
+    `variables` are the others.
     """
 
     def __init__(
         self,
         session: Session,
-        reads: Collection[tf.Tensor],
+        reads: Mapping[tf.Tensor, Sequence[int]],
         variables: Collection[tf.Variable],
         row: Mapping[str, np.ndarray],
     ) -> None:
         self._session, self._row = session, row
-        self._weights = {read.name: _zeros(read) for read in reads}
-        initializers = [each.initializer for each in variables if _size(each) <= SLICE_BYTES]
+        self._weights = {read.name: _zeros(shape, read.dtype) for read, shape in reads.items()}
+        small = (each for each in variables if _size(each.shape, each.dtype) <= SLICE_BYTES)
+        initializers = [each.initializer for each in small]
         # Whatever needs what is left uninitialized then fails, and so gets no warm-up.
         with contextlib.suppress(tf.errors.OpError):
             session.run([initializers, v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
@@ -82,13 +84,13 @@ def has_fixed_length(output: TensorInfo) -> bool:
     return shape.dim[0].size >= 0 if shape.dim else not shape.unknown_rank
 
 
-def _zeros(tensor: tf.Tensor) -> np.ndarray:
-    """Zeros of a tensor's shape that take no memory: pages never written all share one."""
-    if tensor.dtype == tf.string:
-        return np.full(tensor.shape, b"", object)
-    pages = mmap.mmap(-1, max(_size(tensor), 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
-    return np.ndarray(tensor.shape.as_list(), tensor.dtype.as_numpy_dtype, pages)
+def _zeros(shape: Sequence[int], dtype: tf.DType) -> np.ndarray:
+    """Zeros that take no memory: pages never written all share one."""
+    if dtype == tf.string:
+        return np.full(shape, b"", object)
+    pages = mmap.mmap(-1, max(_size(shape, dtype), 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return np.ndarray(shape, dtype.as_numpy_dtype, pages)
 
 
-def _size(tensor: tf.Tensor | tf.Variable) -> int:
-    return int(math.prod(tensor.shape) * tensor.dtype.size)
+def _size(shape: Sequence[int], dtype: tf.DType) -> int:
+    return int(math.prod(shape) * dtype.size)

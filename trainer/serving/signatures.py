@@ -42,11 +42,10 @@ class Signatures:
 
 
 def build_signatures(
-    model: ModelLike, schema: Schema, seed: int, step: int, supply: Supply
+    model: ModelLike, schema: Schema, seed: int, step: tf.Tensor, supply: Supply
 ) -> Signatures:
     """Adds the model to the default graph, as it is after `step` updates."""
-    steps = tf.constant(step, tf.int64)
-    context = Context(training=False, step=steps, schema=schema, run_seed=seed)
+    context = Context(training=False, step=step, schema=schema, run_seed=seed)
     features = schema.raw_features()
     # Under a scope, so that a feature cannot take the name that a variable needs.
     with tf.name_scope("serving_inputs"):

@@ -66,15 +66,17 @@ def write(export: str, requests: Mapping[str, Request]) -> None:
 def _prediction_log(signature: str, request: Request) -> bytes:
     """A `tensorflow.serving.PredictionLog`, whose classes TensorFlow does not include."""
     # PredictRequest.model_spec.signature_name, and then each entry of PredictRequest.inputs.
-    fields = [_field(1, _field(3, signature.encode()))]
+    fields = [length_delimited(1, length_delimited(3, signature.encode()))]
     for name, value in request.items():
         tensor = tf.make_tensor_proto(value).SerializeToString()
-        fields.append(_field(2, _field(1, name.encode()) + _field(2, tensor)))
+        fields.append(
+            length_delimited(2, length_delimited(1, name.encode()) + length_delimited(2, tensor))
+        )
     # PredictionLog.predict_log.request
-    return _field(6, _field(1, b"".join(fields)))
+    return length_delimited(6, length_delimited(1, b"".join(fields)))
 
 
-def _field(number: int, value: bytes) -> bytes:
-    """A protocol buffer's field of text or of a message: a BytesValue's, with another number."""
+def length_delimited(number: int, value: bytes) -> bytes:
+    """A protocol buffer's field of text, a message or packed numbers, by way of a BytesValue's."""
     encoded = BytesValue(value=value).SerializeToString()
     return bytes([number << 3 | 2]) + encoded[1:] if value else b""

@@ -35,13 +35,14 @@ _TEMPORARY = re.compile(
 # A file must stay unchanged this long. A following job asks for follow_secs, within these bounds.
 _SETTLE_SECS = 3.0
 _LEAST_FOLLOW_SETTLE_SECS, _MOST_FOLLOW_SETTLE_SECS = 3.0, 60.0
+_LEAST_HURRIED_SETTLE_SECS = 1.0
 
 
 class FileParts(GrowingSource):
     """Lists a source's new files as parts. The contents of a taken part are its `PartFiles`.
 
     The files of `evaluation` are never trained on. `accepted` names parts or files to train, though
-    they would be refused.
+    they would be refused. A job that `is_hurried`, to serve what it learns, waits less for a file.
     """
 
     def __init__(
@@ -50,15 +51,18 @@ class FileParts(GrowingSource):
         evaluation: FileSource | None = None,
         accepted: Sequence[str] = (),
         follow_secs: float | None = None,
+        is_hurried: bool = False,
     ) -> None:
         self.source = source
         self.evaluation = evaluation
         self._accepted = accepted
         self._follows = bool(follow_secs)
+        # A folder's files come one by one, so there it takes a pause to show that all have.
+        self._is_hurried = is_hurried and source.parts != "folder"
         self._settle_secs = _SETTLE_SECS
         if follow_secs:
-            longest = _MOST_FOLLOW_SETTLE_SECS
-            self._settle_secs = min(max(follow_secs, _LEAST_FOLLOW_SETTLE_SECS), longest)
+            least = _LEAST_HURRIED_SETTLE_SECS if self._is_hurried else _LEAST_FOLLOW_SETTLE_SECS
+            self._settle_secs = min(max(follow_secs, least), _MOST_FOLLOW_SETTLE_SECS)
         self._locator = FileLocator()
         self._admission = Admission(source, accepted)
         self._waiting: dict[str, list[Unit]] = {}  # by the part's name
@@ -247,7 +251,7 @@ class FileParts(GrowingSource):
         if not self._follows:
             # An object store shows no file before it is whole.
             rested = max(rested, time.time() - file.modified / 1e9) if is_local else math.inf
-        if rested < self._settle_secs:
+        if rested < self._settle_secs and not (self._is_hurried and _came_whole(file)):
             return False
         # Spark and Hadoop move a folder's files out of this one by one.
         staging = os.path.join(os.path.dirname(file.path), "_temporary")
@@ -257,3 +261,16 @@ class FileParts(GrowingSource):
             return True
         # A program may write a temporary file, keep it open, and train on it.
         return self._is_named(file) and mounts.is_open_here(file.target)
+
+
+def _came_whole(file: File) -> bool:
+    """Whether a file is an object in a store, or was renamed into place after its last write.
+
+    A rename stamps the file's status and its folder, and leaves the time of its contents alone.
+    """
+    if not storage.is_local(file.path):
+        return True
+    own, folder = map(storage.status, (file.target, os.path.dirname(file.target)))
+    if not (own and folder and own.version == file.modified):
+        return False
+    return file.modified < own.changed <= folder.changed

@@ -209,8 +209,8 @@ class Inventory:
         """Tells from the `needed` ops how a variable is read and written."""
         stand_in = self._stand_ins[name]
         frozen = any(pattern.search(name) for pattern in self._freeze)
-        table, slash, last = name.rpartition("/")
-        if table in self._keyed and slash + last in (*contents.KEYED_COLUMNS, contents.INDEX):
+        suffixes = (*contents.KEYED_COLUMNS, contents.INDEX, contents.INDEX_ROWS)
+        if any(name.endswith(s) and name.removesuffix(s) in self._keyed for s in suffixes):
             raise ConfigError(f"A checkpoint needs the name {name!r} for a keyed table. Rename it.")
         if name in self._keyed:
             self.tables.add(name)

@@ -49,7 +49,8 @@ class Placement:
         self._loaders = [g.loader() for g in groups if is_master or not g.home.is_shared]
         self._is_master = is_master
         if is_master:
-            self.snapshot = Snapshot([g.snapshot() for g in groups], layout.notes(slots_began))
+            snapshots, notes = [group.snapshot() for group in groups], layout.notes(slots_began)
+            self.snapshot = Snapshot(snapshots, notes, has_updates=layout.has_updates)
         self._tables = self.store.table_stats() if is_master else {}
         if self._tables:
             self._count_rows = Call([count for each in self._tables.values() for count in each])

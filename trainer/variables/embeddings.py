@@ -107,6 +107,10 @@ class EmbeddingGroup(Group):
                 ops.append(variable.assign(tf.fill(shape, first), read_value=False))
         return ops
 
+    def note_loaded(self, shard: int, rows: tf.Tensor, step: tf.Tensor) -> list[Node]:
+        """Builds the ops that follow when some rows have been filled from a step's delta."""
+        return []
+
     def members_in(self, shards: Sequence[np.ndarray]) -> Iterator[tuple[VariableSpec, np.ndarray]]:
         for member, count in self._run_rows.items():
             start = self._offsets[member]
@@ -126,17 +130,22 @@ class _Loader(GroupLoader):
         self.tables, self.shards = [member.name for member in group.members], len(group.shards)
         self._group = group
         self._readers = []
+        self._notes: dict[int, Call] = {}
         step, resets = tf.compat.v1.placeholder(tf.int64, []), []
+        rows = tf.compat.v1.placeholder(group.row_dtype, [None])
         for shard, state in enumerate(group.live):
             with group.home.permitted(shard):
                 resets += group.reset(shard, step)
+                if noted := group.note_loaded(shard, rows, step):
+                    self._notes[shard] = Call(noted, [rows, step])
                 self._readers.append(
                     RowReader(group.slots, group.row_dtype, state, is_prefilled=True)
                 )
         self._reset = Call(resets, [step])
 
     def begin(self, reader: ChainReader) -> None:
-        self._reset(reader.chain.step)
+        self._first_step = reader.chain.base.position.step
+        self._reset(self._first_step)
 
     def load(self, piece: Piece) -> None:
         for shard, reader in enumerate(self._readers):
@@ -149,6 +158,9 @@ class _Loader(GroupLoader):
                     rows.append(saved.ids[own] + (offset - run.rows.start))
             if any(map(len, rows)):
                 reader.read(piece, np.concatenate(places), np.concatenate(rows))
+                step = piece.checkpoint.position.step
+                if shard in self._notes and step > self._first_step:
+                    self._notes[shard](np.concatenate(rows), step)
 
 
 class _Lookups(Binding):

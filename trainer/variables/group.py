@@ -278,7 +278,13 @@ class _Copy(GroupSnapshot):
         self._read_slots = [Call(shards) for shards in zip(*values, strict=True)]
 
     def entries(self, step: int, since: int | None) -> Iterator[Entry]:
-        for slot, read in zip(self.slots, self._read_slots, strict=True):
+        return self._entries_of(self.slots)
+
+    def weight_entries(self, step: int) -> Iterator[Entry]:
+        return self._entries_of(self.slots[:1])
+
+    def _entries_of(self, slots: Sequence[Slot]) -> Iterator[Entry]:
+        for slot, read in zip(slots, self._read_slots, strict=False):
             for member, values in self._group.members_in(read()):
                 yield contents.slot_of(member.whole(), slot), values
 

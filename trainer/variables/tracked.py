@@ -69,6 +69,9 @@ class TrackedEmbeddings(EmbeddingGroup):
         with tf.control_dependencies([tracker.undo.end()]):
             return [tracker.stamps.assign(stamps, read_value=False), *super().reset(shard, step)]
 
+    def note_loaded(self, shard: int, rows: tf.Tensor, step: tf.Tensor) -> list[Node]:
+        return [scatter(self.trackers[shard].stamps, rows, tf.fill(tf.shape(rows), _stamp(step)))]
+
     def snapshot(self) -> GroupSnapshot:
         return _Snapshot(self)
 
@@ -90,6 +93,15 @@ class _Snapshot(GroupSnapshot):
                 rows = tf.range(start, stop)
                 changed = tf.gather(rows, chosen(tracker.stamps.sparse_read(rows) > since))
             self._find_changed.append(Call([changed], [start, stop, since]))
+
+    def weight_writers(self) -> list[RowWriter]:
+        group, writers = self._group, []
+        for shard, tracker in enumerate(group.trackers):
+            with group.home.on(shard):
+                writers.append(
+                    RowWriter(self.slots[:1], group.row_dtype, tracker.undo.read_weights)
+                )
+        return writers
 
     def rows(self, shard: int, step: int, since: int | None) -> Iterator[Rows]:
         """A row that has changed since the snapshot may be in a delta too, as it was then."""

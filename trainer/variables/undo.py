@@ -74,6 +74,9 @@ class UndoLog:
 
         return tf.cond(stop > 0, keep, lambda: stop)
 
+    def read_weights(self, rows: tf.Tensor) -> list[tf.Tensor]:
+        return self.read(rows)[:1]
+
     def read(self, rows: tf.Tensor) -> list[tf.Tensor]:
         """Reads rows as they were. A row is logged before it changes, so the log is read last."""
         values = [variable.sparse_read(rows) for variable in self._state]

@@ -10,10 +10,11 @@ import numpy as np
 from trainer.errors import ConfigError, DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Column, Schema, Table, without_lengths
 from trainer.serving.predict import json_lines, objects
-from trainer.serving.predict.predictor import Predictor, Request
+from trainer.serving.predict.shares import Share
+from trainer.serving.predict.signature import Request, Signature
 from trainer.sources import idx
 from trainer.sources.chunks import Chunk, Ragged
-from trainer.sources.files import WHOLE, File
+from trainer.sources.files import WHOLE, File, Span
 from trainer.sources.findings import ANSWERED, ANSWERED_EMPTY, Findings
 from trainer.sources.npz import open_archive
 from trainer.sources.records import framing, inspection
@@ -27,22 +28,39 @@ from trainer.sources.tables.values import ColumnValues
 _log = logging.getLogger(__name__)
 
 
-def requests(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
-    schema = predictor.schema
+def requests(share: Share, signature: Signature, keys: Sequence[str]) -> Iterator[Request]:
+    """Reads a share of a file."""
+    file, schema, name = share.file, signature.schema, share.file.path.lower()
     # A row of arrays may be far longer than a table's.
-    if not schema.table and file.path.lower().endswith(json_lines.SUFFIXES):
-        return _lines(file, schema, keys)
-    if file.path.lower().endswith(".npz"):
-        return _arrays(file, schema, keys)
+    if not schema.table and name.endswith(json_lines.SUFFIXES):
+        return _within(share, _lines(file, schema, keys))
+    if name.endswith(".npz"):
+        return _within(share, _arrays(file, schema, keys))
     if framing.is_tfrecord(file):
-        return _records(file, predictor, keys)
-    if "ubyte" in file.path.rpartition("/")[2] and len(schema.features) == 1 and not keys:
-        return _images(file, schema)
+        return _within(share, _records(file, signature, keys))
+    if "ubyte" in name.rpartition("/")[2] and len(schema.features) == 1 and not keys:
+        return _within(share, _images(file, schema))
     hints = Hints.of(schema.table) if schema.table else Hints({}, list(schema.raw_features()))
     opened = open_table(file, hints)
     if isinstance(opened, JsonTable):
-        return json_lines.file_requests(opened, schema, keys)
-    return _table(opened, schema, keys)
+        return _within(share, json_lines.file_requests(opened, schema, keys))
+    if spans := share.spans(opened):
+        return table_requests(opened, schema, keys, spans)
+    return _within(share, table_requests(opened, schema, keys))
+
+
+def _within(share: Share, whole: Iterator[Request]) -> Iterator[Request]:
+    """Picks a share's rows out of those of a whole file."""
+    before = 0.0
+    for request in whole:
+        first = next(iter(request.inputs.values()))
+        rows = len(first.lengths if isinstance(first, Ragged) else first)
+        kept, before = share.kept(rows, before, request.progress), request.progress
+        # Even with no rows, one gives the output its columns.
+        if kept.start < kept.stop or share.is_passed(before) or before == 1:
+            yield request._replace(kept=kept)
+        if share.is_passed(before):
+            return
 
 
 def _lines(file: File, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
@@ -52,7 +70,9 @@ def _lines(file: File, schema: Schema, keys: Sequence[str]) -> Iterator[Request]
             yield request._replace(progress=stream.tell() / file.size)
 
 
-def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[Request]:
+def table_requests(
+    opened: TableFile, schema: Schema, keys: Sequence[str], read: Sequence[Span] = (WHOLE,)
+) -> Iterator[Request]:
     if schema.table:
         locate_columns(opened, schema.table, schema.table.inputs)
     names = opened.unique_names
@@ -66,7 +86,9 @@ def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[R
         copied = {found[key] for key in keys if key not in schema.features}
         spans = _spans(opened, schema, [name for name in names if found[name] not in copied])
     findings, last, rows = Findings(), None, 0
-    for last in opened.blocks(WHOLE, findings, keep_empty=True):
+    for last in (
+        block for span in read for block in opened.blocks(span, findings, keep_empty=True)
+    ):
         inputs = {c.name: ColumnValues(last, c).raw() for c in opened.table.inputs}
         for name, span in spans.items():
             feature = schema.features[name]
@@ -75,7 +97,7 @@ def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[R
             else:
                 columns = [_complete(last, n) for n in span]
             inputs[name] = np.stack(columns, 1).reshape(-1, *feature.shape)  # type: ignore[arg-type]
-        copies = {key: list(map(_trimmed, last.columns[found[key]].to_pylist())) for key in keys}
+        copies = {key: last.columns[found[key]] for key in keys}
         rows += len(last)
         yield Request(inputs, copies, last.progress)
     # It says whatever would upset a join of the input and the output by position.
@@ -86,10 +108,6 @@ def _table(opened: TableFile, schema: Schema, keys: Sequence[str]) -> Iterator[R
         _log.warning("%s has no column %r, so its rows have no value there.", opened.path, name)
     if last and (doubt := total_row_warning(last)):
         _log.warning("%s", doubt)
-
-
-def _trimmed(cell: object) -> object:
-    return cell.strip() if isinstance(cell, str) else cell
 
 
 def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, list[str]]:
@@ -165,21 +183,21 @@ def _images(file: File, schema: Schema) -> Iterator[Request]:
         yield Request({name: images}, {}, done / total)
 
 
-def _records(file: File, predictor: Predictor, keys: Sequence[str]) -> Iterator[Request]:
+def _records(file: File, signature: Signature, keys: Sequence[str]) -> Iterator[Request]:
     for block in framing.blocks(file, framing.CorruptRecords(0, "Write the file again.")):
         rows = range(len(block.records))
         copies = {key: [_record_key(file, block, row, key) for row in rows] for key in keys}
-        yield Request(_parsed(file, block, predictor), copies, block.progress)
+        yield Request(_parsed(file, block, signature), copies, block.progress)
 
 
-def _parsed(file: File, block: framing.RecordBlock, predictor: Predictor) -> Chunk:
+def _parsed(file: File, block: framing.RecordBlock, signature: Signature) -> Chunk:
     """TensorFlow's parser is quick, but takes each key in one type, and pads lists."""
-    table = predictor.schema.table
+    table = signature.schema.table
     if table is None:
-        return predictor.parse(block.records)
+        return signature.parse(block.records)
     if not any(column.type == "list" for column in table.inputs):
         with contextlib.suppress(DataError):
-            return predictor.parse(block.records)
+            return signature.parse(block.records)
     records = [inspection.decode(block, index) for index in range(len(block.records))]
     lists = {column.name for column in table.inputs if column.type == "list"}
     return _cells(

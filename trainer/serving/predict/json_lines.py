@@ -9,7 +9,7 @@ import numpy as np
 from trainer.errors import DataError, suggestion
 from trainer.schema import LENGTH_SUFFIX, Feature, Schema, without_lengths
 from trainer.serving.predict import objects
-from trainer.serving.predict.predictor import Request
+from trainer.serving.predict.signature import Request
 from trainer.sources.bound import pad
 from trainer.sources.chunks import Ragged
 from trainer.sources.files import WHOLE
@@ -43,7 +43,7 @@ def line_groups(read: Callable[[int], bytes]) -> Iterator[list[tuple[int, bytes]
 def request(lines: Sequence[tuple[int, bytes]], schema: Schema, keys: Sequence[str]) -> Request:
     """A bad line raises an error that names it."""
     try:
-        return _request_of([parse(line) for _, line in lines], schema, keys)
+        return request_of([parse(line) for _, line in lines], schema, keys)
     except _BAD_VALUES as error:
         for line in lines if len(lines) > 1 else ():
             request([line], schema, keys)
@@ -56,7 +56,7 @@ def file_requests(opened: JsonTable, schema: Schema, keys: Sequence[str]) -> Ite
     for _, progress, rows in opened.objects(WHOLE, findings):
         findings.count(ANSWERED, len(rows))
         try:
-            found = _request_of([{**folders, **row} for row in rows], schema, keys, opened.names)
+            found = request_of([{**folders, **row} for row in rows], schema, keys, opened.names)
         except _BAD_VALUES as error:
             raise DataError(f"{opened.path} cannot be used: {error}.") from None
         yield found._replace(progress=progress)
@@ -64,7 +64,7 @@ def file_requests(opened: JsonTable, schema: Schema, keys: Sequence[str]) -> Ite
         _log.warning("%s", findings.summary([opened.source]))
 
 
-def _request_of(
+def request_of(
     rows: Sequence[dict[str, object]],
     schema: Schema,
     keys: Sequence[str],
@@ -79,7 +79,7 @@ def _request_of(
             inputs[each.name] = objects.raw(column(each.name, each.is_optional), each, table)
     else:
         for name, feature in without_lengths(schema.features).items():
-            inputs.update(_feature(rows, name, feature))
+            inputs.update(feature_values(rows, name, feature))
     return Request(inputs, {key: column(key) for key in keys})
 
 
@@ -100,7 +100,7 @@ def _value(row: dict[str, object], name: str, is_optional: bool = False) -> obje
     )
 
 
-def _feature(
+def feature_values(
     rows: Sequence[dict[str, object]], name: str, feature: Feature
 ) -> dict[str, np.ndarray]:
     dtype = object if feature.dtype == "string" else feature.dtype

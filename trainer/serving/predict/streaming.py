@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 import tqdm
@@ -14,7 +14,8 @@ from trainer.diagnostics.data import UnseenValues, raw_values
 from trainer.errors import DataError
 from trainer.schema import Schema
 from trainer.serving.predict import inputs, json_lines, outputs
-from trainer.serving.predict.predictor import Predictor, Request
+from trainer.serving.predict.shares import Shard, Share, shares
+from trainer.serving.predict.signature import Request, Signature
 from trainer.sources.files import File, NoRows
 from trainer.sources.tables.audit import SpellingCheck
 
@@ -22,47 +23,61 @@ _log = logging.getLogger(__name__)
 
 
 def predict_files(
-    predictor: Predictor, files: Sequence[File], output: str | None, keys: Sequence[str]
+    signature: Signature,
+    files: Sequence[File],
+    output: str | None,
+    keys: Sequence[str],
+    shard: Shard | None = None,
 ) -> None:
-    as_json = bool(output and output.lower().endswith(json_lines.SUFFIXES))
-    # A bar would be mixed up with rows that go to the same terminal.
-    hidden = not sys.stderr.isatty() or (output is None and sys.stdout.isatty())
-    total, done = sum(file.size for file in files), 0
-    bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False)
-    unseen, spellings = UnseenValues(predictor.schema), SpellingCheck()
-    with outputs.opened(output, files) as stream, bar:
-        writer = outputs.Writer(stream, as_json, predictor.schema)
-        for file in files:
-            with contextlib.suppress(NoRows):
-                for request in inputs.requests(file, predictor, keys):
-                    writer.write(predictor.predict(request.inputs), request.keys)
-                    unseen.add_raw(request.inputs)
-                    _check_spellings(spellings, predictor.schema, request)
-                    bar.update(done + int(request.progress * file.size) - bar.n)
-            done += file.size
-        if not writer.rows:
+    own = list(shares(files, shard or Shard()))
+    unseen, spellings = UnseenValues(signature.schema), SpellingCheck()
+    with outputs.writer_for(output, files, signature.schema) as writer:
+        for request in with_progress(own, signature, keys, is_on_screen=output is None):
+            found, kept = signature.predict(request.inputs, signature.verdicts), request.kept
+            writer.write(*({n: v[kept] for n, v in each.items()} for each in (found, request.keys)))
+            unseen.add_raw(request.inputs)
+            _check_spellings(spellings, signature.schema, request)
+        if not (writer.rows or shard):
             raise DataError(f"{files[0].path} has no rows. Give --input a file that has some.")
     for doubt in unseen.warnings("the input"):
         _log.warning("%s", doubt)
     _log.info("Predicted %s rows%s.", f"{writer.rows:,}", f" into {output}" if output else "")
 
 
-def answer_lines(predictor: Predictor, output: str | None, keys: Sequence[str]) -> None:
-    """Answers each JSON line on standard input.
+def with_progress(
+    own: Sequence[Share], signature: Signature, keys: Sequence[str], *, is_on_screen: bool
+) -> Iterator[Request]:
+    """Reads some shares under a progress bar, unless the rows would be mixed up with it."""
+    hidden = not sys.stderr.isatty() or (is_on_screen and sys.stdout.isatty())
+    total, done = sum(share.stop - share.start for share in own), 0
+    with tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False) as bar:
+        for share in own:
+            with contextlib.suppress(NoRows):
+                for request in inputs.requests(share, signature, keys):
+                    yield request
+                    reached = min(int(request.progress * share.file.size), share.stop)
+                    bar.update(max(done + reached - share.start - bar.n, 0))
+            done += share.stop - share.start
+
+
+def answer_lines(newest: Callable[[], Signature], output: str | None, keys: Sequence[str]) -> None:
+    """Answers each JSON line on standard input, from the model that is `newest` when it comes.
 
     A line that cannot be used is answered with its error, and makes the command fail at the end.
     """
     failures, spellings = 0, SpellingCheck()
     with outputs.opened(output) as stream:
-        writer = outputs.Writer(stream, True, predictor.schema)
         for group in json_lines.line_groups(lambda size: os.read(0, size)):
-            pending = [group]
+            signature, pending = newest(), [group]
+            writer = outputs.JsonWriter(stream, signature.schema)
             while pending:
                 lines = pending.pop()
                 try:
-                    request = json_lines.request(lines, predictor.schema, keys)
-                    writer.write(predictor.predict(request.inputs), request.keys)
-                    _check_spellings(spellings, predictor.schema, request)
+                    request = json_lines.request(lines, signature.schema, keys)
+                    writer.write(
+                        signature.predict(request.inputs, signature.verdicts), request.keys
+                    )
+                    _check_spellings(spellings, signature.schema, request)
                 except DataError as error:
                     if len(lines) > 1:
                         pending += [lines[len(lines) // 2 :], lines[: len(lines) // 2]]

@@ -98,7 +98,7 @@ class ParquetTable(TableFile):
         before, indices = 0, self._stored(names)
         with self._errors():
             for batch in self._batches(span, list({self._fields[n].name for n in indices})):
-                by_name = dict(_flat(batch))
+                by_name = dict(flat_columns(batch))
                 found = {index: by_name[self._names[index]] for index in indices}
                 yield self._block_of(found, len(batch), span, before)
                 before += len(batch)
@@ -136,7 +136,7 @@ class ParquetTable(TableFile):
         for piece in self.pieces(span.piece_bytes) if span.piece_bytes else [span]:
             for batch in self._batches(piece, None):
                 row += len(batch)
-                yield piece.start, row / self.rows, [column for _, column in _flat(batch)]
+                yield piece.start, row / self.rows, [column for _, column in flat_columns(batch)]
 
     def _batches(self, span: Span, names: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
         groups, stop = self._groups_in(span), span.stop or self.rows
@@ -153,7 +153,7 @@ class ParquetTable(TableFile):
                     break
 
 
-def _flat(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
+def flat_columns(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         yield from _flattened(name, column)
 

@@ -89,13 +89,28 @@ class KeyedSnapshot(GroupSnapshot):
 
     def __init__(self, group: Group, shards: Sequence[KeyedShard], keying: Keying) -> None:
         super().__init__(group.members, group.slots, may_diverge=group.may_diverge)
+        self._home, self._shards = group.home, shards
         self._idle_steps = keying.max_idle_steps
         self._admitted: list[_RegisterCopy] = []
         self._candidates: list[_RegisterCopy] = []
         added = [self._add_shard(group, index, shard) for index, shard in enumerate(shards)]
         self._read_added = Call(added)
 
+    def weight_writers(self) -> list[RowWriter]:
+        writers = []
+        for index, shard in enumerate(self._shards):
+            with self._home.on(index):
+                writers.append(RowWriter(self.slots[:1], tf.int32, shard.undo.read_weights))
+        return writers
+
+    def weight_entries(self, step: int) -> Iterator[Entry]:
+        for member in self.members if self._idle_steps else ():
+            oldest = step - (self._idle_steps or 0) + 1
+            yield bundle.integers(contents.OLDEST + member.name, oldest)
+
     def entries(self, step: int, since: int | None) -> Iterator[Entry]:
+        if since is not None:
+            yield from self.weight_entries(step)
         added = np.sum(self._read_added(), 0)[1:]
         totals = np.zeros(len(self.members), np.int64)
         for copy in self._candidates:
@@ -104,8 +119,6 @@ class KeyedSnapshot(GroupSnapshot):
         for member, ever, total in zip(self.members, added, totals.tolist(), strict=True):
             name = member.name
             yield bundle.integers(contents.ADDED + name, ever)
-            if since is not None and self._idle_steps:
-                yield bundle.integers(contents.OLDEST + name, step - self._idle_steps + 1)
             columns[name] = contents.keyed_column(name, contents.CANDIDATES, total)
             if not total:
                 yield columns[name].whole(), np.empty(columns[name].shape, np.int64)

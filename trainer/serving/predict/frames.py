@@ -1,0 +1,90 @@
+"""Reads rows that are in memory as an export's inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.errors import DataError
+from trainer.schema import without_lengths
+from trainer.serving.predict import inputs, json_lines
+from trainer.serving.predict.signature import Signature
+from trainer.sources.chunks import Chunk
+from trainer.sources.files import File, Span
+from trainer.sources.findings import Findings
+from trainer.sources.tables.json_lines import as_cells
+from trainer.sources.tables.parquet import flat_columns
+from trainer.sources.tables.table_file import LEAST_BLOCK_ROWS, ColumnBlocks, Hints, TableFile
+
+Column: TypeAlias = Sequence[object] | np.ndarray | pa.Array
+# A DataFrame also gives its columns' names, and each column by its name.
+Rows: TypeAlias = Mapping[str, Column] | pa.Table | pa.RecordBatch
+_SOURCE = File("The input", 0, ("", 0, 0))
+
+
+class _ArrowTable(TableFile):
+    """Columns in memory, which are read as Parquet's would be."""
+
+    def __init__(self, table: pa.Table, hints: Hints) -> None:
+        super().__init__(_SOURCE, hints)
+        self._batches = table.to_batches(16 * LEAST_BLOCK_ROWS)
+        self.names = [name for name, _ in flat_columns(self._batches[0].slice(0, 0))]
+
+    def _columns(self, span: Span, findings: Findings, keep_empty: bool) -> ColumnBlocks:
+        return ((0, 0.0, [cells for _, cells in flat_columns(each)]) for each in self._batches)
+
+
+def chunks(rows: Rows, signature: Signature) -> Iterator[Chunk]:
+    schema, columns = signature.schema, _columns(rows)
+    if not len(next(iter(columns.values()))):
+        return
+    if not schema.table and columns.keys() & schema.features.keys():
+        yield _arrays(columns, signature)
+        return
+    hints = Hints.of(schema.table) if schema.table else Hints({}, list(schema.features))
+    table = pa.table({name: _as_arrow(column) for name, column in columns.items()})
+    for request in inputs.table_requests(_ArrowTable(table, hints), schema, []):
+        yield request.inputs
+
+
+def _columns(rows: Rows) -> dict[str, Column]:
+    try:
+        names = getattr(rows, "column_names", None) or list(rows.keys())
+        columns = {str(name): rows[name] for name in names}
+        lengths = {-1 if isinstance(c, str | bytes) else len(c) for c in columns.values()}
+    except (AttributeError, TypeError):
+        lengths = set()
+    if len(lengths) != 1 or -1 in lengths:
+        raise DataError(
+            "Give the rows as a DataFrame, an Arrow table, or a dict of columns that have one "
+            "length, like {'age': [39, 50], 'town': ['Oslo', 'Rome']}."
+        )
+    return columns
+
+
+def _as_arrow(column: Column) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    try:
+        return pa.array(
+            list(column) if getattr(column, "ndim", 1) > 1 else column, from_pandas=True
+        )
+    except (pa.ArrowException, OverflowError):
+        # Values of several types. NaN is the one that differs from itself.
+        return as_cells([None if isinstance(v, float) and v != v else v for v in column])
+
+
+def _arrays(columns: Mapping[str, Column], signature: Signature) -> Chunk:
+    """For a model that was not trained on a table: each feature's arrays, by its name."""
+    features = without_lengths(signature.schema.features)
+    listed = {
+        name: column.to_pylist() if isinstance(column, pa.Array | pa.ChunkedArray) else column
+        for name, column in columns.items()
+    }
+    rows = [dict(zip(listed, row, strict=True)) for row in zip(*listed.values(), strict=True)]
+    try:
+        found = (json_lines.feature_values(rows, name, each) for name, each in features.items())
+        return {name: values for each in found for name, values in each.items()}
+    except ValueError as error:
+        raise DataError(f"The input cannot be used: {error}.") from None

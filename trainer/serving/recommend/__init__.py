@@ -1,0 +1,1 @@
+"""Finds the items whose vectors have the greatest products with each query's."""
