@@ -15,10 +15,11 @@ from tests.campaign.arrivals import ArrivalsTrial
 from tests.campaign.operations import OperationsTrial
 from tests.campaign.sites import Hosts, Launched
 from tests.campaign.trial import HARDSHIPS, Shape, Trial
+from tests.campaign.updates import UpdatesTrial
 from tests.support import harness, netns
 
 RECOVERY_LIMIT_SECS = 10
-TRIALS = {"arrivals": ArrivalsTrial, "operations": OperationsTrial}
+TRIALS = {"arrivals": ArrivalsTrial, "operations": OperationsTrial, "updates": UpdatesTrial}
 SHAPES = [
     Shape("async", 2, 1),
     Shape("sync", 3, 2),

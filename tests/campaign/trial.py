@@ -19,9 +19,9 @@ PEER_TIMEOUT_SECS, DELTA_SECS = 3, 0.5
 HANG_SECS = 90
 STEP_SECS, LONG_SECS = 0.02, 2.5
 # What else a job meets: faults oftener than checkpoints, long steps and evaluations, storage that
-# is slow, cached and failing, a table of 200 MB, files and ids that arrive while it runs, or a
-# change, a gate and a rollback. Every process's clock is skewed.
-HARDSHIPS = ("none", "frequent", "slow", "storage", "large", "arrivals", "operations")
+# is slow, cached and failing, a table of 200 MB, files and ids that arrive while it runs, a
+# change, a gate and a rollback, or updates for a server. Every process's clock is skewed.
+HARDSHIPS = ("none", "frequent", "slow", "storage", "large", "arrivals", "operations", "updates")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Trial:
             steps_in_flight=shape.in_flight,
             export=True,
         )
-        slowed = [f"--gin.train/Rows.secs={secs}"] * (hardship not in ("arrivals", "operations"))
+        slowed = [f"--gin.train/Rows.secs={secs}"] * (type(self) is Trial)
         if hardship == "slow":
             long = jobs.flags(Laden__secs=LONG_SECS, Laden__folder=shell.folder, eval_steps=56)
             slowed += long[1:]

@@ -46,6 +46,18 @@ def test_the_example_publishes_only_tensorboard_and_only_on_loopback(tmp_path):
         assert not service["networks"].keys() & tensorboard["networks"].keys()
 
 
+def test_servers_only_read_the_run_and_are_published_on_loopback(tmp_path):
+    for count, published in ((1, ["8501", "8500"]), (3, [None, None])):
+        services = project(tmp_path, f"--serve={count}", f"--items={AWKWARD}")["services"]
+        server = services["serve"]
+        assert server["scale"] == count and f"--items={AWKWARD}" in server["command"]
+        assert [(p["host_ip"], p.get("published")) for p in server["ports"]] == [
+            ("127.0.0.1", port) for port in published
+        ]
+        assert all(volume["read_only"] for volume in server["volumes"])
+        assert not server["networks"].keys() & services["worker-0"]["networks"].keys()
+
+
 def test_awkward_text_and_resources_reach_the_service(tmp_path):
     binding = f"NOTE = {AWKWARD!r}"
     resolved = project(

@@ -67,6 +67,21 @@ def test_each_role_gets_its_resources_and_only_its_peers_may_connect(namespace):
         assert [selects(selector["matchLabels"], p) for p in pods] == [True, True, False, False]
 
 
+def test_servers_have_probes_and_a_service_and_cannot_reach_the_tasks(namespace):
+    namespace.apply(jobs("--serve=3", "--resources=serve:memory=9Gi"))
+    (servers,) = namespace.items("deployments", "apis/apps/v1")
+    pod, services = servers["spec"]["template"], namespace.items("services")
+    (container,) = pod["spec"]["containers"]
+    assert servers["spec"]["replicas"] == 3 and container["resources"]["limits"]["memory"] == "9Gi"
+    probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("liveness", "readiness")]
+    assert probes == ["/healthz", "/readyz"] and "--host=0.0.0.0" in container["args"]
+    assert [mount.get("readOnly") for mount in container["volumeMounts"]] == [None, True]
+    (service,) = (each["spec"] for each in services if selects(each["spec"]["selector"], pod))
+    assert [port["targetPort"] for port in service["ports"]] == [8501, 8500]
+    policy = namespace.items("networkpolicies", "apis/networking.k8s.io/v1")[0]["spec"]
+    assert not selects(policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"], pod)
+
+
 def test_awkward_text_reaches_the_pod_unchanged(namespace):
     binding = f"NOTE = {AWKWARD!r}"
     namespace.apply(jobs(f"--train_dir=/runs/{AWKWARD}", f"--gin_bindings={binding}"))

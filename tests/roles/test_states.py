@@ -98,19 +98,19 @@ def test_why_a_job_is_over_at_step_10(facts, reason):
 
 
 @pytest.mark.parametrize(
-    ("over", "has_rows", "has_generation", "ends_in_delta"),
+    ("over", "has_rows", "has_generation", "needs_generation"),
     itertools.product([None, Over.STOP_REQUESTED], *[[False, True]] * 3),
 )
 def test_planning_trains_only_in_a_generation_and_reports_only_a_whole_checkpoint(
-    over, has_rows, has_generation, ends_in_delta
+    over, has_rows, has_generation, needs_generation
 ):
     event = states.after_planning(
-        over, has_rows=has_rows, has_generation=has_generation, ends_in_delta=ends_in_delta
+        over, has_rows=has_rows, has_generation=has_generation, needs_generation=needs_generation
     )
     following = MOVES[State.PLANNING][event]
     assert (following is State.TRAINING) == (has_generation and has_rows and not over)
     assert (following is State.GATHERING) == (
-        not has_generation and (ends_in_delta or (has_rows and not over))
+        not has_generation and (needs_generation or (has_rows and not over))
     )
     if following is not State.GATHERING:
         assert (following is State.SAVING) == bool(over)

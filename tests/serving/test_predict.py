@@ -9,6 +9,8 @@ import sys
 from types import MappingProxyType
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
@@ -49,6 +51,51 @@ def test_predictions_reproduce_the_evaluation(trained, predictions):
     accuracy = np.mean([found["class"] == row[-1] for found, row in pairs])
     metrics = trained.result()["metrics"]
     assert (loss, accuracy) == pytest.approx((metrics["loss"], metrics["accuracy"]), abs=1e-5)
+
+
+def test_python_takes_a_frame_a_table_or_a_dict(trained, predictions):
+    predictor, frame = (
+        trainer.Predictor(trained.train_dir),
+        pd.read_csv(trained.folder / "table.csv"),
+    )
+    typed = frame.assign(day=pd.to_datetime(frame.day), tags=frame.tags.str.split("|"))
+    typed["town name"] = typed["town name"].astype("category")
+    mixed = {**frame.to_dict("list"), "age": ["20", *frame.age[1:]]}
+    expected = [float(row["probability_yes"]) for row in predictions]
+    for rows in (frame, typed, pa.Table.from_pandas(frame), mixed):
+        found = predictor.predict(rows)
+        assert found["class"].tolist() == [row["class"] for row in predictions]
+        np.testing.assert_allclose(found["probabilities"][:, 1], expected, atol=1e-6)
+    assert predictor.predict(frame[:0])["probabilities"].shape == (0, 2)
+    for rows, words in [(ROW, "one length"), ([ROW], "a dict"), (frame[["age"]], "no column")]:
+        with pytest.raises(trainer.DataError, match=words):
+            predictor.predict(rows)
+
+
+@pytest.mark.slow
+def test_launch_from_python_and_lines_that_follow_its_exports(tmp_path):
+    def launch(steps, *others):
+        bindings = [f"Trainer.max_steps={steps}", "Trainer.export=True", "Trainer.model=@Tally()"]
+        return trainer.launch(
+            tmp_path, gin_file=jobs.CONFIG, gin_bindings=[*bindings, *others], ps=0
+        )
+
+    with pytest.raises(trainer.ConfigError, match=r"^Trainer\.batch_size is 0"):
+        launch(16, "Trainer.batch_size=0")
+    assert launch(16).examples == 256
+    command = [sys.executable, "-m", "trainer", "predict", f"--train_dir={tmp_path}"]
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+
+        def times_seen():
+            process.stdin.write(b'{"row": 3, "x": [0, 0, 0, 0]}\n')
+            assert select.select([process.stdout], [], [], 120)[0]
+            return round(json.loads(process.stdout.readline())["seen"] * 64 * 16)
+
+        assert times_seen() == 1
+        jobs.train(tmp_path, model=jobs.Tally(), max_steps=32, export=True)
+        assert times_seen() == 2
 
 
 def test_no_label_no_header_and_a_key_that_stays_text(trained, predictions):

@@ -17,6 +17,7 @@ with memory.without_gc():
         "trainer.config.loading",
         "trainer.launchers.local",
         "trainer.serving.predict.streaming",
+        "trainer.serving.recommend.batch",
         "trainer.sources.tables.parquet",
         "tests.support.harness",
         "tests.support.settled_files",

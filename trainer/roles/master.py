@@ -164,8 +164,7 @@ class Master:
             over,
             has_rows=bool(plan),
             has_generation=bool(self._generation),
-            # A job with updates waits for data on a delta, whose part may have been deleted.
-            ends_in_delta=bool(self._saved.deltas) and bool(over or not self._publisher),
+            needs_generation=not self._generation and self._needs_generation(position, over),
             is_change_due=is_change_due,
         )
         self._next_plan = plan
@@ -173,6 +172,14 @@ class Master:
             self._discard_after_saved()
             self._announce(unsaved=False)
         return event
+
+    def _needs_generation(self, position: Position, over: Over | None) -> bool:
+        """Whether to open one, even with no rows to train."""
+        if self._publisher and not over:
+            # So that the next rows are trained at once. A graph takes its shapes from a part.
+            return self._schedule.is_there(position.part)
+        # Only a generation can turn deltas into the ordinary checkpoint that a result is about.
+        return bool(self._saved.deltas)
 
     def _gather(self) -> Event:
         presence = self._presence

@@ -117,6 +117,12 @@ class PartSchedule:
         is_followed = self.has_successor(part) or part < self._last_rejected
         return is_followed or bool(self.job.settings.follow_secs)
 
+    def is_there(self, part: int) -> bool:
+        """Whether a part can be opened. One that is trained may have been deleted."""
+        with contextlib.suppress(DataError):
+            return bool(self.job.data.open(self.parts[part]))
+        return False
+
     def is_last(self, plan: Plan) -> bool:
         """Whether the job ends with this plan, as far as is known."""
         settings, end = self.job.settings, plan.position_at(plan.last_step)

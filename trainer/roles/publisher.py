@@ -166,7 +166,7 @@ class Publisher:
         return max(self._updated_at, self._busy_since) + self._update_secs
 
     def _export_time(self, step: int) -> float:
-        if step in (self._tried_step, self._head and self._head.export_step):
+        if step in (0, self._tried_step, self._head and self._head.export_step):
             return math.inf
         soonest = self._busy_since + self._update_secs
         # A gate is not asked about a model in the middle of its training more often than it must.

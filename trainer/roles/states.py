@@ -109,14 +109,13 @@ def after_planning(
     *,
     has_rows: bool,
     has_generation: bool,
-    ends_in_delta: bool,
+    needs_generation: bool,
     is_change_due: bool = False,
 ) -> Event:
-    """Chooses what follows PLANNING. `ends_in_delta` is about what was saved last."""
+    """Chooses what follows PLANNING. A master may need a generation though it has no rows."""
     if is_change_due:
         return Event.CHANGE_DUE
-    # Only a generation can turn deltas into the ordinary checkpoint that a result is about.
-    if ends_in_delta and not has_generation:
+    if needs_generation and not has_generation:
         return Event.NEEDS_GENERATION
     if over:
         return Event.OVER

@@ -12,6 +12,8 @@ _TARGET_RECALL = 0.98
 # With fewer queries to go by, every list is searched.
 _LEAST_QUERIES, _MOST_QUERIES = 32, 256
 _TRAINING_ITEMS_A_LIST = 40
+# An index may be of an earlier step, so it gives this many times the items that are wanted.
+_MARGIN = 2
 
 
 class RecentQueries:
@@ -37,16 +39,11 @@ class RecentQueries:
 
 
 class ItemIndex:
-    """Clusters the `vectors` of a `step` into lists, and searches the lists nearest to a query.
-
-    `recall` is the share of the exact top 20 that it found for recent queries, once there are any.
-    """
+    """Clusters the `vectors` of a `step` into lists, and searches the lists nearest to a query."""
 
     def __init__(self, vectors: np.ndarray, step: int | None) -> None:
         count, width = vectors.shape
         self.step = step
-        self.recall: float | None = None
-        self._tuned_on = 0
         self._probes = self._lists = math.isqrt(count) // 2
         self._index = faiss.index_factory(
             width, f"IVF{self._lists},Flat", faiss.METRIC_INNER_PRODUCT
@@ -55,28 +52,31 @@ class ItemIndex:
         self._index.add(vectors)
 
     def candidates(self, queries: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-        """The numbers of so many items for each query, or of all if there are fewer."""
+        """For each query, the numbers of the items that may be among its best so many."""
         found = []
-        for query, count in zip(queries, np.minimum(counts, self._index.ntotal), strict=True):
+        counts = np.minimum(_MARGIN * counts, self._index.ntotal)
+        for query, count in zip(queries, counts, strict=True):
             items = self._search(query[None], count, self._probes)[1][0]
             if items[-1] < 0:
                 items = self._search(query[None], count, self._lists)[1][0]
             found.append(np.maximum(items, 0))
         return found
 
-    def tune(self, recent: RecentQueries) -> None:
-        """Chooses the fewest lists to search that reach the target, and measures the recall."""
-        if recent.seen == self._tuned_on:
-            return
-        self._tuned_on, queries = recent.seen, recent.all()
-        least_scores = self._search(queries, USUAL_TOP, self._lists)[0][:, -1:]
+    def exact(self, queries: np.ndarray) -> np.ndarray:
+        """The best 20 items for each query."""
+        return self._search(queries, USUAL_TOP, self._lists)[1]
+
+    def recall(self, queries: np.ndarray, exact: np.ndarray, probes: int | None = None) -> float:
+        """The share of some `exact` answers that is among its candidates."""
+        found = self._search(queries, _MARGIN * USUAL_TOP, probes or self._probes)[1]
+        return float((exact[:, :, None] == found[:, None]).any(2).mean())
+
+    def tune(self, queries: np.ndarray, exact: np.ndarray) -> None:
+        """Chooses the fewest lists to search that reach the target."""
         probes = 1 if len(queries) >= _LEAST_QUERIES else self._lists
-        while True:
-            recall = float(np.mean(self._search(queries, USUAL_TOP, probes)[0] >= least_scores))
-            if recall >= _TARGET_RECALL or probes == self._lists:
-                break
-            probes = min(2 * probes, self._lists)
-        self._probes, self.recall = probes, recall
+        while probes < self._lists and self.recall(queries, exact, probes) < _TARGET_RECALL:
+            probes *= 2
+        self._probes = min(probes, self._lists)
 
     def _search(
         self, queries: np.ndarray, count: int, probes: int

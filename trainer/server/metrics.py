@@ -53,7 +53,7 @@ class Metrics:
             gauges.append(("step", "The step that replies come from.", served.model.step))
             gauges.append(("version", "The number of the export.", served.model.version))
         if served and (recommender := served.recommender):
-            recall = recommender.index.recall if recommender.index else 1
+            recall = recommender.recall
             gauges.append(("items", "The items that may be recommended.", recommender.count))
             gauges.append(("recommend_recall", "The share of the exact top 20 found.", recall))
         counters = [

@@ -36,7 +36,10 @@ class Question(NamedTuple):
 
 
 class Recommender:
-    """Ranks the items in some `files` with one model."""
+    """Ranks the items in some `files` with one model.
+
+    `recall` is the share of the exact top 20 that recent queries have got.
+    """
 
     def __init__(self, query: Endpoint, item: Tower, files: Sequence[File]) -> None:
         self.files = files
@@ -50,7 +53,9 @@ class Recommender:
         )
         self._vectors: tuple[int | None, np.ndarray] | None = None
         self._recent = RecentQueries()
+        self._measured: tuple[int | None, int] | None = None
         self.index: ItemIndex | None = None
+        self.recall = 1.0
 
     @property
     def step(self) -> int | None:
@@ -90,23 +95,29 @@ class Recommender:
         return [[*map(self._named, *ranking)] for ranking in rankings]
 
     def update_index(self, reading: threading.Lock) -> None:
-        """Builds the index again if the model has moved on, and measures it on recent queries.
+        """Builds the index again if the model has moved on, and tunes it on recent queries.
 
-        No update is applied while it holds the lock.
+        It first measures the index that has answered those. No update is applied while it holds
+        the lock.
         """
-        if self.count <= MOST_EXACT_ITEMS:
+        served, step, seen = self.index, self.step, self._recent.seen
+        is_current = bool(served and served.step == step)
+        if self.count <= MOST_EXACT_ITEMS or (is_current and self._measured == (step, seen)):
             return
-        index, step = self.index, self.step
-        if not index or index.step != step:
-            index = ItemIndex(self._all_vectors(reading), step)
-        was_measured = bool(self.index and self.index.recall is not None)
-        index.tune(self._recent)
+        index = served if served and is_current else ItemIndex(self._all_vectors(reading), step)
+        if seen:
+            queries = self._recent.all()
+            exact = index.exact(queries)
+            recall = served.recall(queries, exact) if served else 1.0
+            index.tune(queries, exact)
+            if served and not self._measured:
+                _log.info(
+                    "The %s items are searched with faiss. Its recall of the exact answer is %.3f.",
+                    *(f"{self.count:,}", index.recall(queries, exact)),
+                )
+            self.recall = index.recall(queries, exact) if is_current else recall
+            self._measured = (served.step, seen) if served else None
         self.index = index
-        if index.recall is not None and not was_measured:
-            _log.info(
-                "The %s items are searched with faiss. Its recall of the exact answer is %.3f.",
-                *(f"{self.count:,}", index.recall),
-            )
 
     def _exact(self, queries: list[np.ndarray], questions: list[Question]) -> Iterator[Ranking]:
         if not self._vectors or self._vectors[0] != self.step:
@@ -123,9 +134,8 @@ class Recommender:
         return map(Ranking, *(np.split(each, starts[1:-1]) for each in found))
 
     def _approximate(self, index: ItemIndex, queries: np.ndarray, question: Question) -> Ranking:
-        """The index may be of an earlier step, so it is asked for twice as many as are wanted."""
         top, excluded = question.top, question.excluded
-        wanted = 2 * top + np.bincount(excluded.queries, minlength=len(queries))
+        wanted = top + np.bincount(excluded.queries, minlength=len(queries))
         items = np.unique(np.concatenate(index.candidates(queries, wanted)))
         places = np.minimum(np.searchsorted(items, excluded.items), len(items) - 1)
         is_there = items[places] == excluded.items
