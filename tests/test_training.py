@@ -270,7 +270,7 @@ def test_a_stop_holds_until_the_goal_or_that_hook_changes(tmp_path):
 
 def test_a_failed_export_is_an_error_and_a_rerun_mends_it(tmp_path):
     (tmp_path / "export").touch()
-    with pytest.raises(trainer.ConfigError, match=r"Cannot export.*done and saved"):
+    with pytest.raises(trainer.ConfigError, match=r"Cannot export.*so far is saved"):
         jobs.train(tmp_path, export=True)
     assert not (tmp_path / "result.json").exists()
     (tmp_path / "export").unlink()

@@ -202,6 +202,7 @@ def test_the_gpu_variant_asks_for_tensorflows_cuda_extra(tmp_path):
     image._run = lambda rest: "-m venv" in rest or Image._run(image, rest)
     image.build(until="pip install")
     *declared, cuda = (image.workdir / "requirements.txt").read_text().splitlines()
-    assert declared == PROJECT["project"]["dependencies"]
+    project = PROJECT["project"]
+    assert declared == project["dependencies"] + project["optional-dependencies"]["serve"]
     (extra,) = Requirement(cuda).extras
     assert extra in importlib.metadata.metadata("tensorflow").get_all("Provides-Extra")
