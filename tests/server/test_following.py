@@ -138,3 +138,18 @@ def test_no_update_follows_an_export_that_is_held_until_it_is_forced(shell):
     server.wait_for_step(4 * STEPS)
     assert server.answer(inputs=IDS)["total"] == totals(0, 1, 2, 3)
     stop(job)
+
+
+def test_a_step_that_a_damaged_delta_undoes_is_replaced_by_a_whole_export(shell):
+    shell.start("launch", "--workers=1", "--ps=1", *days.flags(**FOLLOWING))
+    add(shell, 0)
+    server = Server(shell)
+    server.wait_for_step(STEPS)
+    add(shell, 1)
+    server.wait_for_step(2 * STEPS)
+    for path in shell.train_dir.glob(f"model.delta-{2 * STEPS}.data-*"):
+        path.write_bytes(bytes(path.stat().st_size))
+    os.kill(shell.pids()["ps-0"], signal.SIGKILL)
+    server.wait_until(lambda: server.metric("loads_total") == 2)
+    server.wait_for_step(2 * STEPS)
+    assert server.answer(inputs=IDS)["total"] == totals(0, 1)

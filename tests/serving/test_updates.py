@@ -1,19 +1,22 @@
 """An export with its updates applied is a whole export of the later step."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import trainer
-from tests.support import jobs, keyed_job
+from tests.support import days, harness, jobs, keyed_job
 from tests.support.server import assert_same_outputs, exported
 from trainer.base import mixing
 from trainer.base.graphs import ConfigProto
 from trainer.checkpoints import bundle, checkpoint, contents
+from trainer.roles import publisher
 from trainer.run.directory import RunDir
 from trainer.serving import weights
+from trainer.serving.export_graph import ExportGraph
 from trainer.serving.following import Follower
 
 IDS = np.arange(150).reshape(-1, 3) * 2**33
@@ -53,6 +56,11 @@ def answers(model):
     return raw | model.run("rows", {}, ["keys", "vectors"])
 
 
+def tensors_of(log, number):
+    index = harness.read_json(log / f"{number}.json")["files"][-1]
+    return dict(tf.train.list_variables(str(log / index.removesuffix(".index"))))
+
+
 def whole_export(train_dir, **settings):
     job = {"model": Everything(), "train_data": keyed_job.Drift(), **settings}
     folder = trainer.Trainer(None, trainer.TaskSpec("worker"), train_dir, **job).export("latest")
@@ -84,8 +92,8 @@ def test_updates_lead_to_each_step_and_on_to_the_next_export(tmp_path, monkeypat
         answers(watch.follower.model), whole_export(tmp_path / "run", update_secs=1)
     )
     assert not (tmp_path / "run" / "updates" / first.name).exists()
-    names = tf.train.list_variables(str(tmp_path / "19" / "updates" / first.name / "3"))
-    assert not [name for name, _ in names if "candidates" in name or "SGD" in name]
+    names = tensors_of(tmp_path / "19" / "updates" / first.name, 3)
+    assert not [name for name in names if "candidates" in name or "SGD" in name]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -134,8 +142,7 @@ def test_other_code_gets_a_whole_export_and_a_restart_only_the_changed_rows(tmp_
     (log,) = (tmp_path / "updates").iterdir()
     (log / "3.json").unlink()
     assert len(train(jobs.Tally(), 9)) == 2
-    sizes = dict(tf.train.list_variables(str(log / "3")))
-    assert sizes["trainer/changes/0/ids/seen"] == [2 * 16]
+    assert tensors_of(log, 3)["trainer/changes/0/ids/seen"] == [2 * 16]
     assert len(train(Doubled(), 12)) == 4
     found = trainer.Predictor(tmp_path).predict({"row": range(256), "x": np.zeros((256, 4))})[
         "seen"
@@ -148,3 +155,68 @@ def test_settings_that_would_do_nothing_are_refused(tmp_path):
         jobs.train(tmp_path, update_secs=1)
     with pytest.raises(trainer.ConfigError, match=r"Set Trainer\.update_secs"):
         jobs.train(tmp_path, export=True, export_secs=60)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda a, b: {"y": tf.stack([a, b], 1)},
+        lambda a, b: {"y": a, "z": b},
+        lambda a, b: {"y": tf.cond(a[0] > b[0] + a[0] * b[0], lambda: a - b, lambda: b / a)},
+    ],
+)
+def test_an_exports_digest_sees_two_things_change_places(forward):
+    def digest(order):
+        class Pair(trainer.Model):
+            def forward(self, features, context):
+                own = [features["x"] * tf.compat.v1.get_variable(name, []) for name in "ab"]
+                return forward(*own[::order])
+
+        schema = trainer.Schema(features={"x": trainer.Feature(dtype="float32")})
+        tensors = {name: bundle.TensorInfo(name, (), tf.float32) for name in "ab"}
+        return ExportGraph(Pair(), schema, 0, tensors).digest(1)
+
+    assert digest(1) == digest(1) != digest(-1)
+
+
+def test_short_parts_one_after_another_do_not_put_off_an_export(tmp_path, monkeypatch):
+    class Ticking(trainer.Hook):
+        def after_step(self, report):
+            clock.now += 1
+
+    clock = SimpleNamespace(now=1, monotonic=lambda: clock.now)
+    monkeypatch.setattr(publisher, "time", clock)
+    run = days.Run(tmp_path, export=True, update_secs=days.STEPS + 1.5, hooks=[Ticking()])
+    run.train(0, 1, 2)
+    assert [export["step"] for export in run.history()["exports"]] == [days.STEPS + 2, 12]
+
+
+@pytest.mark.slow
+def test_the_weights_that_patience_chose_are_served_and_damage_is_never_passed_over(tmp_path):
+    class Worse(jobs.Tally):
+        def metrics(self, outputs, labels):
+            return {"error": outputs["seen"]}
+
+    class Tick(trainer.Hook):
+        def after_evaluation(self, report):
+            clock.now += 10
+
+    clock = SimpleNamespace(now=1, monotonic=lambda: clock.now)
+    job = {"model": Worse(), "eval_data": jobs.Rows(), "patience": 2, "keep_best": "error"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(publisher, "time", clock)
+        result = jobs.train(tmp_path, **job, hooks=[Tick()], export=True, update_secs=5)
+    first, last = sorted((tmp_path / "export").iterdir())
+    assert (tmp_path / "updates" / first.name / "1.json").exists()
+    assert trainer.Predictor(tmp_path).step == result.chosen_step == 16
+
+    follower = Follower(RunDir(str(tmp_path)), ConfigProto())
+    (last / "saved_model.pb").write_bytes(b"")
+    follower.poll()
+    assert follower.model.folder == str(first) and "is damaged" in follower.problem
+    shutil.rmtree(last)
+    (tmp_path / "updates" / first.name / "1.json").rename(
+        tmp_path / "updates" / first.name / "9.json"
+    )
+    with pytest.raises(trainer.ConfigError, match=r"1\.json is missing\. Run `export`"):
+        trainer.Predictor(tmp_path)

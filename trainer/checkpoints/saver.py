@@ -45,7 +45,7 @@ class UpdateWriter(Protocol):
 
     def is_update_due(self, step: int) -> bool: ...
 
-    def write(self, snapshot: Snapshot, position: Position) -> None:
+    def write(self, snapshot: Snapshot, position: Position, *, for_export: bool) -> None:
         """Writes an update's files. It is called before the same snapshot is saved."""
 
     def publish(self, saved: Chain) -> None:
@@ -214,7 +214,7 @@ class Saver:
         updates = self._updates
         is_update_due = bool(updates and not for_export and updates.is_update_due(position.step))
         if updates and (for_export or is_update_due):
-            updates.write(self._snapshot, position)
+            updates.write(self._snapshot, position, for_export=for_export)
         samples = {}
         if position.step == self.chain.step and (save is Save.DELTA or not self.chain.deltas):
             self._snapshot.release()

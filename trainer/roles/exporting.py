@@ -52,7 +52,7 @@ def publish(
 ) -> str:
     """Writes the export, whose folder it returns, and prunes the old ones and their updates."""
     model, earlier = settings.model, next(run_dir.newest_exports(), None)
-    follows = _way_from(run_dir, earlier, chain) if earlier else None
+    follows = note.follows or (_way_from(run_dir, earlier, chain) if earlier else None)
     ids = model.id_features(layout.schema) if isinstance(model, TwoTower) else {}
     folder = export_model(
         model=model,
@@ -68,7 +68,7 @@ def publish(
         ExportGate(settings.export_gate, run_dir).keep_released()
         run_dir.prune_exports(settings.keep_exports)
         # A server may still be on its way through the updates of the export before.
-        update_log.prune(run_dir, [version_of(each) for each in (earlier, folder) if each])
+        update_log.prune(run_dir, version_of(earlier or folder))
     return folder
 
 

@@ -435,6 +435,8 @@ class Master:
         with storage.writing(self._run_dir.path):
             self._catalog.tidy()
             self._evaluations.history.roll_back_to(self._saved.step)
+        if self._publisher:
+            self._publisher.go_on_from(self._saved.step)
 
     def _abandon_generation(self) -> None:
         if self._generation:

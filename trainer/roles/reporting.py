@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from trainer import storage
 from trainer.base.graphs import ConfigProto
+from trainer.checkpoints.checkpoint import Chain
 from trainer.errors import ConfigError
 from trainer.loop.progress_tracker import ProgressTracker
 from trainer.pipeline.plan import Position
@@ -16,7 +17,8 @@ from trainer.roles.exporting import held_message, publish
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.publisher import Publisher
 from trainer.run.directory import RunDir
-from trainer.run.exports import ExportNote
+from trainer.run.exports import ExportNote, version_of
+from trainer.run.update_log import UpdateLog
 from trainer.sources.files import some
 
 _log = logging.getLogger(__name__)
@@ -60,23 +62,25 @@ class Reporter:
             if not (folder and self._is_same(folder, note)):
                 if publisher:
                     publisher.publish(outcome.chain)
-                folder = self._write(outcome)
+                    note = dataclasses.replace(note, follows=publisher.way_to(note.step))
+                folder = self._write(outcome.chain, note)
                 _log.info("Exported %s.", folder)
             if publisher:
                 publisher.note_export(folder, note.step)
 
     def _is_same(self, export: str, note: ExportNote) -> bool:
+        """Whether servers have these weights from an export, with no update on top of it."""
         found = ExportNote.read(export)
         if not (found and found.is_of_same_model(note)):
             return False
-        return not self._publisher or self._publisher.suits(found)
+        log = UpdateLog(self._run_dir, version_of(export))
+        is_followable = not self._publisher or (self._publisher.suits(found) and not log.has_ended)
+        return is_followable and not log.numbers()
 
-    def _write(self, outcome: Outcome) -> str:
-        job, run_dir = self._schedule.job, self._run_dir
+    def _write(self, chain: Chain, note: ExportNote) -> str:
+        job = self._schedule.job
         try:
-            return publish(
-                job.settings, job.layout, run_dir, self._config, outcome.chain, outcome.note
-            )
+            return publish(job.settings, job.layout, self._run_dir, self._config, chain, note)
         except ConfigError as error:
             raise ConfigError(f"{error} The training so far is saved.") from None
 

@@ -28,7 +28,15 @@ class ExportNote:
     @classmethod
     def read(cls, export: str) -> "ExportNote | None":
         saved = storage.read_json(os.path.join(export, _FILE))
-        return cls(**saved | {"metrics": metrics_from_json(saved["metrics"])}) if saved else None
+        if not saved:
+            return None
+        known = {f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved}
+        return cls(**known | {"metrics": metrics_from_json(saved["metrics"])})
+
+    @staticmethod
+    def is_in(export: str) -> bool:
+        """Whether an export has a note, even one that cannot be read."""
+        return storage.exists(os.path.join(export, _FILE))
 
     def is_of_same_model(self, other: "ExportNote") -> bool:
         return (self.weights, self.record) == (other.weights, other.record)

@@ -6,9 +6,11 @@ real when its manifest, NUMBER.json, is written. The numbers count from 1 with n
 finds the next without listing the folder.
 """
 
+import contextlib
 import dataclasses
 import os
 import re
+import uuid
 from collections.abc import Sequence
 
 from trainer import storage
@@ -17,8 +19,7 @@ from trainer.run.directory import RunDir
 
 FOLDER = "updates"
 _MANIFEST = re.compile(r"(\d+)\.json")
-# There once a gate has held a later export.
-_HELD = "held.json"
+_END = "end.json"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,74 +33,88 @@ class Update:
     number: int
     step: int
     digest: int
-    parent: int
+    parent: int | None
     checkpoint: int
     files: Sequence[str]
+    bytes_so_far: int  # in it and all before it
 
 
 class UpdateLog:
-    def __init__(self, run_dir: RunDir, version: int | str) -> None:
+    def __init__(self, run_dir: RunDir, version: int) -> None:
+        self.version = version
         self.folder = run_dir.join(FOLDER, str(version))
 
-    def prefix(self, number: int) -> str:
-        """Of an update's tensors."""
-        return os.path.join(self.folder, str(number))
+    def manifest(self, number: int) -> str:
+        return os.path.join(self.folder, f"{number}.json")
+
+    def new_prefix(self, step: int) -> str:
+        """For an update's tensors. A writer that was given up on cannot overwrite another's."""
+        return os.path.join(self.folder, f"step-{step}-{uuid.uuid4().hex[:8]}")
+
+    def prefix(self, update: Update) -> str:
+        return os.path.join(self.folder, update.files[0].partition(".")[0])
 
     def read(self, number: int) -> Update | None:
         """Gives None if there is no such update. A manifest that is damaged raises ConfigError."""
-        path = f"{self.prefix(number)}.json"
+        path = self.manifest(number)
         if not storage.exists(path):
             return None
         try:
-            return Update(**storage.read_json(path, patient=False))
-        except TypeError:
+            saved = storage.read_json(path, patient=False)
+            return Update(**{field.name: saved[field.name] for field in dataclasses.fields(Update)})
+        except (TypeError, KeyError):
             raise ConfigError(f"{path} is damaged.") from None
+
+    def has(self, update: Update) -> bool:
+        with contextlib.suppress(ConfigError):
+            return self.read(update.number) == update
+        return False
+
+    def numbers(self) -> list[int]:
+        found = map(_MANIFEST.fullmatch, storage.listdir(self.folder))
+        return sorted(int(match[1]) for match in found if match)
 
     def newest(self) -> Update | None:
         """Raises ConfigError if a server could not reach it."""
-        numbers = self._numbers()
+        numbers = self.numbers()
         if numbers != list(range(1, len(numbers) + 1)):
             raise ConfigError(f"{self.folder} has lost an update.")
         return self.read(len(numbers))
 
     def add(self, update: Update) -> None:
-        storage.write_json(f"{self.prefix(update.number)}.json", dataclasses.asdict(update))
+        storage.write_json(self.manifest(update.number), dataclasses.asdict(update))
 
-    def hold(self, step: int) -> None:
-        """Ends the log, because a gate has held the export of this step."""
-        if not self.is_held:
-            storage.write_json(os.path.join(self.folder, _HELD), step)
+    def end(self, step: int) -> None:
+        """Lets no update follow: a gate has held this step, or the run has gone back to it."""
+        if not self.has_ended:
+            storage.write_json(os.path.join(self.folder, _END), step)
 
     @property
-    def is_held(self) -> bool:
-        return storage.exists(os.path.join(self.folder, _HELD))
+    def has_ended(self) -> bool:
+        return storage.exists(os.path.join(self.folder, _END))
 
     def files_after(self, step: int) -> list[str]:
         """The paths of all that is later than a step. The manifests come first, and in order."""
         manifests: list[str] = []
         tensors: list[str] = []
-        for number in self._numbers():
-            saved = storage.read_json(f"{self.prefix(number)}.json", patient=False)
+        for number in self.numbers():
+            saved = storage.read_json(self.manifest(number), patient=False)
             if manifests or not saved or saved["step"] > step:
                 manifests.append(f"{number}.json")
                 tensors += saved["files"] if saved else []
-        if (storage.read_json(os.path.join(self.folder, _HELD)) or 0) > step:
-            manifests.append(_HELD)
+        if (storage.read_json(os.path.join(self.folder, _END)) or 0) > step:
+            manifests.append(_END)
         return [os.path.join(self.folder, name) for name in (*manifests, *tensors)]
-
-    def _numbers(self) -> list[int]:
-        found = map(_MANIFEST.fullmatch, storage.listdir(self.folder))
-        return sorted(int(match[1]) for match in found if match)
 
 
 def logs(run_dir: RunDir) -> dict[int, UpdateLog]:
     """By the version of the export that each follows."""
-    versions = filter(str.isdecimal, storage.listdir(run_dir.join(FOLDER)))
-    return {int(version): UpdateLog(run_dir, version) for version in versions}
+    versions = map(int, filter(str.isdecimal, storage.listdir(run_dir.join(FOLDER))))
+    return {version: UpdateLog(run_dir, version) for version in versions}
 
 
-def prune(run_dir: RunDir, kept: Sequence[int]) -> None:
-    """Removes the updates of all but these versions."""
+def prune(run_dir: RunDir, oldest: int) -> None:
+    """Removes the updates of the versions before the `oldest`."""
     for version, log in logs(run_dir).items():
-        if version not in kept:
+        if version < oldest:
             storage.remove(log.folder)

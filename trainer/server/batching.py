@@ -1,6 +1,7 @@
 """Computes requests in one thread, and together if they have had to wait for it."""
 
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -55,7 +56,7 @@ class Batcher(Generic[Question, Answer]):
         with self._has_work:
             is_full = self.queued_rows + job.rows > limits.MOST_QUEUED_ROWS
             if is_full or self._queued >= limits.MOST_QUEUED_REQUESTS:
-                raise _overloaded()
+                raise overloaded()
             self._queue.append(_Waiting(job, deliver, time.monotonic() + limits.PATIENCE_SECS))
             self._queued += 1
             self.queued_rows += job.rows
@@ -88,7 +89,9 @@ class Batcher(Generic[Question, Answer]):
                 self._queued -= len(batch)
                 self.queued_rows -= sum(waiting.job.rows for waiting in batch)
             for waiting, answer in zip(batch, answers, strict=True):
-                waiting.deliver(answer)
+                # The event loop may have closed, as the server ends.
+                with contextlib.suppress(RuntimeError):
+                    waiting.deliver(answer)
 
     def _answers(
         self, batch: Sequence[_Waiting[Question, Answer]]
@@ -97,7 +100,7 @@ class Batcher(Generic[Question, Answer]):
         answerer = batch[0].job.answerer
         try:
             if time.monotonic() > batch[0].deadline:
-                raise _overloaded()
+                raise overloaded()
             with self.lock:
                 self.batches += 1
                 step = answerer.step
@@ -108,5 +111,5 @@ class Batcher(Generic[Question, Answer]):
         return self._answers(batch[: len(batch) // 2]) + self._answers(batch[len(batch) // 2 :])
 
 
-def _overloaded() -> Refusal:
+def overloaded() -> Refusal:
     return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is overloaded. Try again later.")

@@ -19,6 +19,7 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 _log = logging.getLogger(__name__)
 # A signature's first batches are checked, and then one in so many.
 _FIRST_CHECKS, _CHECK_PERIOD = 16, 100
+_ROUNDING = 1e-5
 
 
 class Endpoint:
@@ -142,15 +143,12 @@ def _rows(inputs: Arrays) -> int:
 
 
 def _are_close(one: Arrays, other: Arrays) -> bool:
-    """Whether two answers differ by no more than rounding. A class follows from its scores."""
-    has_scores = any(values.dtype.kind == "f" for values in one.values())
+    """Whether two answers differ by no more than rounding."""
     for name, values in one.items():
-        if values.shape != other[name].shape:
-            return False
-        if values.dtype.kind == "f":
+        if values.dtype.kind == "f" and values.shape == other[name].shape:
             scale = np.abs(values[np.isfinite(values)]).max(initial=1)
-            if not np.allclose(values, other[name], 0, 1e-4 * scale, equal_nan=True):
+            if not np.allclose(values, other[name], 0, _ROUNDING * scale, equal_nan=True):
                 return False
-        elif not (has_scores or np.array_equal(values, other[name])):
+        elif not np.array_equal(values, other[name]):
             return False
     return True

@@ -26,7 +26,8 @@ from tensorflow_serving.apis import (
 )
 
 from trainer.errors import DataError
-from trainer.server import examples
+from trainer.server import examples, limits
+from trainer.server.batching import overloaded
 from trainer.server.endpoint import Arrays, Endpoint
 from trainer.server.inputs import Input
 from trainer.server.limits import Refusal
@@ -90,8 +91,10 @@ class GrpcServices(
     def Predict(self, request: predict_pb2.PredictRequest) -> tuple[Message, int | None]:
         served = self._find(request.model_spec)
         endpoint = served.endpoint(request.model_spec.signature_name, PREDICT)
-        for name in set(request.output_filter).difference(endpoint.outputs):
-            raise DataError(f"output_filter has {name[:200]!r}. Give some of {endpoint.outputs}.")
+        if unknown := set(request.output_filter).difference(endpoint.outputs):
+            raise DataError(
+                f"output_filter has {min(unknown)[:200]!r}. Give some of {endpoint.outputs}."
+            )
         outputs, step = self._run(endpoint, endpoint.from_named(request.inputs, Input.from_proto))
         reply = predict_pb2.PredictResponse(model_spec=_spec(served, endpoint.name))
         for name in dict.fromkeys(request.output_filter or outputs):
@@ -156,7 +159,10 @@ class GrpcServices(
     def _run(self, endpoint: Endpoint, inputs: Arrays) -> tuple[Arrays, int | None]:
         answers: queue.SimpleQueue[tuple[Arrays, int | None] | Exception] = queue.SimpleQueue()
         self._service.predicting.submit(endpoint.job(inputs), answers.put)
-        answer = answers.get()
+        try:
+            answer = answers.get(timeout=2 * limits.PATIENCE_SECS)
+        except queue.Empty:
+            raise overloaded() from None
         if isinstance(answer, Exception):
             raise answer
         return answer

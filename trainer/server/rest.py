@@ -205,6 +205,11 @@ def _texts(value: bytes | list[object], *, is_binary: bool) -> object:
     )
 
 
+def _plain(value: object) -> object:
+    """For what orjson does not know: an array with gaps, or an item's id such as a Decimal."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
 def _as_dict(message: Message) -> object:
     return json_format.MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
@@ -216,6 +221,6 @@ def _response(content: object, step: int | None, status: int = HTTPStatus.OK) ->
         # A message may quote half of a character, which orjson refuses.
         data = json.dumps(content).encode()
     else:
-        data = orjson.dumps(content, default=str, option=orjson.OPT_SERIALIZE_NUMPY)
+        data = orjson.dumps(content, default=_plain, option=orjson.OPT_SERIALIZE_NUMPY)
     headers = None if step is None else {"Trainer-Step": str(step)}
     return Response(data, int(status), headers, "application/json")

@@ -70,10 +70,17 @@ def serve(service: Service, run_dir: RunDir, host: str, port: int, grpc_port: in
         "Listening on http://%s:%d/v1/models/%s, and for gRPC on port %d.",
         *(address, listener.getsockname()[1], service.name, grpc_port),
     )
+
+    def drain_grpc() -> None:
+        while not server.should_exit:
+            time.sleep(_LOCAL_POLL_SECS)
+        rpc_server.stop(limits.PATIENCE_SECS).wait()
+
+    (draining := threading.Thread(target=drain_grpc, daemon=True)).start()
     for work in (_follow, _tend_catalogue):
         threading.Thread(target=in_background, args=[work], daemon=True).start()
     server.run([listener])
-    rpc_server.stop(limits.PATIENCE_SECS).wait()
+    draining.join(limits.PATIENCE_SECS)
     if errors:
         raise errors[0]
     _log.info("Answered the requests that had begun, and stopped.")

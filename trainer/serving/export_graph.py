@@ -9,10 +9,12 @@ So a server can bring an export up to date by assigning its variables. A keyed t
 """
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from trainer import storage
 from trainer.base import mixing
 from trainer.base.graphs import on_host, scratch_variable
 from trainer.checkpoints import contents
@@ -47,13 +49,18 @@ class ExportGraph:
             self.signatures = build_signatures(model, schema, seed, step, self._supply)
 
     def digest(self, layout_hash: int | None) -> str:
-        """The same for two exports just if the updates for one also suit the other."""
+        """If it is the same for two exports, then the updates for one also suit the other."""
         built, names = self.signatures, []
         results = self.graph.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)
         for name, signature in (built.general | built.for_labels | built.named).items():
-            names.append((name, sorted(signature.inputs), sorted(signature.outputs)))
-            results += [self.graph.get_tensor_by_name(o.name) for o in signature.outputs.values()]
-        facts = (graph_digest(self.graph, results), names, [*self.variables], layout_hash)
+            inputs, outputs = sorted(signature.inputs), sorted(signature.outputs)
+            names.append((name, inputs, outputs))
+            infos = [*map(signature.inputs.get, inputs), *map(signature.outputs.get, outputs)]
+            results += [self.graph.get_tensor_by_name(info.name) for info in infos]
+        paths = map(tf.get_static_value, self.graph.get_collection(v1.GraphKeys.ASSET_FILEPATHS))
+        assets = [hashlib.blake2b(storage.read_bytes(os.fsdecode(p))).digest() for p in paths]
+        computed = graph_digest(self.graph, results, is_exact=True)
+        facts = (computed, names, [*self.variables], assets, layout_hash)
         return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
 
     def _supply(self, request: Request) -> tf.Tensor | tf.Variable | KeyedTable:

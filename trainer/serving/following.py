@@ -8,12 +8,10 @@ import os
 import time
 from collections.abc import Callable
 
-import tensorflow as tf
-
 from trainer import storage
 from trainer.base import memory
 from trainer.base.graphs import ConfigProto
-from trainer.errors import ConfigError, StorageOutage
+from trainer.errors import ConfigError, TrainerError
 from trainer.run.directory import RunDir
 from trainer.run.exports import ExportNote
 from trainer.run.update_log import Update, UpdateLog
@@ -21,8 +19,8 @@ from trainer.serving.loaded import LoadedExport
 from trainer.serving.weights import Changes
 
 _log = logging.getLogger(__name__)
-_UNREADABLE = (ConfigError, StorageOutage, OSError, MemoryError, tf.errors.OpError)
 _EXPORT_RETRY_SECS, _UPDATE_RETRY_SECS = 10.0, 1.0
+_LISTING_SECS = 2.0
 # Updates are applied together until their rows take this much.
 _GROUP_BYTES = 64 << 20
 
@@ -58,7 +56,7 @@ class Follower:
         self.loads = self.updates = self.failures = 0
 
     def require_newest(self) -> LoadedExport:
-        """Loads the newest export, which must be there and sound, and applies its updates."""
+        """Loads the newest export, and applies its updates. All must be sound."""
         export = next(self._run_dir.newest_exports(), None)
         if not export:
             raise ConfigError(
@@ -66,13 +64,19 @@ class Follower:
                 "trainer export` on its --train_dir."
             )
         self._load(export)
+        if self._failed:
+            ((_, why),) = self._failed.values()
+            raise ConfigError(f"{why} Run `export`, to get past that update.")
         assert self.model
         return self.model
 
     def poll(self) -> None:
         """Moves to the newest step that can be read, which after a rollback is an earlier one."""
         problem = self._attempt(self._run_dir.export_root, self._follow, 0)
-        self.problem = problem or next((why for _, why in self._failed.values()), "")
+        problem = problem or next((why for _, why in self._failed.values()), "")
+        if problem and problem != self.problem:
+            _log.warning("%s Staying on the last good step.", problem)
+        self.problem = problem
 
     def _follow(self) -> None:
         seen = {self._run_dir.export_root}
@@ -90,7 +94,7 @@ class Follower:
             if self.model and len(seen) == 1:
                 raise ConfigError(f"{self._run_dir.path} has no export any more.")
         if self._place:
-            seen.add(self._place.next_prefix)
+            seen.add(self._place.next_manifest)
         self._failed = {path: self._failed[path] for path in self._failed.keys() & seen}
 
     def _attempt(self, path: str, action: Callable[[], None], retry_secs: float) -> str:
@@ -100,12 +104,10 @@ class Follower:
             return earlier
         try:
             action()
-        except _UNREADABLE as error:
-            why = str(getattr(error, "message", error))
+        except Exception as error:  # Damage may raise anything, and must not end a server.
+            why = str(error) if isinstance(error, TrainerError) else f"{path}: {error!r}."
             self._failed[path] = time.monotonic() + retry_secs, why
-            if why != earlier:
-                self.failures += 1
-                _log.warning("%s Staying on the last good step.", why)
+            self.failures += why != earlier
             return why
         self._failed.pop(path, None)
         return ""
@@ -128,11 +130,7 @@ class Follower:
             version, number = note.follows
             if (version, note.graph) == (place.model.version, place.model.note.graph):
                 self._catch_up(place)
-                if (
-                    place.last
-                    and place.last.number == number
-                    and place.last == place.log.read(number)
-                ):
+                if place.last and place.number == number and place.log.has(place.last):
                     place.model.take_name(export, note)
                     self._place = _Place(self._run_dir, place.model)
                     self._catch_up(self._place)
@@ -154,17 +152,20 @@ class Follower:
             while changes.row_bytes < _GROUP_BYTES:
                 number = place.number
                 read = functools.partial(place.read_next, changes)
-                self._attempt(place.next_prefix, read, _UPDATE_RETRY_SECS)
+                self._attempt(place.next_manifest, read, _UPDATE_RETRY_SECS)
                 if place.number == number:
                     break
             if not place.last or place.number == before:
                 return
-            # If this fails, no later update may be applied, and the export is loaded again.
-            current, self._place = self._place, None if place is self._place else self._place
-            patch = model.weights.prepare(changes)
-            with self._exclusively():
-                model.apply(patch, place.last.step)
-            self._place = current
+            try:
+                patch = model.weights.prepare(changes)
+                with self._exclusively():
+                    model.apply(patch, place.last.step)
+            except Exception:
+                # No later update may be applied, so the export is loaded again.
+                if place is self._place:
+                    self._place = None
+                raise
             self.updates += place.number - before
             del changes, patch, read
             memory.trim()
@@ -178,6 +179,7 @@ class _Place:
         self.log = UpdateLog(run_dir, model.version)
         self.last: Update | None = None
         self._stamp = _stamp(model.folder)
+        self._listed_at = -math.inf
 
     def is_at(self, export: str) -> bool:
         """After a rollback, a new export may have the number of one that was withdrawn."""
@@ -188,24 +190,30 @@ class _Place:
         return self.last.number if self.last else 0
 
     @property
-    def next_prefix(self) -> str:
-        return self.log.prefix(self.number + 1)
+    def next_manifest(self) -> str:
+        return self.log.manifest(self.number + 1)
 
     def read_next(self, changes: Changes) -> None:
         """Adds the next update to some changes, and counts it, if there is one."""
         model, log, number = self.model, self.log, self.number + 1
         assert model.note and model.weights
-        # In this order, since both may appear meanwhile.
-        has_later = bool(log.read(number + 1))
         update = log.read(number)
         if not update:
-            if has_later:
-                raise ConfigError(f"The manifest of {self.next_prefix} is missing.")
+            self._check_no_gap()
             return
         if update.parent != (self.last.digest if self.last else model.note.weights):
-            raise ConfigError(f"{self.next_prefix} does not follow the update before it.")
+            raise ConfigError(f"{self.next_manifest} does not follow the update before it.")
         changes.add(log, update, model.weights.arrays)
         self.last = update
+
+    def _check_no_gap(self) -> None:
+        if time.monotonic() > self._listed_at + _LISTING_SECS:
+            # In this order, since both may appear meanwhile.
+            if max(self.log.numbers(), default=0) > self.number and not self.log.read(
+                self.number + 1
+            ):
+                raise ConfigError(f"{self.next_manifest} is missing.")
+            self._listed_at = time.monotonic()
 
 
 def _stamp(export: str) -> int | str | None:

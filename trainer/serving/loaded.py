@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from trainer import storage
 from trainer.base import memory, tf_private
 from trainer.base.graphs import ConfigProto
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError, DataError, TrainerError
 from trainer.run.exports import ExportNote, version_of
 from trainer.schema import Schema
 from trainer.serving import input_names, versions
@@ -21,7 +21,6 @@ from trainer.tracing.graph_search import upstream
 
 v1 = tf.compat.v1
 _TAGS = [tf.saved_model.SERVING]
-_DAMAGE = (OSError, AttributeError, KeyError, TypeError, ValueError, tf.errors.OpError)
 
 
 class LoadedExport:
@@ -38,12 +37,16 @@ class LoadedExport:
         self._preparing = threading.Lock()
         try:
             self.take_name(folder, ExportNote.read(folder))
+            if not self.note and ExportNote.is_in(folder):
+                raise ValueError
             saved = storage.read_json(os.path.join(folder, versions.SCHEMA_FILE))
             self.schema = Schema.from_json(saved)
             self.features = {new: name for name, new in input_names.read(folder).items()}
             with self.session.graph.as_default():
                 self.signatures: Mapping[str, SignatureDef] = self._load(folder).signature_def
-        except _DAMAGE as error:
+        except (TrainerError, MemoryError):
+            raise
+        except Exception as error:  # Whatever the damage, TensorFlow's loader may raise anything.
             raise ConfigError(
                 f"The export {folder} is damaged ({type(error).__name__}). Run `export` again."
             ) from None

@@ -38,7 +38,7 @@ class Changes:
 
     def add(self, log: UpdateLog, update: Update, tables: Mapping[str, object]) -> None:
         """Reads all of an update. One that is damaged raises Damaged, and adds nothing."""
-        prefix = log.prefix(update.number)
+        prefix = log.prefix(update)
         saved = checkpoint.read(prefix, update.step, update.files, verify=True, patient=False)
         if saved.digest != update.digest:
             raise Damaged(f"{saved.prefix} is not the update that its manifest describes.")

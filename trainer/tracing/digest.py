@@ -2,7 +2,8 @@
 
 It covers ops, their attributes, constants and wiring. It leaves out names, devices, the seeds of
 stateful ops, the texts of assertions, and the order of a sum's terms, which may be that of a set.
-It cannot see into a Python callback.
+It cannot see into a Python callback. An *exact* digest also covers every order that could change a
+result, at the price of sometimes differing for two builds that compute the same.
 """
 
 import graphlib
@@ -26,20 +27,24 @@ _MESSAGES = {"Assert", "Print", "PrintV2"}
 _ASSOCIATIVE = {"Add", "AddN", "AddV2", "LogicalAnd", "LogicalOr", "Maximum", "Minimum", "Mul"}
 
 
-def graph_digest(graph: tf.Graph, results: Iterable[Node]) -> str:
+def graph_digest(graph: tf.Graph, results: Iterable[Node], *, is_exact: bool = False) -> str:
     """A digest of everything that these results need."""
     definition = graph.as_graph_def()
     # A placeholder's name may have a layer's in it, so its place among the others stands for it.
     placeholders = [node.name for node in definition.node if node.op == "Placeholder"]
     known = {name: _hash("Placeholder", place) for place, name in enumerate(placeholders)}
-    digest = _Digester(definition).of(definition.node, [node.name for node in results], known)
-    return f"{digest:016x}"
+    digester = _Digester(definition, is_exact)
+    return f"{digester.of(definition.node, [node.name for node in results], known):016x}"
 
 
 class _Digester:
     """Digests a graph's nodes, and each function that they call."""
 
-    def __init__(self, definition: tf.compat.v1.GraphDef) -> None:
+    def __init__(self, definition: tf.compat.v1.GraphDef, is_exact: bool) -> None:
+        self._is_exact = is_exact
+        # Variables and lookup tables that are alike differ only in their places.
+        handles = [node.name for node in definition.node if not node.input and node.op != "Const"]
+        self._places = {name: place for place, name in enumerate(handles) if is_exact}
         self._functions = {each.signature.name: each for each in definition.library.function}
         self._function_digests: dict[str, int] = {}
 
@@ -62,7 +67,8 @@ class _Digester:
         for name in graphlib.TopologicalSorter(producers).static_order():
             if name not in known:
                 digests[name] = self._node(by_name[name], inputs[name], digests, by_name)
-        return _hash(sorted(_edge(result, digests) for result in results))
+        edges = [_edge(result, digests) for result in results]
+        return _hash(edges if self._is_exact else sorted(edges))
 
     def _node(
         self,
@@ -84,7 +90,8 @@ class _Digester:
         data = [_edge(given, digests) for given in inputs if not given.startswith("^")]
         control = sorted(_edge(given, digests) for given in inputs if given.startswith("^"))
         # A function takes the tensors that it captures in the order that it met them.
-        if node.op == "Pack" or any(value.HasField("func") for value in node.attr.values()):
+        is_call = any(value.HasField("func") for value in node.attr.values())
+        if (node.op == "Pack" or is_call) and not self._is_exact:
             data.sort()
         attributes = [
             (name, self._attribute(value))
@@ -92,7 +99,7 @@ class _Digester:
             if name not in _INCIDENTAL and not name.startswith("_")
         ]
         kind = self._function(node.op) if node.op in self._functions else node.op
-        return _hash(kind, attributes, data, control)
+        return _hash(kind, attributes, data, control, self._places.get(node.name))
 
     def _attribute(self, value: AttrValue) -> object:
         if value.HasField("func"):
@@ -107,8 +114,10 @@ class _Digester:
     def _function(self, name: str) -> int:
         if name not in self._function_digests:
             function = self._functions[name]
-            arguments = {argument.name: 0 for argument in function.signature.input_arg}
-            results = [*function.ret.values(), *function.control_ret.values()]
+            given, made = function.signature.input_arg, function.signature.output_arg
+            arguments = {each.name: n if self._is_exact else 0 for n, each in enumerate(given)}
+            results = [function.ret[each.name] for each in made]
+            results += sorted(function.control_ret.values())
             self._function_digests[name] = self.of(function.node_def, results, arguments)
         return self._function_digests[name]
 

@@ -20,9 +20,10 @@ from trainer.sources.tables.parquet import ParquetTable
 from trainer.sources.tables.table_file import TableFile
 
 _MOST_SHARDS = 100_000
-# Text is cut only where this much on either side has no quote, and is in no wide encoding.
+# Text is cut only if this much at its top, and on either side of the cut, has no quote, no sign of
+# a wide encoding, and no line that begins with a byte order mark.
 _WINDOW_BYTES = 64 << 10
-_UNSAFE = re.compile(rb'["\\\0]')
+_UNSAFE = re.compile(rb'["\\\0]|\n\xef\xbb\xbf')
 # A span of text is held in memory.
 _SPAN_BYTES = 32 << 20
 
@@ -67,7 +68,7 @@ class Share:
             return None
         # All the shards must choose the same way.
         lines = {cut: self._line_after(cut) for cut in self.cuts}
-        if not all(lines.values()):
+        if not all(lines.values()) or _UNSAFE.search(self.file.head(_WINDOW_BYTES)):
             return None
         start, stop = (lines.get(at) or at for at in (self.start, self.stop))
         inner = map(self._line_after, range(start + _SPAN_BYTES, stop - _WINDOW_BYTES, _SPAN_BYTES))
