@@ -49,10 +49,14 @@ def wait_until(condition: Callable[[], object], secs: float = 1200) -> None:
 
 
 class Shop(contextlib.ExitStack):
-    """A run whose table `query` has so many `users`, with the job that follows its folder."""
+    """A run whose table `query` has so many `users`, with the job that follows its folder.
 
-    def __init__(self, folder: Path, users: int) -> None:
+    `secs` is its follow_secs and its update_secs.
+    """
+
+    def __init__(self, folder: Path, users: int, secs: float) -> None:
         super().__init__()
+        self.secs = secs
         self.folder, self.users, self.train_dir = folder, users, folder / "run"
         self._random, self._files = np.random.default_rng(0), 0
 
@@ -60,7 +64,7 @@ class Shop(contextlib.ExitStack):
         (self.folder / "data").mkdir(parents=True)
         self._add(np.arange(self.users))
         settings = {"TRAIN_DATA": self.folder / "data", "QUERY": "user", "ITEM": "item"}
-        settings |= {"Trainer.follow_secs": 0.5, "Trainer.update_secs": 0.5}
+        settings |= {"Trainer.follow_secs": self.secs, "Trainer.update_secs": self.secs}
         settings |= {"TwoTower.embedding_size": WIDTH}
         flags = [f"--gin.{name}={value}" for name, value in settings.items()]
         self.job = self._run("job", "trainer", "--gin_file=retrieval.gin", self._run_flag, *flags)
@@ -120,6 +124,8 @@ class Shop(contextlib.ExitStack):
     def _add(self, users: np.ndarray) -> None:
         table = pa.table({"user": users, "item": self._random.integers(ITEMS, size=len(users))})
         pyarrow.parquet.write_table(table, draft := self.folder / "data" / ".draft")
+        # So that the rename comes at any moment of the job's wait.
+        time.sleep(self._random.uniform(0.01, self.secs + 0.01))
         draft.rename(draft.with_name(f"{self._files}.parquet"))
         self._files += 1
 
@@ -217,8 +223,7 @@ def measure_requests(shop: Shop, port: int, grpc_port: int, secs: int) -> None:
 
 def measure_updates(shop: Shop, server: subprocess.Popen, port: int, files: int) -> None:
     written, times, sizes = counter(shop.job, "io", "wchar"), [], []
-    for pause in np.random.default_rng(0).uniform(0, 0.5, files):
-        time.sleep(pause)
+    for _ in range(files):
         times.append(shop.add_file(port))
         sizes.append(resident_megabytes(server))
     written = (counter(shop.job, "io", "wchar") - written) / files
@@ -232,6 +237,7 @@ def measure_updates(shop: Shop, server: subprocess.Popen, port: int, files: int)
     print(
         "Server's MB, by tenths:", *(f"{np.median(each):.0f}" for each in np.array_split(sizes, 10))
     )
+    print(f"Server's peak MB: {counter(server, 'status', 'VmHWM') * 1024 / 1e6:.0f}")
     print(f"Weights and keys: {shop.users * (4 * WIDTH + 8) / 1e6:.0f} MB")
 
 
@@ -240,14 +246,15 @@ def main() -> None:
     parser.add_argument("--users", type=int, default=10**6, help="rows of the large table")
     parser.add_argument("--files", type=int, default=120, help="new files, one after another")
     parser.add_argument("--seconds", type=int, default=5, help="of each load; 0 for none")
+    parser.add_argument("--period", type=float, default=1, help="follow_secs and update_secs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        with Shop(Path(folder, "tiny"), ITEMS) as shop:
+        with Shop(Path(folder, "tiny"), ITEMS, options.period) as shop:
             shop.start()
             server, port, _ = shop.serve()
             shop.add_file(port)
             print(f"Server's MB with next to no weights: {resident_megabytes(server):.0f}")
-        with Shop(Path(folder, "large"), options.users) as shop:
+        with Shop(Path(folder, "large"), options.users, options.period) as shop:
             shop.start()
             server, port, grpc_port = shop.serve()
             if options.files:

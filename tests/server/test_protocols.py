@@ -81,7 +81,7 @@ def test_rest_takes_rows_columns_and_examples(served):
     ]
     close([server.answer(instances=[row])[0]["probabilities"] for row in typed], expected)
 
-    shared = {"context": {"age": 20}, "examples": [{**ROWS[0], "age": None}]}
+    shared = {"context": {"age": 20}, "examples": [{**typed[0], "age": None, "price": [-50]}]}
     for name in ({}, {"signature_name": "classification"}):
         (scores,) = server.answer("classify", **shared, **name)
         assert [label for label, _ in scores] == ["no", "yes"]
@@ -109,8 +109,10 @@ def test_rest_describes_the_model(served):
         ("/v1/models/other", None, 404, "This server has 'model'"),
         (f"{MODEL}/versions/1:predict", {"instances": ROWS}, 404, "Version 1"),
         ("/v2", None, 404, "POST to"),
+        (f"{MODEL}:predict", None, 405, "POST to"),
+        (f"{MODEL}:classify", {"examples": [{"agee": 1}]}, 400, "none of the model's features"),
         (f"{MODEL}:recommend", {"instances": ROWS}, 404, "--items"),
-        (f"{MODEL}:regress", {"examples": ROWS}, 400, "this model has: none"),
+        (f"{MODEL}:regress", {"examples": ROWS}, 400, "no signature to regress with"),
         (f"{MODEL}:classify", {"examples": [{"age": "old"}]}, 400, "'age'"),
         *(
             (f"{MODEL}:predict", *case)
@@ -125,6 +127,7 @@ def test_rest_describes_the_model(served):
                 ({"instances": ROWS, "signature_name": "twon"}, 400, "Did you mean 'town'"),
                 ({"instances": [{"agee": 1}]}, 400, "lacks the input 'age'"),
                 ({"instances": [ROWS[0] | {"age": "old"}]}, 400, "'old'"),
+                ({"instances": [ROWS[0] | {"day": 1709251200000}]}, 400, "Give a date"),
                 ({"instances": [ROWS[0] | {"age": [[1]]}]}, 400, "single value"),
                 ({"instances": [ROWS[0] | {"town": "\ud800"}]}, 400, "'town'"),
                 ({"inputs": COLUMNS | {"age": [1]}}, 400, "same number of rows"),

@@ -78,7 +78,13 @@ def test_the_command_and_the_server_agree_with_a_sort(shell):
     replies = server.answer("recommend", instances=rows, top=5, exclude=exclude)
     assert [item for reply in replies for item in reply["items"]] == list(found["product"])
     np.testing.assert_allclose([reply["scores"] for reply in replies], scores, atol=1e-6)
-    for bad in ({"top": 0}, {"top": "5"}, {"exclude": [[]]}, {"exclude": [[{}], [], []]}):
+    for bad in (
+        {"top": 0},
+        {"top": "5"},
+        {"top_k": 5},
+        {"exclude": [[]]},
+        {"exclude": [[{}], [], []]},
+    ):
         assert server.call("recommend", instances=rows, **bad).status == 400
     write(shell, "products.csv", product=names[:3])
     server.wait_until(lambda: len(server.answer("recommend", instances=rows)[0]["items"]) == 3)

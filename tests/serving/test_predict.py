@@ -62,12 +62,17 @@ def test_python_takes_a_frame_a_table_or_a_dict(trained, predictions):
     typed["town name"] = typed["town name"].astype("category")
     mixed = {**frame.to_dict("list"), "age": ["20", *frame.age[1:]]}
     expected = [float(row["probability_yes"]) for row in predictions]
-    for rows in (frame, typed, pa.Table.from_pandas(frame), mixed):
+    odd = frame.assign(unused=object(), day=typed.day.dt.to_period("D")).set_index("town name")
+    for rows in (frame, typed, pa.Table.from_pandas(frame), mixed, odd):
         found = predictor.predict(rows)
         assert found["class"].tolist() == [row["class"] for row in predictions]
         np.testing.assert_allclose(found["probabilities"][:, 1], expected, atol=1e-6)
     assert predictor.predict(frame[:0])["probabilities"].shape == (0, 2)
-    for rows, words in [(ROW, "one length"), ([ROW], "a dict"), (frame[["age"]], "no column")]:
+    for rows, words in [
+        (ROW, "one length"),
+        (frame.to_dict(), "of lists"),
+        (frame[["age"]], "no column"),
+    ]:
         with pytest.raises(trainer.DataError, match=words):
             predictor.predict(rows)
 

@@ -26,7 +26,7 @@ ALLOW_HOSTS = flags.DEFINE_multi_string(
     "allow_hosts", [], "CIDR,... that a task's port admits besides the job's own hosts."
 )
 TRAIN_DIR = flags.DEFINE_string(
-    "train_dir", None, "The run's directory. An existing run resumes. Default: runs/CONFIG_NAME."
+    "train_dir", None, "The run's directory, in which a job resumes. Default: runs/CONFIG_NAME."
 )
 START_NEW_MODEL = flags.DEFINE_bool("start_new_model", False, "Sets the run aside and starts over.")
 GIN_FILES = flags.DEFINE_multi_string(

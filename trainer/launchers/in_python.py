@@ -41,7 +41,9 @@ def launch(
     flags = [f"--{name}={value}" for name, value in single.items() if value is not None]
     flags += [f"--gin_file={each}" for each in checks.names("gin_file", gin_file)]
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
-    flags += [f"--gin_bindings={each}" for each in checks.listed("gin_bindings", bindings)]
+    if not isinstance(bindings, Sequence):
+        raise ConfigError(f"gin_bindings is {bindings!r}. Give a list like ['Trainer.epochs = 2'].")
+    flags += [f"--gin_bindings={each}" for each in bindings]
     code, messages = _run([sys.executable, "-m", "trainer", "launch", *flags])
     result = RunDir(path).result()
     if code in (0, Held.exit_code) and result:

@@ -1,5 +1,6 @@
 """The layout of a run's directory, and its format version."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -213,10 +214,19 @@ class RunDir:
         return list(self.newest_exports())[::-1]
 
     def newest_exports(self) -> Iterator[str]:
-        """Yields the complete exports, newest first."""
-        numbers = filter(str.isdecimal, storage.listdir(self.export_root))
-        folders = (os.path.join(self.export_root, n) for n in sorted(numbers, key=int)[::-1])
-        return (f for f in folders if storage.exists(os.path.join(f, "saved_model.pb")))
+        """Yields the complete exports, newest first. One that is forbidden is not passed over."""
+        try:
+            numbers = filter(str.isdecimal, storage.listdir(self.export_root))
+            for folder in (
+                os.path.join(self.export_root, n) for n in sorted(numbers, key=int)[::-1]
+            ):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    storage.require_status(os.path.join(folder, "saved_model.pb"))
+                    yield folder
+        except PermissionError as error:
+            raise ConfigError(
+                f"Cannot read {error.filename or self.export_root}. Let this user read the run."
+            ) from None
 
     def set_aside(self) -> str | None:
         """Moves what a run wrote into a new folder, which it returns. Live tasks' files stay."""

@@ -31,7 +31,8 @@ class ExportNote:
         if not saved:
             return None
         known = {f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved}
-        return cls(**known | {"metrics": metrics_from_json(saved["metrics"])})
+        known["metrics"] = metrics_from_json(saved["metrics"])
+        return cls(**known)
 
     @staticmethod
     def is_in(export: str) -> bool:

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from trainer.errors import DataError, suggestion
+from trainer.errors import DataError
 from trainer.server import limits
 from trainer.server.batching import Job
 from trainer.server.inputs import Input, is_base64
@@ -124,10 +124,10 @@ def _entry(given: Mapping[str, T], wanted: Input) -> T | None:
             return given[name]
     if wanted.is_optional:
         return None
-    near = suggestion(wanted.name, (name[:200] for name in itertools.islice(given, 1000)))
+    names = [name[:50] for name in itertools.islice(given, 20)]
     raise DataError(
-        f"The request lacks the input {wanted.name!r}. Give every input, with null for a table's "
-        f"missing cell.{near}"
+        f"The request lacks the input {wanted.name!r}, and has {names}. Give every input. "
+        "A table's missing cell is NaN, empty text, or JSON's null."
     )
 
 

@@ -50,7 +50,10 @@ class Input:
                 f"The input {self.name!r} cannot be used: {str(error)[:300]}."
             ) from None
         if values is None:
-            check_shape(self.name, np.array(rows, object).shape, self._shape)
+            found = np.array(rows, object)
+            if any(isinstance(cell, list) for cell in found.flat) and found.ndim < len(self._shape):
+                raise DataError(f"The rows of {self.name!r} differ in length. Give them one shape.")
+            check_shape(self.name, found.shape, self._shape)
             raise DataError(f"The input {self.name!r} takes only values of {self._type.dtype}.")
         return values
 
@@ -59,9 +62,12 @@ class Input:
         check_shape(self.name, shape, self._shape)
         limits.check_count("rows", shape[0], limits.MOST_ROWS)
         limits.check_count(f"values of {self.name!r}", math.prod(shape), limits.MOST_VALUES)
+        if self._is_text != (proto.dtype == tf.string):
+            given = "numbers" if self._is_text else "text"
+            raise DataError(f"The input {self.name!r} has {given}. Give {self._type.dtype}.")
         try:
-            if self._is_text != (proto.dtype == tf.string) or min(shape) < 0:
-                raise TypeError
+            if min(shape) < 0:
+                raise ValueError
             if self._is_text:
                 return np.array(list(proto.string_val), object).reshape(shape)
             return converted(tf.make_ndarray(proto), self._type, f"The input {self.name!r}")
@@ -89,7 +95,9 @@ class Input:
         if not self._plain.issuperset(map(type, cells.flat)):
             return None
         with np.errstate(over="ignore"):
-            return converted(cells, self._type, f"The input {self.name!r}")
+            numbers = converted(cells, self._type, f"The input {self.name!r}")
+        is_date = self._column and self._column.type == "date"
+        return None if is_date and (np.abs(numbers) > objects.LATEST_DAY).any() else numbers
 
     def _padded(self, lists: Ragged) -> np.ndarray:
         longest = int(lists.lengths.max())
@@ -107,6 +115,8 @@ def is_base64(value: object) -> bool:
 
 def as_bytes(value: object) -> bytes | None:
     """The bytes that a JSON value stands for, if it is text, a whole number or base64."""
+    if isinstance(value, bytes):
+        return value
     if type(value) in (str, int):
         return str(value).encode()
     if isinstance(value, dict) and is_base64(value):

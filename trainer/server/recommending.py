@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from trainer.errors import DataError
+from trainer.errors import DataError, suggestion
 from trainer.server import limits
 from trainer.server.batching import Job
 from trainer.server.endpoint import Arrays, Endpoint
@@ -25,6 +25,7 @@ from trainer.sources.files import File
 _log = logging.getLogger(__name__)
 MOST_EXACT_ITEMS = 100_000
 _ITEMS_AT_ONCE = 4096
+_KEYS = ["instances", "top", "exclude"]
 # For each query: its "items" and their "scores".
 Recommendations: TypeAlias = list[dict[str, object]]
 
@@ -66,6 +67,9 @@ class Recommender:
         return len(self._catalogue)
 
     def job(self, body: Mapping[str, object]) -> Job[Question, Recommendations]:
+        if unknown := body.keys() - _KEYS:
+            key = min(unknown)[:200]
+            raise DataError(f"The request has {key!r}. It takes {_KEYS}.{suggestion(key, _KEYS)}")
         inputs = self._query.from_instances(body.get("instances"))
         own, top = self._query.job(inputs), body.get("top", USUAL_TOP)
         if type(top) is not int or not 1 <= top <= MOST_TOP:

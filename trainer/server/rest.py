@@ -15,6 +15,7 @@ import prometheus_client
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from starlette.applications import Starlette
+from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
@@ -31,7 +32,14 @@ from trainer.server.service import CLASSIFY, PREDICT, REGRESS, Served, Service
 Body: TypeAlias = Mapping[str, object]
 # A reply's JSON, and the step that it is from.
 Reply: TypeAlias = tuple[object, int | None]
-_MODEL = "/v1/models/{name}"
+_MODEL = "/v1/models/{name:model}"
+
+
+class _ModelName(StringConvertor):
+    regex = "[^/:]+"
+
+
+register_url_convertor("model", _ModelName())
 
 
 class RestApi:
@@ -118,7 +126,8 @@ class RestApi:
         self, served: Served, body: Body, method: str
     ) -> tuple[Arrays, int | None]:
         endpoint = served.endpoint(body.get("signature_name"), method)
-        inputs = {"inputs": np.array(examples.from_json(body, served.model.schema), object)}
+        rows = examples.from_json(body, served.endpoint(None, PREDICT))
+        inputs = {"inputs": np.array(rows, object)}
         return await _answer(self._service.predicting, endpoint.job(inputs))
 
     async def _recommend(self, served: Served, body: Body) -> Reply:
@@ -140,7 +149,7 @@ class RestApi:
 
     async def _unrouted(self, request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        path = _MODEL.format(name=self._service.name)
+        path = f"/v1/models/{self._service.name}"
         message = f"{error.detail}. POST to {path}:predict, or GET {path}/metadata."
         return _response({"error": message}, self._step, error.status_code)
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import signal
 import socket
 import threading
@@ -88,10 +89,12 @@ def serve(service: Service, run_dir: RunDir, host: str, port: int, grpc_port: in
 
 def _follow(service: Service, run_dir: RunDir) -> None:
     secs = _LOCAL_POLL_SECS if storage.is_local(run_dir.path) else _REMOTE_POLL_SECS
+    if not any(run_dir.newest_exports()):
+        _log.info("Waiting for the first export in %s.", run_dir.export_root)
     if not any(storage.is_folder(run_dir.path) for _ in storage.pauses(_FOLDER_SECS)):
         raise ConfigError(f"{run_dir.path} is no folder. Give the --train_dir of a run.")
-    if not any(run_dir.newest_exports()):
-        _log.info("Waiting for the first export in %s.", run_dir.path)
+    if re.search(r"/export(/\d+)?$", run_dir.path) and not storage.exists(run_dir.join("state")):
+        raise ConfigError(f"{run_dir.path} is no run. Give the folder that has export/ in it.")
     while True:
         service.follower.poll()
         if service.refusal and not service.served:

@@ -45,10 +45,12 @@ class Served:
         usable = sorted(n for n, each in self.endpoints.items() if method in (PREDICT, each.method))
         if not name and len(usable) == 1:
             return self.endpoints[usable[0]]
-        shown = str(name or "")[:200]
+        shown, verb = str(name or "")[:200], method.rpartition("/")[2]
+        if not usable:
+            raise DataError(f"This model has no signature to {verb} with. Call predict.")
         raise DataError(
-            f"signature_name is {shown!r}. For {method.rpartition('/')[2]}, this model has: "
-            f"{', '.join(usable) or 'none'}.{suggestion(shown, usable)}"
+            f"signature_name is {shown!r}. To {verb}, give one of {', '.join(usable)}."
+            + suggestion(shown, usable)
         )
 
     def status(self) -> get_model_status_pb2.GetModelStatusResponse:
@@ -134,7 +136,7 @@ class Service:
             try:
                 served.recommender = self._recommender(served)
             except (ConfigError, DataError) as error:
-                self.refusal = ConfigError(str(error))
+                self.refusal = ConfigError(f"--items cannot be used: {error}")
                 raise self.refusal from None
         self.served = served
         _log.info("Serving %s%s.", model.folder, f" at step {model.step:,}" if model.step else "")

@@ -60,8 +60,8 @@ class Follower:
         export = next(self._run_dir.newest_exports(), None)
         if not export:
             raise ConfigError(
-                f"{self._run_dir.path} has no export. Let the job finish, or run `python -m "
-                "trainer export` on its --train_dir."
+                f"{self._run_dir.path} has no export. Give a run's folder, and let its job finish "
+                "or run `python -m trainer export` on it."
             )
         self._load(export)
         if self._failed:
@@ -75,7 +75,7 @@ class Follower:
         problem = self._attempt(self._run_dir.export_root, self._follow, 0)
         problem = problem or next((why for _, why in self._failed.values()), "")
         if problem and problem != self.problem:
-            _log.warning("%s Staying on the last good step.", problem)
+            _log.warning("%s%s", problem, " Staying on the last good step." if self.model else "")
         self.problem = problem
 
     def _follow(self) -> None:

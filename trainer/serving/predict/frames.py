@@ -1,10 +1,12 @@
 """Reads rows that are in memory as an export's inputs."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
 from trainer.errors import DataError
 from trainer.schema import without_lengths
@@ -43,36 +45,54 @@ def chunks(rows: Rows, signature: Signature) -> Iterator[Chunk]:
         yield _arrays(columns, signature)
         return
     hints = Hints.of(schema.table) if schema.table else Hints({}, list(schema.features))
-    table = pa.table({name: _as_arrow(column) for name, column in columns.items()})
+    used = schema.input_columns
+    table = pa.table({name: _as_arrow(column, name in used) for name, column in columns.items()})
     for request in inputs.table_requests(_ArrowTable(table, hints), schema, []):
         yield request.inputs
 
 
 def _columns(rows: Rows) -> dict[str, Column]:
+    # A DataFrame's index is a column, if it has a name.
+    if hasattr(rows, "reset_index") and {*rows.index.names} - {None, *rows.keys()}:  # type: ignore[union-attr]
+        rows = rows.reset_index()
     try:
         names = getattr(rows, "column_names", None) or list(rows.keys())
-        columns = {str(name): rows[name] for name in names}
-        lengths = {-1 if isinstance(c, str | bytes) else len(c) for c in columns.values()}
+        if len({*map(str, names)}) < len(names):
+            raise DataError("Two columns of the input have one name. Rename or drop one.")
+        # A tensor gives its array.
+        columns = {str(n): rows[n].numpy() if tf.is_tensor(rows[n]) else rows[n] for n in names}  # type: ignore[union-attr]
+        lengths = {-1 if isinstance(c, str | bytes | Mapping) else len(c) for c in columns.values()}
     except (AttributeError, TypeError):
         lengths = set()
     if len(lengths) != 1 or -1 in lengths:
         raise DataError(
-            "Give the rows as a DataFrame, an Arrow table, or a dict of columns that have one "
+            "Give the rows as a DataFrame, an Arrow table, or a dict of lists that have one "
             "length, like {'age': [39, 50], 'town': ['Oslo', 'Rome']}."
         )
     return columns
 
 
-def _as_arrow(column: Column) -> pa.Array | pa.ChunkedArray:
+def _as_arrow(column: Column, is_whole: bool) -> pa.Array | pa.ChunkedArray:
+    """One that `is_whole` is a column of the run's, so its dicts are no struct of columns."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    try:
-        return pa.array(
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        found = pa.array(
             list(column) if getattr(column, "ndim", 1) > 1 else column, from_pandas=True
         )
-    except (pa.ArrowException, OverflowError):
-        # Values of several types. NaN is the one that differs from itself.
-        return as_cells([None if isinstance(v, float) and v != v else v for v in column])
+        is_period = "pandas" in getattr(found.type, "extension_name", "")
+        if not (is_period or (is_whole and pa.types.is_struct(found.type))):
+            return found
+    return as_cells([*map(_plain, column)])
+
+
+def _plain(value: object) -> object:
+    """One of a column's values of several types, as JSON could have it."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None or str(value) in ("nan", "NaT", "<NA>"):
+        return None
+    return value if isinstance(value, str | bytes | int | float | list | dict) else str(value)
 
 
 def _arrays(columns: Mapping[str, Column], signature: Signature) -> Chunk:

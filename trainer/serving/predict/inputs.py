@@ -130,7 +130,9 @@ def _spans(opened: TableFile, schema: Schema, names: list[str]) -> dict[str, lis
 def _complete(block: CellBlock, name: str) -> np.ndarray:
     found = ColumnValues(block, Column(name=name, type="number")).numbers()
     if (missing := np.isnan(found)).any():
-        raise DataError(f"{block.place(int(missing.argmax()))}, has no {name}. Fill it in.")
+        raise DataError(
+            f"{block.place(int(missing.argmax()))}, has no value in column {name!r}. Fill it in."
+        )
     return found
 
 

@@ -13,7 +13,7 @@ from trainer.sources.tables.json_lines import as_cells
 from trainer.sources.tables.table_file import Hints
 
 # In days since 1970. A greater number counts seconds, or smaller units.
-_LATEST_DAY = 3_000_000
+LATEST_DAY = 3_000_000
 
 
 def raw(found: Sequence[object], column: Column, table: Table) -> np.ndarray | Ragged:
@@ -58,7 +58,7 @@ def _numbers(written: pa.Array, column: Column, table: Table) -> np.ndarray:
     missing = table.marks(column)
     numbers, strays = cells.numbers(written, ".", missing)
     if column.type == "date":
-        strays |= np.abs(numbers) > _LATEST_DAY
+        strays |= np.abs(numbers) > LATEST_DAY
         for pattern in (cells.DATE_FORMATS[0], table.options.get("date_format", column.format)):
             days, undated = cells.dates(written, pattern, missing)
             numbers, strays = np.where(np.isnan(days), numbers, days), strays & undated

@@ -50,7 +50,10 @@ def recommend(
     with contextlib.ExitStack() as stack:
         spool = _Spool(stack.enter_context(tempfile.TemporaryFile()))
         vectors = spool.add(map(item.vectors, catalogue.rows()))
-        exclusions = _Exclusions(spool, _pairs(excluded, query, item, catalogue))
+        try:
+            exclusions = _Exclusions(spool, _pairs(excluded, query, item, catalogue))
+        except DataError as error:
+            raise DataError(f"--exclude needs {query.id!r} and {item.id!r}: {error}") from None
         all_files = [*queries, *items, *excluded]
         writer = stack.enter_context(outputs.writer_for(output, all_files, query.schema))
         size, count = min(_MOST_QUERIES, _MOST_RESULTS // top), 0
