@@ -29,6 +29,9 @@ from trainer.launchers import deployment
 
 FULL_INSTALL = bool(os.environ.get("TRAINER_TEST_FULL_INSTALL"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+REQUIREMENTS = (
+    PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["serve"]
+)
 IMAGE_PATHS = re.compile(r"(?<![\w.])/(?=(opt/trainer|src|work|volume|tmp)\b)")
 
 
@@ -130,7 +133,7 @@ class Image:
         if FULL_INSTALL:
             return {k: v for k, v in os.environ.items() if re.match("PIP_|SSL_|.*_(?i:proxy)", k)}
         (packages,) = self.root.glob("opt/trainer/lib/*/site-packages")
-        link_installed(PROJECT["project"]["dependencies"], packages)
+        link_installed(REQUIREMENTS, packages)
         link_installed(PROJECT["build-system"]["requires"], self._folder / "backend")
         # pip reads 0 here as the flag --no-build-isolation.
         offline = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
@@ -202,7 +205,6 @@ def test_the_gpu_variant_asks_for_tensorflows_cuda_extra(tmp_path):
     image._run = lambda rest: "-m venv" in rest or Image._run(image, rest)
     image.build(until="pip install")
     *declared, cuda = (image.workdir / "requirements.txt").read_text().splitlines()
-    project = PROJECT["project"]
-    assert declared == project["dependencies"] + project["optional-dependencies"]["serve"]
+    assert declared == REQUIREMENTS
     (extra,) = Requirement(cuda).extras
     assert extra in importlib.metadata.metadata("tensorflow").get_all("Provides-Extra")

@@ -51,8 +51,10 @@ def test_an_export_loads_where_this_package_is_absent(tmp_path):
     command = [sys.executable, "-c", script, path, json.dumps(X.tolist())]
     printed = subprocess.run(command, capture_output=True, check=True, timeout=300).stdout
     np.testing.assert_allclose(json.loads(printed), scipy.special.softmax(X @ W, 1), rtol=1e-5)
-    assert tf.train.list_variables(f"{path}/variables/variables") == [("w", [3, 2])]
-    assert [variable.trainable for variable in tf.saved_model.load(path).variables] == [True]
+    saved = tf.train.list_variables(f"{path}/variables/variables")
+    assert saved == [("global_step", []), ("w", [3, 2])]
+    trained = tf.saved_model.load(path).signatures["serving_default"].trainable_variables
+    assert [variable.name for variable in trained] == ["w:0"]
 
 
 def test_both_signatures_give_class_names_and_probabilities(tmp_path):
