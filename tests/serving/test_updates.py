@@ -99,6 +99,7 @@ def test_updates_lead_to_each_step_and_on_to_the_next_export(tmp_path, monkeypat
 @pytest.mark.parametrize("seed", range(3))
 def test_keyed_rows_are_added_forgotten_and_used_again(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(weights, "_SPARE_ROWS", 1)
+    monkeypatch.setattr(weights, "_LONG_RUN", 3)
     empty = {"t/index": np.int64([]), "t/last_steps": np.int64([]), contents.ADDED + "t": 0}
     with bundle.draft(str(tmp_path / "variables")) as draft:
         draft.add(bundle.integers(name, value) for name, value in empty.items())

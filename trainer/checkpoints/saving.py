@@ -1,5 +1,6 @@
 """Turns a snapshot of the variables into the files of a checkpoint or a delta."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,7 +32,13 @@ class Snapshot:
         self._groups = groups
         self._notes = notes
         self.take = Call([op for group in groups for op in group.take])
-        self.release = Call([op for group in groups for op in group.release])
+        self._release = Call([op for group in groups for op in group.release])
+        # Finding the changed rows reads every key, so an update and a delta share one search.
+        self._changed_rows = functools.cache(_changed_rows)
+
+    def release(self) -> None:
+        self._changed_rows.cache_clear()
+        self._release()
 
     def write(
         self,
@@ -45,7 +52,7 @@ class Snapshot:
         With `since`, tables get only the rows that changed after that step. `rest` is told the
         seconds that each piece took, and may leave the cores to training for a while.
         """
-        writing = _Writing(draft, step, since, rest)
+        writing = _Writing(draft, step, since, rest, self._changed_rows)
         for group in self._groups:
             writing.add(group)
         draft.add(self._notes)
@@ -56,7 +63,7 @@ class Snapshot:
 
         Call it before `write`, after which the rows of a fixed table may be the live ones.
         """
-        writing = _Writing(draft, step, since, lambda secs: None)
+        writing = _Writing(draft, step, since, lambda secs: None, self._changed_rows)
         for group, writers in self._weight_writers.items():
             writing.add_entries(group, group.weight_entries(step))
             writing.add_changes(group, writers)
@@ -66,8 +73,14 @@ class _Writing:
     """One checkpoint on its way into a draft."""
 
     def __init__(
-        self, draft: Draft, step: int, since: int | None, rest: Callable[[float], None]
+        self,
+        draft: Draft,
+        step: int,
+        since: int | None,
+        rest: Callable[[float], None],
+        changed_rows: Callable[[GroupSnapshot, int, int, int | None], list[Rows]],
     ) -> None:
+        self._changed_rows = changed_rows
         self._draft = draft
         self._step = step
         self._since = since
@@ -100,7 +113,9 @@ class _Writing:
 
     def add_changes(self, group: GroupSnapshot, writers: Sequence[RowWriter]) -> None:
         for shard, writer in enumerate(writers):
-            self._add_pieces(group, writer, list(group.rows(shard, self._step, self._since)))
+            self._add_pieces(
+                group, writer, self._changed_rows(group, shard, self._step, self._since)
+            )
 
     def _add_tables(self, group: GroupSnapshot, tables: Sequence[TensorInfo]) -> None:
         """Writes tables whole. Each shard's rows follow those of the shard before."""
@@ -165,6 +180,10 @@ class _Writing:
             )
         if self._since is None:
             self.samples.setdefault(names[0], sample.copy())
+
+
+def _changed_rows(group: GroupSnapshot, shard: int, step: int, since: int | None) -> list[Rows]:
+    return list(group.rows(shard, step, since))
 
 
 def sliced(tensor: TensorInfo, start: int, values: np.ndarray) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ each update copies nothing on a CPU, and is still right wherever TensorFlow does
 """
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ from trainer.checkpoints.reading import ChainReader
 from trainer.run.update_log import Update, UpdateLog
 
 _ALIGNMENT = 64
+# Runs of entries that are this long are quicker to copy one by one than through a mask.
+_LONG_RUN = 200
 # A keyed table has address space for this many times its rows, and so many more. Rows that are
 # never written take no memory.
 _GROWTH, _SPARE_ROWS = 4, 1 << 16
@@ -190,9 +193,15 @@ def _read(reader: bundle.Reader, name: str, rows: int | None = None) -> np.ndarr
 def _inserted(old: np.ndarray, gaps: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Like `np.insert` for sorted `gaps`, into an aligned array."""
     result = _empty([len(old) + len(new)], old.dtype)
-    is_old, places = np.ones(len(result), bool), gaps + np.arange(len(gaps))
-    is_old[places] = False
-    result[is_old], result[places] = old, new
+    places = gaps + np.arange(len(gaps))
+    if len(gaps) * _LONG_RUN < len(old):
+        for shift, (start, stop) in enumerate(itertools.pairwise([0, *gaps.tolist(), len(old)])):
+            result[start + shift : stop + shift] = old[start:stop]
+    else:
+        is_old = np.ones(len(result), bool)
+        is_old[places] = False
+        result[is_old] = old
+    result[places] = new
     return result
 
 
