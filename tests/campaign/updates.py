@@ -34,7 +34,8 @@ class UpdatesTrial(ArrivalsTrial):
 
     def run(self, count, kinds=None):
         self._shell.train_dir.mkdir(exist_ok=True)
-        self._server = Server(self._shell, is_ready=False)
+        # grpcio passes Python's time to C, whose clock is not skewed with it.
+        self._server = Server(self._shell, is_ready=False, env={"UNTIDY_CLOCK": ""})
         with self._server.asked(0.2, may_be_unready=True, inputs=IDS.tolist()) as self._replies:
             super().run(count, kinds)
             self._server.wait_for_step(STEPS)
