@@ -143,7 +143,10 @@ def test_other_code_gets_a_whole_export_and_a_restart_only_the_changed_rows(tmp_
     (log,) = (tmp_path / "updates").iterdir()
     (log / "3.json").unlink()
     assert len(train(jobs.Tally(), 9)) == 2
-    assert tensors_of(log, 3)["trainer/changes/0/ids/seen"] == [2 * 16]
+    before, after = (harness.read_json(log / f"{number}.json")["step"] for number in (2, 3))
+    # The rows of a step that is taken during the write may come too, as they were before it.
+    (count,) = tensors_of(log, 3)["trainer/changes/0/ids/seen"]
+    assert count / 16 - (after - before) in (0, 1)
     assert len(train(Doubled(), 12)) == 4
     found = trainer.Predictor(tmp_path).predict({"row": range(256), "x": np.zeros((256, 4))})[
         "seen"
