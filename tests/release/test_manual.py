@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import json
 import os
 import re
 import signal
@@ -15,6 +16,7 @@ import pytest
 
 from tests.support import harness, jobs, keyed_job
 from tests.support.marks import slow
+from trainer.launchers.children import reserve_port
 from trainer.roles import states
 
 DOCS = harness.ROOT / "docs"
@@ -110,6 +112,23 @@ def test_the_growing_source_trains_each_row_once_through_a_kill(shell, command):
         "rows 161 to 192",
     ]
     assert keyed_job.counts(shell.train_dir, "users") == dict.fromkeys(range(192), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "top"), [("server.md", 3), ("../README.md", 5)])
+def test_the_server_recommends_what_the_job_has_learnt(tmp_path, page, top):
+    (tmp_path / "purchases").mkdir()
+    pairs = [{"customer": n % 40, "product": f"A{n % 8}"} for n in range(4000)]
+    pd.DataFrame(pairs).to_csv(tmp_path / "purchases/monday.csv", index=False)
+    pd.DataFrame(pairs)[["product"]].to_csv(tmp_path / "products.csv", index=False)
+    script = next(block for block in blocks(page, "sh") if ":recommend" in block)
+    with reserve_port() as reserved:
+        port = reserved.getsockname()[1]
+    script = script.partition("\n")[2].replace("8501", str(port))
+    script = script.replace(" serve ", f" serve --port={port} --grpc_port=0 ")
+    printed = run_script(f"{script}kill $(jobs -p)\nwait", tmp_path)
+    items = json.loads(re.search(r'"items":(\[.*?\])', printed)[1])
+    assert len(items) == top and items[0] == "A1"
 
 
 def test_the_diagram_has_the_masters_moves():

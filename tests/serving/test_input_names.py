@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests.support.exports import export
+from tests.support.exports import export, loaded_signature
 from tests.support.records import example
 from trainer.schema import Column, Feature, Schema, Table
 from trainer.serving import input_names
@@ -68,5 +68,5 @@ def test_awkward_names_load_and_predict_takes_the_originals(tmp_path, messages, 
     assert_echoed(served["examples"](examples=tf.constant([example(VALUES)])))
 
     for signature, names in ((None, NAMES), ("two", ["class", "a b"])):
-        predictor = trainer.Predictor(tmp_path, signature)._signature
+        predictor = loaded_signature(tmp_path, signature)
         assert_echoed(predictor.predict({name: VALUES[name] for name in names}), names)

@@ -19,7 +19,7 @@ from tests.support import harness, jobs, records
 from tests.support.tables import HEADER, ROWS, TOWNS, save, text
 from trainer.features.encoding import stored_spellings
 from trainer.schema import Column
-from trainer.serving.predict import signature
+from trainer.serving.predict import frames, signature
 
 NAMES = ["age", "town name", "price (€)", *HEADER[3:]]
 ROW = dict(zip(NAMES, [20, TOWNS[0], -50, ["red", "green"], "2024-03-01"], strict=False))
@@ -67,6 +67,7 @@ def test_python_takes_a_frame_a_table_or_a_dict(trained, predictions):
         found = predictor.predict(rows)
         assert found["class"].tolist() == [row["class"] for row in predictions]
         np.testing.assert_allclose(found["probabilities"][:, 1], expected, atol=1e-6)
+    assert frames._plain("nan") == "nan" and frames._plain(np.float32("nan")) is None
     assert predictor.predict(frame[:0])["probabilities"].shape == (0, 2)
     for rows, words in [
         (ROW, "one length"),

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs, records
+from tests.support.exports import loaded_signature
 from trainer.serving.predict import shares, streaming
 from trainer.sources import files
 
@@ -28,7 +29,7 @@ def signature(tmp_path_factory):
     (folder / "a.csv").write_text("x,y\n" + "".join(f"{n / 7},{n % 2}\n" for n in range(20)))
     source = trainer.TableSource(folder / "a.csv", types={"x": "raw"})
     jobs.train(folder / "run", model=Echo(), train_data=source, max_steps=0, export=True)
-    return trainer.Predictor(folder / "run")._signature
+    return loaded_signature(folder / "run")
 
 
 def predict(signature, folder, shard=None, suffix="csv"):
@@ -80,6 +81,15 @@ def test_a_shard_reads_only_its_share_and_an_empty_one_has_the_columns(signature
     assert sorted(map(len, found)) == [0, 0, 1] and {tuple(each) for each in found} == {
         ("key", "x")
     }
+
+
+def test_no_cut_falls_in_a_quoted_cell_however_long(signature, tmp_path, monkeypatch):
+    monkeypatch.setattr(shares, "_WINDOW_BYTES", 64)
+    (folder := tmp_path / "in").mkdir()
+    rows, cell = "".join(f"{n},k{n}\n" for n in range(600)), "7,seven\nwords\n" * 2000
+    (folder / "a.csv").write_text(f'x,key\n{rows}-1,"{cell}"\n{rows}')
+    found = pd.concat(predict(signature, folder, shares.Shard(n, 3)) for n in range(3))
+    assert found.x.astype(float).tolist() == [*range(600), -1, *range(600)]
 
 
 @pytest.mark.parametrize("text", ["8/8", "-1/8", "1", "a/b", "0/0", "1/2/3"])

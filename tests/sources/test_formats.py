@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import jobs, records
+from tests.support.exports import loaded_signature
 from tests.support.marks import slow_but
 from tests.support.records import read_all
 from tests.support.tables import write
@@ -82,7 +83,7 @@ def test_every_format_gives_training_and_the_export_the_same_features(tmp_path, 
             _, found, _ = read_all(trainer.TableSource(path, **settings), known)
             np.testing.assert_equal(found, expected, str(path))
     jobs.train(tmp_path / "run", model=Echo(), train_data=source, max_steps=0, export=True)
-    predictor = trainer.Predictor(tmp_path / "run")._signature
+    predictor = loaded_signature(tmp_path / "run")
     for path in paths:
         streaming.predict_files(predictor, files.find([str(path)]), f"{tmp_path}/out.jsonl", [])
         rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]

@@ -2,10 +2,14 @@
 
 import tensorflow as tf
 
+import trainer
 from trainer.checkpoints.bundle import Reader
 from trainer.checkpoints.checkpoint import Chain, Checkpoint
 from trainer.pipeline.plan import Position
+from trainer.run.directory import RunDir
 from trainer.serving.export import export_model
+from trainer.serving.following import Follower
+from trainer.serving.predict.signature import Signature, claim_devices
 
 
 def export(folder, model, schema, weights, scheme=""):
@@ -19,3 +23,9 @@ def export(folder, model, schema, weights, scheme=""):
     chain = Chain(Checkpoint(prefix, Position(7), Reader(prefix).tensors))
     root = f"{scheme}{folder}/export"
     return export_model(model=model, schema=schema, seed=0, chain=chain, config=config, root=root)
+
+
+def loaded_signature(train_dir, name=None):
+    """A signature of a run's newest model, as `predict` loads it."""
+    follower = Follower(RunDir(str(train_dir)), claim_devices(trainer.Devices()))
+    return Signature(follower.require_newest(), name)

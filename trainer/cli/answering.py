@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trainer.serving.following import Follower
 
 
-def open_run() -> RunDir:
+def given_run() -> RunDir:
     # As an exception, so that a half-written output is removed.
     signal.signal(signal.SIGTERM, _interrupt)
     run_dir = RunDir(flags.train_dir())

@@ -14,7 +14,7 @@ SHARD = absl_flags.DEFINE_string("shard", None, "I/N: only the I-th of N shares,
 
 
 def run() -> None:
-    run_dir, given, output = answering.open_run(), flags.INPUT.value, flags.OUTPUT.value
+    run_dir, given, output = answering.given_run(), flags.INPUT.value, flags.OUTPUT.value
     files = None if given is None else flags.data_files("input", given)
     if not files and (SHARD.present or (output or "").lower().endswith(".parquet")):
         raise ConfigError("--shard and Parquet output are for files. Give --input.")

@@ -19,7 +19,7 @@ EXCLUDE = absl_flags.DEFINE_multi_string(
 def run() -> None:
     if not (flags.INPUT.value and flags.ITEMS.value):
         raise ConfigError("Give --input, a table of queries, and --items, a table of items.")
-    run_dir = answering.open_run()
+    run_dir = answering.given_run()
     queries, items = (flags.data_files(f.name, f.value) for f in (flags.INPUT, flags.ITEMS))
     excluded = flags.data_files("exclude", EXCLUDE.value) if EXCLUDE.value else []
     follower = answering.follower_of(run_dir)

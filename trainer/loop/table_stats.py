@@ -9,6 +9,8 @@ from trainer.run.progress import Progress
 
 # Counting reads every key, so large tables are counted less often than summaries are written.
 _TIME_SHARE = 0.01
+# A count that takes no longer than this holds up no update.
+_QUICK_SECS = 0.05
 
 
 class TableStatsReporter(Observer):
@@ -23,7 +25,7 @@ class TableStatsReporter(Observer):
         self._every = every
         self._events = events
         self._progress = progress
-        self._not_before = 0.0
+        self._not_before = self._secs = 0.0
         self._step: int | None = None
 
     def after(self, tick: Tick) -> None:
@@ -31,11 +33,14 @@ class TableStatsReporter(Observer):
             self._every.restart(tick.step)
             self.report(tick.step)
 
-    def report(self, step: int) -> None:
-        if step == self._step:
-            return
+    def report(self, step: int, *, is_hurried: bool = False) -> None:
+        """Counts the rows. A job that `is_hurried` leaves out a slow count until it is due."""
         started = time.monotonic()
+        is_too_soon = is_hurried and self._secs > _QUICK_SECS and started < self._not_before
+        if step == self._step or is_too_soon:
+            return
         self._step, self._progress.tables = step, self._count()
-        self._not_before = started + (time.monotonic() - started) / _TIME_SHARE
+        self._secs = time.monotonic() - started
+        self._not_before = started + self._secs / _TIME_SHARE
         for table, counts in self._progress.tables.items():
             self._events.scalars(step, {f"tables/{table}/{what}": n for what, n in counts.items()})

@@ -51,7 +51,7 @@ def publish(
     note: ExportNote,
 ) -> str:
     """Writes the export, whose folder it returns, and prunes the old ones and their updates."""
-    model, earlier = settings.model, next(run_dir.newest_exports(), None)
+    model, earlier = settings.model, run_dir.newest_export()
     follows = note.follows or (_way_from(run_dir, earlier, chain) if earlier else None)
     ids = model.id_features(layout.schema) if isinstance(model, TwoTower) else {}
     folder = export_model(

@@ -212,7 +212,7 @@ class MasterGeneration:
         self._heartbeat.announce(state=TaskState.SAVING)
         position = self._saver.save(save, last=last, for_export=for_export)
         self._saver.wait()
-        self._table_stats.report(position.step)
+        self._table_stats.report(position.step, is_hurried=save is Save.DELTA)
         self._events.flush()
         self._tracker.resume(position.step, self._updates.plan.last_step, position.examples)
         return self._saver.chain

@@ -11,7 +11,7 @@ from trainer.roles.publisher import Publisher
 
 
 class PeriodicExport(Observer):
-    """The master trains nothing meanwhile."""
+    """Saves, evaluates and exports between two steps. The master trains nothing meanwhile."""
 
     def __init__(
         self,

@@ -64,6 +64,7 @@ class Publisher:
         self._written: tuple[_Head, Checkpoint] | None = None
         # The step of the last export that was made or held. The first values are never exported.
         self._tried_step = 0
+        self._is_exporting = False
         self._busy_since: float | None = None
         self._updated_at, self._exported_at = -math.inf, time.monotonic()
         self._find_head()
@@ -156,7 +157,10 @@ class Publisher:
             self._head = dataclasses.replace(head, last=update)
 
     def way_to(self, step: int) -> tuple[int, int] | None:
-        """The newest export's version, and how many of its updates lead to a step, if any do."""
+        """The newest export's version, and how many of its updates lead to a step, if any do.
+
+        It knows that even once the delta of that step has been pruned.
+        """
         head = self._head
         return (
             (head.log.version, head.last.number)
@@ -217,7 +221,7 @@ class Publisher:
 
     def _find_head(self) -> None:
         """Takes in a newer export, which the `export` command may have made."""
-        export, self._looked_at = next(self._run_dir.newest_exports(), None), time.monotonic()
+        export, self._looked_at = self._run_dir.newest_export(), time.monotonic()
         if export != self._export:
             self._export, self._head = export, None
             try:

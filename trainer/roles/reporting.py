@@ -58,7 +58,7 @@ class Reporter:
         if not job.settings.export:
             return
         with self._lock:
-            folder = next(self._run_dir.newest_exports(), None)
+            folder = self._run_dir.newest_export()
             if not (folder and self._is_same(folder, note)):
                 if publisher:
                     publisher.publish(outcome.chain)

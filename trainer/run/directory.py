@@ -213,6 +213,9 @@ class RunDir:
         """The complete exports, oldest first."""
         return list(self.newest_exports())[::-1]
 
+    def newest_export(self) -> str | None:
+        return next(self.newest_exports(), None)
+
     def newest_exports(self) -> Iterator[str]:
         """Yields the complete exports, newest first. One that is forbidden is not passed over."""
         try:

@@ -140,7 +140,8 @@ def _mark_first(parts: PartList) -> None:
     """Has a replay train its first part alone, if a job finished before the second had come."""
     turns = [*parts.line, *parts.queue]
     if turns:
-        between = parts.records[turns[0].place : turns[1].place if turns[1:] else None]
+        # The second may have been taken first, if a gate rejected it then.
+        between = [turns[0], *parts.records[turns[0].place : turns[1].place if turns[1:] else None]]
         parts.put(dataclasses.replace(turns[0], is_alone=any(p.ended_job for p in between)))
 
 

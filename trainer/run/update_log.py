@@ -40,6 +40,8 @@ class Update:
 
 
 class UpdateLog:
+    """The updates that follow the export with this `version`."""
+
     def __init__(self, run_dir: RunDir, version: int) -> None:
         self.version = version
         self.folder = run_dir.join(FOLDER, str(version))

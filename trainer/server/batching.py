@@ -41,7 +41,10 @@ class _Waiting(NamedTuple, Generic[Question, Answer]):
 
 
 class Batcher(Generic[Question, Answer]):
-    """No request waits for others to come. Whoever holds the `lock` keeps batches from running."""
+    """A queue of requests, and the thread that answers them in batches.
+
+    No request waits for others to come. Whoever holds the `lock` keeps batches from running.
+    """
 
     def __init__(self, name: str) -> None:
         self.lock = threading.Lock()

@@ -65,12 +65,12 @@ def _counted(
         try:
             reply, step = method(self, request)
         except Exception as error:
-            refusal = self.metrics.count(method.__name__, time.monotonic() - began, error)
-            assert refusal
+            refusal = Refusal.of(error)
+            self.metrics.count(method.__name__, time.monotonic() - began, refusal.status)
             context.abort(_CODES[refusal.status], str(refusal))
         if step is not None:
             context.set_trailing_metadata([("trainer-step", str(step))])
-        self.metrics.count(method.__name__, time.monotonic() - began, None)
+        self.metrics.count(method.__name__, time.monotonic() - began)
         return reply
 
     return call

@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 from trainer.errors import DataError
 from trainer.schema import Feature, Schema
 from trainer.server import limits
-from trainer.serving.loaded import check_shape, shape_of
+from trainer.serving.loaded import check_shape, fits, shape_of
 from trainer.serving.predict import objects
 from trainer.sources.chunks import Ragged, converted
 
@@ -23,7 +23,7 @@ _LEAST_LIST_WIDTH = 8
 
 
 class Input:
-    """`name` is the signature's for it, and `feature` the run's. They rarely differ."""
+    """One input of a signature. `name` is the signature's for it, and `feature` the run's."""
 
     def __init__(self, name: str, feature: str, info: TensorInfo, schema: Schema) -> None:
         self.name, self.feature = name, feature
@@ -86,8 +86,7 @@ class Input:
                 return None
             return self._padded(Ragged(words, np.array([len(row) for row in lists])))
         cells = np.array(rows, object)
-        sizes = zip(cells.shape, self._shape, strict=False)
-        if cells.ndim != len(self._shape) or any(size not in (-1, own) for own, size in sizes):
+        if not fits(cells.shape, self._shape):
             return None
         if self._is_text:
             words = _texts(cells.ravel().tolist())

@@ -1,9 +1,11 @@
 """What the server refuses, and with which HTTP status."""
 
+import logging
 from http import HTTPStatus
 
 from trainer.errors import DataError
 
+_log = logging.getLogger(__name__)
 MOST_BYTES = 16 << 20
 MOST_ROWS = 10_000
 # Of one input, once its lists are padded.
@@ -24,10 +26,12 @@ class Refusal(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
+        """What to tell the sender of an error. One that is the server's own is logged."""
         if isinstance(error, Refusal):
             return error
         if isinstance(error, DataError):
             return cls(HTTPStatus.BAD_REQUEST, str(error))
+        _log.error("A request has failed.", exc_info=error)
         return cls(HTTPStatus.INTERNAL_SERVER_ERROR, f"The server failed: {type(error).__name__}.")
 
 

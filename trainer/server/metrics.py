@@ -1,16 +1,13 @@
 """The server's metrics, for Prometheus."""
 
 import functools
-import logging
 from collections.abc import Iterator
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from trainer.server.limits import Refusal
 from trainer.server.service import Service
 
-_log = logging.getLogger(__name__)
 _PREFIX = "trainer_serve_"
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
@@ -30,14 +27,8 @@ class Metrics:
         prometheus_client.ProcessCollector(registry=registry)
         registry.register(self)
 
-    def count(self, method: str, secs: float, error: Exception | None) -> Refusal | None:
-        """Counts a request, and returns what to tell its sender of any error."""
-        refusal = Refusal.of(error) if error else None
-        status = refusal.status if refusal else 200
-        if status == 500:
-            _log.error("A request has failed.", exc_info=error)
+    def count(self, method: str, secs: float, status: int = 200) -> None:
         self._seconds(method, int(status)).observe(secs)
-        return refusal
 
     def text(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)

@@ -43,7 +43,7 @@ register_url_convertor("model", _ModelName())
 
 
 class RestApi:
-    """Its `app` is for an ASGI server."""
+    """The REST routes of a service, as an `app` for an ASGI server."""
 
     def __init__(self, service: Service, metrics: Metrics) -> None:
         self._service, self._metrics = service, metrics
@@ -77,10 +77,10 @@ class RestApi:
                 )
                 response = _response(content, step)
             except Exception as error:
-                refusal = self._metrics.count(name, time.monotonic() - began, error)
-                assert refusal
+                refusal = Refusal.of(error)
+                self._metrics.count(name, time.monotonic() - began, refusal.status)
                 return _response({"error": str(refusal)}, self._step, refusal.status)
-            self._metrics.count(name, time.monotonic() - began, None)
+            self._metrics.count(name, time.monotonic() - began)
             return response
 
         return Route(path, respond, methods=[method])

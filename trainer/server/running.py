@@ -89,7 +89,7 @@ def serve(service: Service, run_dir: RunDir, host: str, port: int, grpc_port: in
 
 def _follow(service: Service, run_dir: RunDir) -> None:
     secs = _LOCAL_POLL_SECS if storage.is_local(run_dir.path) else _REMOTE_POLL_SECS
-    if not any(run_dir.newest_exports()):
+    if not run_dir.newest_export():
         _log.info("Waiting for the first export in %s.", run_dir.export_root)
     if not any(storage.is_folder(run_dir.path) for _ in storage.pauses(_FOLDER_SECS)):
         raise ConfigError(f"{run_dir.path} is no folder. Give the --train_dir of a run.")

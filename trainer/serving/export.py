@@ -145,8 +145,9 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
                 TensorInfo(table + contents.INDEX, reader.tensors[table].shape[:1], tf.int64)
             )
             made.append(TensorInfo(table + contents.INDEX_ROWS, (0,), tf.int32))
-        self.tensors = reader.tensors | {each.name: each for each in made}
-        self._copied = [name for name in graph.variables if name not in (m.name for m in made)]
+        own = {each.name: each for each in made}
+        self.tensors = reader.tensors | own
+        self._copied = [name for name in graph.variables if name not in own]
 
     def save(self, session: None, prefix: str, **unused: object) -> None:
         reader = self._reader

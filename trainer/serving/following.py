@@ -57,7 +57,7 @@ class Follower:
 
     def require_newest(self) -> LoadedExport:
         """Loads the newest export, and applies its updates. All must be sound."""
-        export = next(self._run_dir.newest_exports(), None)
+        export = self._run_dir.newest_export()
         if not export:
             raise ConfigError(
                 f"{self._run_dir.path} has no export. Give a run's folder, and let its job finish "
@@ -121,7 +121,7 @@ class Follower:
         except ConfigError:
             return False
         # Otherwise it has only been pruned.
-        return is_gone and next(self._run_dir.newest_exports(), None) == place.model.folder
+        return is_gone and self._run_dir.newest_export() == place.model.folder
 
     def _move_to(self, export: str) -> None:
         """Reaches another export by updates if it can, since loading it doubles the memory."""

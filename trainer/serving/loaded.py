@@ -70,7 +70,8 @@ class LoadedExport:
                 tensor = self.session.graph.get_tensor_by_name
                 feeds = [tensor(definition.inputs[name].name) for name in sorted(definition.inputs)]
                 fetches = [tensor(definition.outputs[name].name) for name in outputs]
-                self._calls[key] = tf_private.make_callable(self.session, fetches, feeds)
+                if key not in self._calls:
+                    self._calls[key] = tf_private.make_callable(self.session, fetches, feeds)
         return self._calls[key]
 
     def run(
@@ -117,10 +118,13 @@ def shape_of(info: TensorInfo) -> tuple[int, ...]:
     return tuple(axis.size for axis in info.tensor_shape.dim)
 
 
+def fits(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    pairs = zip(found, wanted, strict=False)
+    return len(found) == len(wanted) and all(size in (-1, own) for own, size in pairs)
+
+
 def check_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if len(found) != len(wanted) or any(
-        size not in (-1, own) for own, size in zip(found, wanted, strict=True)
-    ):
+    if not fits(found, wanted):
         raise DataError(
             f"The input {name!r} has the shape {list(found)}. Give {list(wanted)}, where the first "
             "axis is the rows and -1 is any size."

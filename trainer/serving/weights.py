@@ -114,6 +114,7 @@ class _KeyedRows:
         self._index = _read(reader, name + contents.INDEX)
         self._rows = np.empty(0, np.int32)
         self._free = np.empty(0, np.int32)
+        self._inserters = [_Inserter() for _ in range(3)]
         # In the order of the index. Only a table that forgets keys has them.
         self._last_steps = None
         if name + contents.LAST_STEPS in reader.tensors:
@@ -136,10 +137,11 @@ class _KeyedRows:
             self._last_steps[known] = last_steps[~is_new]
         if is_new.any():
             rows[is_new], gaps = self._take_rows(int(is_new.sum())), places[is_new]
-            self._rows = _inserted(self._all_rows(), gaps, rows[is_new])
-            self._index = _inserted(self._index, gaps, mixed[is_new])
+            in_rows, in_index, in_steps = self._inserters
+            self._rows = in_rows.insert(self._all_rows(), gaps, rows[is_new])
+            self._index = in_index.insert(self._index, gaps, mixed[is_new])
             if self._last_steps is not None:
-                self._last_steps = _inserted(self._last_steps, gaps, last_steps[is_new])
+                self._last_steps = in_steps.insert(self._last_steps, gaps, last_steps[is_new])
         return rows
 
     def forget(self, oldest: int) -> None:
@@ -190,9 +192,25 @@ def _read(reader: bundle.Reader, name: str, rows: int | None = None) -> np.ndarr
     return values
 
 
-def _inserted(old: np.ndarray, gaps: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Like `np.insert` for sorted `gaps`, into an aligned array."""
-    result = _empty([len(old) + len(new)], old.dtype)
+class _Inserter:
+    """Inserts into an array that is in use, by copying it into each of two buffers in turn.
+
+    Touching fresh memory would take several times as long as the copy.
+    """
+
+    def __init__(self) -> None:
+        self._buffers = [np.empty(0), np.empty(0)]
+
+    def insert(self, old: np.ndarray, gaps: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Like `np.insert` for sorted `gaps`. It overwrites the result before the last."""
+        size = len(old) + len(new)
+        self._buffers.reverse()
+        if len(self._buffers[0]) < size:
+            self._buffers[0] = _empty([size + size // 8], old.dtype)
+        return _fill(self._buffers[0][:size], old, gaps, new)
+
+
+def _fill(result: np.ndarray, old: np.ndarray, gaps: np.ndarray, new: np.ndarray) -> np.ndarray:
     places = gaps + np.arange(len(gaps))
     if len(gaps) * _LONG_RUN < len(old):
         for shift, (start, stop) in enumerate(itertools.pairwise([0, *gaps.tolist(), len(old)])):

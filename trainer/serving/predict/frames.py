@@ -9,7 +9,6 @@ import pyarrow as pa
 import tensorflow as tf
 
 from trainer.errors import DataError
-from trainer.schema import without_lengths
 from trainer.serving.predict import inputs, json_lines
 from trainer.serving.predict.signature import Signature
 from trainer.sources.chunks import Chunk
@@ -90,21 +89,19 @@ def _plain(value: object) -> object:
     """One of a column's values of several types, as JSON could have it."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if value is None or str(value) in ("nan", "NaT", "<NA>"):
+    if value is None or (not isinstance(value, str) and str(value) in ("nan", "NaT", "<NA>")):
         return None
     return value if isinstance(value, str | bytes | int | float | list | dict) else str(value)
 
 
 def _arrays(columns: Mapping[str, Column], signature: Signature) -> Chunk:
     """For a model that was not trained on a table: each feature's arrays, by its name."""
-    features = without_lengths(signature.schema.features)
     listed = {
         name: column.to_pylist() if isinstance(column, pa.Array | pa.ChunkedArray) else column
         for name, column in columns.items()
     }
     rows = [dict(zip(listed, row, strict=True)) for row in zip(*listed.values(), strict=True)]
     try:
-        found = (json_lines.feature_values(rows, name, each) for name, each in features.items())
-        return {name: values for each in found for name, values in each.items()}
+        return json_lines.request_of(rows, signature.schema, []).inputs
     except ValueError as error:
         raise DataError(f"The input cannot be used: {error}.") from None

@@ -79,7 +79,7 @@ def request_of(
             inputs[each.name] = objects.raw(column(each.name, each.is_optional), each, table)
     else:
         for name, feature in without_lengths(schema.features).items():
-            inputs.update(feature_values(rows, name, feature))
+            inputs.update(_feature_values(rows, name, feature))
     return Request(inputs, {key: column(key) for key in keys})
 
 
@@ -100,7 +100,7 @@ def _value(row: dict[str, object], name: str, is_optional: bool = False) -> obje
     )
 
 
-def feature_values(
+def _feature_values(
     rows: Sequence[dict[str, object]], name: str, feature: Feature
 ) -> dict[str, np.ndarray]:
     dtype = object if feature.dtype == "string" else feature.dtype

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +22,9 @@ from trainer.serving.predict import json_lines
 from trainer.sources.files import File
 from trainer.sources.tables.json_lines import as_cells
 
-# Columns that are copied from the input: a table's cells, or Python's values.
-Keys: TypeAlias = Mapping[str, Sequence[object] | pa.Array]
+Cells: TypeAlias = Sequence[object] | pa.Array
+# Columns that are copied from the input.
+Keys: TypeAlias = Mapping[str, Cells]
 # A spreadsheet would run a cell that starts like this.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$).", re.DOTALL)
 _ROW_GROUP_BYTES = 32 << 20
@@ -60,7 +61,7 @@ class Writer:
     def close(self) -> None:
         return
 
-    def _columns(self, name: str, values: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    def _columns(self, name: str, values: np.ndarray, classes: Sequence[str]) -> dict[str, Cells]:
         """The columns of one output. Unless a format has better, there is one for each entry."""
         if values.ndim == 1:
             return {name: self._cells(values)}
@@ -72,7 +73,7 @@ class Writer:
     def _cells(self, values: np.ndarray) -> Sequence[object]:
         return _listed(values)
 
-    def _copy(self, cells: Sequence[object] | pa.Array) -> Sequence[object]:
+    def _copy(self, cells: Cells) -> Sequence[object]:
         if isinstance(cells, pa.Array):
             return [cell.strip() if isinstance(cell, str) else cell for cell in cells.to_pylist()]
         return [_plain(cell) for cell in cells]
@@ -82,9 +83,10 @@ class Writer:
 
 
 class JsonWriter(Writer):
-    def _columns(self, name: str, values: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    def _columns(self, name: str, values: np.ndarray, classes: Sequence[str]) -> dict[str, Cells]:
         if classes and values.ndim > 1:
-            return {name: [dict(zip(classes, row, strict=True)) for row in _listed(values)]}
+            rows = cast(list[list[object]], _listed(values))
+            return {name: [dict(zip(classes, row, strict=True)) for row in rows]}
         return {name: _listed(values)}
 
     def _write(self, columns: Mapping[str, Sequence[object]]) -> None:
@@ -123,7 +125,7 @@ class _ParquetWriter(Writer):
         self._flush()
         (self._writer or pyarrow.parquet.ParquetWriter(self._stream, pa.schema([]))).close()
 
-    def _columns(self, name: str, values: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    def _columns(self, name: str, values: np.ndarray, classes: Sequence[str]) -> dict[str, Cells]:
         return super()._columns(name, values, classes) if classes else {name: self._cells(values)}
 
     def _cells(self, values: np.ndarray) -> pa.Array:
@@ -134,7 +136,7 @@ class _ParquetWriter(Writer):
             pa.array(_listed(values), pa.string()) if values.dtype == object else pa.array(values)
         )
 
-    def _copy(self, cells: Sequence[object] | pa.Array) -> pa.Array:
+    def _copy(self, cells: Cells) -> pa.Array:
         if isinstance(cells, pa.Array):
             return cells
         plain = [_plain(cell) for cell in cells]
@@ -203,13 +205,13 @@ def _plain(value: object) -> object:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _listed(values: np.ndarray) -> list[Any]:
+def _listed(values: np.ndarray) -> list[object]:
     if values.dtype == np.float32:
         # By way of text, or 0.1 would be written as 0.10000000149011612.
         values = values.astype(str).astype(np.float64)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         values = np.where(np.isfinite(values), values, None)  # type: ignore[call-overload]
-    listed: list[Any] = (
+    listed: list[object] = (
         np.frompyfunc(_plain, 1, 1)(values) if values.dtype == object else values
     ).tolist()
     return listed

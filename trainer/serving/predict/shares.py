@@ -17,13 +17,16 @@ from trainer.errors import ConfigError
 from trainer.sources.files import File, Span, is_packed
 from trainer.sources.tables.delimited import DelimitedTable
 from trainer.sources.tables.parquet import ParquetTable
+from trainer.sources.tables.quoting import MAX_ROW_BYTES
 from trainer.sources.tables.table_file import TableFile
 
 _MOST_SHARDS = 100_000
-# Text is cut only if this much at its top, and on either side of the cut, has no quote, no sign of
-# a wide encoding, and no line that begins with a byte order mark.
+# Text is cut only if it has no quote, no sign of a wide encoding, and no line that begins with a
+# byte order mark: in a window at its top, in one after the cut, and in the longest row before it.
 _WINDOW_BYTES = 64 << 10
-_UNSAFE = re.compile(rb'["\\\0]|\n\xef\xbb\xbf')
+_UNSAFE = (b'"', b"\\", b"\0", b"\n\xef\xbb\xbf")
+# Whether empty rows are answered depends on what follows them, so a cut follows a row of values.
+_ROW_OF_VALUES = re.compile(rb"\n(?![#/])[^\n]*?[0-9][^\n]*\n")
 # A span of text is held in memory.
 _SPAN_BYTES = 32 << 20
 
@@ -67,12 +70,12 @@ class Share:
         if not (isinstance(table, DelimitedTable) and self.cuts) or is_packed(self.file):
             return None
         # All the shards must choose the same way.
-        lines = {cut: self._line_after(cut) for cut in self.cuts}
-        if not all(lines.values()) or _UNSAFE.search(self.file.head(_WINDOW_BYTES)):
+        lines = self._rows_after(self.cuts)
+        if len(lines) < len(self.cuts) or not _is_plain(self.file.head(_WINDOW_BYTES)):
             return None
-        start, stop = (lines.get(at) or at for at in (self.start, self.stop))
-        inner = map(self._line_after, range(start + _SPAN_BYTES, stop - _WINDOW_BYTES, _SPAN_BYTES))
-        return [Span(*pair) for pair in itertools.pairwise([start, *filter(None, inner), stop])]
+        start, stop = (lines.get(at, at) for at in (self.start, self.stop))
+        inner = self._rows_after(range(start + _SPAN_BYTES, stop - _WINDOW_BYTES, _SPAN_BYTES))
+        return [Span(*pair) for pair in itertools.pairwise([start, *inner.values(), stop])]
 
     def kept(self, rows: int, before: float, after: float) -> slice:
         """Which rows of a block to keep by the share of the file read `before` and `after` it."""
@@ -98,16 +101,23 @@ class Share:
         edges = itertools.pairwise([0, *self.cuts, self.file.size])
         return max(self.file.size // (stop - start) for start, stop in edges)
 
-    def _line_after(self, offset: int) -> int | None:
-        """Where a row surely begins soon after an offset, and follows a row of values."""
-        if not _WINDOW_BYTES < offset < self.file.size - _WINDOW_BYTES:
-            return None
+    def _rows_after(self, offsets: Sequence[int]) -> dict[int, int]:
+        """Where a row surely begins soon after each of some sorted offsets, if that can be told."""
+        found, plain_until = {}, 0
         with self.file.open() as stream:
-            stream.seek(offset - _WINDOW_BYTES)
-            window = stream.read(2 * _WINDOW_BYTES)
-        # Whether empty rows are answered depends on what follows them.
-        line = re.compile(rb"\n(?![#/])[^\n]*?[0-9][^\n]*\n").search(window, _WINDOW_BYTES)
-        return offset - _WINDOW_BYTES + line.end() if line and not _UNSAFE.search(window) else None
+            for offset in offsets:
+                if not _WINDOW_BYTES < offset < self.file.size - _WINDOW_BYTES:
+                    continue
+                start = stream.seek(max(offset - MAX_ROW_BYTES, min(plain_until, offset)))
+                text = stream.read(offset + _WINDOW_BYTES - start)
+                row = _ROW_OF_VALUES.search(text, offset - start)
+                if row and _is_plain(text):
+                    found[offset], plain_until = start + row.end(), offset
+        return found
+
+
+def _is_plain(text: bytes) -> bool:
+    return not any(mark in text for mark in _UNSAFE)
 
 
 def shares(files: Sequence[File], shard: Shard) -> Iterator[Share]:

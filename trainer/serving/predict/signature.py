@@ -48,7 +48,10 @@ def claim_devices(devices: Devices) -> ConfigProto:
 
 
 class Signature:
-    """`schema` has only the features that it takes. `setting` is where its name came from."""
+    """Runs one signature of an export on rows, in batches.
+
+    `schema` has only the features that it takes. `setting` is where its name came from.
+    """
 
     def __init__(self, model: LoadedExport, name: str | None, setting: str = "--signature") -> None:
         self.model = model

@@ -43,7 +43,7 @@ class Misfit(Exception):
         self.line = _line_at(text, start)
         self.swallowed = swallowed  # lines that look like rows
         self.is_last = not text[start + len(self.line) :].strip()
-        self.is_too_long = len(text) - start > MAX_ROW_BYTES and self.line.count('"') % 2 == 1
+        self.is_too_long = _size(text[start:]) > MAX_ROW_BYTES and self.line.count('"') % 2 == 1
 
 
 class Grammar:
@@ -122,6 +122,8 @@ class Grammar:
             if stop == start:
                 text = self._with_whole_record(text, start, read)
                 record, line = self._record.match(text, start), _line_at(text, start)
+                if record and _size(record[0]) > MAX_ROW_BYTES:
+                    raise Misfit(text, start, after)
                 if record:
                     stop = record.end()
                     lines = re.split(r"\r\n|\r|\n", record[0].rstrip("\r\n"))
@@ -214,6 +216,10 @@ def skip_if_no_row(line: str, findings: Findings) -> bool:
     if is_no_row and line.strip():
         findings.count(REMARK if is_remark else EMPTY)
     return is_no_row
+
+
+def _size(text: str) -> int:
+    return len(text.encode())
 
 
 def _line_at(text: str, start: int) -> str:
