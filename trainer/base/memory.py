@@ -30,7 +30,7 @@ def limit_arenas() -> None:
 def use_system_allocator() -> None:
     """Has oneDNN use malloc, if called before TensorFlow makes its first tensor.
 
-    That suits a ps, but slows convolutions by a seventh.
+    That suits a ps and a server, but slows convolutions by a seventh.
     """
     os.environ.setdefault(_SYSTEM_ALLOCATOR, "1")
 
