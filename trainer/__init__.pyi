@@ -1,3 +1,4 @@
+from . import estimator as estimator
 from .cluster.topology import TaskSpec as TaskSpec
 from .devices import Devices as Devices
 from .errors import ConfigError as ConfigError

@@ -1,6 +1,7 @@
 """Errors, each with the exit code that the command line gives it."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -20,6 +21,10 @@ class DataError(TrainerError):
     """The data is unusable."""
 
     exit_code = 2
+
+
+class Diverged(TrainerError):
+    """The loss is no longer finite."""
 
 
 class Held(TrainerError):
@@ -67,3 +72,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def sentences(lines: Iterable[str]) -> str:
     """Some sentences as an indented list, to follow a colon."""
     return "".join(f"\n  {line}." for line in lines)
+
+
+def gist(message: str) -> str:
+    """One of TensorFlow's messages, without the stack at which the op was built."""
+    text = re.sub(r"(?s)^.*?Detected at node.*?\nNode: '[^\n]*'\n", "", message)
+    text = re.split(r"\n\s*(?:Original stack trace|Additional GRPC error)", text)[0]
+    return " ".join(text.replace("Graph execution error:", "").split())

@@ -9,10 +9,11 @@ import tensorflow as tf
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.optimizers import Optimizer
 from trainer.schema import Schema
 
 Labels: TypeAlias = tf.Tensor | dict[str, tf.Tensor] | None
+# By the name of each variable.
+Gradients: TypeAlias = Mapping[str, tf.Tensor | tf.IndexedSlices]
 
 
 class _KeyedTables(Protocol):
@@ -94,13 +95,24 @@ class CompiledModel(Protocol):
     Evaluation reports the loss that it trains on: the mean over the rows, plus its penalties.
     """
 
-    def compiled_optimizer(self) -> Optimizer | None:
+    def compiled_optimizer(self) -> object:
         """What trains it unless Trainer.optimizer is given. It is asked after `forward`."""
 
     def weighted_loss(
         self, outputs: dict[str, tf.Tensor], labels: Labels, weights: tf.Tensor | None, /
     ) -> tf.Tensor:
         """One loss for each example, in which any weights have been counted."""
+
+
+@runtime_checkable
+class GradientModel(Protocol):
+    """A model whose own code differentiates its loss, and may then clip or scale the result."""
+
+    def gradients(self) -> Gradients | None:
+        """Those of the batch's mean loss, in this thread's latest call of `loss` in training.
+
+        None leaves it to the trainer. A table's must be IndexedSlices, or it is updated whole.
+        """
 
 
 class Block(NamedTuple):

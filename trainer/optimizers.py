@@ -24,6 +24,11 @@ class Slot(NamedTuple):
     name: str
     first: float
     per_row: bool = False
+    prefix: str = ""
+
+    def name_for(self, variable: str) -> str:
+        """What a checkpoint calls it. The slot with no name is the weights."""
+        return f"{self.prefix}{variable}/{self.name}" if self.name else variable
 
 
 class Optimizer:
@@ -34,7 +39,7 @@ class Optimizer:
     before each update. In an embedding only the batch's rows change, slots and decay included.
     """
 
-    # False for one that also changes the rows that a batch does not use. Its tables are dense.
+    # False for one that also changes the rows that a batch does not use.
     lazy = True
 
     def __init__(
@@ -91,6 +96,8 @@ class Optimizer:
         `first_step` is None unless the slots began on weights that had been trained already.
         The state's values in those rows may be `known`. Any `constraint` gets the new weights.
         """
+        if rows is not None and not self.lazy:
+            gradient, rows, known = self.for_every_row(state[0], gradient, rows), None, ()
         with on_host():
             rate, age = tf.cast(self.rate_at(step), state[0].dtype), step - (first_step or 0)
         # A subclass that has an `update` of its own must not get its parent's kernel.
@@ -115,6 +122,11 @@ class Optimizer:
         # Every value is ready before any is written, so each was computed from the old ones.
         with tf.control_dependencies(values):
             return tf.group([_write(*pair, rows) for pair in zip(state, values, strict=True)])
+
+    @staticmethod
+    def for_every_row(table: tf.Variable, gradient: Tensor, rows: Tensor) -> Tensor:
+        """Some rows' gradient, with zeros for all the others."""
+        return tf.scatter_nd(tf.cast(rows, tf.int64)[:, None], gradient, table.shape.as_list())
 
     def _fused_update(
         self, handles: Sequence[Tensor], gradient: Tensor, rate: Tensor, step: Tensor
@@ -302,7 +314,10 @@ class RMSProp(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, with the bias correction folded into the rate, as in TensorFlow and Keras."""
+    """Adam, with the bias correction folded into the rate, as in TensorFlow and Keras.
+
+    Unless it is `lazy`, it also moves the rows of a table that a batch does not use, as those do.
+    """
 
     def __init__(
         self,
@@ -311,6 +326,7 @@ class Adam(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-7,
+        lazy: bool = True,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         weight_decay: float = 0.0,
@@ -321,6 +337,7 @@ class Adam(Optimizer):
         self.beta1 = checks.number("Adam.beta1", beta1, below=1)
         self.beta2 = checks.number("Adam.beta2", beta2, below=1)
         self.epsilon = checks.positive("Adam.epsilon", epsilon)
+        self.lazy = checks.boolean("Adam.lazy", lazy)
 
     def slots(self) -> dict[str, float]:
         return {"Adam": 0.0, "Adam_1": 0.0}

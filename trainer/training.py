@@ -30,6 +30,7 @@ from trainer.run.plateau import FIXED_EPOCHS, MOST_EPOCHS, Plateau
 from trainer.run.settings import EXPORT_SECS, Invocation, Settings
 from trainer.sources.base import SourceLike
 from trainer.sources.growing import GrowingSource
+from trainer.tracing.foreign_optimizers import as_optimizer
 from trainer.updates.modes import choose
 from trainer.warm_start import WarmStart
 
@@ -227,11 +228,12 @@ class Trainer:
 
 
 def _by_pattern(given: Optimizer | Mapping[str, Optimizer]) -> dict[re.Pattern[str], Optimizer]:
-    optimizers = {}
+    optimizers: dict[re.Pattern[str], Optimizer] = {}
     for text, optimizer in given.items() if isinstance(given, Mapping) else [("", given)]:
         setting = (
             f"Trainer.optimizer[{text!r}]" if isinstance(given, Mapping) else "Trainer.optimizer"
         )
+        optimizer = cast(Optimizer, as_optimizer(optimizer, len(optimizers)))
         checks.of_class(setting, optimizer or "None", Optimizer, "SGD")
         if not hasattr(optimizer, "learning_rate"):
             raise ConfigError(f"{type(optimizer).__name__}.__init__ must call super().__init__.")

@@ -1,7 +1,5 @@
 """A Keras model trains as its own `fit` would, from the same first weights, or is refused."""
 
-import re
-
 import gin
 import keras
 import numpy as np
@@ -13,7 +11,6 @@ import trainer
 from tests.support import jobs
 from trainer.sources.bound import describe
 from trainer.tracing.inventory import Inventory
-from trainer.tracing.optimizer_assignment import OptimizerAssignment
 
 ROWS = jobs.Rows(32)
 FEATURES, LABELS = ROWS.read(np.arange(32))
@@ -76,44 +73,6 @@ def compare(folder, model, labels=LABELS, weights=None, fitted=None, **settings)
 
 def falling():
     return optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
-
-
-@pytest.mark.parametrize(
-    ("make", "is_lazy"),
-    [
-        (
-            lambda: optimizers.SGD(optimizers.schedules.PiecewiseConstantDecay([1], [0.1, 0.3])),
-            True,
-        ),
-        (lambda: optimizers.SGD(0.1, weight_decay=0.5), False),
-        (lambda: optimizers.SGD(falling(), 0.9), False),
-        (lambda: optimizers.SGD(falling(), 0.9, nesterov=True), False),
-        (lambda: optimizers.Adagrad(0.1, 0.0, 0.01), True),
-        (lambda: optimizers.RMSprop(falling(), 0.8, 0.5, 0.01), False),
-        (lambda: optimizers.Adam(optimizers.schedules.CosineDecay(0.1, 9), 0.8, 0.9, 0.01), False),
-        (lambda: optimizers.AdamW(0.1, 0.3), False),
-        (lambda: optimizers.Ftrl(0.1, -0.5, 0.2, 0.05, 0.1), False),
-    ],
-)
-def test_a_compiled_optimizer_gives_keras_own_updates(make, is_lazy):
-    model = network()
-    model.compile(make(), "mse")
-    adapter, found = inventory(model)
-    optimizer, variable = adapter.compiled_optimizer(), keras.Variable([1.0, -2.0, 0.5])
-    specs = OptimizerAssignment(found.specs, {re.compile(""): optimizer}).specs
-    assert any(spec.is_embedding for spec in specs) == is_lazy
-    gradients = np.random.default_rng(0).normal(size=(STEPS, 3)).astype("f")
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        state = [tf.Variable([1.0, -2.0, 0.5])]
-        state += [tf.Variable(tf.fill([3], first)) for first in optimizer.slots().values()]
-        session.run(tf.compat.v1.global_variables_initializer())
-        for step, gradient in enumerate(gradients):
-            at = tf.constant(step, tf.int64)
-            session.run(optimizer.apply(state, tf.constant(gradient), None, at, None))
-        weights = session.run(state[0])
-    for gradient in gradients:
-        model.optimizer.apply([tf.constant(gradient)], [variable])
-    np.testing.assert_allclose(weights, variable.numpy(), atol=1e-5)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from trainer.tracing.graph_search import upstream
+from trainer.base.graph_search import upstream
 from trainer.updates.ledger import outstanding
 
 

@@ -9,8 +9,8 @@ from tests.support import events, jobs, keyed_job
 from tests.support.keyed_job import Counter, Drift, counts, drifting, expected_counts, table
 from tests.support.marks import slow_but
 from trainer.base import memory, mixing
+from trainer.base.graph_search import upstream
 from trainer.base.graphs import scatter
-from trainer.tracing.graph_search import upstream
 from trainer.tracing.specs import Keying
 from trainer.variables.keyed import transfer
 from trainer.variables.keyed.shard import KeyedShard

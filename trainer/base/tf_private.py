@@ -3,20 +3,24 @@
 import importlib.util
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
+from tensorflow.python.ops import handle_data_util
 from tensorflow.python.saved_model import loader_impl
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.util.lazy_loader import LazyLoader
 
 # What `tf.is_tensor` looks for.
 TensorLike: type = tf.__internal__.types.Tensor
+# A variable that has this as its shared name is a new one each time that its handle's op runs.
+ANONYMOUS_NAME = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 def enable_v1_layers() -> None:
@@ -101,14 +105,40 @@ def functions_of(op: tf.Operation) -> dict[str, list[str]]:
 
 def open_function(graph: tf.Graph, name: str) -> tf.Graph:
     """A new graph with the ops of a function that `graph` calls, and its inputs and outputs."""
-    owner = graph
-    while not owner._is_function(name):
-        owner = owner.outer_graph
-    definition = owner._get_function(name).cached_definition
+    definition = _definition(graph, name)
     with graph.as_default():
         function = function_def_to_graph.function_def_to_graph(definition)
     function.attributes = dict(definition.attr)
     return function
+
+
+def called(graph: tf.Graph, nodes: Iterable[tf.compat.v1.NodeDef]) -> list[FunctionDef]:
+    """The functions that some of a graph's nodes call, and those that these call."""
+    found: dict[str, FunctionDef] = {}
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        names = [] if op_def_registry.get(node.op) else [node.op]
+        names += [
+            each.name for value in node.attr.values() for each in (value.func, *value.list.func)
+        ]
+        for name in filter(None, names):
+            if name not in found:
+                found[name] = _definition(graph, name)
+                pending += found[name].node_def
+    return list(found.values())
+
+
+def _definition(graph: tf.Graph, name: str) -> FunctionDef:
+    while not graph._is_function(name):
+        graph = graph.outer_graph
+    return graph._get_function(name).cached_definition
+
+
+def spec_of(handle: tf.Tensor) -> tf.TensorSpec:
+    """The shape and type of the variable that has this handle."""
+    (held, *_) = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorSpec(held.shape, held.dtype)
 
 
 def add_function(function: tf.Graph, without: Sequence[tf.Operation]) -> str:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from trainer.base.graphs import Session
+from trainer.base.graphs import Session, on_host
 
 T = TypeVar("T")
 
@@ -66,6 +66,16 @@ def apart(action: Callable[[], T], check: Callable[[], None]) -> T:
     while not thread.done.wait(0.05):
         check()
     return thread.result()
+
+
+def eagerly(action: Callable[[], T]) -> T:
+    """Runs something in eager mode on the CPU, as a new thread has no graph."""
+
+    def run() -> T:
+        with on_host():
+            return action()
+
+    return apart(run, lambda: None)
 
 
 def side_by_side(actions: Sequence[Callable[[], None]]) -> None:

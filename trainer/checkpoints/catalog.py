@@ -190,15 +190,16 @@ class Catalog:
     def _finish(self, draft: bundle.Draft, position: Position, stem: Stem) -> Checkpoint:
         self._verified = {}
         draft.add(contents.bookkeeping(position, draft.tensor_names))
-        self._manifests.write(stem, draft.merge(str(stem)))
+        self._manifests.write(stem, draft.merge(self._manifests.name(stem)))
         published = self._open(stem, verify=False)
         self._published.add(published.digest)
         return published
 
     def _announce(self, steps: Sequence[int]) -> None:
         """Writes the `checkpoint` file. Its names are relative, so the folder may be moved."""
-        lines = [f'model_checkpoint_path: "{Stem(steps[-1])}"']
-        lines += [f'all_model_checkpoint_paths: "{Stem(step)}"' for step in steps]
+        names = [self._manifests.name(Stem(step)) for step in steps]
+        lines = [f'model_checkpoint_path: "{names[-1]}"']
+        lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
         storage.write_text(os.path.join(self.folder, "checkpoint"), "\n".join(lines) + "\n")
 
     def _chain(self, stem: Stem, *, verify: bool) -> Chain:

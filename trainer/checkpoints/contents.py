@@ -35,6 +35,8 @@ BOOKKEEPING = (STEP, _POSITION, _PART, _COUNT)
 _SCHEMA = "trainer/schema"  # its JSON, compressed with zlib
 # Followed by a variable's name: the step at which its slots began, on weights trained before.
 SLOTS_BEGAN = "trainer/slots_began/"
+# Begins the names of the counters of one of TensorFlow's or Keras's optimizers.
+OPTIMIZER = "trainer/optimizer/"
 
 # Each follows a keyed table's name.
 KEYS = "/keys"
@@ -84,9 +86,9 @@ def read_position(reader: Reader) -> Position:
 
 
 def slot_of(weights: Slice, slot: Slot) -> Slice:
-    """Where a checkpoint has a slot for these weights. The slot with no name is the weights."""
+    """Where a checkpoint has a slot for these weights."""
     variable = weights.tensor
-    name = f"{variable.name}/{slot.name}" if slot.name else variable.name
+    name = (slot._replace(prefix="") if is_own(variable.name) else slot).name_for(variable.name)
     shape = variable.shape[:1] if slot.per_row else variable.shape
     return Slice(TensorInfo(name, shape, variable.dtype), weights.rows)
 

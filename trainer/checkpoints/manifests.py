@@ -2,6 +2,10 @@
 
 A checkpoint's files may appear in any order. It becomes real when its *manifest*, a small JSON file
 that names them, is written last. Files without a manifest were never finished.
+
+A folder may also hold *inherited* checkpoints, which another program wrote under the same names.
+The file inherited-STEP marks all up to that step as such, and they are never listed or touched. The
+run's own checkpoint of that step is named model.start-STEP.
 """
 
 import os
@@ -12,7 +16,8 @@ from typing import NamedTuple, Self
 from trainer import storage
 
 MANIFEST_SUFFIX = ".json"
-FILE = re.compile(r"model\.(ckpt|delta)-(\d+)\.(index|json|data-\d+-of-\d+)")
+FILE = re.compile(r"model\.(ckpt|delta|start)-(\d+)\.(index|json|data-\d+-of-\d+)")
+_INHERITED = "inherited-"
 
 
 class Stem(NamedTuple):
@@ -30,6 +35,7 @@ class Manifests:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self._inherited: int | None = None
 
     def subfolder(self, name: str) -> Self:
         return type(self)(os.path.join(self.folder, name))
@@ -37,14 +43,18 @@ class Manifests:
     def on_disk(self) -> dict[Stem, list[str]]:
         """The names of the files that each checkpoint has just now, finished or not."""
         found: dict[Stem, list[str]] = {}
-        for match in filter(None, map(FILE.fullmatch, storage.listdir(self.folder))):
-            found.setdefault(Stem(int(match[2]), match[1] == "ckpt"), []).append(match[0])
+        names = storage.listdir(self.folder)
+        self._inherited = inherited = _inherited_step(names)
+        for match in filter(None, map(FILE.fullmatch, names)):
+            stem = Stem(int(match[2]), match[1] != "delta")
+            if stem.step >= inherited and match[0].startswith(f"{self.name(stem)}."):
+                found.setdefault(stem, []).append(match[0])
         return found
 
     def finished(self) -> list[Stem]:
         """The checkpoints that have a manifest, oldest first."""
         found = self.on_disk()
-        return sorted(stem for stem in found if f"{stem}{MANIFEST_SUFFIX}" in found[stem])
+        return sorted(stem for stem in found if self.name(stem) + MANIFEST_SUFFIX in found[stem])
 
     def newest_step(self) -> int:
         """The step of the newest checkpoint or delta, whether or not it is damaged."""
@@ -59,4 +69,19 @@ class Manifests:
         storage.write_json(self.prefix(stem) + MANIFEST_SUFFIX, {"files": files})
 
     def prefix(self, stem: Stem) -> str:
-        return os.path.join(self.folder, str(stem))
+        return os.path.join(self.folder, self.name(stem))
+
+    def name(self, stem: Stem) -> str:
+        if self._inherited is None:
+            self._inherited = _inherited_step(storage.listdir(self.folder))
+        return f"model.start-{stem.step}" if stem == Stem(self._inherited) else str(stem)
+
+    def inherit(self, step: int) -> None:
+        """Leaves alone every checkpoint up to a step, from now on."""
+        storage.write_text(os.path.join(self.folder, f"{_INHERITED}{step}"), "")
+        self._inherited = step
+
+
+def _inherited_step(names: Sequence[str]) -> int:
+    steps = (name.removeprefix(_INHERITED) for name in names if name.startswith(_INHERITED))
+    return max(map(int, filter(str.isdecimal, steps)), default=-1)

@@ -20,7 +20,7 @@ from trainer.run.progress import log_to_stderr
 
 COMMANDS = (
     *("train", "launch", "check", "evaluate", "export", "predict", "recommend", "serve"),
-    *("vectors", "status", "history", "rollback", "manifest"),
+    *("vectors", "status", "history", "rollback", "manifest", "estimator"),
 )
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
@@ -43,6 +43,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         name, rest = _pick_command(list(arguments))
         command = _module(name or "train")
+        rest = flags.take_program(rest, name)
         if _HELP_FLAGS & set(rest):
             print(_help(name, command))
             return 0

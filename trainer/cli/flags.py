@@ -62,6 +62,8 @@ GIN = (GIN_FILES, GIN_BINDINGS)
 HOSTS = (MASTER_HOST, WORKER_HOSTS, PS_HOSTS, ALLOW_HOSTS)
 ONE_TASK = (JOB, TASK, *HOSTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
 WHOLE_JOB = (WORKERS, PS, EVALUATOR, MAX_RESTARTS, TRAIN_DIR, START_NEW_MODEL, *GIN)
+# The Estimator program that follows the flags, with its own arguments.
+program: list[str] = []
 
 
 def parse(arguments: Sequence[str], command: str, accepted: Sequence[str]) -> None:
@@ -90,12 +92,34 @@ def parse(arguments: Sequence[str], command: str, accepted: Sequence[str]) -> No
             raise unknown(name)
 
 
+def take_program(arguments: Sequence[str], command: str | None) -> list[str]:
+    """Moves any program and its arguments to `program`. Returns the command's own."""
+    own, rest = [], list(arguments)
+    while rest and command in ("estimator", "manifest"):
+        argument = rest.pop(0)
+        name, has_value, value = argument.partition("=")
+        if name == "--estimator" and command == "manifest":
+            rest = [value, *rest] if has_value else rest or [""]
+            break
+        if command == "estimator" and (argument == "--" or not argument.startswith("-")):
+            rest = rest if argument == "--" else [argument, *rest]
+            break
+        own.append(argument)
+        takes_value = name[2:] in flags.FLAGS and not flags.FLAGS[name[2:]].boolean
+        if not has_value and rest and (takes_value or name.startswith("--gin.")):
+            own.append(rest.pop(0))
+    is_split = command in ("estimator", "manifest")
+    program[:] = rest if is_split else []
+    return own if is_split else rest
+
+
 def bindings() -> list[str]:
     return [binding_from_flag(text) for text in GIN_BINDINGS.value]
 
 
 def config_text() -> ConfigText:
-    return ConfigText(GIN_FILES.value, bindings())
+    """An Estimator program needs no config, so it has no default one."""
+    return ConfigText(GIN_FILES.value or ([os.devnull] if program else []), bindings())
 
 
 def train_dir() -> str:
@@ -125,7 +149,7 @@ def allow_hosts(has_ports: bool) -> str:
     return ",".join(map(str, networks))
 
 
-def job_spec() -> JobSpec:
+def job_spec(path: str) -> JobSpec:
     """The whole job that `launch` or `manifest` is asked for."""
     mode = config_text().value("Trainer.mode")
     ps = PS.value
@@ -135,7 +159,8 @@ def job_spec() -> JobSpec:
         workers=WORKERS.value,
         ps=ps,
         evaluator=EVALUATOR.value,
-        train_dir=train_dir(),
+        train_dir=path,
+        program=program,
         gin_files=GIN_FILES.value,
         gin_bindings=bindings(),
         start_new_model=START_NEW_MODEL.value,

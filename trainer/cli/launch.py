@@ -6,6 +6,7 @@ from trainer import cli
 from trainer.base.quiet import import_tensorflow
 from trainer.cli import flags
 from trainer.launchers.children import Main
+from trainer.run.directory import RunDir
 
 SHARED = flags.WHOLE_JOB
 
@@ -13,7 +14,8 @@ SHARED = flags.WHOLE_JOB
 def run() -> int:
     from trainer.launchers.local import LocalCluster
 
-    return LocalCluster(flags.job_spec(), flags.MAX_RESTARTS.value, _load_main).run()
+    spec = flags.job_spec(flags.train_dir())
+    return LocalCluster(spec, flags.MAX_RESTARTS.value, _load_main, RunDir(spec.train_dir)).run()
 
 
 def _load_main() -> Main:

@@ -29,12 +29,17 @@ VOLUMES = absl_flags.DEFINE_multi_string(
 )
 TENSORBOARD = absl_flags.DEFINE_bool("tensorboard", False, "Also run TensorBoard on the run.")
 SERVE = absl_flags.DEFINE_integer("serve", 0, "Also run so many model servers on the run.", 0, 1000)
+ESTIMATOR = absl_flags.DEFINE_string(
+    "estimator", None, "An Estimator program to run, as the image has it. Its own arguments follow."
+)
 
 _log = logging.getLogger(__name__)
 
 
 def run() -> None:
-    job = flags.job_spec()
+    if flags.program:
+        _check_program()
+    job = flags.job_spec(flags.train_dir())
     deployment = Deployment(
         job=job,
         name="trainer" if flags.NAME.value is None else flags.NAME.value,
@@ -58,3 +63,15 @@ def run() -> None:
     if FORMAT.value in ("kubernetes", "tfjob") and not IMAGE.present:
         _log.warning("Give --image, naming an image that the cluster's nodes can pull.")
     sys.stdout.buffer.write(text.encode())
+
+
+def _check_program() -> None:
+    if not flags.program[0] or flags.program[0].startswith("-"):
+        raise ConfigError("--estimator comes last. Give it a program, and then its arguments.")
+    if not flags.TRAIN_DIR.value:
+        raise ConfigError("Give --train_dir: the program's model_dir, or a folder that holds it.")
+    if flags.START_NEW_MODEL.value or SERVE.value:
+        raise ConfigError(
+            "--start_new_model and --serve are for the trainer's own models. Drop them. For a new "
+            "model, give the program another model_dir."
+        )

@@ -17,6 +17,8 @@ UNCOUNTED_VARIABLE = "TRAINER_UNCOUNTED"
 REPLACEMENT_SECS_VARIABLE = "TRAINER_REPLACEMENT_SECS"
 # From `launch`: how many workers were given this one's GPUs.
 GPU_SHARERS_VARIABLE = "TRAINER_GPU_SHARERS"
+# From `estimator --workers`: a folder in which each task names the model_dir that it has come to.
+ARRIVALS_VARIABLE = "TRAINER_ARRIVALS"
 
 
 def replacement_secs(environ: Mapping[str, str]) -> int:

@@ -27,7 +27,7 @@ from trainer.training import Trainer
 _NOT_CONFIGURABLE = {
     *("Hook", "Model", "Optimizer", "Source", "BatchQueue", "Context", "Feature", "Metric"),
     *("Report", "Result", "Schema", "TaskSpec", "ConfigError", "DataError", "TrainerError"),
-    *("GrowingSource", "Part", "Predictor", "launch"),
+    *("GrowingSource", "Part", "Predictor", "estimator", "launch"),
 }
 _FROM_FLAGS = ["cluster", "task", "train_dir"]
 _TENSORFLOWS_HOOKS = ("LoggingTensorHook", "NanTensorHook", "ProfilerHook", "StopAtStepHook")
@@ -122,6 +122,12 @@ class Config:
                 f"The gin config cannot be built: {' '.join(words.split())[:600]}. Check that "
                 "binding's name and value."
             ) from None
+
+    def keywords(self, topology: Topology) -> dict[str, object]:
+        """What it gives Trainer. It then leaves gin empty, for a program's own use."""
+        bound = {**gin.get_bindings("trainer.Trainer"), "devices": self._devices(topology)}
+        gin.clear_config()
+        return bound
 
     def _devices(self, topology: Topology) -> Devices:
         bound = gin.get_bindings("trainer.Trainer", resolve_references=False).get("devices")

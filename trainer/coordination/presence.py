@@ -119,7 +119,9 @@ class TaskPresence:
         self.ownership.check()
         if self.signal and not self.heartbeat.beat.leaving:
             self.heartbeat.announce(leaving=True)
-        if not self.topology.is_master and self.job_status.finished_step() is not None:
+        if not self.topology.is_master and (
+            self.job_status.finished_step() is not None or self.invocation.is_over()
+        ):
             raise Finished
         self.job_status.check_failure()
         self.peers.refresh()

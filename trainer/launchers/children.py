@@ -39,6 +39,8 @@ def reserve_port() -> socket.socket:
 class Child:
     """`python -m trainer` with these arguments, in a process group of its own.
 
+    With no `log`, it writes where this process does.
+
     With `main`, the fork calls that, which spares it seconds of importing TensorFlow. That
     is safe only while this process has run no op and opened no remote file.
     """
@@ -48,20 +50,20 @@ class Child:
         name: str,
         arguments: Sequence[str],
         environ: Mapping[str, str],
-        log: str,
+        log: str | None,
         main: Main | None,
     ) -> None:
         self.code: int | None = None
         launcher = os.getpid()
         sys.stdout.flush()
         sys.stderr.flush()
-        with open(log, "ab") as output:
+        with open(log or os.devnull, "ab") as output:
             # A signal that arrives before the child has dropped our handlers must wait for that.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
             self.pid = os.fork()
             if not self.pid:
                 try:
-                    _detach(name, launcher, environ, output.fileno())
+                    _detach(name, launcher, environ, output.fileno() if log else None)
                     (main or _start_afresh)(arguments)
                 except BaseException:
                     traceback.print_exc()
@@ -93,7 +95,7 @@ class Child:
             os.kill(self.pid, number)
 
 
-def _detach(name: str, launcher: int, environ: Mapping[str, str], log: int) -> None:
+def _detach(name: str, launcher: int, environ: Mapping[str, str], log: int | None) -> None:
     """Drops what a new fork has inherited, and has the kernel end it with its launcher."""
     os.setsid()
     if sys.platform == "linux":
@@ -106,8 +108,9 @@ def _detach(name: str, launcher: int, environ: Mapping[str, str], log: int) -> N
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    if log is not None:
+        os.dup2(log, 1)
+        os.dup2(log, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.environ.clear()
     os.environ.update(environ)

@@ -72,7 +72,7 @@ class Deployment:
         job = self.job
         if self.items is not None and not self.servers:
             raise ConfigError("--items is for the model servers. Add --serve=1, or drop it.")
-        texts = [job.train_dir, self.items or "", *job.gin_files, *job.gin_bindings]
+        texts = [job.train_dir, self.items or "", *job.gin_files, *job.gin_bindings, *job.program]
         for volume in self.volumes:
             texts += [volume.source or "", volume.path]
         for text in [*texts, self.config]:

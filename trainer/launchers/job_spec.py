@@ -18,6 +18,8 @@ class JobSpec:
     gin_bindings: Sequence[str] = ()
     start_new_model: bool = False
     allow_hosts: str = ""
+    # An Estimator program and its own arguments, in place of a gin config's model.
+    program: Sequence[str] = ()
 
     def roles(self) -> dict[str, int]:
         """The number of tasks in each job that has any."""
@@ -40,15 +42,18 @@ class JobSpec:
             if count:
                 hosts = ",".join(address_of(TaskSpec(role, number)) for number in range(count))
                 arguments.append(f"--{role}_hosts={hosts}")
-        return arguments + self.shared_arguments()
+        return self.shared_arguments(arguments)
 
-    def shared_arguments(self) -> list[str]:
+    def shared_arguments(self, own: Sequence[str] = ()) -> list[str]:
         """Every task's arguments, which suffice where the platform tells it its role and peers."""
-        arguments = [f"--train_dir={self.train_dir}"]
+        arguments = [*own, f"--train_dir={self.train_dir}"] if self.train_dir else [*own]
         arguments += [f"--gin_file={path}" for path in self.gin_files]
         arguments += [f"--gin_bindings={binding}" for binding in self.gin_bindings]
         if self.allow_hosts:
             arguments.append(f"--allow_hosts={self.allow_hosts}")
         if self.start_new_model:
             arguments.append("--start_new_model")
+        if self.program:
+            arguments += ["--evaluator"] if self.evaluator else []
+            return ["estimator", *arguments, *self.program]
         return arguments

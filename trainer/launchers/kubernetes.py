@@ -115,8 +115,8 @@ def _manifest(deployment: Deployment, tasks: Sequence[Object]) -> str:
 
 def _job(deployment: Deployment, role: str, count: int) -> Object:
     name, job = deployment.name, deployment.container_job()
-    (train_dir,) = _escaped([job.train_dir])
-    arguments = dataclasses.replace(job, train_dir=train_dir).task_arguments(
+    train_dir, *program = _escaped([job.train_dir, *job.program])
+    arguments = dataclasses.replace(job, train_dir=train_dir, program=program).task_arguments(
         role, "$(JOB_COMPLETION_INDEX)", lambda peer: f"{name}-{peer}.{name}:{PORT}"
     )
     template = _task_template(

@@ -33,7 +33,7 @@ _FIRST_BEAT_SECS = 120.0
 
 
 @dataclasses.dataclass
-class _Slot:
+class Slot:
     """One task of the cluster, and the process that runs it at present."""
 
     task: TaskSpec
@@ -61,13 +61,19 @@ class LocalCluster:
     `load_main` imports what a task needs, and gives the function that a forked task calls.
     """
 
-    def __init__(self, spec: JobSpec, max_restarts: int, load_main: Callable[[], Main]) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        max_restarts: int,
+        load_main: Callable[[], Main | None],
+        run_dir: RunDir,
+    ) -> None:
         self._load_main = load_main
         self._spec = spec
         self._max_restarts = max_restarts
-        self._run_dir = RunDir(spec.train_dir)
+        self._run_dir = run_dir
         self._launch = os.environ.get(LAUNCH_ID_VARIABLE) or uuid.uuid4().hex
-        self._is_local = storage.is_local(spec.train_dir)
+        self._is_local = storage.is_local(run_dir.path)
         self._fork = (
             sys.platform == "linux"
             and self._is_local
@@ -75,7 +81,7 @@ class LocalCluster:
         )
         self._display = Display()
         self._signal = 0
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
 
     def run(self) -> int:
         with contextlib.ExitStack() as stack:
@@ -90,8 +96,11 @@ class LocalCluster:
             stack.callback(self._kill_all)
             for slot in self._slots:
                 self._start(slot)
-            _log.info("Started %d tasks. Their logs are in %s.", len(self._slots), self._logs)
+            self._announce()
             return self._supervise()
+
+    def _announce(self) -> None:
+        _log.info("Started %d tasks. Their logs are in %s.", len(self._slots), self._logs)
 
     def _make_slots(self, stack: contextlib.ExitStack) -> None:
         # A log is appended to, which an object store cannot do.
@@ -100,27 +109,36 @@ class LocalCluster:
         for task in self._spec.tasks():
             port = stack.enter_context(reserve_port()).getsockname()[1]
             address = None if task.type == "evaluator" else f"localhost:{port}"
-            self._slots.append(_Slot(task, address, os.path.join(self._logs, f"{task}.log")))
+            self._slots.append(Slot(task, address, os.path.join(self._logs, f"{task}.log")))
         self._master_log = stack.enter_context(open(self._slots[0].log, "ab+"))  # noqa: SIM115
 
-    def _start(self, slot: _Slot) -> None:
+    def _start(self, slot: Slot) -> None:
         addresses = {each.task: str(each.address) for each in self._slots}
         arguments = self._spec.task_arguments(
             slot.task.type, slot.task.index, addresses.__getitem__
         )
-        environ = {**os.environ, LAUNCH_ID_VARIABLE: self._launch}
-        # Each worker finds its own share, because this process must not start CUDA before it forks.
-        environ[GPU_SHARERS_VARIABLE] = str(self._spec.workers)
         with storage.writing(self._run_dir.path):
-            slot.child = Child(str(slot.task), arguments, environ, slot.log, self._main)
+            log = self._log_of(slot)
+            slot.child = Child(str(slot.task), arguments, self._environ(), log, self._main)
             slot.beat, slot.silent_secs = None, 0.0
-            listed = [
-                {"job": s.task.type, "task": s.task.index, "pid": s.child.pid, "address": s.address}
-                for s in self._slots
-                if s.child
-            ]
-            if len(listed) == len(self._slots):
-                storage.write_json(self._run_dir.join("tasks.json"), listed, durable=False)
+            self._list_tasks()
+
+    def _environ(self) -> dict[str, str]:
+        # Each worker finds its own share, because this process must not start CUDA before it forks.
+        sharers = {GPU_SHARERS_VARIABLE: str(self._spec.workers)}
+        return {**os.environ, LAUNCH_ID_VARIABLE: self._launch, **sharers}
+
+    def _log_of(self, slot: Slot) -> str | None:
+        return slot.log
+
+    def _list_tasks(self) -> None:
+        listed = [
+            {"job": s.task.type, "task": s.task.index, "pid": s.child.pid, "address": s.address}
+            for s in self._slots
+            if s.child
+        ]
+        if len(listed) == len(self._slots):
+            storage.write_json(self._run_dir.join("tasks.json"), listed, durable=False)
 
     def _supervise(self) -> int:
         master, checked = self._slots[0], time.monotonic()
@@ -128,30 +146,39 @@ class LocalCluster:
             time.sleep(_POLL_SECS)
             self._relay_master_log()
             if master.code in _FINISHED_CODES:
-                self._await_exits(_END_SECS)
-                return master.code
+                return self._conclude(master.code)
             for slot in self._slots:
                 if slot.has_failed:
                     return self._fail(slot)
-                # A task leaves a finished job at once, but the master may find work to redo.
-                finished = self._run_dir.state(StateFile.FINISHED)
-                if (slot.code or 0) >= 128 or (slot.code == 0 and not finished.read()):
+                if (slot.code or 0) >= 128 or (slot.code == 0 and self._is_needed_again()):
                     self._restart(slot)
             secs = time.monotonic() - checked
             if secs > period_secs(self._run_dir):
                 checked += secs
                 # If this process was suspended, so were the tasks.
                 self._kill_frozen(min(secs, 4 * period_secs(self._run_dir)))
-                is_training = master.beat and master.beat.state == TaskState.TRAINING
-                if is_training and self._display.is_terminal:
-                    self._display.show(Progress.read(self._run_dir) or Progress())
+                self._show_progress()
         self._signal_all(signal.SIGTERM if self._signal == signal.SIGHUP else self._signal)
         self._await_exits(_END_SECS)
         if master.code in _FINISHED_CODES:
             return master.code
         raise Stopped("The cluster has stopped. Run the same command to resume.", self._signal)
 
-    def _restart(self, slot: _Slot) -> None:
+    def _conclude(self, code: int) -> int:
+        """Gives the job's exit code, once the master has finished with this one."""
+        self._await_exits(_END_SECS)
+        return code
+
+    def _is_needed_again(self) -> bool:
+        """A task leaves a finished job at once, but the master may find work to redo."""
+        return not self._run_dir.state(StateFile.FINISHED).read()
+
+    def _show_progress(self) -> None:
+        beat = self._slots[0].beat
+        if beat and beat.state == TaskState.TRAINING and self._display.is_terminal:
+            self._display.show(Progress.read(self._run_dir) or Progress())
+
+    def _restart(self, slot: Slot) -> None:
         if slot.code:
             slot.stall = slot.stall.after_restart(self._run_dir)
         if slot.stall.restarts > self._max_restarts:
@@ -166,7 +193,7 @@ class LocalCluster:
             _log.info("%s exited with %d. Restarting it.", slot.task, slot.code)
         self._start(slot)
 
-    def _fail(self, slot: _Slot) -> int:
+    def _fail(self, slot: Slot) -> int:
         """Ends the job after a task has failed. The master's own report comes first."""
         failure = Failure.read(self._run_dir)
         recorded = failure.message if failure and failure.launch == self._launch else None
@@ -192,11 +219,14 @@ class LocalCluster:
             limit = beat.patience if beat else _FIRST_BEAT_SECS
             if not beat and known and slot.child.is_stopped():
                 limit = known[0]
-            if slot.silent_secs > limit:
+            if slot.silent_secs > limit and self._should_beat(slot):
                 _log.warning("%s has been silent for %.0f s. Ending it.", slot.task, limit)
                 slot.child.send(signal.SIGKILL)
 
-    def _await_exits(self, secs: float, only: list[_Slot] | None = None) -> None:
+    def _should_beat(self, slot: Slot) -> bool:
+        return True
+
+    def _await_exits(self, secs: float, only: list[Slot] | None = None) -> None:
         """Waits for tasks to exit, and for longer while the master is saving."""
         began, signalled, master = time.monotonic(), self._signal, self._slots[0]
         while any(slot.code is None for slot in only or self._slots) and self._signal == signalled:

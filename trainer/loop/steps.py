@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainer.errors import TrainerError
+from trainer.errors import Diverged
 from trainer.loop.sessions import Driver
 from trainer.updates.base import Updates, Watch
 
@@ -35,6 +35,10 @@ class Observer:
 
     def limit(self, step: int) -> int | None:
         return None
+
+    def is_ready(self, step: int) -> bool:
+        """Whether this task may take a step. It waits briefly before it says no."""
+        return True
 
     def request(self, step: int) -> tf.compat.v1.train.SessionRunArgs | None:
         """Asks for tensors of the next step, whose batch is queued. That step then comes alone."""
@@ -82,7 +86,7 @@ def _take_steps(
         if step >= last or driver.should_stop():
             return
         began = time.monotonic()
-        ready = feeder.wait()
+        ready = feeder.wait() * all(observer.is_ready(step) for observer in observers)
         called = time.monotonic()
         limits = [last, *filter(None, (observer.limit(step) for observer in observers))]
         steps = min(ready, feeder.burst, pace, max(min(limits) - step, 1))
@@ -94,7 +98,7 @@ def _take_steps(
         )
         feeder.consumed(advance.batches)
         if not math.isfinite(advance.loss):
-            raise TrainerError(
+            raise Diverged(
                 f"The loss is {advance.loss} at step {advance.step}. Lower the learning rate, set "
                 "the optimizer's clip_norm, or look for NaN in the data. Then run again to resume "
                 "from the last checkpoint. If a file is at fault, `rollback --without` undoes it."

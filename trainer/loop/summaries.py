@@ -46,10 +46,11 @@ class SummaryOps:
                 self.rows[f"({name})"] = values[:_SAMPLES]
 
     def learning_rates(self, session: Session, step: int) -> dict[str, float]:
-        rates = {tag: optimizer.learning_rate for tag, optimizer in self._optimizers.items()}
-        if any(map(callable, rates.values())):
+        given = {tag: optimizer.learning_rate for tag, optimizer in self._optimizers.items()}
+        rates = {tag: rate for tag, rate in given.items() if not callable(rate)}
+        if len(rates) < len(given):
             rates = session.run(self._rates, {self._step: step})
-        return {f"learning_rate{tag}": float(rate) for tag, rate in rates.items()}  # type: ignore[arg-type]
+        return {f"learning_rate{t}": float(r) for t, r in rates.items() if not math.isnan(r)}
 
 
 class Summaries(Observer):

@@ -8,7 +8,6 @@ import tensorflow as tf
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
 from trainer.model import Context, Labels, Model
-from trainer.optimizers import Optimizer
 from trainer.schema import Schema
 
 if TYPE_CHECKING:
@@ -83,7 +82,5 @@ class KerasModel(Model):
     ) -> dict[str, tf.Tensor | Metric]:
         return self._objective.metrics(outputs, labels)
 
-    def compiled_optimizer(self) -> Optimizer | None:
-        from trainer.models.keras.optimizer import compiled_optimizer
-
-        return compiled_optimizer(self._built.model)
+    def compiled_optimizer(self) -> object:
+        return getattr(self._built.model, "optimizer", None)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 Span = tuple[int, int]
+# The `max_steps` of a job that only a request to stop will end.
+ENDLESS = 2**53
 
 
 @dataclasses.dataclass(frozen=True)

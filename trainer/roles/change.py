@@ -26,6 +26,9 @@ class Change:
 
     def __init__(self, old: Job, new: Job, chain: Chain) -> None:
         self._job = new
+        self.lines: list[str] = []
+        if new.inventory.is_declared:
+            return
         still = new.changed_columns
         self.columns = {name: how for name, how in old.changed_columns.items() if name not in still}
         if not old.changed_columns:

@@ -60,7 +60,9 @@ def emergency_save(
                 placement.snapshot.release()
                 work.check()
                 # One more is kept, which an evaluator may be reading.
-                catalog.publish(draft, position, settings.keep_checkpoints + 1)
+                catalog.publish(
+                    draft, position, settings.keep_checkpoints + 1, runtime.kept_steps()
+                )
         _log.info("Saved step %s from the ps tasks.", f"{position.step:,}")
 
     work: CancellableThread[None] = CancellableThread("emergency save", save)

@@ -112,6 +112,9 @@ class Master:
     def _prepare(self) -> Event:
         presence, run_dir, settings = self._presence, self._run_dir, self._settings
         source = self._schedule.job.data.source if self._layout else None
+        extension = self._runtime.extension
+        if extension:
+            self._recovery.attempt(lambda _: extension.prepare(self._catalog))
         preparation = Preparation(
             presence.topology, settings, self._runtime.towers, run_dir, source
         )
@@ -135,6 +138,7 @@ class Master:
         started, longest_gap = presence.invocation.started, settings.startup_timeout_secs
         if not self._layout:
             self._tracker = ProgressTracker(run_dir, started, longest_gap)
+            self._tracker.progress.unit = "batches" if extension else "examples"
         self._stops = Stops(presence.job_status, schedule)
         self._evaluations = Evaluations(
             schedule=schedule,

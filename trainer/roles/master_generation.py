@@ -29,9 +29,10 @@ from trainer.loop.steps import Every, Observer, train
 from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.table_stats import TableStatsReporter
 from trainer.loop.timelines import Timelines
-from trainer.pipeline.plan import Plan, Position
+from trainer.pipeline.plan import ENDLESS, Plan, Position
 from trainer.roles import opening_weights
 from trainer.roles.evaluations import Evaluations, Outcome, PeriodicEvaluation
+from trainer.roles.extension import Controls
 from trainer.roles.part_judge import PartJudge
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.periodic_export import PeriodicExport
@@ -125,6 +126,7 @@ class MasterGeneration:
             session = open_session(runtime.target, runtime.config, self._adopt)
             self._updates = updates = runtime.mode.build(job, self._generation, self._placement)
             self._summary_ops, self._hooks = SummaryOps(updates), SessionHooks(updates)
+            self._extension = runtime.extension and runtime.extension.build(updates)
             scoring = None
             if schedule.scores_parts or schedule.has_many_parts:
                 scoring = Scoring(
@@ -325,9 +327,10 @@ class MasterGeneration:
             goal = "it stops improving"
         elif not self._generation.is_last_plan:
             goal += " and the next part"
-        _log.info(
-            "%s: %s rows, %s, until %s.", what, f"{plan.rows:,}", self._runtime.mode.name, goal
-        )
+        elif plan.last_step == ENDLESS:
+            goal = "its input ends"
+        rows = "" if self._extension else f"{plan.rows:,} rows, "
+        _log.info("%s: %s%s, until %s.", what, rows, self._runtime.mode.name, goal)
 
     def _check_weights(self, plan: Plan) -> None:
         """The graph takes a weight for each row of every part, or of none."""
@@ -346,7 +349,9 @@ class MasterGeneration:
             self._generation, plan=plan, part=part, is_last_plan=is_last
         )
         progress.last_step, progress.part = plan.last_step, schedule.describe(part.number)
-        progress.is_open = bool(self._evaluations.plateau) or not is_last
+        progress.is_open = (
+            bool(self._evaluations.plateau) or not is_last or plan.last_step == ENDLESS
+        )
 
     def _publish(self) -> None:
         self._check()
@@ -368,7 +373,7 @@ class MasterGeneration:
             keep=settings.keep_checkpoints,
             layout_hash=layout.layout_hash,
             has_large_tables=layout.has_large_tables,
-            in_use=self._evaluations.in_use,
+            in_use=lambda: [*self._evaluations.in_use(), *self._runtime.kept_steps()],
         )
         return Saver(
             training=self._updates,
@@ -391,11 +396,20 @@ class MasterGeneration:
         def is_last(step: int) -> bool:
             return self._generation.is_last_plan and step >= updates.plan.last_step
 
+        def save() -> Chain:
+            saver.save()
+            saver.wait()
+            return saver.chain
+
         saver.start(meter.count)
+        if self._extension:
+            own = [self._extension(Controls(session, stop, save, events))]
+        else:
+            summaries = Summaries(updates, self._summary_ops, session, events, self._tracker)
+            own = [summaries, ModelSummaries(updates, events)]
         self._observers = [
             meter,
-            Summaries(updates, self._summary_ops, session, events, self._tracker),
-            ModelSummaries(updates, events),
+            *own,
             self._table_stats,
             Timelines(job.settings.trace_steps, step, self._run_dir, job.topology.task, events),
             StepHooks(updates, self._heartbeat, self._check, stop),

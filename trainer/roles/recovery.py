@@ -1,7 +1,6 @@
 """Runs work that a peer's fault may interrupt, and judges how it ended."""
 
 import logging
-import re
 import time
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -11,7 +10,7 @@ import tensorflow as tf
 from trainer.base import memory
 from trainer.base.threads import CancellableThread, Interrupted
 from trainer.coordination.presence import TaskPresence
-from trainer.errors import PeerLost, TrainerError
+from trainer.errors import PeerLost, TrainerError, gist
 from trainer.updates.ledger import DEPOSED
 from trainer.updates.modes import Mode
 
@@ -86,16 +85,9 @@ class FaultRecovery:
             if reason:
                 return Interrupted(reason)
         if isinstance(error, _LOST_PEER_ERRORS):
-            return Interrupted(f"A call to another task failed: {_gist(error)}.")
+            return Interrupted(f"A call to another task failed: {gist(error.message)}.")
         return _failure(error)
 
 
 def _failure(error: tf.errors.OpError) -> TrainerError:
-    return TrainerError(f"TensorFlow raised {type(error).__name__}: {_gist(error)}")
-
-
-def _gist(error: tf.errors.OpError) -> str:
-    """The message, without the stack at which the op was built."""
-    text = re.sub(r"(?s)^.*?Detected at node.*?\nNode: '[^\n]*'\n", "", error.message)
-    text = re.split(r"\n\s*(?:Original stack trace|Additional GRPC error)", text)[0]
-    return " ".join(text.replace("Graph execution error:", "").split())
+    return TrainerError(f"TensorFlow raised {type(error).__name__}: {gist(error.message)}")

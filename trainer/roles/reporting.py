@@ -108,7 +108,7 @@ class Reporter:
         run_dir.require_record()
         with storage.writing(run_dir.path):
             run_dir.result_file.write(result.to_json())
-        _log.info("%s", _describe(result, heading))
+        _log.info("%s", _describe(result, heading, self._tracker.progress.unit))
         for warning in warnings:
             _log.warning("%s", warning)
 
@@ -118,10 +118,10 @@ def tell_parts_left(names: Sequence[str]) -> None:
         _log.warning("Not yet trained in full: %s. Keep those files.", some(names, 10))
 
 
-def _describe(result: Result, what: str) -> str:
-    lines = [f"{what} at step {result.step:,}, after {result.examples:,} examples."]
+def _describe(result: Result, what: str, unit: str) -> str:
+    lines = [f"{what} at step {result.step:,}, after {result.examples:,} {unit}."]
     if result.limited_by:
-        speed = f"{result.examples_per_second:,.0f} examples a second"
+        speed = f"{result.examples_per_second:,.0f} {unit} a second"
         lines.append(f"Speed: {speed}, limited by {result.limited_by}.")
     if result.restarts or result.steps_redone:
         lines.append(

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
 from trainer.base.graphs import ConfigProto
 from trainer.coordination.generation import Generation
+from trainer.roles.extension import Extension
 from trainer.run.layout import Layout
 from trainer.updates.modes import Mode
 from trainer.updates.placement import Placement
@@ -22,6 +23,7 @@ class Runtime:
     target: str
     device: str
     towers: Sequence[str]
+    extension: Extension | None = None
 
     @contextlib.contextmanager
     def graph(self, seed: int) -> Iterator[tf.Graph]:
@@ -30,6 +32,9 @@ class Runtime:
         graph.seed = seed
         with graph.as_default(), tf.device(self.device):
             yield graph
+
+    def kept_steps(self) -> Collection[int]:
+        return self.extension.kept_steps() if self.extension else ()
 
     def place(self, layout: Layout, generation: Generation, reservable: int) -> Placement:
         return self.mode.place(layout, generation, self.towers[0], reservable)

@@ -1,5 +1,6 @@
 """Brings one task into its job, and hands it to its role."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, PeerLost, TrainerError
 from trainer.result import Result
 from trainer.roles import evaluator, ps
+from trainer.roles.extension import Extension
 from trainer.roles.master import Master
 from trainer.roles.runtime import Runtime
 from trainer.roles.worker import Worker
@@ -35,6 +37,7 @@ class TaskRunner:
     mode: Mode
     config: ConfigProto
     run_dir: RunDir
+    extension: Extension | None = None
 
     def run(self, invocation: Invocation) -> None:
         """Plays this task's part. On the master, it raises Held in the end if a gate has acted."""
@@ -45,7 +48,8 @@ class TaskRunner:
         if task.type == "ps":
             probed = [topology.master]
         followed = [*topology.workers[1:], EVALUATOR] if topology.is_master else [topology.master]
-        with quiet_tensorflow(), presence.present(probed, followed):
+        quiet = contextlib.nullcontext() if self.extension else quiet_tensorflow()
+        with quiet, presence.present(probed, followed):
             if not topology.is_master:
                 presence.job_status.doubt_finish(self._listing)
             if not topology.is_master and presence.job_status.finished_step() is not None:
@@ -93,7 +97,9 @@ class TaskRunner:
         towers = [prefix + device for device in self.claim_devices(presence.invocation.environ)]
         target = self._start_server(presence) if serves else ""
         presence.heartbeat.announce(serving=True)
-        runtime = Runtime(self.mode, self.config, target, prefix + "/device:CPU:0", towers)
+        runtime = Runtime(
+            self.mode, self.config, target, prefix + "/device:CPU:0", towers, self.extension
+        )
         if topology.is_master:
             Master(presence, runtime).run()
         elif task.type == "ps":

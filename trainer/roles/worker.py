@@ -20,6 +20,7 @@ from trainer.loop.step_hooks import StepHooks
 from trainer.loop.steps import train
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.feeder import PartRows
+from trainer.roles.extension import Controls
 from trainer.roles.preparation import agreed_record, resume_job
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
@@ -158,6 +159,7 @@ class Worker:
             with contextlib.closing(session), contextlib.ExitStack() as stack:
                 updates = runtime.mode.build(job, generation, placement)
                 hooks = SessionHooks(updates)
+                extension = runtime.extension and runtime.extension.build(updates)
                 finish_graph(session)
                 if placement.restores:
                     catalog = Catalog(presence.run_dir.manifests())
@@ -170,6 +172,7 @@ class Worker:
                     Timelines(settings.trace_steps, updates.step, presence.run_dir, task, None),
                     StepHooks(updates, presence.heartbeat, work.check, stop),
                     *hooks.start(session, updates.step, stop),
+                    *([extension(Controls(session, stop))] if extension else []),
                 ]
                 # The session stays to the end, since peers may still be receiving from it.
                 while True:

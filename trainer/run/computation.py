@@ -11,14 +11,15 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from trainer.base.digest import graph_digest
 from trainer.base.graphs import scratch_variable
 from trainer.optimizers import Optimizer
 from trainer.run.layout import Layout
 from trainer.run.settings import Settings
 from trainer.sources.from_files import continued
-from trainer.tracing.digest import graph_digest
 from trainer.tracing.inventory import Inventory
 from trainer.tracing.specs import VariableSpec
+from trainer.tracing.update_graph import Rule
 
 v1 = tf.compat.v1
 # By the name of each setting or component: its value, or "#" and a digest.
@@ -38,6 +39,8 @@ def describe(settings: Settings, layout: Layout) -> Computation:
     }
     specs, optimizations = layout.inventory.specs, layout.assignment.optimizations({})
     trained = [(s, optimizations[s.name].optimizer) for s in specs if s.name in optimizations]
+    trained = [pair for pair in trained if not isinstance(pair[1], Rule)]
+    traced = [update.digest for update in layout.assignment.updates]
     # Keras picks other ops for some layers when it sees a GPU, so only like is compared with like.
     model = "the model's settings"
     if tf.config.get_visible_devices("GPU"):
@@ -46,7 +49,7 @@ def describe(settings: Settings, layout: Layout) -> Computation:
         "the model's variables or Trainer.freeze": repr(specs),
         model: _model(layout.inventory),
         "the optimizer's learning rate": _rates([optimizer for _, optimizer in trained]),
-        "the optimizer's kind or settings": _updates(trained),
+        "the optimizer's kind or settings": [*_updates(trained), *traced],
         "how Trainer.train_data is read": continued(
             layout.schema, settings.train_data, None, accepts_changes=True
         ).to_json(),
@@ -118,7 +121,8 @@ def _update(optimizer: Optimizer, spec: VariableSpec, shape: Sequence[int | None
         shapes = [shape, *(shape[:1] if slot.per_row else shape for slot in slots)]
         state = [scratch_variable(each, spec.dtype, "state") for each in shapes]
         gradient, step = v1.placeholder(spec.dtype, shape), v1.placeholder(tf.int64, [])
-        rows = v1.placeholder(tf.int32, [None]) if spec.is_embedding else None
+        is_by_row = spec.is_embedding and optimizer.lazy
+        rows = v1.placeholder(tf.int32, [None]) if is_by_row else None
         update = optimizer.apply(state, gradient, rows, step, None)
     return f"{graph_digest(graph, [update])} {slots}"
 

@@ -55,6 +55,19 @@ class Job:
         return self.layout.assignment
 
     @property
+    def steps_alone(self) -> bool:
+        """Whether a graph must have only one copy of the step, and no loop around it.
+
+        A lookup table cannot be filled in a loop, and hooks watch every step.
+        """
+        inventory = self.inventory
+        return (
+            inventory.has_lookup_tables
+            or inventory.is_declared
+            or bool(self.settings.session_hooks)
+        )
+
+    @property
     def fingerprint(self) -> str:
         """Tasks can train together only when this is the same for all of them."""
         return f"{self.layout.name}-{self.record.digest}"

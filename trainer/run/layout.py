@@ -1,5 +1,6 @@
 """A run's variables and how they are stored, whatever its data."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -12,7 +13,7 @@ from trainer.checkpoints.checkpoint import Chain
 from trainer.cluster.topology import Topology
 from trainer.run.settings import Settings
 from trainer.schema import Schema
-from trainer.tracing.inventory import Inventory
+from trainer.tracing.inventory import DeclaringModel, Inventory
 from trainer.tracing.optimizer_assignment import OptimizerAssignment
 from trainer.tracing.specs import VariableSpec
 from trainer.variables.group import Home
@@ -24,9 +25,12 @@ class Layout:
 
     def __init__(self, topology: Topology, settings: Settings, schema: Schema) -> None:
         self.schema = schema
-        self.inventory = Inventory(settings.model, schema, settings.seed, settings.freeze)
+        if isinstance(settings.model, DeclaringModel):
+            self.inventory: Inventory = copy.copy(settings.model.inventory)
+        else:
+            self.inventory = Inventory(settings.model, schema, settings.seed, settings.freeze)
         self.assignment = OptimizerAssignment(self.inventory.specs, settings.optimizers)
-        # An optimizer that changes every row of a table makes it dense.
+        # An optimizer that needs all of a table makes it dense.
         self.inventory.specs = self.assignment.specs
         self.wire_dtype = settings.transfer_dtype if topology.is_distributed else None
         self.tables = [spec for spec in self.inventory.specs if spec.is_embedding]
@@ -46,6 +50,8 @@ class Layout:
             settings.mode,
             repr(settings.transfer_dtype),
             len(topology.ps),
+            *(update.digest for update in self.assignment.updates),
+            *(each.name for update in self.assignment.updates for each in update.variables),
             *(spec.name for spec in self.inventory.specs if spec.constraint),
         ]
         self.name = hashlib.blake2b(json.dumps(shared).encode(), digest_size=8).hexdigest()
@@ -67,7 +73,8 @@ class Layout:
         """Adds the variables to the default graph, with their optimizers."""
         optimizations = self.assignment.optimizations(slots_began)
         tracks = self.layout_hash is not None
-        return Store(self.inventory.specs, home_of, optimizations, tracks=tracks)
+        specs, updates = self.inventory.specs, self.assignment.updates
+        return Store(specs, home_of, optimizations, updates=updates, tracks=tracks)
 
     @functools.cached_property
     def _schema_entries(self) -> list[Entry]:

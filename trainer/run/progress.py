@@ -38,6 +38,7 @@ class Progress:
     # For each keyed table: its rows, and how many have been added and forgotten.
     tables: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     time: float = 0.0  # by the master's clock, so only a change in it means anything
+    unit: str = "examples"  # what it counts as examples
     interrupted: bool = False  # the time from here to the next start counts as elapsed
 
     @classmethod
@@ -58,7 +59,7 @@ class Progress:
         parts = [self.part] if self.part else []
         parts += [] if self.loss is None else [f"loss {self.loss:.4f}"]
         if self.steps_per_second:
-            parts.append(f"{self.examples_per_second:,.0f} examples/s")
+            parts.append(f"{self.examples_per_second:,.0f} {self.unit}/s")
             left = round((self.last_step - self.step) / self.steps_per_second)
             if left > 0 and not self.is_open:
                 parts.append(f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left")

@@ -5,6 +5,7 @@ import functools
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import tensorflow as tf
 
@@ -23,6 +24,7 @@ from trainer.sources.base import SourceLike
 from trainer.sources.file_parts import FileParts
 from trainer.sources.from_files import FileSource, evaluation_files
 from trainer.sources.growing import GrowingSource, SinglePart
+from trainer.tracing.foreign_optimizers import as_optimizer
 from trainer.warm_start import WarmStart
 
 EXPORT_SECS = 3600
@@ -75,13 +77,16 @@ class Settings:
     export_secs: float
     startup_timeout_secs: float
     peer_timeout_secs: float
+    # Tells this job from others that have the same goal in the same run.
+    serial: int | None = None
 
     ending: Ending = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         enders = [*self.hooks, *self.session_hooks, *filter(None, [self.plateau])]
         follows = {"follows": True} if self.follow_secs else {}
-        ending = Ending(dataclasses.asdict(self.goal) | follows, enders)
+        serial = {} if self.serial is None else {"serial": self.serial}
+        ending = Ending(dataclasses.asdict(self.goal) | follows | serial, enders)
         object.__setattr__(self, "ending", ending)
 
     @functools.cached_property
@@ -90,7 +95,7 @@ class Settings:
         if self.given_optimizers is not None:
             return self.given_optimizers
         own = self.model.compiled_optimizer() if isinstance(self.model, CompiledModel) else None
-        return {re.compile(""): own or Adam()}
+        return {re.compile(""): cast(Optimizer, as_optimizer(own) or Adam())}
 
     def growing_source(self) -> GrowingSource:
         """The training data as parts. The built-in kinds are made anew for each caller."""
@@ -176,5 +181,7 @@ class Invocation:
     config_digest: str = ""
     # Where the config's modules and relative paths are found, the working directory first.
     folders: Sequence[str] = ()
+    # Whether the master has gone on to a later job, so that this one's notices may be gone.
+    is_over: Callable[[], bool] = lambda: False
     # Called once the model is built, when it is known which bindings are used.
     operative_config: Callable[[], str | None] = lambda: None

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from trainer import storage
 from trainer.base import mixing
+from trainer.base.digest import graph_digest
 from trainer.base.graphs import on_host, scratch_variable
 from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import TensorInfo
@@ -23,7 +24,6 @@ from trainer.model import ModelLike
 from trainer.schema import Schema
 from trainer.serving.signatures import build_signatures
 from trainer.tracing.building import unknown_variable
-from trainer.tracing.digest import graph_digest
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.specs import Request
 

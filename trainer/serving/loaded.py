@@ -10,6 +10,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from trainer import storage
 from trainer.base import memory, tf_private
+from trainer.base.graph_search import upstream
 from trainer.base.graphs import ConfigProto
 from trainer.errors import ConfigError, DataError, TrainerError
 from trainer.run.exports import ExportNote, version_of
@@ -17,7 +18,6 @@ from trainer.schema import Schema
 from trainer.serving import input_names, versions
 from trainer.serving.weights import Patch, Weights
 from trainer.storage import links
-from trainer.tracing.graph_search import upstream
 
 v1 = tf.compat.v1
 _TAGS = [tf.saved_model.SERVING]

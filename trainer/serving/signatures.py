@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from trainer.base import checks
+from trainer.base.graph_search import upstream
 from trainer.errors import ConfigError
 from trainer.features.tensors import encode_tensors
 from trainer.model import Context, ModelLike
@@ -16,7 +17,6 @@ from trainer.schema import Label, Schema, output_name
 from trainer.serving import input_names, warmup
 from trainer.sources.records import examples
 from trainer.tracing.building import build_outputs
-from trainer.tracing.graph_search import upstream
 from trainer.tracing.keyed_tables import Supply
 
 v1 = tf.compat.v1

@@ -136,11 +136,11 @@ class _Seeder:
                 self._feed(node, first, nodes, "Const", seed)
             if "seed_generator" in inputs:
                 self._feed(node, inputs.index("seed_generator"), nodes, "DummySeedGenerator")
-        elif _is_random(node):
+        elif is_random(node):
             is_seeded = bool(_attribute(node, "seed") or _attribute(node, "seed2"))
             given = _attribute(node, "seed") if is_seeded else None
             node.attr["seed"].i = self._seed_for(given, is_fixed)
-        if _is_sloppy(node):
+        if is_sloppy(node):
             node.attr["deterministic"].s = b"true"
         called = list(self._called_by(node))
         for function in called:
@@ -188,7 +188,7 @@ class _Seeder:
     def _draws_in_turn(self, function: FunctionDef) -> bool:
         """Returns whether a function's result depends on how often it has been called."""
         return any(
-            _is_random(node)
+            is_random(node)
             or node.op in _SEED_STEPS
             or any(map(self._draws_in_turn, self._called_by(node)))
             for node in function.node_def
@@ -198,14 +198,14 @@ class _Seeder:
 def _varies(node: NodeDef) -> bool:
     """Returns whether two passes over a dataset that has this node may differ."""
     is_shuffle = "seed2" in tf_private.input_names(node.op)
-    return is_shuffle or _is_random(node) or _is_sloppy(node) or node.op in _SEED_STEPS
+    return is_shuffle or is_random(node) or is_sloppy(node) or node.op in _SEED_STEPS
 
 
-def _is_random(node: NodeDef) -> bool:
+def is_random(node: NodeDef) -> bool:
     return tf_private.has_attribute(node.op, "seed2")
 
 
-def _is_sloppy(node: NodeDef) -> bool:
+def is_sloppy(node: NodeDef) -> bool:
     return "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
 
 

@@ -13,13 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base import tf_private
+from trainer.base.graph_search import upstream
 from trainer.base.graphs import Node
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.model import CompiledModel, Context, ModelLike
+from trainer.model import CompiledModel, Context, GradientModel, Gradients, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
-from trainer.tracing.graph_search import upstream
 from trainer.tracing.keyed_tables import KeyedTables, Supply
 from trainer.tracing.readonly import ReadOnlyVariable
 from trainer.tracing.specs import Initializer, Request
@@ -50,6 +50,7 @@ class BuiltModel:
     outputs: list[tf.Tensor]
     losses: tf.Tensor  # one an example, times its weight
     penalty: tf.Tensor | None
+    gradients: Gradients | None  # where the model gives its own
     updates: list[Node]
     metrics: dict[str, tf.Tensor | Metric]
     summaries: list[tf.Tensor]
@@ -63,6 +64,7 @@ class BuiltModel:
         if self.penalty is not None:
             results.append(self.penalty)
         results += self.updates
+        results += tf.nest.flatten(dict(self.gradients or {}), expand_composites=True)
         for metric in self.metrics.values():
             results += metric.tensors if isinstance(metric, Metric) else [metric]
         return results
@@ -102,6 +104,7 @@ def build_model(
                 stack.enter_context(tf.summary.record_if(True))
             outputs = _forward(model, batch.features, context, supply)
             losses = _weighted_losses(model, outputs, batch)
+            gradients = _own_gradients(model) if context.training else None
             wants_metrics = not context.training and hasattr(model, "metrics")
             metrics = model.metrics(outputs, batch.labels) if wants_metrics else {}  # type: ignore[attr-defined]
         ops = graph.get_operations()[first:]
@@ -118,6 +121,7 @@ def build_model(
         outputs=[output for output in outputs.values() if isinstance(output, tf.Tensor)],
         losses=losses,
         penalty=sum(penalties) if penalties else None,
+        gradients=gradients,
         updates=updates,
         metrics={name: _metric(model, name, each) for name, each in metrics.items()},
         summaries=summaries,
@@ -300,6 +304,19 @@ def _weighted_losses(model: ModelLike, outputs: dict[str, tf.Tensor], batch: Bat
         return _per_example(model, "loss", weighted)
     losses = _per_example(model, "loss", model.loss(outputs, batch.labels))
     return losses if batch.weights is None else tf.cast(losses, tf.float32) * batch.weights
+
+
+def _own_gradients(model: ModelLike) -> Gradients | None:
+    """Each is behind an identity, whose input can be replaced if it is a lookup's result."""
+    given = model.gradients() if isinstance(model, GradientModel) else None
+    if given is None:
+        return None
+    return {
+        name: tf.IndexedSlices(tf.identity(each.values), tf.identity(each.indices))
+        if isinstance(each, tf.IndexedSlices)
+        else tf.identity(each)
+        for name, each in given.items()
+    }
 
 
 def _metric(model: ModelLike, name: str, value: tf.Tensor | Metric) -> tf.Tensor | Metric:

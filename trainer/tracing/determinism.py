@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 import tensorflow as tf
 
 from trainer.base import tf_private
+from trainer.base.graph_search import upstream
 from trainer.base.graphs import Node, on_host
 from trainer.errors import ConfigError
-from trainer.tracing.graph_search import upstream
 from trainer.tracing.random_ops import is_random, replacement_for
 
 v1 = tf.compat.v1

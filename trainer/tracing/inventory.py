@@ -2,11 +2,14 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from typing import Protocol, runtime_checkable
 
 import tensorflow as tf
 
+from trainer.base.graph_search import gathers_by, upstream, uses_of, with_inner_ops
 from trainer.base.graphs import scratch_variable
+from trainer.base.tf_private import ANONYMOUS_NAME
 from trainer.checkpoints import contents
 from trainer.errors import ConfigError, suggestion
 from trainer.metrics import Metric
@@ -15,7 +18,6 @@ from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.schema import KeyForm, Schema
 from trainer.tracing.building import BuiltModel, build_model, unknown_variable
-from trainer.tracing.graph_search import gathers_by, upstream, uses_of, with_inner_ops
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.random_ops import is_random, replacement_for
 from trainer.tracing.specs import LARGE_BYTES, Initializer, Kind, Request, VariableSpec
@@ -41,6 +43,9 @@ class Inventory:
     Making one refuses a model that could not be trained, saved or resumed exactly.
     `warnings` are about things that will work, though not as their author may expect.
     """
+
+    # Whether the model has given one itself. It then also answers for what checkpoints hold.
+    is_declared = False
 
     def __init__(
         self, model: ModelLike, schema: Schema, seed: int, freeze: Sequence[re.Pattern[str]] = ()
@@ -76,6 +81,8 @@ class Inventory:
             # Only what a step needs counts: a summary or an evaluation may read anything whole.
             self.step_results = training.results()
             needed = upstream(self.step_results)
+            given = (training.gradients or {}).items()
+            self._has_dense_gradient = {n for n, each in given if isinstance(each, tf.Tensor)}
             specs = {name: self._classify(name, needed) for name in self._stand_ins}
 
             evaluation = build(training=False)
@@ -148,7 +155,7 @@ class Inventory:
         held = {each.op for each in self._stand_ins.values() if isinstance(each, tf.Variable)}
         ops = list(with_inner_ops(upstream([*built.outputs, *built.results()])))
         for op in ops:
-            if _makes_state(op) and op not in held:
+            if makes_state(op) and op not in held:
                 remedy = _VARIABLE_REMEDY if op.type.startswith("Var") else _OTHER_STATE_REMEDY
                 raise ConfigError(
                     f"The model reads {op.name!r} (a {op.type} op), which the trainer does not "
@@ -232,6 +239,8 @@ class Inventory:
         readers = [f"{op.name} (a {op.type} op)" for op in uses.others if op in needed]
         if constraint:
             readers.append("its constraint")
+        if name in self._has_dense_gradient:
+            readers.append("its gradient")
         is_embedding = bool(lookups) and not readers and kind in (Kind.TRAINED, Kind.FROZEN)
         shape = tuple(stand_in.shape)
         spec = VariableSpec(name, shape, stand_in.dtype, kind, is_embedding, constraint=constraint)
@@ -251,18 +260,43 @@ class Inventory:
             return Kind.FROZEN
         if frozen:
             return Kind.HELD
-        # Control inputs only order the ops, and say nothing of what is written.
-        sources = upstream((tensor for op in writes for tensor in op.inputs[1:]), control=False)
-        if any(op.type not in _ADDS for op in writes) or handle.op in sources:
-            return Kind.AVERAGED
-        return Kind.SUMMED if sources & self._data else Kind.TICKED
+        return written_kind(handle, writes, self._data)
 
 
-def _makes_state(op: tf.Operation) -> bool:
+class DeclaredInventory(Inventory):
+    """That of a model which was a graph already. The tasks' graphs may differ but for these."""
+
+    is_declared = True
+
+    def __init__(self, specs: Sequence[VariableSpec]) -> None:
+        self.specs, self.step_results, self.graph = list(specs), [], tf.Graph()
+        self.warnings, self.metric_names, self.metric_columns = [], [], []
+        self.has_summaries = self.has_lookup_tables = False
+        self.key_forms = {}
+
+
+@runtime_checkable
+class DeclaringModel(Protocol):
+    inventory: DeclaredInventory
+
+
+def written_kind(
+    handle: tf.Tensor, writes: Sequence[tf.Operation], data: Set[tf.Operation]
+) -> Kind:
+    """The kind of a variable that these ops write, given those that the batch comes from."""
+    # Control inputs only order the ops, and say nothing of what is written.
+    sources = upstream((tensor for op in writes for tensor in op.inputs[1:]), control=False)
+    if any(op.type not in _ADDS for op in writes) or handle.op in sources:
+        return Kind.AVERAGED
+    return Kind.SUMMED if sources & data else Kind.TICKED
+
+
+def makes_state(op: tf.Operation) -> bool:
     """Whether a resource begins at this op, as opposed to passing through it."""
     is_argument = op.type == "Placeholder" and op.graph.building_function
     return (
         any(map(_is_handle, op.outputs))
+        and not (op.type == "VarHandleOp" and op.get_attr("shared_name") == ANONYMOUS_NAME)
         and not any(map(_is_handle, op.inputs))
         and not (is_argument or op.type.startswith(_STATELESS))
     )

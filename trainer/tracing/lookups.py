@@ -7,8 +7,8 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from trainer.base import tf_private
+from trainer.base.graph_search import POOLS
 from trainer.base.graphs import on_host
-from trainer.tracing.graph_search import POOLS
 
 # A lookup, any identities of its result, and the concat that takes that.
 _Path: TypeAlias = list[tf.Operation]

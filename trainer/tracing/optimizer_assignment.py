@@ -8,12 +8,14 @@ from trainer.checkpoints.checkpoint import Chain
 from trainer.errors import ConfigError
 from trainer.optimizers import Adagrad, Optimizer, Slot
 from trainer.tracing.specs import LARGE_BYTES, Kind, Optimization, VariableSpec
+from trainer.tracing.update_graph import TracedOptimizer, UpdateGraph
 
 
 class OptimizerAssignment:
     """Each trained variable's optimizer and slots. The first pattern to match its name decides.
 
-    `specs` are the given ones, except that a table is dense if its optimizer is not lazy.
+    A traced optimizer gives each variable a rule, or else leaves it to the rest of one of the
+    `updates`. `specs` are the given ones, except that a table is dense in that case.
     """
 
     def __init__(
@@ -22,17 +24,23 @@ class OptimizerAssignment:
         trained = [spec for spec in specs if spec.kind is Kind.TRAINED]
         self.patterns = _match([spec.name for spec in trained], optimizers)
         self._optimizers = {name: optimizers[pattern] for name, pattern in self.patterns.items()}
-        self.specs: list[VariableSpec] = []
-        self.slots: dict[str, list[Slot]] = {}
         self.warnings: list[str] = []
-        for spec in specs:
-            if spec.kind is Kind.TRAINED:
-                optimizer = self._optimizers[spec.name]
-                if spec.is_embedding and not optimizer.lazy:
-                    spec = self._made_dense(spec)
-                self.slots[spec.name] = optimizer.slots_for(is_embedding=spec.is_embedding)
-            self.specs.append(spec)
-        self._check_row_wise([spec.name for spec in trained if spec.is_embedding])
+        self.updates: list[UpdateGraph] = []
+        changed: dict[str, VariableSpec] = {}
+        for optimizer in dict.fromkeys(optimizers.values()):
+            own = [spec for spec in trained if self._optimizers.get(spec.name) is optimizer]
+            if isinstance(optimizer, TracedOptimizer):
+                changed |= self._trace(optimizer, own)
+        self.specs = [changed.get(spec.name, spec) for spec in specs]
+        self.slots: dict[str, list[Slot]] = {}
+        for spec in (spec for spec in self.specs if spec.name in self._optimizers):
+            optimizer = self._optimizers[spec.name]
+            if spec.keying and not optimizer.lazy:
+                raise _not_lazy(spec)
+            self.slots[spec.name] = optimizer.slots_for(is_embedding=spec.is_embedding)
+        self._check_row_wise(
+            [s.name for s in self.specs if s.is_embedding and s.name in self.slots]
+        )
         self._check_slot_names()
 
     def slots_began(self, chain: Chain) -> dict[str, int]:
@@ -42,21 +50,36 @@ class OptimizerAssignment:
         """
         began, step = chain.slots_began, chain.step
         for name, slots in self.slots.items():
-            if step and not all(f"{name}/{slot.name}" in chain.tip.tensors for slot in slots):
+            if step and not all(slot.name_for(name) in chain.tip.tensors for slot in slots):
                 began[name] = step
         return began
 
     def optimizations(self, slots_began: Mapping[str, int]) -> dict[str, Optimization]:
         return {n: Optimization(o, slots_began.get(n)) for n, o in self._optimizers.items()}
 
-    def _made_dense(self, table: VariableSpec) -> VariableSpec:
-        if table.bytes >= LARGE_BYTES:
-            self.warnings.append(
-                f"The model's optimizer changes every row of {table.name!r}, so each step moves "
-                f"and updates all {table.bytes / 1e6:,.0f} MB of it. To shard it, and to update "
-                "only the batch's rows, set Trainer.optimizer."
-            )
-        return dataclasses.replace(table, is_embedding=False)
+    def _trace(
+        self, optimizer: TracedOptimizer, specs: Sequence[VariableSpec]
+    ) -> dict[str, VariableSpec]:
+        """Gives the variables their rules, and returns them. The update applies any constraint."""
+        update = optimizer.trace(specs)
+        self.updates.append(update)
+        changed = {}
+        for spec in specs:
+            changed[spec.name] = dataclasses.replace(spec, constraint=None)
+            if spec.name in update.rules:
+                self._optimizers[spec.name] = update.rules[spec.name]
+                continue
+            if spec.keying:
+                raise _not_lazy(spec)
+            del self._optimizers[spec.name]
+            changed[spec.name] = dataclasses.replace(changed[spec.name], is_embedding=False)
+            if spec.is_embedding and spec.bytes >= LARGE_BYTES:
+                self.warnings.append(
+                    f"The optimizer needs all of {spec.name!r} at once, as clipping by a norm "
+                    f"does, so each step moves all {spec.bytes / 1e6:,.0f} MB of it. To shard it, "
+                    "give it an optimizer that treats each row by itself."
+                )
+        return changed
 
     def _check_row_wise(self, tables: Sequence[str]) -> None:
         with_tables = [self._optimizers[name] for name in tables]
@@ -72,12 +95,19 @@ class OptimizerAssignment:
         names = {spec.name for spec in self.specs}
         for name, slots in self.slots.items():
             for slot in slots:
-                if not re.fullmatch(r"\w+", str(slot.name)) or f"{name}/{slot.name}" in names:
+                if not re.fullmatch(r"\w[\w/.-]*", str(slot.name)) or slot.name_for(name) in names:
                     raise ConfigError(
                         f"The optimizer's slot {slot.name!r} cannot be saved as "
                         f"{name}/{slot.name}. Name it with letters and digits, and unlike any "
                         "variable."
                     )
+
+
+def _not_lazy(table: VariableSpec) -> ConfigError:
+    return ConfigError(
+        f"The optimizer of the keyed table {table.name!r} would change the rows that a batch does "
+        "not use. Give the table one that does not, such as trainer.Adagrad or trainer.Adam."
+    )
 
 
 def _match(

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import tensorflow as tf
 
+from trainer.base import tf_private
 from trainer.base.graphs import Node, RunMetadata, Session
 from trainer.checkpoints.saving import Snapshot
 from trainer.coordination.generation import Generation
@@ -76,7 +78,7 @@ class Updates:
             synthetic=settings.synthetic_input,
             overlaps=settings.steps_in_flight > 1,
         )
-        self._calls: dict[int, Callable[[], Any]] = {}
+        self._calls: dict[int, Callable[..., Sequence[object]]] = {}
         self.summaries: list[tf.Tensor] = []
         self._gate = v1.placeholder(tf.bool, [], STEP_GATE) if settings.session_hooks else None
         # Kept for `expose`, whatever the model calls its own ops.
@@ -175,9 +177,24 @@ class Updates:
                 [fetches, watch.fetches], fed, watch.options, watch.metadata
             )
             return values, fetched
-        if feed:
-            return session.run(fetches, feed), ()
         # This skips Session.run's parsing.
+        feed = feed or {}
         if id(fetches) not in self._calls:
-            self._calls[id(fetches)] = session.make_callable(fetches)
-        return self._calls[id(fetches)](), ()
+            self._calls[id(fetches)] = _callable(session, fetches, list(feed))
+        return self._calls[id(fetches)](*feed.values()), ()
+
+
+def _callable(
+    session: Session, fetches: Sequence[object], feeds: Sequence[tf.Tensor]
+) -> Callable[..., Sequence[object]]:
+    """Takes a number for each feed. It gives the fetches' structure, with None for an op."""
+    flat = tf.nest.flatten(fetches)
+    run = tf_private.make_callable(session, flat, feeds)
+    dtypes = [feed.dtype.as_numpy_dtype for feed in feeds]
+
+    def call(*numbers: int) -> Sequence[object]:
+        found = iter(run(*map(np.asarray, numbers, dtypes)))
+        values = [next(found)[()] if isinstance(each, tf.Tensor) else None for each in flat]
+        return cast(Sequence[object], tf.nest.pack_sequence_as(fetches, values))
+
+    return call

@@ -124,11 +124,15 @@ def _differentiate(
         loss += built.penalty
     loss *= share.fraction
     sources = {group: binding.sources() for group, binding in bindings.items()}
-    gradients = iter(_gradients(job, loss, [s for each in sources.values() for s in each]))
+    if built.gradients is None:
+        found = iter(_gradients(job, loss, [s for each in sources.values() for s in each]))
     changes: Changes = {}
     for group, binding in bindings.items():
         with tf.control_dependencies([*binding.loaded, *built.updates, built.losses]):
-            change = binding.change([next(gradients) for _ in sources[group]], share)
+            if built.gradients is None:
+                change = binding.change([next(found) for _ in sources[group]], share)
+            else:
+                change = binding.given_change(built.gradients, share)
         if change:
             changes[group] = change
     with tf.control_dependencies(built.updates):
@@ -146,10 +150,4 @@ def _gradients(job: Job, loss: tf.Tensor, sources: Sequence[tf.Tensor]) -> list[
             f"{type(job.settings.model).__name__}'s loss has no gradient for any variable. "
             "Compute it from the outputs with differentiable TensorFlow ops."
         )
-    return [_dense(gradient, source) for gradient, source in zip(found, sources, strict=True)]
-
-
-def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -> tf.Tensor | None:
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, tf.shape(source)[0])
+    return list(found)

@@ -38,8 +38,7 @@ class Local(Updates):
         self._wanted = tf.compat.v1.placeholder(tf.int32, [], f"{STEP_GATE}_count")
         steps = self._all_reduce.agree(self._wanted) if self._all_reduce else self._wanted
         zero = _Totals(0, 0.0, tf.constant(0, tf.float64), 0)
-        # A lookup table cannot be initialised inside a loop, and hooks watch every step.
-        loops = not (job.inventory.has_lookup_tables or job.settings.session_hooks)
+        loops = not job.steps_alone
         self._single = self._loop = None
         if not loops or (job.inventory.has_summaries and job.topology.is_master):
             with self._gated(steps):

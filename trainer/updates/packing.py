@@ -1,42 +1,11 @@
-"""Packs several tensors as one, because each tensor that crosses the network costs a call."""
+"""Packs what a worker sends a ps, so that it takes one call."""
 
-import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from trainer.base.packed import PackedTensors
 from trainer.variables.store import Changes
-
-
-class PackedTensors:
-    """Tensors of any types as one vector of bytes. Only their first sizes may be unknown."""
-
-    def __init__(self, tensors: Sequence[tf.Tensor]) -> None:
-        self._specs = [tf.TensorSpec.from_tensor(tensor) for tensor in tensors]
-        parts = [tf.reshape(tf.bitcast(tensor, tf.uint8), [-1]) for tensor in tensors]
-        self._varying = [i for i, s in enumerate(self._specs) if not s.shape.is_fully_defined()]
-        if self._varying:
-            sizes = tf.stack([tf.size(parts[index], tf.int64) for index in self._varying])
-            parts.append(tf.reshape(tf.bitcast(sizes, tf.uint8), [-1]))
-        self.data = tf.concat(parts, 0)
-
-    def unpack(self, data: tf.Tensor) -> list[tf.Tensor]:
-        """The tensors in `data`, which was packed from tensors like these."""
-        count = len(self._varying)
-        sizes = (
-            tf.unstack(tf.bitcast(tf.reshape(data[-8 * count :], [count, 8]), tf.int64))
-            if count
-            else []
-        )
-        varying = dict(zip(self._varying, sizes, strict=True))
-        tensors, start = [], tf.constant(0, tf.int64)
-        for index, spec in enumerate(self._specs):
-            size = varying[index] if index in varying else math.prod(spec.shape) * spec.dtype.size
-            part = tf.slice(data, [start], tf.convert_to_tensor([size], tf.int64))
-            shape = [-1 if length is None else length for length in spec.shape]
-            tensors.append(tf.bitcast(tf.reshape(part, [*shape, spec.dtype.size]), spec.dtype))
-            start += size
-        return tensors
 
 
 class PackedChanges:
@@ -48,11 +17,13 @@ class PackedChanges:
     def __init__(self, changes: Changes, notes: Sequence[tf.Tensor], *, values_only: bool) -> None:
         # Changes of a fixed size go first, where the ps can use them without a copy.
         self._changes = dict(sorted(changes.items(), key=lambda item: len(item[1].columns())))
-        self._sent = 1 if values_only else None
+        self._sent = {g: c.unsent if values_only else None for g, c in changes.items()}
         tensors = [
             tensor
             for group, change in self._changes.items()
-            for tensor in change.with_values(group.narrowed(change.values)).tensors()[: self._sent]
+            for tensor in change.with_values(group.narrowed(change.values)).tensors()[
+                : self._sent[group]
+            ]
         ]
         self._packed = PackedTensors([*tensors, *(tf.ensure_shape(note, []) for note in notes)])
         self.data = self._packed.data
@@ -63,8 +34,8 @@ class PackedChanges:
         changes: Changes = {}
         for group, change in self._changes.items():
             tensors = change.tensors()
-            tensors[: self._sent] = [
-                tf.cast(next(received), t.dtype) for t in tensors[: self._sent]
+            tensors[: self._sent[group]] = [
+                tf.cast(next(received), t.dtype) for t in tensors[: self._sent[group]]
             ]
             changes[group] = change.with_tensors(tensors)
         return changes, list(received)

@@ -54,9 +54,7 @@ class Served(Updates):
         self._single = [self._step(None)]
         self._several = [*self._single]
         is_small = len(graph.get_operations()) - before <= _SMALL_STEP_OPS
-        # Each copy of the step would have lookup tables of its own, and hooks watch every step.
-        comes_alone = job.inventory.has_lookup_tables or job.settings.session_hooks
-        if is_small and not comes_alone and job.settings.steps_in_flight == 1:
+        if is_small and not job.steps_alone and job.settings.steps_in_flight == 1:
             while len(self._several) < _STEPS_A_CALL:
                 self._several.append(self._step(self._several[-1]))
 
@@ -87,12 +85,18 @@ class Served(Updates):
             compute_secs = ended - tf.reduce_max(pull.arrivals)
         return StepResult(stamp.ticket, self._push(own, stamp, after), compute_secs)
 
-    def _commit(self, loss: tf.Tensor, ticket: tf.Tensor, shards: Sequence[Changes]) -> Pushed:
+    def _commit(
+        self,
+        loss: tf.Tensor,
+        ticket: tf.Tensor,
+        shards: Sequence[Changes],
+        after: Sequence[Node] = (),
+    ) -> Pushed:
         """Applies each ps task's changes, once the first ps has admitted the batch."""
         reached = []
         for shard, changes in enumerate(shards):
             inputs = [tensor for change in changes.values() for tensor in change.tensors()]
-            with self.servers.on(shard):
+            with self.servers.on(shard, after):
                 # A control edge from another task says only that the tensor exists there.
                 own_ticket, *arrived = [tf.identity(tensor) for tensor in (ticket, *inputs)]
             apply = functools.partial(store.apply, shard, changes)

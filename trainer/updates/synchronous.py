@@ -74,7 +74,8 @@ class SyncLeader(_Synchronous):
             _, (ticket, _) = received[0]
             tickets.append(ticket)
         clipped = clip([total.changes for total in totals], self.servers.on)
-        return self._commit(totals[0].loss, tickets[0], clipped)
+        # Even a ps that holds no variable must signal the workers, and take what they leave.
+        return self._commit(totals[0].loss, tickets[0], clipped, [each.loss for each in totals])
 
     def _collect(self, rank: int) -> tf.Tensor:
         with tf.control_dependencies([self._signals(rank).enqueue(True)]):

@@ -36,6 +36,8 @@ def write_changed(
                 draft.add(_keyed_entries(reader, carry, slots.get(carry.spec.name, ())))
             elif carry.spec.keying:
                 draft.add(keyed_entries(carry.spec, None))
+        counters = (t for name, t in reader.tensors.items() if name.startswith(contents.OPTIMIZER))
+        draft.add((counter.whole(), reader.get(counter.name)) for counter in counters)
         draft.add(notes)
         catalog.publish(draft, chain.position, keep=1)
 

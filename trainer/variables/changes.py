@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import tensorflow as tf
 
@@ -17,6 +17,9 @@ class Change:
     Replicas' changes become one by adding their `summands`, joining their `columns` end to end,
     and handing both to `combined`.
     """
+
+    # How many of its tensors, from the first, no lookup has sent to a ps already. None is all.
+    unsent: ClassVar[int | None] = None
 
     values: tf.Tensor
 
@@ -43,6 +46,8 @@ class Change:
 class RowChange(Change):
     """Values for some rows of the group, each key once."""
 
+    unsent: ClassVar[int | None] = 1
+
     keys: tf.Tensor
 
     def summands(self) -> list[tf.Tensor]:
@@ -66,3 +71,12 @@ def combine(changes: Sequence[Change]) -> Change:
     return changes[0].combined(
         [ordered_sum(terms) for terms in summands], [tf.concat(parts, 0) for parts in columns]
     )
+
+
+def as_dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -> tf.Tensor:
+    """A gradient in the shape of its `source`."""
+    if gradient is None:
+        return tf.zeros_like(source)
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, tf.shape(source)[0])

@@ -13,8 +13,9 @@ from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import ALIGNMENT
 from trainer.checkpoints.groups import GroupLoader
 from trainer.checkpoints.reading import ChainReader
+from trainer.model import Gradients
 from trainer.tracing.specs import Optimization, VariableSpec
-from trainer.variables.changes import Change
+from trainer.variables.changes import Change, as_dense
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
 
 
@@ -129,7 +130,11 @@ class _Weights(Binding):
 
     def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
         pairs = zip(gradients, self.sources(), strict=True)
-        filled = [
-            tf.zeros_like(value) if gradient is None else gradient for gradient, value in pairs
-        ]
+        filled = [as_dense(gradient, value) for gradient, value in pairs]
         return Change(self._group.pack(filled)) if filled else None
+
+    def given_change(self, gradients: Gradients, share: Share) -> Change | None:
+        if not self._group.optimizer:
+            return None
+        filled = [as_dense(gradients.get(spec.name), value) for spec, value in self._values.items()]
+        return Change(share.of(self._group.pack(filled)))

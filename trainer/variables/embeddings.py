@@ -13,14 +13,15 @@ import tensorflow as tf
 
 from trainer.base import tf_private
 from trainer.base.calls import Call
+from trainer.base.graph_search import uses_of
 from trainer.base.graphs import Node, on_host
 from trainer.checkpoints.bundle import ALIGNMENT, Slice
 from trainer.checkpoints.groups import GroupLoader, RowReader
 from trainer.checkpoints.reading import ChainReader, Piece
-from trainer.tracing.graph_search import uses_of
+from trainer.model import Gradients
 from trainer.tracing.lookups import JoinedIds
 from trainer.tracing.specs import Optimization, VariableSpec
-from trainer.variables.changes import Change, RowChange, combine
+from trainer.variables.changes import Change, RowChange, as_dense, combine
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
 from trainer.variables.routing import Router
 from trainer.variables.rows import MOST_ROWS, destroy
@@ -209,8 +210,21 @@ class _Lookups(Binding):
     def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
         shape = [None, *self._group.row_shape]
         changes = [
-            fetched.with_values(tf.ensure_shape(gradient, shape))
+            fetched.with_values(tf.ensure_shape(as_dense(gradient, fetched.values), shape))
             for fetched, gradient in zip(self._fetched, gradients, strict=False)
             if gradient is not None
         ]
         return combine(changes) if changes else None
+
+    def given_change(self, gradients: Gradients, share: Share) -> Change | None:
+        group = self._group
+        given = {m: gradients[m.name] for m in group.members if m.name in gradients}
+        if not (given and group.optimizer):
+            return None
+        with on_host():
+            ids = JoinedIds([each.indices for each in given.values()])
+            keys, places = tf.unique(group.keys(list(given), ids))
+        with group.beside_model():
+            values = tf.concat([each.values for each in given.values()], 0)
+            sums = tf.math.unsorted_segment_sum(values, places, tf.size(keys))
+            return RowChange(tf.ensure_shape(share.of(sums), [None, *group.row_shape]), keys)

@@ -20,6 +20,7 @@ from trainer.base.hashing import stable_seed
 from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import Entry
 from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
+from trainer.model import Gradients
 from trainer.optimizers import Constraint, Slot
 from trainer.tracing.determinism import DeterminismPass
 from trainer.tracing.keyed_tables import KeyedTable
@@ -102,6 +103,10 @@ class Share:
     fraction: tf.Tensor
     leads: bool
 
+    def of(self, gradient: tf.Tensor) -> tf.Tensor:
+        """This share's term in a mean over all the rows, from the mean over its own."""
+        return gradient * tf.cast(self.fraction, gradient.dtype)
+
 
 class Binding(abc.ABC):
     """Ties a group to one building of the model, which runs once the ops in `loaded` have."""
@@ -132,6 +137,10 @@ class Binding(abc.ABC):
     def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
         """Turns gradients into a Change. Returns None if the step leaves the group as it is."""
 
+    def given_change(self, gradients: Gradients, share: Share) -> Change | None:
+        """The same from a model's own gradients, which are yet to be scaled to the share."""
+        return self.change([], share)
+
 
 class TableStats(NamedTuple):
     """How many rows a keyed table has, and how many it has ever been given."""
@@ -141,7 +150,7 @@ class TableStats(NamedTuple):
 
 
 # To a shard, the weights are one more slot, whose name adds nothing to its variable's.
-_WEIGHTS = Slot("", 0.0)
+WEIGHTS = Slot("", 0.0)
 _FIXED = (Kind.FROZEN, Kind.HELD)
 
 
@@ -164,7 +173,7 @@ class Group(abc.ABC):
         self.shards = range(len(home.devices))
         self._shard_shape = shard_shape
         slots = optimizer.slots_for(is_embedding=members[0].is_embedding) if optimizer else []
-        self.slots = [_WEIGHTS, *slots]
+        self.slots = [WEIGHTS, *slots]
         self.live = self.allocate(home, "live")
 
     def read(self, pull: Pull) -> tf.Tensor | None:

@@ -6,19 +6,21 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from trainer.base.graph_search import downstream, upstream
 from trainer.base.graphs import Node
 from trainer.model import Context, ModelLike
 from trainer.pipeline.batches import Batch
 from trainer.tracing.building import BuiltModel, build_model, lower_precision, unknown_variable
-from trainer.tracing.graph_search import downstream, upstream
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.specs import Kind, Optimization, Request, VariableSpec
+from trainer.tracing.update_graph import UpdateGraph
 from trainer.variables.changes import Change
 from trainer.variables.dense import ConstrainedGroup, DenseGroup
 from trainer.variables.embeddings import EmbeddingGroup
 from trainer.variables.group import Binding, Group, Home, Pull, TableStats
 from trainer.variables.keyed.group import KeyedGroup
 from trainer.variables.statistics import AveragedGroup, HeldGroup, SummedGroup, TickedGroup
+from trainer.variables.traced import TracedGroup
 from trainer.variables.tracked import TrackedEmbeddings
 
 Changes: TypeAlias = dict[Group, Change]
@@ -37,8 +39,8 @@ SMALL_EMBEDDING_BYTES = 64 << 20
 class Store:
     """Sorts variables into groups, each in the home that `home_of` chooses for its members.
 
-    `optimizations` has one for each variable to train, and is empty in evaluation. Only a store
-    that `tracks` its embeddings can write deltas.
+    Each variable to train has one of the `optimizations`, or is in the rest of one of the
+    `updates`. Evaluation has neither. Only a store that `tracks` its embeddings can write deltas.
     """
 
     def __init__(
@@ -47,17 +49,23 @@ class Store:
         home_of: Callable[[VariableSpec], Home],
         optimizations: Mapping[str, Optimization],
         *,
+        updates: Sequence[UpdateGraph] = (),
         tracks: bool = False,
     ) -> None:
+        self.groups: list[Group] = []
+        for index, update in enumerate(updates):
+            home = home_of(specs[0])
+            home = dataclasses.replace(home, name=f"{home.name}/traced_{index}")
+            self.groups.append(TracedGroup(update, specs, home))
+        placed = {member.name for group in self.groups for member in group.members}
         alike: dict[object, list[VariableSpec]] = {}
-        for spec in specs:
+        for spec in (spec for spec in specs if spec.name not in placed):
             width = spec.shape[1:] if spec.is_embedding else None
             rules = spec.keying and spec.keying._replace(stddev=0.0)
             is_free = spec.constraint is None
             key = (spec.kind, spec.dtype, width, rules, is_free, optimizations.get(spec.name))
             alike.setdefault((*key, home_of(spec).is_shared), []).append(spec)
         is_large = sum(spec.bytes for spec in specs if spec.is_embedding) > SMALL_EMBEDDING_BYTES
-        self.groups: list[Group] = []
         for index, members in enumerate(alike.values()):
             first = members[0]
             home = home_of(first)
@@ -101,7 +109,9 @@ def split(changes: Changes, shards: int) -> list[Changes]:
 
 
 def apply(shard: int, changes: Changes, step: tf.Tensor) -> list[tf.Operation]:
-    return [group.apply(shard, change, step) for group, change in changes.items()]
+    # A traced group's change brings the scalars that its rules need.
+    ordered = sorted(changes, key=lambda group: not isinstance(group, TracedGroup))
+    return [group.apply(shard, changes[group], step) for group in ordered]
 
 
 def build_on(

@@ -1,7 +1,6 @@
 """Builds a Keras model outside the training graph, and gives its weights names that never vary."""
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -15,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import tf_private
+from trainer.base import tf_private, threads
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError, TrainerError, suggestion
 from trainer.models.keras import private
@@ -65,15 +64,14 @@ class BuiltKerasModel:
 
 
 def eagerly(function: Callable[[], T]) -> T:
-    """Runs `function` in eager mode: a new thread has no graph, and Keras's state is per thread."""
+    """Runs `function` in eager mode, under this thread's dtype policy."""
     policy = keras.config.dtype_policy()
 
     def run() -> T:
         keras.config.set_dtype_policy(policy)
         return function()
 
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    return threads.eagerly(run)
 
 
 def build(

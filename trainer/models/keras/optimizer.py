@@ -1,5 +1,6 @@
-"""The trainer's optimizer that computes what a model's compiled Keras optimizer would."""
+"""What the trainer needs to know of the optimizers of Keras 3, Keras 2 and tf.compat.v1."""
 
+import copy
 from typing import NoReturn
 
 import keras
@@ -10,18 +11,16 @@ from trainer import optimizers
 from trainer.errors import ConfigError
 from trainer.models.keras import private
 from trainer.models.keras.build import eagerly
-from trainer.optimizers import Optimizer, Rate, Slots, Updated
+from trainer.optimizers import Constraint, Optimizer, Rate, Slots, Updated
 
 # Not their subclasses, which may compute anything.
 _KINDS = [
-    getattr(keras.optimizers, name)
-    for name in ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Ftrl")
+    getattr(keras.optimizers, name) for name in ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW")
 ]
-# Settings that the trainer has nothing for, unless they are None, 0 or False.
-_UNMATCHED = (
-    *("clipnorm", "use_ema", "loss_scale_factor", "gradient_accumulation_steps"),
-    *("amsgrad", "centered", "beta", "l2_shrinkage_regularization_strength"),
-)
+# Settings that the trainer's own optimizers have nothing for, unless they are None, 0 or False.
+_UNMATCHED = ("clipnorm", "gradient_accumulation_steps", "amsgrad", "centered")
+# With these, `fit` does more than apply the gradients of the loss.
+_REFUSED = ("use_ema", "loss_scale_factor", "inner_optimizer")
 
 
 class _Momentum(optimizers.Momentum):
@@ -38,24 +37,53 @@ class _Momentum(optimizers.Momentum):
         return weights + change, {"velocity": velocity}
 
 
-def compiled_optimizer(model: keras.Layer) -> Optimizer | None:
-    """The equal of the model's own optimizer, or None if it was not compiled with one."""
-    given = getattr(model, "optimizer", None)
-    if not isinstance(given, keras.Optimizer):
+class StandIn:
+    """A new `optimizer` like the given one, with no variables yet.
+
+    It is given sparse gradients if it `takes_rows`. Keras 3 would only make them dense.
+    """
+
+    def __init__(self, given: keras.Optimizer) -> None:
+        self.takes_rows = not isinstance(given, keras.Optimizer)
+        is_keras = hasattr(given, "get_config")
+        self.optimizer = private.unbuilt_copy(given) if is_keras else copy.deepcopy(given)
+
+    def variable(self, name: str, values: Tensor, constraint: Constraint | None) -> tf.Variable:
+        """Makes one for the optimizer, which may choose by its name whether to decay it."""
+        if self.takes_rows:
+            return tf.Variable(values, name=name, constraint=constraint)
+        variable = keras.Variable(values, name=name.rpartition("/")[2])
+        if constraint:
+            variable.constraint = _Constraint(constraint)
+        return variable
+
+
+class _Constraint(keras.constraints.Constraint):
+    def __init__(self, function: Constraint) -> None:
+        self._function = function
+
+    def __call__(self, weights: keras.Variable) -> Tensor:
+        return self._function(tf.convert_to_tensor(weights))
+
+
+def check_usable(given: keras.Optimizer) -> None:
+    for name in _REFUSED:
+        if getattr(given, name, None):
+            _refuse(given, f"has {name}, which the trainer has nothing for")
+    if private.excludes_variables_from_decay(given):
+        _refuse(given, "excludes variables from weight decay by a list, and not by their names")
+    if eagerly(lambda: int(tf.convert_to_tensor(getattr(given, "iterations", 0)))):
+        _refuse(given, "has taken steps already, and its state would be lost")
+
+
+def equal_of(given: keras.Optimizer) -> Optimizer | None:
+    """One of the trainer's own that computes the same, if there is one."""
+    rate = rate_of(given)
+    if rate is None or type(given) not in _KINDS or private.excludes_names_from_decay(given):
         return None
-    if type(given) not in _KINDS:
-        _refuse(given, "which the trainer does not have")
-    for name in _UNMATCHED:
-        value = getattr(given, name, None)
-        if value:
-            _refuse(given, f"and the trainer has nothing for its {name}={value!r}")
-    if given.weight_decay and private.excludes_from_decay(given):
-        _refuse(given, "and the trainer has nothing for its exclude_from_weight_decay")
-    if eagerly(lambda: int(given.iterations.numpy())):
-        _refuse(given, "which has taken steps already, and whose state would be lost")
-    if isinstance(given, keras.optimizers.Ftrl) and any(w.constraint for w in model.weights):
-        _refuse(given, "which forgets what a constraint has done, where the trainer's keeps it")
-    optimizer = _convert(given, _rate(given))
+    if any(getattr(given, name, None) for name in _UNMATCHED):
+        return None
+    optimizer = _convert(given, rate)
     optimizer.clip_norm, optimizer.clip_value = given.global_clipnorm, given.clipvalue
     optimizer.weight_decay = given.weight_decay or 0.0
     # Keras updates every row of an embedding. Only these leave an unused row as it is.
@@ -64,13 +92,14 @@ def compiled_optimizer(model: keras.Layer) -> Optimizer | None:
     return optimizer
 
 
-def _rate(given: keras.Optimizer) -> Rate:
+def rate_of(given: keras.Optimizer) -> Rate | None:
+    """Its learning rate, if that is a number or one of Keras's schedules."""
     rate = private.learning_rate(given)
-    if isinstance(rate, keras.Variable):
-        return eagerly(lambda: float(rate.numpy()))
-    if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-        _refuse(given, "whose learning rate is a function that is not given the step")
-    return lambda step: rate(tf.cast(step, given.iterations.dtype))
+    if isinstance(rate, keras.Variable | tf.Variable | float):
+        return eagerly(lambda: float(tf.convert_to_tensor(rate)))
+    if rate is not None and hasattr(rate, "get_config"):
+        return lambda step: rate(tf.cast(step, given.iterations.dtype))
+    return None
 
 
 def _convert(given: keras.Optimizer, rate: Rate) -> Optimizer:
@@ -86,20 +115,11 @@ def _convert(given: keras.Optimizer, rate: Rate) -> Optimizer:
             return optimizers.Adagrad(rate, initial_accumulator=first)
         case keras.optimizers.RMSprop(rho=rho, momentum=momentum, epsilon=epsilon):
             return optimizers.RMSProp(rate, rho=rho, momentum=momentum, epsilon=epsilon)
-        case keras.optimizers.Adam(beta_1=beta1, beta_2=beta2, epsilon=epsilon):
-            return optimizers.Adam(rate, beta1=beta1, beta2=beta2, epsilon=epsilon)
-    if callable(rate) or given.weight_decay or given.learning_rate_power != -0.5:
-        _refuse(given, "with a schedule, weight_decay or learning_rate_power")
-    return optimizers.Ftrl(
-        rate,
-        l1=given.l1_regularization_strength,
-        l2=given.l2_regularization_strength,
-        initial_accumulator=given.initial_accumulator_value,
-    )
+    return optimizers.Adam(rate, beta1=given.beta_1, beta2=given.beta_2, epsilon=given.epsilon)
 
 
 def _refuse(given: keras.Optimizer, reason: str) -> NoReturn:
     raise ConfigError(
-        f"The Keras model is compiled with the optimizer {type(given).__name__}, {reason}. Compile "
-        "it with another, or set Trainer.optimizer, which takes its place."
+        f"The optimizer {type(given).__name__} {reason}. Change it, or set Trainer.optimizer to "
+        "another, which takes the place of any that a model was compiled with."
     )

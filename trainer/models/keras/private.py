@@ -13,6 +13,9 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 from keras.src.trainers.compile_utils import CompileLoss
 
+# In Keras 3, and in Keras 2.
+_NAMES_WITHOUT_DECAY = ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
+
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
@@ -75,14 +78,35 @@ def compute_loss(
         return model._compute_loss(*arguments, training=training), bool(loss and loss.built)
 
 
-def learning_rate(optimizer: keras.Optimizer) -> keras.Variable | Callable[..., tf.Tensor]:
+def learning_rate(optimizer: keras.Optimizer) -> keras.Variable | Callable[..., tf.Tensor] | None:
     """The rate or schedule as it was given. The public attribute has only its present value."""
-    return optimizer._learning_rate
+    own = {**getattr(optimizer, "_hyper", {}), **vars(optimizer)}
+    return next((own[n] for n in ("learning_rate", "_learning_rate", "_lr") if n in own), None)
 
 
-def excludes_from_decay(optimizer: keras.Optimizer) -> bool:
-    names = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
-    return any(getattr(optimizer, name, None) for name in names)
+def excludes_variables_from_decay(optimizer: keras.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_exclude_from_weight_decay", None))
+
+
+def excludes_names_from_decay(optimizer: keras.Optimizer) -> bool:
+    return any(getattr(optimizer, name, None) for name in _NAMES_WITHOUT_DECAY)
+
+
+def unbuilt_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """A new optimizer with the same settings. A schedule need not have a config of its own."""
+    rate = learning_rate(optimizer)
+    if callable(rate):
+        holder = getattr(optimizer, "_hyper", None) or vars(optimizer)
+        name = "learning_rate" if "learning_rate" in holder else "_learning_rate"
+        with mock.patch.dict(holder, {name: tf.Variable(0.0)}):
+            config = {**optimizer.get_config(), "learning_rate": rate}
+    else:
+        config = optimizer.get_config()
+    if "jit_compile" in config:
+        config["jit_compile"] = False
+    made = type(optimizer).from_config(config)
+    vars(made).update({n: v for n, v in vars(optimizer).items() if n in _NAMES_WITHOUT_DECAY})
+    return made
 
 
 def optimizers_outside_scopes() -> contextlib.AbstractContextManager[object]:

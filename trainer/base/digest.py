@@ -32,9 +32,16 @@ def graph_digest(graph: tf.Graph, results: Iterable[Node], *, is_exact: bool = F
     definition = graph.as_graph_def()
     # A placeholder's name may have a layer's in it, so its place among the others stands for it.
     placeholders = [node.name for node in definition.node if node.op == "Placeholder"]
-    known = {name: _hash("Placeholder", place) for place, name in enumerate(placeholders)}
-    digester = _Digester(definition, is_exact)
-    return f"{digester.of(definition.node, [node.name for node in results], known):016x}"
+    names = [node.name for node in results]
+    return definition_digest(definition, names, placeholders, is_exact=is_exact)
+
+
+def definition_digest(
+    definition: tf.compat.v1.GraphDef, results: list[str], inputs: Sequence[str], *, is_exact: bool
+) -> str:
+    """The same for nodes by name, in a graph that has these `inputs`."""
+    known = {name: _hash("Placeholder", place) for place, name in enumerate(inputs)}
+    return f"{_Digester(definition, is_exact).of(definition.node, results, known):016x}"
 
 
 class _Digester:
