@@ -30,6 +30,14 @@ class Metric:
         self.weighted = checks.boolean("Metric's weighted", weighted)
         # Each entry's row in its batch, where entries are not rows.
         self.rows: tf.Tensor | None = None
+        self.is_by_batch = False
+
+    @classmethod
+    def of_batches(cls, function: Callable[..., float], *tensors: tf.Tensor) -> "Metric":
+        """One whose arrays have an entry for each batch, so that no slice has it."""
+        metric = cls(function, *(tensor[None] for tensor in tensors))
+        metric.is_by_batch = True
+        return metric
 
     @classmethod
     def auc(cls, labels: tf.Tensor, scores: tf.Tensor) -> "Metric":

@@ -115,6 +115,15 @@ class GradientModel(Protocol):
         """
 
 
+class L2(NamedTuple):
+    """A regularizer for `get_variable`: `factor` times the sum of the squares.
+
+    Its gradient is added where the variable is, so a table stays sharded. It is in no loss.
+    """
+
+    factor: float
+
+
 class Block(NamedTuple):
     """Consecutive rows of a variable that stand for one thing, such as the values of a column.
 

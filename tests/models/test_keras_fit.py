@@ -200,12 +200,6 @@ def compiled(optimizer="sgd", loss="mse"):
     return model
 
 
-def stepped():
-    optimizer = optimizers.Adam()
-    optimizer.iterations.assign(5)
-    return compiled(optimizer)
-
-
 def with_layer(call):
     class Odd(keras.Layer):
         def __init__(self):
@@ -235,18 +229,12 @@ MSE = {"loss": "mse"}
 @pytest.mark.parametrize(
     ("build", "settings", "message"),
     [
-        (lambda: overriding("train_step"), MSE, "its own train_step.* in compute_loss"),
-        (lambda: overriding("test_step"), MSE, "its own test_step"),
+        (lambda: overriding("train_step"), MSE, "train_step must return a dict that has 'loss'"),
+        (lambda: overriding("make_train_function"), MSE, "its own make_train_function"),
         (lambda: overriding("compute_metrics"), MSE, "its own compute_metrics"),
         (lambda: network(OwnLoss), MSE, "does not use KerasModel.loss"),
         (network, {}, "has no loss"),
         (lambda: compiled(loss=keras.losses.Huber(reduction=None)), {}, "reduction=None"),
-        (lambda: compiled("lion"), {}, "Lion, which the trainer does not have"),
-        (lambda: compiled(optimizers.Adam(clipnorm=1.0)), {}, "clipnorm=1.0.* Trainer.optimizer"),
-        (lambda: compiled(optimizers.Adam(amsgrad=True)), {}, "amsgrad=True"),
-        (lambda: compiled(optimizers.SGD(use_ema=True)), {}, "use_ema=True"),
-        (lambda: compiled(optimizers.SGD(lambda: 0.1)), {}, "not given the step"),
-        (stepped, {}, "taken steps already"),
         (lambda: with_layer(lambda layer, _: layer.unlisted()), MSE, "unlisted.* does not hold"),
         (lambda: with_layer(lambda layer, x: layer.mean(x)), MSE, "does not hold"),
         (lambda: with_layer(lambda layer, _: layer.raw), MSE, "a tf.Variable"),

@@ -51,13 +51,21 @@ def make_callable(
     feeds: Sequence[tf.Tensor],
 ) -> Callable[..., list[np.ndarray]]:
     """Prepares a run now. The public `make_callable` leaves that to the first call with feeds."""
+    names = [fetch.name for fetch in fetches if isinstance(fetch, tf.Tensor)]
+    # A session with a server fails on a tensor that is named twice.
+    places = {name: place for place, name in enumerate(dict.fromkeys(names))}
     options = config_pb2.CallableOptions(
         feed=[feed.name for feed in feeds],
-        fetch=[fetch.name for fetch in fetches if isinstance(fetch, tf.Tensor)],
+        fetch=list(places),
         target=[fetch.name for fetch in fetches if isinstance(fetch, tf.Operation)],
     )
     made: Callable[..., list[np.ndarray]] = session._make_callable_from_options(options)
-    return made
+
+    def call(*values: np.ndarray) -> list[np.ndarray]:
+        found = made(*values)
+        return [found[places[name]] for name in names]
+
+    return made if len(places) == len(names) else call
 
 
 def load_graph(

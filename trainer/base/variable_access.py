@@ -48,3 +48,20 @@ def _writes(op: tf.Operation, index: int) -> bool:
         if any(handle is argument for handle in written):
             return True
     return False
+
+
+def is_added_to(handle: tf.Tensor) -> bool:
+    """Whether every write to a variable adds something to it, or takes something away."""
+
+    def source(tensor: tf.Tensor) -> tf.Operation:
+        is_same = tensor.op.type in ("Identity", "Cast")
+        return source(tensor.op.inputs[0]) if is_same else tensor.op
+
+    def adds(write: tf.Operation) -> bool:
+        if write.type != "AssignVariableOp":
+            return write.type in ("AssignAddVariableOp", "AssignSubVariableOp")
+        total = source(write.inputs[1])
+        terms = map(source, total.inputs) if total.type in ("Add", "AddV2") else ()
+        return any(op.type == "ReadVariableOp" and op.inputs[0] is handle for op in terms)
+
+    return all(adds(op) for op in handle.consumers() if any(h is handle for h in written_by(op)))

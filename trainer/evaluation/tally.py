@@ -74,6 +74,8 @@ class Tally:
         scores = {}
         own_weights = weights if is_inside is None else weights[is_inside]
         for name, metric in self._metrics.items():
+            if metric and metric.is_by_batch and is_inside is not None:
+                continue
             if metric:
                 scores[name] = self._computed(name, metric, arrays[name], weights, is_inside)
                 continue

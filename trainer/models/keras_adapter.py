@@ -1,4 +1,4 @@
-"""Any Keras 3 model as a trainer.Model."""
+"""Any Keras model as a trainer.Model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.model import Context, Labels, Model
+from trainer.model import Context, Gradients, Labels, Model
 from trainer.schema import Schema
 
 if TYPE_CHECKING:
@@ -55,15 +55,22 @@ class KerasModel(Model):
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
         from trainer.models.keras.build import build
-        from trainer.models.keras.call import ModelCall
         from trainer.models.keras.objective import Objective
+        from trainer.models.keras.traced import TracedObjective
 
         run = (context.run_seed, context.schema)
         if self._run != run:
-            self._built = build(self._model, self._features, context.schema, context.run_seed)
-            self._objective = Objective(self._built, self._given)
-            self._run = run
-        return self._objective.outputs(ModelCall(self._built, features, context))
+            built = build(
+                self._model, self._features, context.schema, context.run_seed, self._given
+            )
+            if built.steps and type(self).loss is not KerasModel.loss:
+                raise ConfigError(
+                    f"{type(self).__name__} has a loss of its own, and the Keras model's "
+                    "train_step would not use it. Compute it in the Keras model's compute_loss."
+                )
+            self._objective = (TracedObjective if built.steps else Objective)(built, self._given)
+            self._built, self._run = built, run
+        return self._objective.outputs(features, context)
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: Labels) -> tf.Tensor:
         return self._objective.loss(outputs, labels, None)
@@ -81,6 +88,9 @@ class KerasModel(Model):
         self, outputs: dict[str, tf.Tensor], labels: Labels
     ) -> dict[str, tf.Tensor | Metric]:
         return self._objective.metrics(outputs, labels)
+
+    def gradients(self) -> Gradients | None:
+        return self._objective.gradients()
 
     def compiled_optimizer(self) -> object:
         return getattr(self._built.model, "optimizer", None)

@@ -86,7 +86,8 @@ def _model(inventory: Inventory) -> list[str]:
             if spec.constraint
         ]
     step = graph_digest(inventory.graph, inventory.step_results)
-    return [step, graph_digest(graph, constrained), *sorted(tables)]
+    penalties = [f"{spec.name} {spec.l2}" for spec in inventory.specs if spec.l2]
+    return [step, graph_digest(graph, constrained), *sorted(tables), *penalties]
 
 
 def _rates(optimizers: Sequence[Optimizer]) -> list[str]:

@@ -17,7 +17,7 @@ from trainer.base.graph_search import upstream
 from trainer.base.graphs import Node
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.model import CompiledModel, Context, GradientModel, Gradients, ModelLike
+from trainer.model import L2, CompiledModel, Context, GradientModel, Gradients, ModelLike
 from trainer.optimizers import Constraint
 from trainer.pipeline.batches import Batch
 from trainer.tracing.keyed_tables import KeyedTables, Supply
@@ -175,12 +175,14 @@ def _supplying(
         dtype: tf.DType | None,
         initializer: Initializer,
         trainable: bool | None,
-        regularizer: Callable[[tf.Variable], tf.Tensor | None] | None,
+        regularizer: Callable[[tf.Variable], tf.Tensor | None] | L2 | None,
         collections: Sequence[str] | None,
         constraint: Constraint | None = None,
         **others: object,
     ) -> tf.Variable:
         request = _request(name, shape, dtype, initializer, trainable is not False, constraint)
+        if isinstance(regularizer, L2):
+            request, regularizer = dataclasses.replace(request, l2=regularizer.factor), None
         if name not in variables:
             value = supply(request)
             if not isinstance(value, tf.Variable):

@@ -79,7 +79,7 @@ class _Foreign(TracedOptimizer):
             # Random, so that it shows if a slot begins as a copy of them.
             values = tf.random.normal(shape, dtype=spec.dtype)
             weights.append(stand_in.variable(spec.name, values, spec.constraint))
-            is_sparse = spec.is_embedding and stand_in.takes_rows
+            is_sparse = spec.is_embedding and stand_in.takes_rows and not spec.l2
             arguments.append(_gradient_specs(shape, spec.dtype, is_sparse))
         step = tf.Variable(0, dtype=tf.int64, trainable=False, name="global_step")
 

@@ -58,7 +58,7 @@ class Inventory:
         self._schema = schema
         self._freeze = freeze
         self._stand_ins: dict[str, tf.Tensor | tf.Variable] = {}
-        self._constraints: dict[str, Constraint | None] = {}
+        self._requests: dict[str, Request] = {}
         self._keyed: dict[str, Request] = {}
         # The ops with which a variable comes, as opposed to those that the model adds.
         self._own_ops: set[tf.Operation] = set()
@@ -184,7 +184,7 @@ class Inventory:
         if name not in self._stand_ins:
             _check_request(request)
             self.initializers[name] = request.initializer
-            self._constraints[name] = request.constraint
+            self._requests[name] = request
             if request.trainable:
                 with tf.init_scope():
                     self._stand_ins[name] = v1.placeholder(request.dtype, request.shape)
@@ -235,7 +235,8 @@ class Inventory:
         lookups = [op for op in uses.lookups if op in needed]
         if lookups:
             self.tables.add(name)
-        constraint = self._constraints[name] if kind is Kind.TRAINED else None
+        request = self._requests[name]
+        constraint = request.constraint if kind is Kind.TRAINED else None
         readers = [f"{op.name} (a {op.type} op)" for op in uses.others if op in needed]
         if constraint:
             readers.append("its constraint")
@@ -243,7 +244,9 @@ class Inventory:
             readers.append("its gradient")
         is_embedding = bool(lookups) and not readers and kind in (Kind.TRAINED, Kind.FROZEN)
         shape = tuple(stand_in.shape)
-        spec = VariableSpec(name, shape, stand_in.dtype, kind, is_embedding, constraint=constraint)
+        spec = VariableSpec(
+            name, shape, stand_in.dtype, kind, is_embedding, None, constraint, request.l2
+        )
         if lookups and readers and spec.bytes >= LARGE_BYTES:
             self.warnings.append(
                 f"The variable {name!r} is gathered from, but {readers[0]} reads it whole, so each "

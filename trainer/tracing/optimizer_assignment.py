@@ -37,9 +37,11 @@ class OptimizerAssignment:
             optimizer = self._optimizers[spec.name]
             if spec.keying and not optimizer.lazy:
                 raise _not_lazy(spec)
-            self.slots[spec.name] = optimizer.slots_for(is_embedding=spec.is_embedding)
+            self.slots[spec.name] = optimizer.slots_for(
+                is_embedding=spec.is_embedding and not spec.l2
+            )
         self._check_row_wise(
-            [s.name for s in self.specs if s.is_embedding and s.name in self.slots]
+            [s.name for s in self.specs if s.is_embedding and s.name in self.slots and not s.l2]
         )
         self._check_slot_names()
 

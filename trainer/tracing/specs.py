@@ -49,6 +49,7 @@ class Request:
     constraint: Constraint | None
     keying: Keying | None = None
     keys: tf.Tensor | None = None  # of a lookup in a keyed table, as the model gave them
+    l2: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,7 @@ class VariableSpec(TensorInfo):
     keying: Keying | None = None
     # Applied after each update. Stored runs know their variables by the repr, so it is left out.
     constraint: Constraint | None = dataclasses.field(default=None, repr=False, compare=False)
+    l2: float = dataclasses.field(default=0.0, repr=False, compare=False)  # see model.L2
 
     def describe(self) -> str:
         return describe_keyed(self) if self.keying else super().describe()

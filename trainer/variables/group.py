@@ -21,7 +21,7 @@ from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import Entry
 from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
 from trainer.model import Gradients
-from trainer.optimizers import Constraint, Slot
+from trainer.optimizers import Constraint, Optimizer, Slot
 from trainer.tracing.determinism import DeterminismPass
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.specs import Kind, Optimization, VariableSpec
@@ -172,7 +172,8 @@ class Group(abc.ABC):
         self.may_diverge = self.dtype.is_floating and members[0].kind not in _FIXED
         self.shards = range(len(home.devices))
         self._shard_shape = shard_shape
-        slots = optimizer.slots_for(is_embedding=members[0].is_embedding) if optimizer else []
+        is_by_row = members[0].is_embedding and not members[0].l2
+        slots = optimizer.slots_for(is_embedding=is_by_row) if optimizer else []
         self.slots = [WEIGHTS, *slots]
         self.live = self.allocate(home, "live")
 
@@ -245,9 +246,18 @@ class Group(abc.ABC):
         with self.home.on(shard):
             # An optimizer may add noise, which must be the same on each worker that applies it.
             determinism, state = DeterminismPass(), self.live[shard]
+            if self.members[0].l2:
+                gradient, rows, known = self._with_l2(state[0], gradient, rows), None, ()
             done = optimizer.apply(state, gradient, rows, step, first_step, known, constraint)
             determinism.apply([done], seed)
         return done
+
+    def _with_l2(
+        self, weights: tf.Variable, gradient: tf.Tensor, rows: tf.Tensor | None
+    ) -> tf.Tensor:
+        whole = gradient if rows is None else Optimizer.for_every_row(weights, gradient, rows)
+        with tf.control_dependencies([whole]):
+            return whole + 2 * self.members[0].l2 * weights.read_value()
 
     def shape_of(self, slot: Slot) -> tuple[int | None, ...]:
         """The shape of a slot on one shard."""

@@ -150,7 +150,11 @@ def _given_seed(initializer: Any) -> object:
 
 def _seeded(initializer: Any, seed: int) -> Callable[..., tf.Tensor]:
     # tf_keras reads a seed only in the constructor.
-    if type(initializer).__module__.startswith("tf_keras."):
+    # These have given their seed to a generator of their own.
+    module = type(initializer).__module__
+    if module.startswith("tf_keras.") or (
+        module.endswith("init_ops_v2") and initializer.seed is not None
+    ):
         return initializer.from_config({**initializer.get_config(), "seed": seed})
     initializer = copy.copy(initializer)
     initializer.seed = seed

@@ -63,7 +63,15 @@ class Store:
             width = spec.shape[1:] if spec.is_embedding else None
             rules = spec.keying and spec.keying._replace(stddev=0.0)
             is_free = spec.constraint is None
-            key = (spec.kind, spec.dtype, width, rules, is_free, optimizations.get(spec.name))
+            key = (
+                spec.kind,
+                spec.dtype,
+                width,
+                rules,
+                is_free,
+                spec.l2,
+                optimizations.get(spec.name),
+            )
             alike.setdefault((*key, home_of(spec).is_shared), []).append(spec)
         is_large = sum(spec.bytes for spec in specs if spec.is_embedding) > SMALL_EMBEDDING_BYTES
         for index, members in enumerate(alike.values()):

@@ -137,6 +137,8 @@ class TracedGroup(Group):
         for each, start, size in _spans(self.dense):
             values = tf.reshape(tf.slice(change.values, [start], [size]), _shape(each))
             found[each.values.name] = tf.cast(values, each.values.dtype)
+            if l2 := next((m.l2 for m in self.members if m.name == each.variable.name), 0):
+                found[each.values.name] += 2 * l2 * self._read(each.variable)
         for each, start, size in _spans(self.sparse):
             own = chosen((change.places >= start) & (change.places < start + size))
             values = tf.reshape(tf.gather(change.entries, own), [-1, *_shape(each)[1:]])

@@ -58,7 +58,7 @@ class TrackedEmbeddings(EmbeddingGroup):
 
         with self.home.on(shard):
             rows = tf.cast(change.keys, self.row_dtype)
-            if self.optimizer and not self.optimizer.lazy:
+            if self.optimizer and (self.members[0].l2 or not self.optimizer.lazy):
                 rows = tf.range(tracker.stamps.shape[0], dtype=self.row_dtype)
             # The kernel is several times slower when given one value for all.
             stamped = scatter(tracker.stamps, rows, tf.fill(tf.shape(rows), _stamp(step + 1)))

@@ -54,7 +54,9 @@ def custom(minimize, logits_of=logits_of, **options):
         accuracy = v1.metrics.accuracy(labels, tf.cast(logits > 0, tf.int32))
         v1.summary.scalar("accuracy", accuracy[1])
         if mode == "eval":
-            return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops={"accuracy": accuracy})
+            return tf.estimator.EstimatorSpec(
+                mode, loss=loss, eval_metric_ops={"accuracy": accuracy}
+            )
         train_op = minimize(loss, v1.train.get_global_step())
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
@@ -134,7 +136,9 @@ class Decaying(v1.train.Optimizer):
         assigns, zeros = [], tf.zeros_initializer()
         for gradient, weights in grads_and_vars:
             mean, square = (
-                v1.get_variable(f"{weights.op.name}/{slot}", weights.shape, None, zeros, None, False)
+                v1.get_variable(
+                    f"{weights.op.name}/{slot}", weights.shape, None, zeros, None, False
+                )
                 for slot in ("mean", "square")
             )
             new_mean = 0.9 * mean + tf.multiply(0.1, gradient)

@@ -18,6 +18,8 @@ from trainer.base import tf_private, threads
 from trainer.base.hashing import stable_seed
 from trainer.errors import ConfigError, TrainerError, suggestion
 from trainer.models.keras import private
+from trainer.models.keras.private import CompileArguments
+from trainer.models.keras.steps import Steps, needs_tracing
 from trainer.schema import Schema, without_lengths
 
 T = TypeVar("T")
@@ -43,7 +45,8 @@ class Weight:
 class BuiltKerasModel:
     """A Keras model that has all its weights, with what is needed to call it in a graph.
 
-    `inputs` is the model's structure of inputs, with a feature's name at each place.
+    `inputs` is the model's structure of inputs, with a feature's name at each place. It has
+    `steps` if the trainer must trace the model, and cannot simply call it.
     """
 
     model: keras.Layer
@@ -51,6 +54,7 @@ class BuiltKerasModel:
     weights: list[Weight]
     captured: list[Captured]
     global_seeds: keras.random.SeedGenerator
+    steps: Steps | None
 
     def output_names(self, count: int) -> dict[str, str]:
         """For a list of outputs: a name for each that never varies, under Keras's own."""
@@ -75,7 +79,11 @@ def eagerly(function: Callable[[], T]) -> T:
 
 
 def build(
-    model: keras.Layer, features: Sequence[str] | None, schema: Schema, seed: int
+    model: keras.Layer,
+    features: Sequence[str] | None,
+    schema: Schema,
+    seed: int,
+    given: CompileArguments,
 ) -> BuiltKerasModel:
     """Builds a model, or the one that a function returns. Where it can, it allocates no weights."""
     if keras.backend.backend() != "tensorflow":
@@ -85,9 +93,9 @@ def build(
 
     def attempt(deferred: bool) -> BuiltKerasModel:
         with _seeded(stable_seed(seed, "keras")):
-            return eagerly(lambda: _build(model, features, schema, deferred))
+            return eagerly(lambda: _build(model, features, schema, given, deferred))
 
-    if not isinstance(model, keras.Layer):
+    if not private.is_layer(model):
         try:
             return attempt(deferred=True)
         except TrainerError:
@@ -112,29 +120,50 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _build(
-    model: keras.Layer, features: Sequence[str] | None, schema: Schema, deferred: bool
+    model: keras.Layer,
+    features: Sequence[str] | None,
+    schema: Schema,
+    given: CompileArguments,
+    deferred: bool,
 ) -> BuiltKerasModel:
-    # Inside this scope Keras allocates no weights, so a worker never holds a sharded embedding.
-    scope = _DeferredWeights(initialize_variables=False)
-    with scope if deferred else contextlib.nullcontext(), private.optimizers_outside_scopes():
-        if not isinstance(model, keras.Layer):
-            wants_schema = "schema" in inspect.signature(model).parameters
-            model = model(schema=schema) if wants_schema else model()
-        if not isinstance(model, keras.Layer):
-            raise ConfigError(
-                f"KerasModel's function returned {model!r}. Return a Keras 3 model from it."
-            )
-        inputs = _choose_inputs(model, features, schema)
-        if not all(layer.built for layer in private.all_layers(model)):
-            model(keras.tree.map_structure(lambda name: _symbol(name, schema), inputs))
-        _build_sublayers(model, inputs, schema)
+    # Inside these scopes Keras allocates no weights, so a worker never holds a sharded embedding.
+    scope, steps = _DeferredWeights(initialize_variables=False), None
+    with contextlib.ExitStack() as stack:
+        if deferred:
+            stack.enter_context(tf.variable_creator_scope(private.defer_in_keras_2))
+        with scope if deferred else contextlib.nullcontext(), private.optimizers_outside_scopes():
+            model = _made(model, schema)
+            inputs = _choose_inputs(model, features, schema)
+            if not needs_tracing(model):
+                _build_layers(model, inputs, schema)
+        if needs_tracing(model):
+            if private.keras_of(model) is keras:
+                for variable in (*model.variables, *model.metrics_variables):
+                    private.give_handle(variable)
+            steps = Steps(model, inputs, schema, given)
     weights = [
         Weight(name, each, _initial(each, scope.get_current_value(each)), _is_projected(each))
         for name, each in _named_weights(model, "", set())
     ]
     with keras.StatelessScope(initialize_variables=False):
         global_seeds = keras.random.SeedGenerator(0)
-    return BuiltKerasModel(model, inputs, weights, list(_captured(model)), global_seeds)
+    return BuiltKerasModel(model, inputs, weights, list(_captured(model)), global_seeds, steps)
+
+
+def _made(model: keras.Layer, schema: Schema) -> keras.Layer:
+    if not private.is_layer(model):
+        wants_schema = "schema" in inspect.signature(model).parameters
+        model = model(schema=schema) if wants_schema else model()
+    if not private.is_layer(model):
+        raise ConfigError(
+            f"KerasModel's function returned {model!r}. Return a Keras model from it."
+        )
+    version = private.keras_of(model)
+    return (
+        model
+        if version is keras or isinstance(model, version.Model)
+        else version.Sequential([model])
+    )
 
 
 class _DeferredWeights(keras.StatelessScope):
@@ -151,8 +180,10 @@ class _DeferredWeights(keras.StatelessScope):
             super().add_update(update)
 
 
-def _build_sublayers(model: keras.Layer, inputs: object, schema: Schema) -> None:
-    """Builds the sublayers that need a real call, which Keras skips if it knows the shapes."""
+def _build_layers(model: keras.Layer, inputs: object, schema: Schema) -> None:
+    if not all(layer.built for layer in private.all_layers(model)):
+        model(keras.tree.map_structure(lambda name: _symbol(name, schema), inputs))
+    # Some sublayers need a real call, which Keras skips if it knows the shapes.
     waiting = [layer for layer in private.all_layers(model) if not layer.built]
     if not waiting:
         return
@@ -186,13 +217,11 @@ def _is_projected(variable: keras.Variable) -> bool:
 def _choose_inputs(model: keras.Layer, chosen: Sequence[str] | None, schema: Schema) -> object:
     """The model's structure of inputs, with the name of the feature to feed at each place."""
     available = list(without_lengths(schema.features))
-    # Only Functional and Sequential models declare their inputs.
-    functional = private.functional(model)
-    if not isinstance(functional, keras.Function):
+    declared = private.declared_inputs(model)
+    if declared is None:
         names = list(chosen or (available if len(available) == 1 else schema.features))
         inputs = names[0] if len(names) == 1 else {name: name for name in names}
     else:
-        declared = functional.input
         keyed = isinstance(declared, dict) and not any(map(keras.tree.is_nested, declared.values()))
         names = list(declared) if keyed else [x.name for x in keras.tree.flatten(declared)]
         if chosen and len(chosen) != len(names):
@@ -226,6 +255,8 @@ def _initial(
     if assigned is not None:
         return assigned.numpy()
     initializer = private.pending_initializer(variable)
+    if isinstance(variable, tf.Variable):
+        return variable.numpy() if variable.is_initialized() else initializer
     return initializer if isinstance(initializer, keras.Initializer) else variable.numpy()
 
 
@@ -251,9 +282,15 @@ def _stable_names(items: Sequence[keras.Layer | keras.Variable]) -> list[str]:
     """Names that are the same in every process, where Keras's automatic ones count up in each."""
     names = []
     for item in items:
-        stem = re.sub(r"_\d+$", "", item.name)
+        # Keras 2 names a variable as "layer/kernel:0".
+        name = (
+            item.name.rpartition("/")[2].removesuffix(":0")
+            if isinstance(item, tf.Variable)
+            else item.name
+        )
+        stem = re.sub(r"_\d+$", "", name)
         automatic = stem.replace("_", "") == type(item).__name__.replace("_", "").lower()
-        names.append(re.sub(r"[^A-Za-z0-9_.-]", "_", stem if automatic else item.name).lstrip("_-"))
+        names.append(re.sub(r"[^A-Za-z0-9_.-]", "_", stem if automatic else name).lstrip("_-"))
     return distinct_names(names)
 
 
@@ -274,7 +311,7 @@ def _captured(model: keras.Layer) -> Iterator[Captured]:
     """The eager tensors and lookup tables that layers and regularizers hold as attributes."""
     layers = private.all_layers(model)
     regularizers = [layer.activity_regularizer for layer in layers]
-    regularizers += [weight.regularizer for weight in model.weights]
+    regularizers += [getattr(w, "regularizer", None) for w in model.weights]
     for holder in layers + [each for each in regularizers if isinstance(each, keras.Regularizer)]:
         for attribute, value in vars(holder).items():
             if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):

@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from trainer.base.graphs import scratch_variable
 from trainer.errors import ConfigError
-from trainer.model import Context, Labels
+from trainer.model import L2, Context, Labels
 from trainer.models.keras import private
 from trainer.models.keras.build import BuiltKerasModel, Weight
 
 v1 = tf.compat.v1
-_SEED_STATE = "seed_generator_state"
+SEED_STATE = "seed_generator_state"
 
 
 class ModelCall:
@@ -28,17 +28,13 @@ class ModelCall:
         self, built: BuiltKerasModel, features: dict[str, tf.Tensor], context: Context
     ) -> None:
         self._built, self._training = built, context.training
-        self._variables = [_get_variable(weight) for weight in built.weights]
+        self._variables = [get_variable(each, each.variable.trainable) for each in built.weights]
         pairs = zip(built.weights, self._variables, strict=True)
         self._values = [(weight, _value(weight, variable, context)) for weight, variable in pairs]
         state = [(weight.variable, value) for weight, value in self._values]
-        seeds = [v for v in built.model.variables if v.name == _SEED_STATE]
+        seeds = [v for v in built.model.variables if v.name == SEED_STATE]
         for index, seed in enumerate([*seeds, built.global_seeds.state]):
-            # Keras adds 1 for each draw, which without this hash would be the next batch's seed.
-            hashed = tf.random.stateless_uniform(
-                [2], context.seed(f"keras/{index}"), 0, 2**30, tf.int64
-            )
-            state.append((seed, hashed))
+            state.append((seed, seed_for(context, index)))
         self._scope = _Scope(state)
         self._inputs = keras.tree.map_structure(features.__getitem__, built.inputs)
         with self._running():
@@ -129,18 +125,25 @@ class _Scope(keras.StatelessScope):
         """Whether it is a seed that the model does not list, or that is used in an inner graph."""
         is_listed = super().get_current_value(variable) is not None
         is_outermost = v1.get_default_graph() is self._graph
-        return variable.name == _SEED_STATE and not (is_listed and is_outermost)
+        return variable.name == SEED_STATE and not (is_listed and is_outermost)
 
 
-def _get_variable(weight: Weight) -> tf.Tensor | tf.Variable:
+def seed_for(context: Context, index: int, dtype: tf.DType = tf.int64) -> tf.Tensor:
+    """The state of one of a model's seed generators, for this batch."""
+    # Keras adds 1 for each draw, which without this hash would be the next batch's seed.
+    return tf.random.stateless_uniform([2], context.seed(f"keras/{index}"), 0, 2**30, dtype)
+
+
+def get_variable(weight: Weight, trainable: bool, l2: L2 | None = None) -> tf.Tensor | tf.Variable:
     variable = weight.variable
     return v1.get_variable(
         weight.name,
         shape=variable.shape.as_list() if callable(weight.initial) else None,
         dtype=tf.as_dtype(variable.dtype),
         initializer=weight.initial,
-        trainable=variable.trainable,
-        constraint=variable.constraint if variable.trainable else None,
+        trainable=trainable,
+        regularizer=l2,
+        constraint=variable.constraint if trainable else None,
     )
 
 

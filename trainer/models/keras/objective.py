@@ -8,21 +8,22 @@ import tensorflow as tf
 
 from trainer.errors import ConfigError
 from trainer.metrics import Metric
-from trainer.model import Labels
+from trainer.model import Context, Gradients, Labels
 from trainer.models.keras import private
 from trainer.models.keras.build import BuiltKerasModel
 from trainer.models.keras.call import ModelCall
 from trainer.models.keras.private import CompileArguments
 from trainer.models.keras.scores import KerasScores
+from trainer.models.keras.steps import overrides
 
 
 class Objective:
     """The loss and the metrics of one built model. `given` holds KerasModel's own settings."""
 
     def __init__(self, built: BuiltKerasModel, given: CompileArguments) -> None:
-        _check_methods(built.model, given)
+        _check_methods(built, given)
         self._built, self._given = built, given
-        self.computes_loss = _overrides(built.model, "compute_loss")
+        self.computes_loss = overrides(built.model, "compute_loss")
         found = private.compiled(built.model)
         if given.loss is not None:
             found = found._replace(loss=given.loss)
@@ -34,13 +35,16 @@ class Objective:
         # The graphs for training and for an export may be built side by side.
         self._latest = threading.local()
 
-    def outputs(self, call: ModelCall) -> dict[str, tf.Tensor]:
-        """The call's outputs by name. The other methods are about this thread's latest call."""
+    def outputs(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
+        """Calls the model. The other methods are about this thread's latest call."""
+        self._latest.call = call = ModelCall(self._built, features, context)
         # A model that computes its own loss chooses its penalties, and may assign weights there.
         if not self.computes_loss:
             call.add_penalties()
             call.add_updates()
-        self._latest.call, outputs = call, call.outputs
+        return self.named(call.outputs)
+
+    def named(self, outputs: object) -> dict[str, tf.Tensor]:
         if isinstance(outputs, Mapping):
             # Keras matches a list of losses to a dict of outputs in this order.
             names = {str(name): name for name in keras.tree.flatten({n: n for n in outputs})}
@@ -73,6 +77,9 @@ class Objective:
             )
         call.add_updates()
         return tf.fill(tf.shape(next(iter(outputs.values())))[:1], loss)
+
+    def gradients(self) -> Gradients | None:
+        return None
 
     def metrics(
         self, outputs: dict[str, tf.Tensor], labels: Labels
@@ -126,28 +133,21 @@ def _metrics_by_output(argument: str, value: object, names: Mapping[str, str]) -
 
 def _check_reductions(losses: object) -> None:
     for loss in keras.tree.flatten(losses):
-        if isinstance(loss, keras.Loss) and loss.reduction in (None, "none"):
+        if getattr(loss, "reduction", "") in (None, "none"):
             raise ConfigError(
                 f"The Keras model is compiled with a loss that has reduction={loss.reduction!r}, "
                 "which `fit` sums, and the trainer takes the mean. Use the default reduction."
             )
 
 
-def _overrides(model: keras.Layer, method: str) -> bool:
-    if not isinstance(model, keras.Model):
-        return False
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
-
-
-def _check_methods(model: keras.Layer, given: CompileArguments) -> None:
+def _check_methods(built: BuiltKerasModel, given: CompileArguments) -> None:
     """Refuses a model whose `fit` or `evaluate` runs code that the trainer would not."""
-    in_loss = "Remove it. Compute the loss in compute_loss, and leave updates to the optimizer."
-    remedies: dict[str, str] = dict.fromkeys(("train_step", "make_train_function"), in_loss)
-    remedies["test_step"] = "Remove it. Compute the loss in compute_loss, and give the metrics."
-    if given.weighted_metrics is None:
+    remedies = {"make_train_function": "Remove it, and do its work in train_step."}
+    if given.weighted_metrics is None and not built.steps:
         remedies["compute_metrics"] = "Remove it, or set KerasModel.metrics, which takes its place."
+    model = built.model
     for method, remedy in remedies.items():
-        if _overrides(model, method):
+        if overrides(model, method):
             raise ConfigError(
                 f"The Keras model, a {type(model).__name__}, has its own {method}, which the "
                 f"trainer would not run. {remedy}"

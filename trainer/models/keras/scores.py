@@ -197,7 +197,7 @@ def _metric(given: KerasMetric, head: _Head) -> tuple[str, tf.Tensor | Metric]:
             )
         return "auc", Metric.auc(truth, predicted).masked(mask)
     metric = _get_metric(given)
-    if not isinstance(metric, keras.Metric):
+    if not hasattr(metric, "update_state"):
         return metric.__name__, _averaged(metric(truth, predicted), head)
     whole_set = Metric(functools.partial(_whole_set, metric), truth, predicted, weighted=True)
     return given if isinstance(given, str) else metric.name, whole_set.masked(mask)
@@ -236,9 +236,8 @@ def _classifies(loss: keras.Loss | None) -> bool:
 
 
 def _from_logits(loss: keras.Loss | None) -> bool:
-    return isinstance(loss, keras.Loss) and bool(
-        getattr(loss, "from_logits", None) or loss.get_config().get("from_logits")
-    )
+    config: dict[str, object] = getattr(loss, "get_config", dict)()
+    return bool(getattr(loss, "from_logits", None) or config.get("from_logits"))
 
 
 def _check_names(setting: str, given: Mapping[str, object], known: Sequence[str]) -> None:
