@@ -1,5 +1,6 @@
 """Runs a program written for tf.estimator: `estimator [flags] program.py [its arguments]`."""
 
+import importlib
 import os
 import re
 import runpy
@@ -8,7 +9,7 @@ import tempfile
 
 from absl import flags as absl_flags
 
-from trainer import estimator
+from trainer import cli, estimator
 from trainer.base import memory
 from trainer.cli import flags
 from trainer.cluster.discovery import discover
@@ -16,6 +17,7 @@ from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE
 from trainer.cluster.topology import Topology
 from trainer.config.text import ConfigText
 from trainer.errors import ConfigError, suggestion
+from trainer.launchers.children import Main
 
 _ONE_TASK = (flags.JOB, flags.TASK, *flags.HOSTS)
 SHARED = (
@@ -81,7 +83,15 @@ def _run_cluster() -> int:
         )
     with tempfile.TemporaryDirectory() as scratch:
         spec = flags.job_spec(flags.train_dir() if flags.TRAIN_DIR.present else "")
-        return ProgramCluster(spec, flags.MAX_RESTARTS.value, scratch).run()
+        return ProgramCluster(spec, flags.MAX_RESTARTS.value, _load_main, scratch).run()
+
+
+def _load_main() -> Main:
+    """Imports what every task needs, so that those forked from this process need not."""
+    estimator.load_tensorflow()
+    for name in ("tf_keras", "trainer.estimator.patches"):
+        importlib.import_module(name)
+    return cli.main
 
 
 def _run_task(text: ConfigText) -> int:
@@ -113,7 +123,8 @@ def _run_task(text: ConfigText) -> int:
     train_dir = flags.train_dir() if flags.TRAIN_DIR.present else None
     sys.argv[:] = flags.program
     sys.path[:] = [os.path.dirname(os.path.realpath(flags.program[0])), *search_path]
-    patches.install(Task(topology, settings, train_dir, has_evaluator=flags.EVALUATOR.value))
+    task = Task(topology, settings, train_dir, has_evaluator=flags.EVALUATOR.value)
+    patches.install(task)
     _forget_flags()
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
@@ -122,6 +133,8 @@ def _run_task(text: ConfigText) -> int:
     except Exception:
         _show_error()
         raise SystemExit(1) from None
+    finally:
+        task.close()
     # As Python itself would end it, with its exit handlers and its open files' last writes.
     raise SystemExit(0)
 

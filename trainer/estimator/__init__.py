@@ -1,5 +1,6 @@
 """Runs programs that were written for `tf.estimator`, as they are."""
 
+import atexit
 import importlib.util
 import os
 import sys
@@ -19,7 +20,9 @@ def install() -> None:
     from trainer.estimator.task import Task
 
     if not patches.is_installed():
-        patches.install(Task.from_environment())
+        task = Task.from_environment()
+        patches.install(task)
+        atexit.register(task.close)
 
 
 def load_tensorflow() -> None:

@@ -100,7 +100,7 @@ def capture(estimator: Estimator, input_fn: object, seed: int, input_seed: int) 
         if given is None and graph.seed == input_seed:
             graph.seed = seed
         graph.add_to_collection(_RECORDER, recorder)
-        with as_copyable(recorder):
+        with as_copyable(recorder), private.keras_seeded(seed if given is None else given):
             spec = private.call_model_fn(estimator, features, labels)
         graph.clear_collection(_RECORDER)
     batch = {each.name: each for each in flat if isinstance(each, tf.Tensor)}

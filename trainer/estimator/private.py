@@ -1,8 +1,11 @@
 """Every use of private parts of Estimator, and of TensorFlow's for its sake, that patches none."""
 
 import contextlib
+import importlib
+import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.framework import tensor_shape
@@ -40,6 +43,14 @@ class Behavior(NamedTuple):
 
     def _set(self) -> None:
         tensor_shape._TENSORSHAPE_V2_OVERRIDE, control_flow_util.ENABLE_CONTROL_FLOW_V2 = self
+
+
+@contextlib.contextmanager
+def keras_seeded(seed: int) -> Iterator[None]:
+    """Keras's initializers ignore the graph's seed. This gives them one, if the program has not."""
+    seeds = vars(importlib.import_module("tf_keras.src.backend")._SEED_GENERATOR)
+    with mock.patch.dict(seeds, generator=seeds.get("generator") or random.Random(seed)):
+        yield
 
 
 def create_step(estimator: Estimator) -> tuple[tf.Variable, tf.Tensor]:

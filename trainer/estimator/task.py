@@ -4,7 +4,6 @@ Every task runs the whole program. The master decides what each call of `train` 
 the others learn that from the model_dir's journal.
 """
 
-import atexit
 import collections
 import contextlib
 import dataclasses
@@ -84,7 +83,6 @@ class Task:
         self._counts: collections.Counter[str] = collections.Counter()
         self._results: dict[Journal, dict[str, object]] = collections.defaultdict(dict)
         self._is_interrupted = False
-        atexit.register(self._close)
 
     @classmethod
     def from_environment(cls) -> "Task":
@@ -299,7 +297,7 @@ class Task:
                     ).write(run_dir)
             raise
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """Marks the program as ended, so that the next run of it begins anew."""
         if not self.topology.is_master or self._is_interrupted:
             return

@@ -128,9 +128,9 @@ class Training(Observer):
             for name in {*storage.listdir(os.path.dirname(self._inputs))}:
                 if name != os.path.basename(self._inputs):
                     storage.remove(os.path.join(os.path.dirname(self._inputs), name))
+        self._on_prepare()
         if found.is_new:
             self._keep(found.step)
-        self._on_prepare()
         with self._hooks.calling():
             self._checkpoints.start(
                 self._session, max([*self._journal.entries.recent, self._call.start])

@@ -65,6 +65,8 @@ class Child:
                 try:
                     _detach(name, launcher, environ, output.fileno() if log else None)
                     (main or _start_afresh)(arguments)
+                except SystemExit as ending:
+                    os._exit(ending.code if isinstance(ending.code, int) else bool(ending.code))
                 except BaseException:
                     traceback.print_exc()
                 finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import signal
@@ -65,10 +66,10 @@ class LocalCluster:
         self,
         spec: JobSpec,
         max_restarts: int,
-        load_main: Callable[[], Main | None],
+        load_main: Callable[[], Main],
         run_dir: RunDir,
     ) -> None:
-        self._load_main = load_main
+        self._load_main = functools.cache(load_main)
         self._spec = spec
         self._max_restarts = max_restarts
         self._run_dir = run_dir
@@ -89,7 +90,7 @@ class LocalCluster:
             with storage.writing(self._run_dir.path):
                 claim.refuse_if_alive(self._run_dir, read_beats(self._run_dir))
                 self._make_slots(stack)
-            self._main = self._load_main() if self._fork else None
+            self._main_of(self._slots[0])
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._catch)
@@ -119,9 +120,12 @@ class LocalCluster:
         )
         with storage.writing(self._run_dir.path):
             log = self._log_of(slot)
-            slot.child = Child(str(slot.task), arguments, self._environ(), log, self._main)
+            slot.child = Child(str(slot.task), arguments, self._environ(), log, self._main_of(slot))
             slot.beat, slot.silent_secs = None, 0.0
             self._list_tasks()
+
+    def _main_of(self, slot: Slot) -> Main | None:
+        return self._load_main() if self._fork else None
 
     def _environ(self) -> dict[str, str]:
         # Each worker finds its own share, because this process must not start CUDA before it forks.

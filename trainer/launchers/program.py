@@ -3,10 +3,12 @@
 import logging
 import os
 import signal
+from collections.abc import Callable
 
 from trainer import storage
 from trainer.cluster.restarts import ARRIVALS_VARIABLE
 from trainer.errors import Stopped
+from trainer.launchers.children import Main
 from trainer.launchers.job_spec import JobSpec
 from trainer.launchers.local import LocalCluster, Slot
 from trainer.run.directory import RunDir
@@ -23,8 +25,10 @@ class ProgramCluster(LocalCluster):
     program's own code may run for any time between jobs, with no heartbeat.
     """
 
-    def __init__(self, spec: JobSpec, max_restarts: int, scratch: str) -> None:
-        super().__init__(spec, max_restarts, lambda: None, RunDir(scratch))
+    def __init__(
+        self, spec: JobSpec, max_restarts: int, load_main: Callable[[], Main], scratch: str
+    ) -> None:
+        super().__init__(spec, max_restarts, load_main, RunDir(scratch))
         self._arrivals = os.path.join(scratch, "arrivals")
         storage.makedirs(self._arrivals)
         for task in spec.tasks():
@@ -35,6 +39,10 @@ class ProgramCluster(LocalCluster):
 
     def _environ(self) -> dict[str, str]:
         return {**super()._environ(), ARRIVALS_VARIABLE: self._arrivals}
+
+    def _main_of(self, slot: Slot) -> Main | None:
+        """The master runs the program to its end, with its exit handlers, which a fork cannot."""
+        return None if slot is self._slots[0] else super()._main_of(slot)
 
     def _log_of(self, slot: Slot) -> str | None:
         return None if slot is self._slots[0] else slot.log
