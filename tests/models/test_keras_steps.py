@@ -183,7 +183,6 @@ class Towers(tf_keras.Model):
         first = tf_keras.initializers.RandomNormal(0, 0.5, 1)
         self.items = tf_keras.layers.Embedding(24, 2, first, name="table")
         self.queries = tf_keras.layers.Dense(2, kernel_initializer=first, name="hidden")
-        self.noise = tf_keras.layers.Dropout(0.0)
 
     def test_step(self, data):
         scores = tf.matmul(self.queries(data["x"]), self.items(data["id"]), transpose_b=True)
@@ -210,6 +209,30 @@ def test_a_model_with_no_call_exports_its_layers_results(tmp_path):
     served = served_by(tmp_path, given)
     np.testing.assert_allclose(served["items"], fitted.items(given["id"]), atol=1e-5)
     np.testing.assert_allclose(served["queries"], fitted.queries(given["x"]), atol=1e-5)
+
+
+class Highest(tf_keras.metrics.Metric):
+    def __init__(self, name="highest", dtype=None):
+        super().__init__(name, dtype)
+        self._highest = self.add_weight("highest", initializer="zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self._highest.assign(tf.maximum(self._highest, tf.reduce_max(y_pred)))
+
+    def result(self):
+        return self._highest
+
+
+def test_a_metric_that_is_no_sum_over_the_batches_is_left_out_by_name(messages):
+    base = network(tf_keras)
+    model = tf_keras.Model(
+        base.input, [base.output, tf_keras.layers.Dense(1, name="b")(base.output)]
+    )
+    model.compile("sgd", "mse", ["mae", Highest()])
+    source = trainer.ArraySource(FEATURES, {"last": LABELS, "b": LABELS})
+    names = Inventory(trainer.KerasModel(model), describe(source), 0).metric_names
+    assert names == ["loss", "last_loss", "b_loss", "last_mae", "b_mae"]
+    assert "'last_highest' is not reported" in messages.text
 
 
 @pytest.mark.slow

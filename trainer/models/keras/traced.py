@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -32,6 +32,10 @@ class TracedObjective(Objective):
         assert built.steps
         super().__init__(built, given)
         self.computes_loss = True
+        # Its test_step computes the compiled metrics.
+        self._compiled = self._compiled._replace(
+            metrics=None, weighted_metrics=given.weighted_metrics
+        )
         self._steps, training = built.steps, built.steps.of("train_step")
         self._trained = {
             weight.name: L2(training.l2.get(id(weight.variable.handle), 0.0))
@@ -54,7 +58,9 @@ class TracedObjective(Objective):
             return {}
         trace = self._steps.of("call")
         copies = self._replay(trace, Data(latest.inputs), tf.nest.flatten(trace.returned))
-        return self.named(tf.nest.map_structure(copies.__getitem__, trace.returned))
+        return self.named(
+            tf.nest.map_structure(lambda t: tf.ensure_shape(copies[t], t.shape), trace.returned)
+        )
 
     def loss(
         self, outputs: dict[str, tf.Tensor], labels: Labels, weights: tf.Tensor | None
@@ -110,11 +116,8 @@ class TracedObjective(Objective):
             reads = {op.inputs[0].name: op for op in ops if op.type == "ReadVariableOp"}
             tensors = [reads[key].outputs[0] for key in state if key in reads]
             tensors = [trace.returned[name]] if result is None else tensors
-            taken = {
-                given.name for op in _with_writes(trace, tensors, state) for given in op.inputs
-            }
             is_summed = all(is_added_to(op.inputs[0]) for op in reads.values())
-            if is_summed and taken.isdisjoint(unusable):
+            if is_summed and not _takes(_with_writes(trace, tensors, state), unusable):
                 yield name, tensors
             elif name not in self._unreported:
                 self._unreported.add(name)
@@ -158,26 +161,40 @@ class TracedObjective(Objective):
                 makers[id(value)] = functools.partial(tf.constant, array)
         return {name: makers[key] for key, name in trace.captured().items() if key in makers}
 
-    def _weight_writes(self, trace: Trace, weights: Mapping[str, str]) -> list[tf.Operation]:
-        """The ops that assign to weights, such as to moving means."""
-        writes = []
-        for op in trace.graph.get_operations() if self._latest.context.training else ():
+    def _weights_in(self, trace: Trace) -> dict[str, str]:
+        """The name of each weight that a trace uses, by its name there."""
+        captured, weights = trace.captured(), self._built.weights
+        keys = [id(weight.variable.handle) for weight in weights]
+        return {captured[k]: w.name for k, w in zip(keys, weights, strict=True) if k in captured}
+
+    def _read_for(self, trace: Trace, nodes: Sequence[Node]) -> set[str]:
+        """The weights that some nodes need."""
+        weights, ops = self._weights_in(trace), needed_by(nodes, ())
+        return {weights[h.name] for op in ops for h in handles_of(op) if h.name in weights}
+
+    def _weight_writes(self, trace: Trace, wanted: Sequence[tf.Tensor]) -> list[tf.Operation]:
+        """The ops that assign to weights, such as to moving means, other than a metric's own."""
+        weights, call, writes = self._weights_in(trace), self._steps.of("call"), []
+        unusable = {*trace.captured().values()} - self._makers(trace).keys()
+        read = self._read_for(trace, wanted) | self._read_for(call, tf.nest.flatten(call.returned))
+        for op in trace.graph.get_operations():
             written = {weights[handle.name] for handle in written_by(op) if handle.name in weights}
             for name in written & self._trained.keys():
                 raise ConfigError(
                     f"The Keras model assigns to {name!r}, which the optimizer trains. Give that "
                     "weight a constraint instead, or leave it to self.optimizer alone."
                 )
-            writes += [op] if written else []
+            if written & read or (written and not _takes(needed_by([op], ()), unusable)):
+                writes.append(op)
         return writes
 
     def _replay(self, trace: Trace, data: Data, wanted: Sequence[tf.Tensor]) -> Replayed:
         """Adds the ops that give some tensors and, in training, those that assign to weights."""
-        captured, makers = trace.captured(), self._makers(trace)
-        names = {id(weight.variable.handle): weight.name for weight in self._built.weights}
-        weights = {captured[key]: name for key, name in names.items() if key in captured}
-        writes = self._weight_writes(trace, weights)
-        ops = _with_writes(trace, [*wanted, *writes], {*captured.values()} - weights.keys())
+        makers = self._makers(trace)
+        writes = self._weight_writes(trace, wanted) if self._latest.context.training else []
+        handles = {id(variable.handle) for variable in trace.graph.variables}
+        variables = {name for key, name in trace.captured().items() if key in handles}
+        ops = _with_writes(trace, [*wanted, *writes], variables - self._weights_in(trace).keys())
         inputs = {op.outputs[0].name: op.outputs[0] for op in ops if op.type == "Placeholder"}
         values = {
             own.name: value
@@ -206,6 +223,10 @@ def _as_input(made: tf.Tensor | tf.Variable) -> tf.Tensor:
         if hasattr(made, name):
             return getattr(made, name)
     return tf.convert_to_tensor(made)
+
+
+def _takes(ops: Iterable[tf.Operation], names: Container[str]) -> bool:
+    return any(given.name in names for op in ops for given in op.inputs)
 
 
 def _with_writes(trace: Trace, nodes: Sequence[Node], names: Container[str]) -> set[tf.Operation]:
