@@ -31,6 +31,14 @@ def test_hooks_scaffolds_listeners_and_summaries(shell, start):
 
 
 @pytest.mark.slow
+def test_a_restart_does_not_read_the_input_up_to_its_place_again(start):
+    start("habits.py", "long_input").wait(137)
+    ((step, total, read),) = results(start("habits.py", "long_input").wait())
+    assert step > 50 and total == step * (step + 1) / 2
+    assert read[0] == 1 and read[1] > 8 and step in read
+
+
+@pytest.mark.slow
 def test_inputs_warm_starts_and_divergence_in_a_program_that_installs_it(tmp_path):
     command = [sys.executable, HABITS, "inputs", "warm_starts", "diverging"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)

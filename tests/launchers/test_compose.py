@@ -78,6 +78,16 @@ def test_awkward_text_and_resources_reach_the_service(tmp_path):
     assert "deploy" not in resolved["services"]["ps-0"]
 
 
+def test_every_task_runs_an_estimator_program_with_its_own_arguments(tmp_path):
+    program = ["my.py", "--workers=9", AWKWARD]
+    services = project(tmp_path, "--ps=1", "--train_dir=/runs/a", "--estimator", *program)[
+        "services"
+    ]
+    assert services.keys() == {"worker-0", "worker-1", "ps-0"}
+    for service in services.values():
+        assert "estimator" in service["command"] and service["command"][-3:] == program
+
+
 @pytest.mark.slow
 def test_the_services_train_on_separate_hosts_and_survive_the_loss_of_one(tmp_path):
     launching.need_hosts()

@@ -29,9 +29,8 @@ from trainer.launchers import deployment
 
 FULL_INSTALL = bool(os.environ.get("TRAINER_TEST_FULL_INSTALL"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-REQUIREMENTS = (
-    PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["serve"]
-)
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+REQUIREMENTS = PROJECT["project"]["dependencies"] + EXTRAS["serve"] + EXTRAS["estimator"]
 IMAGE_PATHS = re.compile(r"(?<![\w.])/(?=(opt/trainer|src|work|volume|tmp)\b)")
 
 

@@ -1,6 +1,9 @@
 """Things that Estimator programs do. It runs each that is named, and prints what came of it."""
 
+import glob
 import json
+import os
+import signal
 import sys
 
 import kinds
@@ -94,6 +97,33 @@ def warm_starts(folder):
         counting(f"{folder}/mapped", from_checkpoint),
     ]
     return [total_of(estimator.train(numbers, steps=2)) for estimator in made]
+
+
+def long_input(folder):
+    """It kills itself once its place has been saved, unless it has done so before."""
+    read, is_first = [], not os.path.exists(folder)
+
+    class Killing(v1.train.SessionRunHook):
+        def after_run(self, context, values):
+            places = [int(os.path.basename(p)) for p in glob.glob(f"{folder}/state/inputs/*/0/*")]
+            step = context.session.run(v1.train.get_global_step())
+            if is_first and places and step > max(min(places), 50) + 8:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if not is_first:
+                context.request_stop()
+
+    def note(number):
+        read.append(int(number))
+        return number
+
+    def endless():
+        numbers = tf.data.Dataset.counter(1)
+        return numbers.map(
+            lambda n: {"n": tf.ensure_shape(tf.numpy_function(note, [n], n.dtype), [])}
+        )
+
+    estimator = counting(folder).train(endless, [Killing()])
+    return [int(estimator.get_variable_value("global_step")), total_of(estimator), read]
 
 
 def diverging(folder):
