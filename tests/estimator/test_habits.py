@@ -34,15 +34,15 @@ def test_hooks_scaffolds_listeners_and_summaries(shell, start):
 def test_a_restart_does_not_read_the_input_up_to_its_place_again(start):
     start("habits.py", "long_input").wait(137)
     ((step, total, read),) = results(start("habits.py", "long_input").wait())
-    assert step > 50 and total == step * (step + 1) / 2
-    assert read[0] == 1 and read[1] > 8 and step in read
+    assert step > 200 and total == step * (step + 1) / 2
+    assert step in read and 150 not in read
 
 
 @pytest.mark.slow
 def test_inputs_warm_starts_and_divergence_in_a_program_that_installs_it(tmp_path):
-    command = [sys.executable, HABITS, "inputs", "warm_starts", "diverging"]
+    command = [sys.executable, HABITS, "inputs", "warm_starts", "frozen", "diverging"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert results(done) == [[6, 61, 171, 185], [58, 58], "raised"], done.stderr
+    assert results(done) == [[6, 61, 171, 185], [58, 58], 55, "raised"], done.stderr
 
 
 @pytest.mark.slow
@@ -63,6 +63,25 @@ def test_what_cannot_be_honoured_exits_2_with_its_line_and_trains_nothing(shell,
     assert "a MirroredStrategy with several replicas" in command.stderr
     assert "hidden/bias is absent in the checkpoint" in command.stderr
     assert jobs.weights(shell.folder / "another_model")["total"] == 55
+
+
+@pytest.mark.slow
+def test_a_programs_own_package_may_be_named_trainer_and_prepare_its_data(shell):
+    (package := shell.folder / "trainer").mkdir()
+    (package / "__init__.py").write_text("")
+    (package / "model.py").write_text("from habits import counting, numbers, total_of")
+    (package / "task.py").write_text(
+        "import os, sys\nimport trainer.model\nfrom . import model\n"
+        "open('preparing', 'x').close()\nestimator = model.counting('run')\n"
+        "os.remove('preparing')\n"
+        "print(trainer.model.total_of(estimator.train(model.numbers)), *sys.argv[1:])"
+    )
+    (shell.folder / "habits.py").write_text(
+        HABITS.read_text().replace("trainer.estimator.install()", "")
+    )
+    (shell.folder / "kinds.py").write_text((PROGRAMS / "kinds.py").read_text())
+    cluster = ["--workers=2", "--ps=1", "--train_dir=run"]
+    assert shell.run("estimator", *cluster, "-m", "trainer.task", "-x").stdout == "110.0 -x\n"
 
 
 @pytest.mark.parametrize(

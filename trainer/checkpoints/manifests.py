@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 from trainer import storage
 
 MANIFEST_SUFFIX = ".json"
-FILE = re.compile(r"model\.(ckpt|delta|start)-(\d+)\.(index|json|data-\d+-of-\d+)")
+FILE = re.compile(r"model\.(ckpt|delta|start)-(\d+)\.(index|json|meta|data-\d+-of-\d+)")
 _INHERITED = "inherited-"
 
 

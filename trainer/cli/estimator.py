@@ -2,8 +2,6 @@
 
 import importlib
 import os
-import re
-import runpy
 import sys
 import tempfile
 
@@ -17,6 +15,7 @@ from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE
 from trainer.cluster.topology import Topology
 from trainer.config.text import ConfigText
 from trainer.errors import ConfigError, suggestion
+from trainer.estimator import program
 from trainer.launchers.children import Main
 
 _ONE_TASK = (flags.JOB, flags.TASK, *flags.HOSTS)
@@ -29,34 +28,15 @@ _SETTINGS = (
     *("mode", "loop", "devices", "seed", "transfer_dtype", "checkpoint_secs", "delta_secs"),
     *("trace_steps", "startup_timeout_secs", "peer_timeout_secs"),
 )
-_OWN_TRAINER = re.compile(rb"^\s*(?:from|import) trainer\b(?!\.estimator| import estimator)", re.M)
 
 
 def run() -> int:
     text = flags.config_text()
-    _check_program()
+    program.check(flags.program)
     _check_settings(text)
     if flags.WORKERS.present or flags.PS.present:
         return _run_cluster()
     return _run_task(text)
-
-
-def _check_program() -> None:
-    if not flags.program or not os.path.isfile(flags.program[0]):
-        given = (
-            f"There is no file {flags.program[0]!r}." if flags.program else "No program is given."
-        )
-        raise ConfigError(f"{given} Write `python -m trainer estimator program.py`.")
-    folder = os.path.dirname(os.path.abspath(flags.program[0]))
-    names = {os.path.basename(folder), *os.listdir(folder)}
-    with open(flags.program[0], "rb") as source:
-        imports_trainer = _OWN_TRAINER.search(source.read())
-    is_beside_this = os.path.dirname(os.path.dirname(estimator.__path__[0])) == folder
-    if imports_trainer and names & {"trainer", "trainer.py"} and not is_beside_this:
-        raise ConfigError(
-            f"{flags.program[0]} imports a module of its own named trainer, which is this "
-            "package's name too. Rename that module."
-        )
 
 
 def _check_settings(text: ConfigText) -> None:
@@ -121,13 +101,11 @@ def _run_task(text: ConfigText) -> int:
     search_path = list(sys.path)
     settings = Config(text).keywords(topology) if text.bindings else {}
     train_dir = flags.train_dir() if flags.TRAIN_DIR.present else None
-    sys.argv[:] = flags.program
-    sys.path[:] = [os.path.dirname(os.path.realpath(flags.program[0])), *search_path]
-    task = Task(topology, settings, train_dir, has_evaluator=flags.EVALUATOR.value)
+    task = Task(topology, settings, train_dir, flags.program, has_evaluator=flags.EVALUATOR.value)
     patches.install(task)
     _forget_flags()
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        program.run(flags.program, search_path)
     except Exit as ending:
         return ending.exit_code
     except Exception:

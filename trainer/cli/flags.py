@@ -101,7 +101,7 @@ def take_program(arguments: Sequence[str], command: str | None) -> list[str]:
         if name == "--estimator" and command == "manifest":
             rest = [value, *rest] if has_value else rest or [""]
             break
-        if command == "estimator" and (argument == "--" or not argument.startswith("-")):
+        if command == "estimator" and (argument in ("--", "-m") or not argument.startswith("-")):
             rest = rest if argument == "--" else [argument, *rest]
             break
         own.append(argument)

@@ -66,7 +66,7 @@ def run() -> None:
 
 
 def _check_program() -> None:
-    if not flags.program[0] or flags.program[0].startswith("-"):
+    if not flags.program[0] or flags.program[0].startswith("--"):
         raise ConfigError("--estimator comes last. Give it a program, and then its arguments.")
     if not flags.TRAIN_DIR.value:
         raise ConfigError("Give --train_dir: the program's model_dir, or a folder that holds it.")

@@ -14,9 +14,10 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar, cast
 
+import filelock
 import tensorflow as tf
 
 from trainer import storage
@@ -64,6 +65,7 @@ class Task:
         topology: Topology,
         settings: Mapping[str, object],
         train_dir: str | None,
+        command: Sequence[str],
         *,
         has_evaluator: bool,
     ) -> None:
@@ -76,20 +78,25 @@ class Task:
         if self.is_made:
             os.environ["TF_CONFIG"] = json.dumps(_tf_config(topology))
         self.is_in_job = False
-        self._command, self._launch = list(sys.argv), os.environ.get(LAUNCH_ID_VARIABLE, "")
+        self._command, self._launch = list(command), os.environ.get(LAUNCH_ID_VARIABLE, "")
         self._began = time.time()
         self._journals: dict[str, Journal] = {}
         self._calls = self._default_dirs = 0
         self._counts: collections.Counter[str] = collections.Counter()
         self._results: dict[Journal, dict[str, object]] = collections.defaultdict(dict)
         self._is_interrupted = False
+        # Under a launcher, tasks take turns until their first call. Each may write the same files.
+        arrivals = os.environ.get(ARRIVALS_VARIABLE)
+        self._turn = filelock.FileLock(f"{arrivals}.lock") if arrivals else None
+        if self._turn:
+            self._turn.acquire(_ARRIVAL_SECS)
 
     @classmethod
     def from_environment(cls) -> "Task":
         hosts = dict.fromkeys(("job", "task", "master_host", "worker_hosts", "ps_hosts"))
         with ending_on_error():
             topology = Topology(*discover(**hosts, environ=os.environ))
-        return cls(topology, {}, None, has_evaluator=False)
+        return cls(topology, {}, None, sys.argv, has_evaluator=False)
 
     @property
     def is_clustered(self) -> bool:
@@ -185,7 +192,8 @@ class Task:
     def _arrive(self, estimator: Estimator) -> Journal:
         """Under a launcher, waits for every task: a program may first delete its model_dir."""
         arrivals, path = os.environ.get(ARRIVALS_VARIABLE), RunDir(estimator.model_dir).path
-        if arrivals:
+        if arrivals and self._turn:
+            self._turn.release()
             storage.write_bytes(os.path.join(arrivals, str(self.topology.task)), os.fsencode(path))
             names = [name for name in storage.listdir(arrivals) if not name.startswith(".")]
             deadline = time.monotonic() + _ARRIVAL_SECS

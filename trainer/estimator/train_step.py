@@ -54,6 +54,9 @@ class TrainStep:
         self._markers = [tensor for each in self.gradients for tensor in each.tensors]
         self.ops = run_by([captured.train_op, spec.loss], self.batch)
         self.writes = [op for op in self.ops if self._is_global_write(op)]
+        self._step_writes = [
+            op for op in self.writes if any(h is self._step for h in written_by(op))
+        ]
         self._divide()
         self._check(is_distributed)
         self._make_specs()
@@ -130,7 +133,8 @@ class TrainStep:
                 "Write it to another variable, or make it part of the gradient.",
             )
         for op in self._read_after_write(self._needed):
-            if any(self.variable_of(h) not in self._statistics for h in handles_of(op)):
+            others = [handle for handle in handles_of(op) if handle is not self._step]
+            if any(self.variable_of(handle) not in self._statistics for handle in others):
                 raise refusal(
                     place_of(op),
                     f"a step that updates {self._name_in(op)!r} and then computes with the result",
@@ -156,7 +160,7 @@ class TrainStep:
         return str(handles_of(op)[0].op.name)
 
     def _check_counts_steps(self) -> None:
-        writes = [op for op in self.writes if any(h is self._step for h in written_by(op))]
+        writes = self._step_writes
         ops = needed_by(writes, [self._step])
         added = None if any(op in self._varying or _is_handle(op) for op in ops) else 0
         if writes and added is not None:
@@ -274,6 +278,11 @@ class TrainStep:
         wanted |= {each.op for each in graph.get_collection(_KEYS.SUMMARIES)} - outside
         ops = needed_by([*wanted, *self._needed], inputs.values()) - outside
         ops |= needed_by([tensor.op for tensor in self._markers], inputs.values()) - given
+        if any(
+            h is self._step for op in self._read_after_write(self._needed) for h in handles_of(op)
+        ):
+            # The worker then counts the step too, on a copy.
+            ops |= needed_by(self._step_writes, inputs.values())
         resources = {handle.op for op in ops for handle in handles_of(op)} - given
         setups = [
             graph.get_collection(k) for k in (_KEYS.TABLE_INITIALIZERS, private.SUMMARY_WRITERS)

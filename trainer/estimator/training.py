@@ -13,6 +13,7 @@ from trainer import storage
 from trainer.base.graphs import ConfigProto
 from trainer.base.hashing import stable_seed
 from trainer.checkpoints.catalog import Catalog
+from trainer.checkpoints.manifests import Stem
 from trainer.cluster.topology import Topology
 from trainer.errors import DataError
 from trainer.estimator import private, start
@@ -82,6 +83,9 @@ class Training(Observer):
             with captured.graph.as_default(), as_copyable(captured.recorder):
                 self._hook_list = self._begin_hooks()
         self.step = TrainStep(captured, is_distributed=workers > 1)
+        if topology.is_master:
+            with captured.graph.as_default(), request.behavior.in_force():
+                self._meta_graph = self._export_meta_graph()
         self._input = Input(captured.graph, self.step.batch)
         check_input(self._input, [captured.step, *self.step.originals.values()])
         self.replicas = captured.recorder.replicas
@@ -283,6 +287,12 @@ class Training(Observer):
         is_master = self._topology.is_master
         self._checkpoints = Checkpoints(timer, listeners if is_master else [], self._keep)
 
+    def _export_meta_graph(self) -> bytes:
+        """Programs import the .meta file beside a checkpoint, as to freeze a model."""
+        own = [each for each in v1.global_variables() if each.op.name != self._counter]
+        saver = saver_of(self._captured.spec) or v1.train.Saver(own, sharded=True)
+        return bytes(saver.export_meta_graph().SerializeToString())
+
     def _use_saved(self, found: Start) -> SavedValues | None:
         """Lets the hooks see a checkpoint."""
         saved = SavedValues(self.step, found.prefix, self._counter) if found.prefix else None
@@ -297,6 +307,9 @@ class Training(Observer):
 
     def _keep(self, step: int) -> None:
         self._journal.keep(step, *self._retention)
+        prefix = self._run_dir.manifests().prefix(Stem(step))
+        if storage.exists(f"{prefix}.index"):
+            storage.write_bytes(f"{prefix}.meta", self._meta_graph, durable=False)
 
     def _stop(self, step: int) -> None:
         self._fetch_local_variables()

@@ -120,4 +120,7 @@ def _detach(name: str, launcher: int, environ: Mapping[str, str], log: int | Non
 
 
 def _start_afresh(arguments: Sequence[str]) -> NoReturn:
-    os.execv(sys.executable, [sys.executable, "-m", "trainer", *arguments])
+    # With -m, a package of the user's own in the working folder could take this one's place.
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    code = f"import sys; sys.path[0] = {home!r}; from trainer.cli import main; main()"
+    os.execv(sys.executable, [sys.executable, "-c", code, *arguments])

@@ -262,12 +262,7 @@ def _skip_identities(ops: Iterable[tf.Operation]) -> None:
 
 def _slot(weights: GraphVariable, variable: GraphVariable) -> Slot:
     """The slot that a variable is, if its name has the weights' in it. Otherwise it has no name."""
-    if variable.saved_as.is_whole:
-        prefix, _, name = variable.name.partition(f"{weights.name}/")
-    else:
-        prefix, _, name = variable.saved_as.tensor.name.partition(
-            f"{weights.saved_as.tensor.name}/"
-        )
+    prefix, _, name = variable.saved_as.tensor.name.partition(f"{weights.saved_as.tensor.name}/")
     return Slot(name, variable.first, prefix=prefix)
 
 

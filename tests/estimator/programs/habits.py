@@ -107,7 +107,7 @@ def long_input(folder):
         def after_run(self, context, values):
             places = [int(os.path.basename(p)) for p in glob.glob(f"{folder}/state/inputs/*/0/*")]
             step = context.session.run(v1.train.get_global_step())
-            if is_first and places and step > max(min(places), 50) + 8:
+            if is_first and any(200 < place < step - 8 for place in places):
                 os.kill(os.getpid(), signal.SIGKILL)
             if not is_first:
                 context.request_stop()
@@ -124,6 +124,13 @@ def long_input(folder):
 
     estimator = counting(folder).train(endless, [Killing()])
     return [int(estimator.get_variable_value("global_step")), total_of(estimator), read]
+
+
+def frozen(folder):
+    prefix = counting(folder).train(numbers).latest_checkpoint()
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.train.import_meta_graph(f"{prefix}.meta").restore(session, prefix)
+        return float(session.run(v1.trainable_variables()[0]))
 
 
 def diverging(folder):

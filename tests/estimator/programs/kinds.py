@@ -117,10 +117,11 @@ def batch_norm_and_averages(folder):
             return logits_of({**features, "x": x}, mode)
 
     def minimize(loss, step):
+        averaged = [each for each in v1.global_variables() if each.dtype.is_floating]
         with tf.control_dependencies(v1.get_collection(v1.GraphKeys.UPDATE_OPS)):
             update = adagrad(loss, step)
         with tf.control_dependencies([update]):
-            return v1.train.ExponentialMovingAverage(0.9).apply(v1.trainable_variables())
+            return v1.train.ExponentialMovingAverage(0.9, step).apply(averaged)
 
     return custom(minimize, normalized)(folder)
 
@@ -228,6 +229,16 @@ def combined_v1(folder):
         input_layer_partitioner=v1.fixed_size_partitioner(2),
         config=config(),
     )
+
+
+@kind
+def linear_v1(folder):
+    return v1.estimator.LinearClassifier(wide_columns(), folder, config=config())
+
+
+@kind
+def deep_v1(folder):
+    return v1.estimator.DNNClassifier([6], deep_columns(), folder, config=config())
 
 
 @kind
