@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--home", type=Path, default=environments.default_home())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=12)
-    parser.add_argument("--models", nargs="+", default=["small", "canned"])
+    parser.add_argument("--models", nargs="+", default=["canned", "small", "hooked"])
     parser.add_argument("--tasks", nargs="+", default=["process", "cluster"])
     flags = parser.parse_args()
     runners = [[environments.python(flags.home, "estimator")]]

@@ -12,28 +12,37 @@ from benchmarks.peers.meter import Meter
 
 v1 = tf.compat.v1
 SMALL_BATCH, SMALL_COLUMNS = 128, 4
+# By then each set of summaries and logs has been fetched once.
+WARM_UP_STEPS = 220
 
 
-class Timing(v1.train.SessionRunHook):
-    """Ends the chief once it has measured a window in which any other worker has been training."""
+def timing_hook(
+    order: Order, config: tf.estimator.RunConfig, batch: int
+) -> v1.train.SessionRunHook:
+    """A logging hook. It ends the chief after a window in which every worker has trained."""
+    meter, joined = Meter(order), Path(order.folder, "joined")
 
-    def __init__(self, order: Order, config: tf.estimator.RunConfig, batch: int) -> None:
-        self._meter, self._config, self._batch = Meter(order), config, batch
-        self._joined = Path(order.folder, "joined")
-        self._is_complete = config.num_worker_replicas == 1
+    def describe(values: dict[str, int]) -> str:
+        step = int(values["global_step"])
+        is_steady = step > WARM_UP_STEPS and (config.num_worker_replicas == 1 or joined.exists())
+        if not config.is_chief:
+            joined.touch()
+        elif is_steady and meter.finished(step * batch):
+            os._exit(0)
+        return f"step {step}"
 
-    def before_run(self, run_context: v1.train.SessionRunContext) -> v1.train.SessionRunArgs:
-        return v1.train.SessionRunArgs(v1.train.get_global_step())
+    return v1.train.LoggingTensorHook(
+        {"global_step": "global_step/Read/ReadVariableOp:0"}, 50, formatter=describe
+    )
+
+
+class EveryStep(v1.train.SessionRunHook):
+    """A hook of the program's own, which nobody can know to be idle."""
 
     def after_run(
         self, run_context: v1.train.SessionRunContext, run_values: v1.train.SessionRunValues
     ) -> None:
-        if not self._is_complete:
-            if not self._config.is_chief:
-                self._joined.touch()
-            self._is_complete = self._joined.exists()
-        elif self._config.is_chief and self._meter.finished(int(run_values.results) * self._batch):
-            os._exit(0)
+        pass
 
 
 def small_model(features: tf.Tensor, labels: tf.Tensor, mode: str) -> tf.estimator.EstimatorSpec:
@@ -60,7 +69,7 @@ def canned_model(config: tf.estimator.RunConfig) -> tf.estimator.Estimator:
 
 def main(order: Order) -> None:
     config = tf.estimator.RunConfig(str(Path(order.folder, "model")))
-    is_small = order.settings["model"] == "small"
+    is_small = order.settings["model"] != "canned"
     batch = SMALL_BATCH if is_small else data.CLICK_BATCH
 
     def input_fn() -> tf.data.Dataset:
@@ -72,7 +81,8 @@ def main(order: Order) -> None:
             lambda x, y: (dict(zip(data.COLUMNS, tf.unstack(x, axis=1), strict=True)), y)
         )
 
-    hooks = [Timing(order, config, batch), v1.train.LoggingTensorHook(["global_step"], 100)]
+    hooks = [timing_hook(order, config, batch)]
+    hooks += [EveryStep()] if order.settings["model"] == "hooked" else []
     tf.estimator.train_and_evaluate(
         tf.estimator.Estimator(small_model, config=config) if is_small else canned_model(config),
         tf.estimator.TrainSpec(input_fn, hooks=hooks),

@@ -3,7 +3,7 @@
 Code that made its own variables can then be run on the trainer's, without being called again.
 """
 
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -69,6 +69,10 @@ class Replay:
             self._definition.versions.CopyFrom(graph.graph_def_versions)
             self._definition.library.function.extend(tf_private.called(graph, nodes.values()))
         self._used = {given for node in self._definition.node for given in node.input}
+
+    def edit(self, op: tf.Operation, change: Callable[[tf.Operation, NodeDef], None]) -> None:
+        """Changes the copy of an op."""
+        change(op, next(node for node in self._definition.node if node.name == op.name))
 
     def uses(self, name: str) -> bool:
         """Whether any of the ops takes this input."""

@@ -29,7 +29,7 @@ from trainer.sources.dataset_graph import is_random, is_sloppy
 
 v1 = tf.compat.v1
 _log = logging.getLogger(__name__)
-_AHEAD = 8
+_LEAST_AHEAD, _MOST_AHEAD, _AHEAD_BYTES = 8, 128, 32 << 20
 _STATE_SECS, _STATE_TIME_SHARE = 2.0, 0.02
 _POLL_SECS, _CLOSING_SECS, _LONGEST_READ_SECS = 0.05, 2.0, 3600.0
 _ITERATORS = ("Iterator", "IteratorV2", "OneShotIterator")
@@ -150,6 +150,7 @@ class Batches:
         self._held: collections.deque[Batch] = collections.deque()
         # The number of the first that is held, and of the first that may still be wanted.
         self._start = self._floor = self.asked = 0
+        self._ahead = turns * _LEAST_AHEAD
         self._first: Batch | None = None
         self.latest: Batch | None = None
         self._error: BaseException | None = None
@@ -232,7 +233,7 @@ class Batches:
             self._held.popleft()
             self._start += 1
         # Each waking of the reader costs the step some time, so it reads several batches at once.
-        if len(self._held) <= self._turns * _AHEAD // 2:
+        if len(self._held) <= self._ahead // 2:
             self._changed.notify_all()
 
     def _note(self, notes: Notes) -> None:
@@ -268,6 +269,10 @@ class Batches:
     def _begin(self, session: Session, first: Batch) -> int:
         """Restores the latest state that is not past the batch wanted, and returns its place."""
         self._first, digest = first, _digest(first)
+        size = sum(len(a.item()) if a.dtype == object else a.nbytes for a in map(np.asarray, first))
+        self._ahead = self._turns * min(
+            max(_AHEAD_BYTES // max(size, 1), _LEAST_AHEAD), _MOST_AHEAD
+        )
         if self.notes.first not in (None, digest):
             _log.warning(
                 "The input_fn begins with another batch than before the restart. It goes on from "
@@ -288,8 +293,8 @@ class Batches:
                 self._held.append(batch)
                 self._drop()
                 self._changed.notify_all()
-            if len(self._held) >= self._turns * _AHEAD:
-                half = self._turns * _AHEAD // 2
+            if len(self._held) >= self._ahead:
+                half = self._ahead // 2
                 self._changed.wait_for(lambda: len(self._held) <= half or not self._is_current())
             self._moved = time.monotonic()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -10,10 +11,12 @@ import tensorflow as tf
 
 from trainer.base.graphs import Node
 from trainer.base.replay import Replayed
+from trainer.estimator import private
 from trainer.estimator.private import Behavior, Hook, Listener
 from trainer.estimator.refusal import place_of, refusal
 from trainer.estimator.session import HookSession
 from trainer.estimator.train_step import TrainStep
+from trainer.loop.steps import Tick
 from trainer.run.events import Events
 
 v1 = tf.compat.v1
@@ -70,6 +73,12 @@ class Hooks:
         """Takes the copy of the program's ops in a new graph."""
         self._copies, self._sources, self._asked = copies, {}, None
 
+    def quiet_steps(self, step: int) -> float | None:
+        """How many steps may be taken with one call of the hooks. None if that never is so."""
+        counts = [private.quiet_steps(hook, step) for hook in self._hooks]
+        known = [count for count in counts if count is not None]
+        return min(known, default=math.inf) if len(known) == len(counts) else None
+
     def before_step(self) -> Args | None:
         """What the hooks want of the trainer's graph. Until a step has come, it stays the same."""
         if self._asked is None:
@@ -79,11 +88,10 @@ class Hooks:
             self._request = self._translate(wishes)
         return self._request
 
-    def after_step(
-        self, step: int, loss: float, answer: tf.compat.v1.train.SessionRunValues | None
-    ) -> bool:
-        """Gives the hooks their values. `step` is that before it. Returns whether one says stop."""
+    def after_step(self, tick: Tick, answer: tf.compat.v1.train.SessionRunValues | None) -> bool:
+        """Gives the hooks the values of a tick's last step. Returns whether one says stop."""
         assert self._asked is not None
+        step, loss = tick.step - 1, tick.loss
         asked, self._asked = self._asked, None
         known = {_Known.STEP: np.int64(step), _Known.LOSS: np.float32(loss), _Known.NOTHING: None}
         fetched = iter(answer.results if answer else ())
@@ -96,6 +104,7 @@ class Hooks:
                             known[source] if isinstance(source, _Known) else next(fetched)
                         )
                 results = _packed(structure, values)
+                private.pass_steps(hook, tick.batches - 1)
                 hook.after_run(self._context, v1.train.SessionRunValues(results, options, metadata))
         return bool(self._context.stop_requested)
 
@@ -186,6 +195,9 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         return bool(self._timer and self._timer.should_trigger_for_step(step))
+
+    def steps_left(self, step: int) -> float:
+        return private.steps_before(self._timer, step) if self._timer else math.inf
 
     def take(self, session: HookSession, save: Callable[[], int]) -> bool:
         """Has `save` write one, and give its step. Returns whether a listener says to stop."""

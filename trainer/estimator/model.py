@@ -66,7 +66,8 @@ class ProgramModel(Model):
     """Replays the workers' side of a step. `batch_at` gives this worker's batch by its number.
 
     That comes with a weight, which is 0 once the input has ended. In the newest graph, `copies`
-    has the ops of the step's first turn, and `local_variables` this task's own.
+    has the ops of the step's first turn, and `local_variables` this task's own. If it `is_watched`,
+    a hook comes between every two steps.
     """
 
     copies: Replayed
@@ -77,16 +78,21 @@ class ProgramModel(Model):
         counter: str,
         sharing: Sharing,
         batch_at: Callable[[np.ndarray], Sequence[np.ndarray]],
+        *,
+        is_watched: bool,
     ) -> None:
         self._step, self._counter, self._sharing, self._batch_at = step, counter, sharing, batch_at
-        self.inventory = DeclaredInventory(step.specs)
+        self.inventory = DeclaredInventory(
+            step.specs, steps_alone=is_watched or bool(step.initializers)
+        )
         self.local_variables: dict[str, tf.Variable] = {}
         self._graph: tf.Graph | None = None
 
     def forward(self, features: dict[str, tf.Tensor], context: Context) -> dict[str, tf.Tensor]:
-        step, is_first = self._step, self._graph is not v1.get_default_graph()
+        step, graph = self._step, v1.get_default_graph()
+        is_first = graph is not self._graph and not graph.building_function
         if is_first:
-            self._graph = v1.get_default_graph()
+            self._graph = graph
             self.local_variables = {
                 name: scratch_variable(each.shape, each.dtype.base_dtype, "local")
                 for name, each in step.local_variables.items()

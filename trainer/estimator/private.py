@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -77,6 +78,34 @@ def count_from(hook: tf.compat.v1.train.StopAtStepHook, step: int) -> None:
     """Has one with `num_steps` count them from this step, and not from that of a restart."""
     if hook._num_steps is not None:
         hook._last_step = step + hook._num_steps
+
+
+def quiet_steps(hook: Hook, step: int) -> float | None:
+    """How many steps from this one a hook would do nothing in. None if that is unknown."""
+    kind, train = type(hook), v1.train
+    if (kind.before_run, kind.after_run) == (Hook.before_run, Hook.after_run):
+        return math.inf
+    if kind is train.StopAtStepHook:
+        return int(hook._last_step - step - 1)
+    if kind is train.LoggingTensorHook:
+        return steps_before(hook._timer, hook._iter_count)
+    if kind in (train.SummarySaverHook, train.StepCounterHook):
+        return steps_before(hook._timer, step + 1)
+    return None
+
+
+def steps_before(timer: tf.compat.v1.train.SecondOrStepTimer, count: int) -> float:
+    """How far it is from a count to that at which a timer triggers."""
+    if timer.should_trigger_for_step(count):
+        return 0
+    every = getattr(timer, "_every_steps", None)
+    return int(timer.last_triggered_step() + every - count) if every else math.inf
+
+
+def pass_steps(hook: Hook, count: int) -> None:
+    """Tells a hook of quiet steps for which it was not called."""
+    if type(hook) is v1.train.LoggingTensorHook:
+        hook._iter_count += count
 
 
 def saving_of(

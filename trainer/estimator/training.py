@@ -118,7 +118,13 @@ class Training(Observer):
             if scaffold.local_init_op is not None:
                 session.run(scaffold.local_init_op)
         self._hooks.start()
-        self._model = ProgramModel(self.step, self._counter, self.sharing, self._batches.at)
+        self._model = ProgramModel(
+            self.step,
+            self._counter,
+            self.sharing,
+            self._batches.at,
+            is_watched=self._hooks.quiet_steps(0) is None,
+        )
         return self._model
 
     def prepare(self, catalog: Catalog) -> None:
@@ -164,6 +170,12 @@ class Training(Observer):
 
         return begin
 
+    def limit(self, step: int) -> int:
+        batches, sharing = self._batches, self.sharing
+        at_hand = (batches.available - batches.asked - 1 - sharing.is_together) // sharing.turns
+        saving = self._checkpoints.steps_left(step) if self._controls.save else math.inf
+        return step + int(max(min(at_hand, saving, self._hooks.quiet_steps(step) or 0), 1))
+
     def is_ready(self, step: int) -> bool:
         batches, sharing = self._batches, self.sharing
         wanted = batches.asked + sharing.turns
@@ -198,7 +210,7 @@ class Training(Observer):
         self._session.step, wants_stop = tick.step, False
         if tick.batches:
             self._has_stepped, self.loss = True, tick.loss
-            wants_stop = self._hooks.after_step(tick.step - 1, tick.loss, tick.answers.get(self))
+            wants_stop = self._hooks.after_step(tick, tick.answers.get(self))
         save = self._controls.save
         if save and self._checkpoints.is_due(tick.step):
             with self._hooks.calling():

@@ -56,16 +56,8 @@ class Job:
 
     @property
     def steps_alone(self) -> bool:
-        """Whether a graph must have only one copy of the step, and no loop around it.
-
-        A lookup table cannot be filled in a loop, and hooks watch every step.
-        """
-        inventory = self.inventory
-        return (
-            inventory.has_lookup_tables
-            or inventory.is_declared
-            or bool(self.settings.session_hooks)
-        )
+        """Whether a graph must have only one copy of the step, and no loop around it."""
+        return self.inventory.steps_alone or bool(self.settings.session_hooks)
 
     @property
     def fingerprint(self) -> str:

@@ -76,7 +76,8 @@ class Inventory:
 
             training = build(training=True)
             self.has_summaries = bool(training.summaries)
-            self.has_lookup_tables = bool(v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
+            # A lookup table cannot be filled in a loop.
+            self.steps_alone = bool(v1.get_collection(v1.GraphKeys.TABLE_INITIALIZERS))
             self._warn_of_nested_summaries()
             # Only what a step needs counts: a summary or an evaluation may read anything whole.
             self.step_results = training.results()
@@ -271,10 +272,10 @@ class DeclaredInventory(Inventory):
 
     is_declared = True
 
-    def __init__(self, specs: Sequence[VariableSpec]) -> None:
+    def __init__(self, specs: Sequence[VariableSpec], *, steps_alone: bool) -> None:
         self.specs, self.step_results, self.graph = list(specs), [], tf.Graph()
         self.warnings, self.metric_names, self.metric_columns = [], [], []
-        self.has_summaries = self.has_lookup_tables = False
+        self.has_summaries, self.steps_alone = False, steps_alone
         self.key_forms = {}
 
 

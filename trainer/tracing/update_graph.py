@@ -15,6 +15,8 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from trainer.base import tf_private
+from trainer.base.digest import NodeDef
+from trainer.base.graphs import scatter
 from trainer.base.replay import Replay, needed_by
 from trainer.base.variable_access import handles_of, written_by
 from trainer.checkpoints.bundle import Slice
@@ -30,7 +32,8 @@ _BY_ENTRY = {
     *("StopGradient", "Sub", "Tanh", "ZerosLike", "Unique", "UnsortedSegmentSum"),
     *("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
 }
-_ON_GIVEN_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
+_SPARSE_KERNEL = "ResourceSparseApply"
+_ON_GIVEN_ROWS = ("ResourceGather", "ResourceScatter", _SPARSE_KERNEL)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -223,6 +226,9 @@ class Rule(Optimizer):
         inputs |= {STEP: update.step, **scalars}
         by_value = [STEP, *(name for name in scalars if name not in update.given)]
         self._replay = Replay(ops, inputs, by_value, update.unordered)
+        self._is_one_kernel = len(users) == 1 and users[0].type.startswith(_SPARSE_KERNEL)
+        if self._is_one_kernel:
+            self._replay.edit(users[0], _make_dense)
         self.digest = f"{self._replay.digest(self._writes)} {self.scalars}"
 
     def slots_for(self, *, is_embedding: bool) -> list[Slot]:
@@ -245,11 +251,36 @@ class Rule(Optimizer):
         elif rows is not None:
             tensors = [self.for_every_row(state[0], gradient, rows)]
         values = {f"gradient {n}": tensor for n, tensor in enumerate(tensors)}
-        values |= {f"state {n}": variable.handle for n, variable in enumerate(state)}
+        handles = [variable.handle for variable in state]
+        if self._is_one_kernel:
+            with tf.control_dependencies(tensors):
+                handles = [_holding(each) for each in known or [v.sparse_read(rows) for v in state]]
+        values |= {f"state {n}": handle for n, handle in enumerate(handles)}
         values |= {STEP: step, **{name: self._update.arrived[name] for name in self.scalars}}
         with tf.control_dependencies(tensors):
             copies = self._replay.add(values, "update")
-        return tf.group([copies[op] for op in self._writes])
+        done = tf.group([copies[op] for op in self._writes])
+        if not self._is_one_kernel:
+            return done
+        with tf.control_dependencies([done]):
+            new = [tf.raw_ops.ReadVariableOp(resource=h, dtype=gradient.dtype) for h in handles]
+        return tf.group([scatter(v, rows, each) for v, each in zip(state, new, strict=True)])
+
+
+def _make_dense(op: tf.Operation, node: NodeDef) -> None:
+    """A sparse kernel goes row by row. Its dense twin is quicker on a copy of the same rows."""
+    del node.input[[argument.name for argument in op.op_def.input_arg].index("indices")]
+    del node.attr["Tindices"]
+    node.op = op.type.replace("Sparse", "")
+
+
+def _holding(values: Tensor) -> Tensor:
+    """The handle of a variable that is new in each run, and has these values."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=values.dtype, shape=values.shape, shared_name=tf_private.ANONYMOUS_NAME
+    )
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=values)]):
+        return tf.identity(handle)
 
 
 def _skip_identities(ops: Iterable[tf.Operation]) -> None:

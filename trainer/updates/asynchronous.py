@@ -101,9 +101,10 @@ class Asynchronous(Served):
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
         with tf.device(self.job.towers[0]):
             (changes,) = clip([own.changes])
-        received = []
+        received, is_of_lookups = [], bool(own.built and own.built.gradients is None)
         for shard, own_changes in enumerate(store.split(changes, len(self.servers.devices))):
-            packed = PackedChanges(own_changes, [] if shard else [stamp.ticket], values_only=True)
+            notes = [] if shard else [stamp.ticket]
+            packed = PackedChanges(own_changes, notes, values_only=is_of_lookups)
             with self.servers.on(shard):
                 received.append(packed.unpack(packed.data))
         _, (ticket,) = received[0]

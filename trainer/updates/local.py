@@ -40,7 +40,8 @@ class Local(Updates):
         zero = _Totals(0, 0.0, tf.constant(0, tf.float64), 0)
         loops = not job.steps_alone
         self._single = self._loop = None
-        if not loops or (job.inventory.has_summaries and job.topology.is_master):
+        has_summaries = job.inventory.has_summaries and job.topology.is_master
+        if not loops or has_summaries or job.inventory.is_declared:
             with self._gated(steps):
                 first = zero._replace(steps=tf.constant(0), pushed=tf.constant(0))
             self._single = self._step(first, watched=True)

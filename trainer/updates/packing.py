@@ -30,7 +30,7 @@ class PackedChanges:
 
     def unpack(self, data: tf.Tensor) -> tuple[Changes, list[tf.Tensor]]:
         """The changes and the notes in `data`."""
-        received = iter(self._packed.unpack(data))
+        received = iter(self._packed.unpack(tf.identity(data)))
         changes: Changes = {}
         for group, change in self._changes.items():
             tensors = change.tensors()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from trainer.base.graph_search import upstream
 from trainer.base.graphs import Node, Session, clock_after, new_mutex
 from trainer.coordination.generation import Generation
 from trainer.pipeline.batches import Stamp
@@ -70,6 +71,7 @@ class Served(Updates):
 
     def _step(self, previous: StepResult | None) -> StepResult:
         overlaps = self.job.settings.steps_in_flight > 1
+        version = tf.compat.v1.get_default_graph().version
         with self._gated(*([previous.compute_secs] if previous else [])):
             stamp, batches = self.feeder.input.take()
         after = self._ready(previous.pushed.reached if previous else [])
@@ -81,8 +83,10 @@ class Served(Updates):
         ended = clock_after(own.tensors())
         with tf.control_dependencies([ended]):
             unlocked = [] if turn is None else [tf.raw_ops.ConsumeMutexLock(mutex_lock=turn)]
+        # Rows that only a summary or a hook reads must not hold up other steps.
+        needed = upstream([ended], since=version)
         with tf.control_dependencies(unlocked):
-            compute_secs = ended - tf.reduce_max(pull.arrivals)
+            compute_secs = ended - tf.reduce_max([t for t in pull.arrivals if t.op in needed])
         return StepResult(stamp.ticket, self._push(own, stamp, after), compute_secs)
 
     def _commit(

@@ -87,6 +87,8 @@ class Pull:
     def arrived(self, value: tf.Tensor) -> tf.Tensor:
         if not self._timed:
             return value
+        # A control edge from another task would be a call of its own.
+        value = tf.identity(value)
         self.arrivals.append(clock_after([value]))
         # Otherwise one thread could run the whole model before it reads the clock.
         with tf.control_dependencies(self.arrivals[-1:]):
