@@ -94,12 +94,16 @@ def _run_task(text: ConfigText) -> int:
     estimator.load_tensorflow()
     from trainer.cluster import gpus
     from trainer.config.loading import Config
+    from trainer.devices import Devices
     from trainer.estimator import patches
     from trainer.estimator.task import Exit, Task
 
     gpus.hide_from_eager_mode()
     search_path = list(sys.path)
     settings = Config(text).keywords(topology) if text.bindings else {}
+    if isinstance(devices := settings.get("devices"), Devices):
+        # The program may run an op before it trains.
+        devices.check_threads()
     train_dir = flags.train_dir() if flags.TRAIN_DIR.present else None
     task = Task(topology, settings, train_dir, flags.program, has_evaluator=flags.EVALUATOR.value)
     patches.install(task)

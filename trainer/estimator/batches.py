@@ -29,7 +29,7 @@ from trainer.sources.dataset_graph import is_random, is_sloppy
 
 v1 = tf.compat.v1
 _log = logging.getLogger(__name__)
-_LEAST_AHEAD, _MOST_AHEAD, _AHEAD_BYTES = 8, 128, 32 << 20
+_LEAST_AHEAD, _MOST_AHEAD, _AHEAD_BYTES = 12, 128, 32 << 20
 _STATE_SECS, _STATE_TIME_SHARE = 2.0, 0.02
 _POLL_SECS, _CLOSING_SECS, _LONGEST_READ_SECS = 0.05, 2.0, 3600.0
 _ITERATORS = ("Iterator", "IteratorV2", "OneShotIterator")
@@ -128,7 +128,7 @@ class Notes(NamedTuple):
 
 
 class Batches:
-    """Serves batches by number, which may repeat the last `turns` but must otherwise rise.
+    """Serves batches by number, which may go back by two steps of `turns` but must otherwise rise.
 
     `opened` gives a session in which the input is at its beginning. The `folder` has the notes and
     the saved states of all workers. `asked` is the highest number wanted so far.
@@ -161,9 +161,10 @@ class Batches:
         """The number after the last that has been read, or the input's length."""
         return int(min(self._start + len(self._held), self._end))
 
-    def seek(self, number: int) -> None:
-        """Goes on from a batch, which may be an earlier one than the last."""
+    def seek(self, number: int, label: int) -> None:
+        """Goes on from any batch. `at` knows that one by the `label`, and counts on from there."""
         with self._changed:
+            self._shift = number - label
             is_back = number < self._start
             if self._reader and is_back and self._input.is_in_python:
                 raise PeerLost.restart("The input_fn runs Python code, so it cannot be rewound.")
@@ -210,16 +211,17 @@ class Batches:
                 "or the function, then run again to resume."
             ) from self._error
 
-    def at(self, number: np.ndarray) -> Batch:
+    def at(self, label: np.ndarray) -> Batch:
         """A batch and its weight. Past the input's end, that is the first batch with no weight."""
         with self._changed:
-            wanted = int(number)
+            wanted = int(label) + self._shift
             self.asked = max(self.asked, wanted)
-            self._floor = max(self._floor, wanted - self._turns + 1)
+            self._floor = max(self._floor, wanted - 2 * self._turns + 1)
             self._drop()
             if self._start <= wanted < self.available:
-                self.latest = self._held[wanted - self._start]
-                return [*self.latest, _TRAINED]
+                batch = self._held[wanted - self._start]
+                self.latest = batch if wanted == self.asked else self.latest
+                return [*batch, _TRAINED]
             if wanted < self._end or self._first is None:
                 raise Interrupted(f"Batch {wanted} of the input is not at hand.")
             return [*self._first, _IDLE]

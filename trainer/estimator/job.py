@@ -52,7 +52,7 @@ def run_job(
     own = dataclasses.replace(runner.settings, serial=call.serial, seed=0)
     if training:
         runner.claim_devices(os.environ)
-        model = training.open(runner.config, is_together=runner.mode.workers_a_batch() > 1)
+        model = training.open(runner.config, is_exact=runner.mode.is_exact)
         sharing = training.sharing
         own = dataclasses.replace(
             own, model=model, batch_size=sharing.batches, accumulation_steps=sharing.turns

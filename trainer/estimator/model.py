@@ -41,12 +41,19 @@ class BatchNumbers(Source):
 
 @dataclasses.dataclass(frozen=True)
 class Sharing:
-    """How the workers share a step. Each trains `turns` batches of its own input for it."""
+    """How the workers share a step. Each trains `turns` batches of its own input for it.
+
+    If it `is_exact`, every step has those. Otherwise only the counter knows which are trained.
+    """
 
     rank: int
     workers: int
     turns: int
-    is_together: bool
+    is_exact: bool
+
+    @property
+    def is_together(self) -> bool:
+        return self.is_exact and self.workers > 1
 
     @property
     def batches(self) -> int:
@@ -164,7 +171,9 @@ class ProgramModel(Model):
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
         wanted, sharing = self._step.batch, self._sharing
         with on_host():
-            number = counts[sharing.rank] + context.position % sharing.turns
+            # The step's own number lets the batch come while the step before is still running.
+            first = context.step * sharing.turns if sharing.is_exact else counts[sharing.rank]
+            number = first + context.position % sharing.turns
             dtypes = [*(tensor.dtype for tensor in wanted), tf.float32]
             *given, weight = tf.numpy_function(self._batch_at, [number], dtypes)
             weight.set_shape([])

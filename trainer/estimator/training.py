@@ -91,11 +91,11 @@ class Training(Observer):
         self.replicas = captured.recorder.replicas
         self.loss: float | None = None
 
-    def open(self, config: ConfigProto, *, is_together: bool) -> ProgramModel:
+    def open(self, config: ConfigProto, *, is_exact: bool) -> ProgramModel:
         """Gives the variables their first values, if they are new, and starts the hooks."""
         workers, scaffold = len(self._topology.workers), self._captured.spec.scaffold
         turns = math.ceil((self.replicas or 1) / workers)
-        self.sharing = Sharing(self._rank, workers, turns, is_together)
+        self.sharing = Sharing(self._rank, workers, turns, is_exact)
         self._start = Start.find(self._run_dir)
         if not self._start.prefix:
             with self._captured.graph.as_default():
@@ -165,7 +165,8 @@ class Training(Observer):
             if controls.events:
                 self._writer.events = controls.events
             self._hooks.use(copies)
-            self._batches.seek(live.counts()[self._rank])
+            count, sharing = live.counts()[self._rank], self.sharing
+            self._batches.seek(count, updates.step * sharing.turns if sharing.is_exact else count)
             return self
 
         return begin
