@@ -127,6 +127,9 @@ def tables_of(build, **settings):
 OPTIMIZERS = {
     "adam": lambda: tf_keras.optimizers.Adam(0.01),
     "legacy adagrad": lambda: tf_keras.optimizers.legacy.Adagrad(0.1),
+    "transformed": lambda: tf_keras.optimizers.legacy.SGD(
+        0.1, gradient_transformers=[lambda pairs: [(tf.tanh(g) / 9, v) for g, v in pairs]]
+    ),
     "clipped by norm": lambda: tf_keras.optimizers.SGD(0.1, 0.9, clipnorm=0.05),
 }
 
@@ -295,10 +298,22 @@ def by_a_loose_variable(model, pairs):
     model.optimizer.apply_gradients([(pairs[-1][0] * LOOSE, pairs[-1][1])])
 
 
+def with_a_teacher(model, pairs):
+    model.optimizer.apply_gradients(pairs)
+    model.get_layer("norm").moving_mean.assign(pairs[-2][1][:3, 0])
+
+
+def with_a_falling_rate(model, pairs):
+    model.optimizer.apply_gradients(pairs)
+    LOOSE.assign(LOOSE * 0.9)
+
+
 REFUSED = [
     (version, *case)
     for version in VERSIONS
     for case in [
+        (with_a_teacher, "reads 'last/kernel' after it has applied"),
+        (with_a_falling_rate, "assigns to a variable that the trainer does not hold"),
         (twice, "applies gradients twice"),
         (by_hand, "assigns to 'last/bias', which the optimizer trains"),
         (lambda model, pairs: None, "gives self.optimizer no gradients"),
@@ -307,7 +322,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize(("version", "step", "message"), slow_but(REFUSED[::3], REFUSED))
+@pytest.mark.parametrize(("version", "step", "message"), slow_but(REFUSED[::5], REFUSED))
 def test_a_step_that_cannot_be_honoured_is_refused(version, step, message):
     with pytest.raises(trainer.ConfigError, match=message):
         tables_of(lambda: stepping(VERSIONS[version], step))

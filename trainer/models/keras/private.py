@@ -1,10 +1,11 @@
 """Every use of Keras's private parts. Check these when its version bound is raised."""
 
 import contextlib
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import NamedTuple, TypeVar
 from unittest import mock
 
@@ -19,6 +20,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
 
 T = TypeVar("T")
+_NO_SETTINGS = ("built", "_built", "_hypers_created", "_slot_names", "jit_compile")
 # In Keras 3, and in Keras 2.
 _NAMES_WITHOUT_DECAY = ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
 
@@ -197,8 +199,20 @@ def unbuilt_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
     if "jit_compile" in config:
         config["jit_compile"] = False
     made = type(optimizer).from_config(config)
-    vars(made).update({n: v for n, v in vars(optimizer).items() if n in _NAMES_WITHOUT_DECAY})
+    # A config leaves out gradient_transformers, and whatever a subclass has not added to it.
+    for name, value in vars(optimizer).items():
+        is_setting = name not in _NO_SETTINGS and not name.startswith("_self") and _is_plain(value)
+        if is_setting or name in _NAMES_WITHOUT_DECAY:
+            vars(made)[name] = copy.copy(value)
+    for name, value in getattr(optimizer, "_hyper", {}).items():
+        made._hyper[name] = value if callable(value) else float(value)
     return made
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, int | float | str | FunctionType | functools.partial)
 
 
 def optimizers_outside_scopes() -> contextlib.AbstractContextManager[object]:

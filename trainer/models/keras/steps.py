@@ -52,6 +52,7 @@ class Trace:
     results: Mapping[str, tf.Tensor]
     gradients: Mapping[int, Gradient]
     l2: Mapping[int, float]
+    applied_at: int  # the graph's version when the optimizer was called
 
     def captured(self) -> dict[int, str]:
         """The name here of each eager tensor or handle that it reads, by that one's id."""
@@ -105,7 +106,9 @@ class Steps:
                 returned = self._run(method, data)
                 results = {} if method == "call" else private.flat(model.get_metrics_result())
             graph = tf.compat.v1.get_default_graph()
-            found.append(Trace(graph, data, returned, results, optimizer.gradients, l2))
+            found.append(
+                Trace(graph, data, returned, results, optimizer.gradients, l2, optimizer.applied_at)
+            )
 
         tf.function(run, autograph=False).get_concrete_function(
             [spec for spec in tf.nest.flatten(specs) if spec]
@@ -186,7 +189,7 @@ class _Recorder:
     def __init__(self, optimizer: keras.Optimizer | None) -> None:
         self._optimizer = optimizer
         self.gradients: dict[int, Gradient] = {}
-        self._graph = tf.compat.v1.get_default_graph()
+        self._graph, self.applied_at = tf.compat.v1.get_default_graph(), 0
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._optimizer, name)
@@ -198,6 +201,7 @@ class _Recorder:
                 "a tf.function. Apply them all at once, in every step."
             )
         self.gradients = {id(v.handle): g for g, v in grads_and_vars if g is not None}
+        self.applied_at = self._graph.version
 
     def apply(self, grads: Sequence[Gradient], trainable_variables: Sequence[tf.Variable]) -> None:
         self.apply_gradients(zip(grads, trainable_variables, strict=True))

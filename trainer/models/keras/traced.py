@@ -3,11 +3,12 @@
 import functools
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import NoReturn
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import threads
+from trainer.base import tf_private, threads
 from trainer.base.graphs import Node
 from trainer.base.replay import Replay, Replayed, needed_by
 from trainer.base.variable_access import handles_of, is_added_to, written_by
@@ -186,7 +187,31 @@ class TracedObjective(Objective):
                 )
             if written & read or (written and not _takes(needed_by([op], ()), unusable)):
                 writes.append(op)
+        self._check_step(trace, writes)
         return writes
+
+    def _check_step(self, trace: Trace, writes: Sequence[tf.Operation]) -> None:
+        """Refuses a step that depends on what only `fit` would have."""
+        weights, metrics = self._weights_in(trace), self._metric_variables(trace)
+        gradients = tf.nest.flatten(list(trace.gradients.values()), expand_composites=True)
+        for op in needed_by([*gradients, *writes], ()):
+            is_late = tf_private.creation_order(op) > trace.applied_at
+            for handle in handles_of(op):
+                if handle.name in metrics:
+                    _refuse("trains on a metric's running result", "Keep that in a weight.")
+                if is_late and weights.get(handle.name) in self._trained:
+                    _refuse(
+                        f"reads {weights[handle.name]!r} after it has applied the gradients",
+                        "Read it before.",
+                    )
+        handles = {id(variable.handle) for variable in trace.graph.variables}
+        loose = {name for key, name in trace.captured().items() if key in handles}
+        loose -= self._makers(trace).keys()
+        if any(h.name in loose for op in trace.graph.get_operations() for h in written_by(op)):
+            _refuse(
+                "assigns to a variable that the trainer does not hold, such as a learning rate",
+                "Give the optimizer a schedule, and keep other state in the model's weights.",
+            )
 
     def _replay(self, trace: Trace, data: Data, wanted: Sequence[tf.Tensor]) -> Replayed:
         """Adds the ops that give some tensors and, in training, those that assign to weights."""
@@ -215,6 +240,10 @@ class TracedObjective(Objective):
         copies = Replay(own, inputs, by_value).add(values, "keras")
         v1.get_collection_ref(v1.GraphKeys.UPDATE_OPS).extend(copies[op] for op in writes)
         return copies
+
+
+def _refuse(deed: str, remedy: str) -> NoReturn:
+    raise ConfigError(f"The Keras model's train_step {deed}. {remedy}")
 
 
 def _as_input(made: tf.Tensor | tf.Variable) -> tf.Tensor:
