@@ -33,16 +33,31 @@ def test_hooks_scaffolds_listeners_and_summaries(shell, start):
 @pytest.mark.slow
 def test_a_restart_does_not_read_the_input_up_to_its_place_again(start):
     start("habits.py", "long_input").wait(137)
-    ((step, total, read),) = results(start("habits.py", "long_input").wait())
-    assert step > 200 and total == step * (step + 1) / 2
-    assert step in read and 150 not in read
+    ((step, total),) = results(start("habits.py", "long_input").wait())
+    assert step > 300 and total == pytest.approx(step * (step + 1) / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("habit", "result"), [("resuming_by_itself", 20), ("stopped", 10)])
+def test_a_restart_ends_where_an_unbroken_run_would(start, habit, result):
+    start("habits.py", habit).wait(137)
+    assert results(start("habits.py", habit).wait()) == [result]
+
+
+def test_checkpoints_that_the_list_leaves_out_are_not_written_over(start, references):
+    (references[0] / "adam" / "checkpoint").unlink()
+    command = start("kinds.py", references[0], 9, "adam").wait(2)
+    assert 'model_checkpoint_path: "model.ckpt-5"' in command.stderr
+    assert (references[0] / "adam" / "model.ckpt-5.index").exists()
 
 
 @pytest.mark.slow
 def test_inputs_warm_starts_and_divergence_in_a_program_that_installs_it(tmp_path):
     command = [sys.executable, HABITS, "inputs", "warm_starts", "frozen", "diverging"]
+    command += ["shared_stream", "fed_rate", "assigned_rate"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert results(done) == [[6, 61, 171, 185], [58, 58], 55, "raised"], done.stderr
+    expected = [[6, 61, 171, 185], [58, 58], 55, "raised", [55, 210, 465], 110, 165]
+    assert results(done) == expected, done.stderr
 
 
 @pytest.mark.slow

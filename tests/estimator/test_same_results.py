@@ -9,6 +9,7 @@ from tests.support import jobs
 from tests.support.marks import slow
 
 CUSTOM = ["clipped_with_a_schedule", "partitioned", "two_optimizers", "batch_norm_and_averages"]
+CUSTOM += ["accumulating", "with_a_snapshot"]
 CUSTOM += ["plain_assigns", "recurrent", "keras_layers", "for_a_tpu", "v1_behavior"]
 CANNED = ["linear_v2", "deep_v2", "combined_v2", "combined_v1", "from_keras"]
 CANNED += ["linear_v1", "deep_v1"]

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from trainer.base import tf_private
 from trainer.base.digest import NodeDef, definition_digest
+from trainer.base.graph_search import upstream
 from trainer.base.graphs import Node
 from trainer.base.variable_access import handles_of, written_by
 
@@ -55,6 +56,10 @@ class Replay:
         self._renamed = {tensor.name: self._sources[name] for name, tensor in inputs.items()}
         self._earlier: dict[tf.Operation, frozenset[str]] = {}
         self._definition = v1.GraphDef()
+        # What an input had waited for still comes before whatever takes it.
+        self._before_inputs = upstream(inputs.values())
+        early = self._before_inputs.intersection(ops)
+        self._first = frozenset(op.name for op in early if written_by(op))
         in_order = sorted(ops, key=tf_private.creation_order)
         nodes = {op: self._copy(op) for op in in_order}
         users: dict[str, list[tf.Operation]] = {}
@@ -112,6 +117,9 @@ class Replay:
         del node.input[:]
         node.input.extend(self._renamed.get(given.name, given.name) for given in op.inputs)
         awaited = frozenset().union(*map(self._last_kept, op.control_inputs))
+        values = (given for given in op.inputs if given.dtype != tf.resource)
+        if op not in self._before_inputs and any(given.name in self._renamed for given in values):
+            awaited |= self._first
         node.input.extend(f"^{name}" for name in sorted(awaited))
         if handles_of(op):
             node.input.append(_GATE)
@@ -195,3 +203,9 @@ class Replayed:
         if node.name in self._given:
             return self._given[node.name]
         return self._graph.as_graph_element(self._scope + node.name)
+
+    def done(self, ops: Iterable[tf.Operation]) -> tf.Operation:
+        """Builds an op that waits for some. A branch or a loop runs only what its outputs need."""
+        copies = [self[op] for op in ops]
+        inner = [op for op in copies if tf_private.functions_of(op)]
+        return tf.group(copies, [tf.identity(output) for op in inner for output in op.outputs])

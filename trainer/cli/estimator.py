@@ -112,11 +112,15 @@ def _run_task(text: ConfigText) -> int:
         program.run(flags.program, search_path)
     except Exit as ending:
         return ending.exit_code
-    except Exception:
+    except SystemExit as ending:
+        if not ending.code:
+            task.close()
+        raise
+    except Exception as error:
+        task.abort(error)
         _show_error()
         raise SystemExit(1) from None
-    finally:
-        task.close()
+    task.close()
     # As Python itself would end it, with its exit handlers and its open files' last writes.
     raise SystemExit(0)
 

@@ -22,7 +22,15 @@ def install() -> None:
     if not patches.is_installed():
         task = Task.from_environment()
         patches.install(task)
-        atexit.register(task.close)
+
+        @atexit.register
+        def end() -> None:
+            # Python sets this when an exception ends the program.
+            error = vars(sys).get("last_value")
+            if error:
+                task.abort(error)
+            else:
+                task.close()
 
 
 def load_tensorflow() -> None:

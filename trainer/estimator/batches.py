@@ -24,7 +24,7 @@ from trainer.base import tf_private
 from trainer.base.graph_search import upstream
 from trainer.base.graphs import Session
 from trainer.base.threads import Interrupted
-from trainer.errors import DataError, PeerLost, gist
+from trainer.errors import DataError, PeerLost, TrainerError, gist
 from trainer.sources.dataset_graph import is_random, is_sloppy
 
 v1 = tf.compat.v1
@@ -93,8 +93,8 @@ class Input:
         if self.is_in_python:
             return (
                 "The input_fn runs Python code or queues. After a kill each batch is trained once, "
-                "and the weights are the same, only if it gives the same batches each time. Where "
-                "its place cannot be saved, a restart reads up to that place again."
+                "and the weights are the same, only if it gives the same batches each time. A "
+                "restart reads it again up to its place."
             )
         if self.draws:
             return (
@@ -131,7 +131,8 @@ class Batches:
     """Serves batches by number, which may go back by two steps of `turns` but must otherwise rise.
 
     `opened` gives a session in which the input is at its beginning. The `folder` has the notes and
-    the saved states of all workers. `asked` is the highest number wanted so far.
+    the saved states of all workers. `asked` is the highest number wanted so far. No more than the
+    `most` are read, since a later call may go on with the same stream.
     """
 
     def __init__(
@@ -141,7 +142,9 @@ class Batches:
         folder: str,
         rank: int,
         turns: int,
+        most: int,
     ) -> None:
+        self._most = most
         self._input, self._opened, self._turns = source, opened, turns
         self._notes_file, self._states = Notes.file(folder, rank), _States(folder, rank)
         self.notes = Notes.read(folder, rank)._replace(length=None)
@@ -251,7 +254,7 @@ class Batches:
         try:
             with self._opened() as session:
                 take = tf_private.make_callable(session, self._input.fetches, [])
-                while self._is_current():
+                while self._is_current() and position < self._most:
                     batch = take()
                     if not position:
                         position = self._begin(session, batch)
@@ -261,10 +264,14 @@ class Batches:
                     self._hold(batch, position)
                     self._states.save_if_due(session, self._input, position)
         except tf.errors.OutOfRangeError:
-            if self._is_current():
-                self.end_at(position)
+            pass
         except BaseException as error:
             self._error = error if self._is_current() else self._error
+        if self._is_current() and not self._error:
+            try:
+                self.end_at(position)
+            except (OSError, TrainerError) as error:
+                self._error = error
         with self._changed:
             self._changed.notify_all()
 
@@ -313,9 +320,9 @@ class _States:
         if began < self._due:
             return
         self._due = math.inf
-        # A generator, for one, has no state to save.
         with contextlib.suppress(tf.errors.OpError):
-            if source.restore:
+            # An iterator's state leaves out that of any Python code.
+            if source.restore and not source.is_in_python:
                 storage.write_bytes(self._path(position), session.run(source.state), durable=False)
                 self._thin(position)
                 secs = time.monotonic() - began

@@ -12,6 +12,7 @@ import tensorflow as tf
 from trainer.base.graphs import Node
 from trainer.base.replay import Replayed
 from trainer.estimator import private
+from trainer.estimator.model import Sharing
 from trainer.estimator.private import Behavior, Hook, Listener
 from trainer.estimator.refusal import place_of, refusal
 from trainer.estimator.session import HookSession
@@ -33,10 +34,7 @@ class _Known(enum.Enum):
 
 
 class Hooks:
-    """Calls hooks in the program's graph, and under the `behavior` that it had chosen.
-
-    If a step has only one batch, the loss that the trainer reports `is_own_loss`.
-    """
+    """Calls hooks in the program's graph, and under the `behavior` that it had chosen."""
 
     def __init__(
         self,
@@ -44,12 +42,13 @@ class Hooks:
         step: TrainStep,
         session: HookSession,
         behavior: Behavior,
-        *,
-        is_own_loss: bool,
+        sharing: Sharing,
     ) -> None:
         self._hooks, self._step, self._session, self._behavior = hooks, step, session, behavior
         self._graph, spec = step.captured.graph, step.captured.spec
         self._original = Args([spec.train_op, spec.loss])
+        # Only then is the loss that the trainer reports this worker's own.
+        is_own_loss, self._turns = sharing.batches == 1, sharing.turns
         self._loss = spec.loss if is_own_loss and spec.loss.dtype == tf.float32 else None
         self._sources: dict[str, Node | _Known] = {}
         self._asked: list[tuple[object, list[Node], list[object]]] | None = None
@@ -112,6 +111,7 @@ class Hooks:
         fetches: list[Node] = []
         feeds: dict[tf.Tensor, object] = {}
         options, self._asked = None, []
+        given = {key: value for w in wishes if w for key, value in (w.feed_dict or {}).items()}
         for hook, wish in zip(self._hooks, wishes, strict=True):
             structure = wish.fetches if wish else None
             flat = [] if structure is None else tf.nest.flatten(structure, expand_composites=True)
@@ -119,7 +119,7 @@ class Hooks:
             values: list[object] = []
             for node in nodes:
                 source = self._source_of(node)
-                values.append(self._session.run(node) if source is _Known.APART else None)
+                values.append(self._session.run(node, given) if source is _Known.APART else None)
                 fetches += [] if isinstance(source, _Known) else [source]
             self._asked.append((structure, nodes, values))
             for key, value in (wish.feed_dict or {}).items() if wish else ():
@@ -144,6 +144,18 @@ class Hooks:
         return self._sources[node.name]
 
     def _feed(self, hook: Hook, tensor: tf.Tensor, value: object) -> dict[tf.Tensor, object]:
+        if tensor.op in self._session.input_ops:
+            raise refusal(
+                place_of(hook),
+                f"a hook that feeds {tensor.name!r} to the input_fn, which is read ahead",
+                "Make that placeholder in the model_fn.",
+            )
+        if self._turns > 1 and tensor.op in self._step.ops:
+            raise refusal(
+                place_of(hook),
+                "a hook that feeds a step in which a worker trains several batches",
+                "Lower replicas_to_aggregate to the number of workers.",
+            )
         if tensor.op.type.startswith("Placeholder") or tensor.op not in self._step.ops:
             return {self._copies[tensor]: value} if self._step.work.has(tensor) else {}
         raise refusal(
@@ -210,9 +222,9 @@ class Checkpoints:
             self._keep(self._last)
         return any([each.after_save(session, np.int64(self._last)) for each in self._listeners])
 
-    def end(self, session: HookSession) -> None:
+    def end(self, session: HookSession, save: Callable[[], int]) -> None:
         if session.step != self._last:
-            self.take(session, lambda: session.step)
+            self.take(session, save)
         for listener in self._listeners:
             listener.end(session, np.int64(session.step))
 

@@ -123,7 +123,7 @@ class ProgramModel(Model):
                 _look_up_in_whole(values[part.name], wholes[spec.name].value(), part.saved_as.rows)
         for op in step.initializers:
             v1.add_to_collection(v1.GraphKeys.TABLE_INITIALIZERS, copies[op])
-        effects = [copies[op] for op in step.effects]
+        effects = [copies.done(step.effects)]
         with tf.control_dependencies(effects):
             for name, before in self._before.items():
                 kept = tf.where(weight > 0, wholes[name].read_value(), before)

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+from tensorflow.python.checkpoint import checkpoint_management
 from tensorflow.python.util import deprecation, tf_export
 
 from trainer.base import tf_private
@@ -39,6 +40,7 @@ def install(task: Task) -> None:
     _patch_estimator(task)
     _patch_train_and_evaluate(task)
     _refuse_other_clusters(task)
+    _note_looks(task)
 
 
 def _restore_what_estimator_imports() -> None:
@@ -302,3 +304,16 @@ def _refuse_other_clusters(task: Task) -> None:
     server.__init__ = guarded(server.__init__, lambda: refusal(here(), "a tf.train.Server", remedy))
     for kind in (strategy, v1.distribute.experimental.MultiWorkerMirroredStrategy):
         kind.__init__ = guarded(kind.__init__, lambda: _strategy_refusal(strategy.__name__))
+
+
+def _note_looks(task: Task) -> None:
+    """Every way to a folder's newest checkpoint, or to a value in that, passes here."""
+    original = checkpoint_management.get_checkpoint_state
+
+    @functools.wraps(original)
+    def get_checkpoint_state(checkpoint_dir: str, latest_filename: str | None = None) -> object:
+        task.note_look(tf.compat.path_to_str(checkpoint_dir))
+        return original(checkpoint_dir, latest_filename)
+
+    for module in (checkpoint_management, tf.train, v1.train):
+        module.get_checkpoint_state = get_checkpoint_state

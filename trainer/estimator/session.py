@@ -52,7 +52,7 @@ class HookSession(v1.Session):  # type: ignore[name-defined]
     """
 
     def __init__(self, train_step: TrainStep, source: Input, config: ConfigProto) -> None:
-        self._train_step, self._input = train_step, source
+        self._train_step, self._input, self.input_ops = train_step, source, source.ops
         self._side_config = without_gpus(config)
         # Folding would build every table that begins as zeros.
         self._side_config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -109,6 +110,18 @@ def _entries(step: TrainStep, session: HookSession) -> Iterator[bundle.Entry]:
         if variable:
             names.append(name)
             size += variable.saved_as.tensor.with_rows(len(variable.saved_as.rows)).bytes
+
+
+def check_spares_all(run_dir: RunDir, start: Start) -> None:
+    """Refuses to go on in a way that would write over checkpoints that Estimator has written."""
+    matches = (re.fullmatch(r"model\.ckpt-(\d+)\.index", n) for n in storage.listdir(run_dir.path))
+    later = [int(match[1]) for match in matches if match and int(match[1]) > start.step]
+    if later and start.is_new:
+        raise ConfigError(
+            f"{run_dir.path} has model.ckpt-{max(later)}, but its file `checkpoint` names "
+            f"{start.prefix or 'none that is there'}. Write the line model_checkpoint_path: "
+            f'"model.ckpt-{max(later)}" in that file, or move the later checkpoints away.'
+        )
 
 
 def check_is_programs(run_dir: RunDir) -> None:

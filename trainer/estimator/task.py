@@ -84,7 +84,8 @@ class Task:
         self._calls = self._default_dirs = 0
         self._counts: collections.Counter[str] = collections.Counter()
         self._results: dict[Journal, dict[str, object]] = collections.defaultdict(dict)
-        self._is_interrupted = False
+        self._is_interrupted = self._is_computing = False
+        self._looked_at: set[str] = set()
         # Under a launcher, tasks take turns until their first call. Each may write the same files.
         arrivals = os.environ.get(ARRIVALS_VARIABLE)
         self._turn = filelock.FileLock(f"{arrivals}.lock") if arrivals else None
@@ -144,6 +145,11 @@ class Task:
         self._is_interrupted = False
         return was_done
 
+    def note_look(self, folder: str) -> None:
+        """Is told when anything asks for a folder's newest checkpoint."""
+        if not (self._calls or self._is_computing):
+            self._looked_at.add(RunDir(folder).path)
+
     def remembered(self, estimator: Estimator, what: str, compute: Callable[[], T]) -> T:
         """A result of the weights as they are now, or were when a restarted program came here."""
         if self.is_in_job:
@@ -154,7 +160,11 @@ class Task:
         entries = journal.entries if self.topology.is_master else journal.read()
         if self._is_behind(journal) and key in entries.results:
             return cast(T, decoded(entries.results[key]))
-        result = compute()
+        self._is_computing = True
+        try:
+            result = compute()
+        finally:
+            self._is_computing = False
         self._results[journal][key] = encoded(result)
         return result
 
@@ -206,6 +216,8 @@ class Task:
         return self._journal(estimator)
 
     def _lead(self, request: Request, index: int, journal: Journal) -> bool:
+        if journal.run_dir.path in self._looked_at:
+            self._let_it_resume(journal)
         asked, entries = (request.steps, request.max_steps), journal.entries
         call = entries.call(index, asked)
         if call and call.end is not None:
@@ -216,6 +228,7 @@ class Task:
         with self._telling_others(journal.run_dir):
             start.check_is_programs(journal.run_dir)
             found = Start.find(journal.run_dir)
+            start.check_spares_all(journal.run_dir, found)
             if not call:
                 goal = found.step + request.steps if request.steps else request.max_steps or ENDLESS
                 if found.has_reached(goal):
@@ -230,6 +243,22 @@ class Task:
         ended = dataclasses.replace(call, end=training.finish())
         journal.write(calls={**journal.entries.calls, index: ended})
         return False
+
+    def _let_it_resume(self, journal: Journal) -> None:
+        """A program that looks where its training stands may leave out by itself what is done."""
+        self._looked_at.remove(journal.run_dir.path)
+        calls = journal.entries.calls.values()
+        if not any(call.end is not None and call.asked[0] for call in calls):
+            return
+        if self.is_clustered:
+            with self._telling_others(journal.run_dir):
+                raise refusal(
+                    here(),
+                    "a restart of a cluster whose program reads its checkpoint and then calls "
+                    "train(steps=...) in a loop",
+                    "Give each call max_steps instead.",
+                )
+        journal.entries = journal.entries.anew(self._command, self._launch)
 
     def _record(self, own: Journal, index: int, call: Call) -> None:
         """Opens the journals. Any call that an earlier process had made from here on is void."""
@@ -304,6 +333,13 @@ class Task:
                         time=time.time(),
                     ).write(run_dir)
             raise
+
+    def abort(self, error: BaseException) -> None:
+        """Ends the other tasks. The next run of the program goes on from the same call."""
+        if self.topology.is_master and isinstance(error, Exception) and not self._is_interrupted:
+            for journal in self._journals.values():
+                with contextlib.suppress(Exception), self._telling_others(journal.run_dir):
+                    raise error
 
     def close(self) -> None:
         """Marks the program as ended, so that the next run of it begins anew."""

@@ -25,7 +25,8 @@ from trainer.tracing.update_graph import STEP, Gradient, GraphVariable, UpdateGr
 
 v1 = tf.compat.v1
 _KEYS = v1.GraphKeys
-_FED = ("Placeholder", "PlaceholderWithDefault")
+# Only a worker can give what these do.
+_FED = ("Placeholder", "PlaceholderWithDefault", "PyFunc", "PyFuncStateless", "EagerPyFunc")
 _TAKERS = ("IteratorGetNext", "QueueDequeue")
 # These are of no use to a step, and neither is what follows from them.
 _OUTSIDE = ("VarIsInitializedOp", "SaveV2", "RestoreV2", "MakeIterator", *_TAKERS)
@@ -86,7 +87,8 @@ class TrainStep:
     def _divide(self) -> None:
         """Finds the variables that the workers write, and so the writes that are left."""
         self._updating = _taking(self._markers, ())
-        fed = [op.outputs[0] for op in self.ops if op.type in _FED]
+        from_outside = (op for op in self.ops if op.type in _FED and op not in self._updating)
+        fed = [output for op in from_outside for output in op.outputs]
         sources = [*self.batch, *fed, *(each.handle for each in self.local_variables.values())]
         optimized = self._written(op for op in self.writes if op in self._updating)
         # A counter that the model reads after it has changed it is the workers' too.
@@ -270,14 +272,14 @@ class TrainStep:
         given = {tensor.op for tensor in inputs.values()}
         outside = {op for op in graph.get_operations() if op.type.startswith(_OUTSIDE)}
         outside |= {each.handle.op for each in self.variables.values()} - given
-        outside |= {*self._update_writes, *self._loose}
+        outside |= {*self._update_writes, *self._loose, *_waiting_for(self._loose)}
         outside |= {*self.captured.recorder.initializers}
         outside |= _taking([out for op in outside for out in op.outputs], self.batch)
         outside |= self._updating
         wanted = _taking(inputs.values(), ()) - outside
         wanted |= {each.op for each in graph.get_collection(_KEYS.SUMMARIES)} - outside
         ops = needed_by([*wanted, *self._needed], inputs.values()) - outside
-        ops |= needed_by([tensor.op for tensor in self._markers], inputs.values()) - given
+        ops |= needed_by([t.op for t in (*self._markers, *self._given)], inputs.values()) - given
         if any(
             h is self._step for op in self._read_after_write(self._needed) for h in handles_of(op)
         ):

@@ -101,19 +101,23 @@ class Training(Observer):
             with self._captured.graph.as_default():
                 private.warm_start(self._request.estimator)
         self._session = session = HookSession(self.step, self._input, config)
-        self._batches = Batches(self._input, session.for_input, self._inputs, self._rank, turns)
+        most = (self._call.goal - self._call.start) * turns
+        self._batches = Batches(
+            self._input, session.for_input, self._inputs, self._rank, turns, most
+        )
         self._hooks = Hooks(
             self._hook_list,
             self.step,
             session,
             self._request.behavior,
-            is_own_loss=self.sharing.batches == 1,
+            self.sharing,
         )
         self._saved = self._use_saved(self._start)
         with self._hooks.calling():
             if not self._start.prefix and scaffold.init_op is not None:
                 session.run(scaffold.init_op, scaffold.init_feed_dict)
             if not self._start.prefix and scaffold.init_fn:
+                session.get([name for name in self.step.variables if session.initial_needs(name)])
                 scaffold.init_fn(session)
             if scaffold.local_init_op is not None:
                 session.run(scaffold.local_init_op)
@@ -213,6 +217,9 @@ class Training(Observer):
             self._has_stepped, self.loss = True, tick.loss
             wants_stop = self._hooks.after_step(tick, tick.answers.get(self))
         save = self._controls.save
+        if wants_stop and save:
+            # A restart from the checkpoint of this step must know.
+            self._stop(tick.step)
         if save and self._checkpoints.is_due(tick.step):
             with self._hooks.calling():
                 wants_stop |= self._checkpoints.take(self._session, lambda: self._save(save))
@@ -229,7 +236,7 @@ class Training(Observer):
     def finish(self) -> int:
         """Ends the hooks, once the job has finished. Returns the step that it reached."""
         found, session = Start.find(self._run_dir), self._session
-        self._use_saved(found)
+        saved = self._use_saved(found)
         session.last_batch = self._batches.latest
         self._batches.close()
         if self._topology.is_master:
@@ -238,8 +245,18 @@ class Training(Observer):
             catalog = Catalog(self._run_dir.manifests())
             with storage.writing(self._run_dir.path):
                 catalog.prune([step for step in catalog.steps() if step in self.kept_steps()])
+
+            def as_it_is() -> int:
+                for name in saved.changes if saved else ():
+                    raise refusal(
+                        here(),
+                        f"a listener that writes {name!r} before the last checkpoint",
+                        "Save a copy with a Saver of your own, in after_save.",
+                    )
+                return found.step
+
             with self._hooks.calling():
-                self._checkpoints.end(session)
+                self._checkpoints.end(session, as_it_is)
         self._hooks.end()
         session.close()
         return found.step

@@ -121,8 +121,7 @@ class UpdateGraph:
 
     def apply_rest(self, values: Mapping[str, Tensor]) -> tf.Operation:
         """Adds the rest, given each variable's handle and each other tensor, by their names."""
-        copies = self._rest.add(values, "update")
-        return tf.group([copies[op] for op in self._rest_writes])
+        return self._rest.add(values, "update").done(self._rest_writes)
 
     def variable_of(self, handle: Tensor) -> GraphVariable | None:
         return self._by_handle.get(handle.name)
@@ -176,6 +175,8 @@ class UpdateGraph:
         writes = [op for op in self.writes if not family.isdisjoint(self._written[op])]
         ops = needed_by(writes, self.inputs)
         if not _is_separable(ops, gradient, [variable.handle for variable in family]):
+            return None
+        if gradient.indices is not None and not _only_sums(gradient.values, ops):
             return None
         ops |= needed_by(self._earlier_writes(ops), self.inputs)
         taken = {given.name for op in ops for given in op.inputs}
@@ -259,7 +260,7 @@ class Rule(Optimizer):
         values |= {STEP: step, **{name: self._update.arrived[name] for name in self.scalars}}
         with tf.control_dependencies(tensors):
             copies = self._replay.add(values, "update")
-        done = tf.group([copies[op] for op in self._writes])
+        done = copies.done(self._writes)
         if not self._is_one_kernel:
             return done
         with tf.control_dependencies([done]):
@@ -297,6 +298,19 @@ def _slot(weights: GraphVariable, variable: GraphVariable) -> Slot:
     return Slot(name, variable.first, prefix=prefix)
 
 
+def _only_sums(values: Tensor, ops: Container[tf.Operation]) -> bool:
+    """Whether rows that a sparse gradient has twice count as their sum, which a rule is given."""
+    for op in (op for op in values.consumers() if op in ops):
+        others = [given for given in op.inputs if given is not values]
+        is_scaled = op.type == "Mul" and len(others) == 1 and others[0].shape.rank == 0
+        if is_scaled or op.type in ("Neg", "Identity", "Cast"):
+            if not _only_sums(op.outputs[0], ops):
+                return False
+        elif op.type not in ("UnsortedSegmentSum", "ResourceScatterAdd", "ResourceScatterSub"):
+            return False
+    return True
+
+
 def _is_separable(
     ops: Collection[tf.Operation], gradient: Gradient, handles: Sequence[Tensor]
 ) -> bool:
@@ -320,6 +334,8 @@ def _is_separable(
             )
             if op.type == "GatherV2":
                 is_known = given[1].name in varying and tf.get_static_value(given[2]) == 0
+            if op.type.startswith(("ResourceGather", "ResourceScatter")):
+                is_known = given[1].name in varying
             others = [tensor for tensor in given if tensor.name not in varying]
             if not is_known or names & sizes or any(t.shape.rank != 0 for t in others):
                 return False

@@ -1,6 +1,7 @@
 """Things that Estimator programs do. It runs each that is named, and prints what came of it."""
 
 import glob
+import itertools
 import json
 import os
 import signal
@@ -100,30 +101,94 @@ def warm_starts(folder):
 
 
 def long_input(folder):
-    """It kills itself once its place has been saved, unless it has done so before."""
-    read, is_first = [], not os.path.exists(folder)
+    """Once its place has been saved, it deletes a file that it has read, and kills itself."""
+    is_first = not os.path.exists(folder)
+    for name, lines in {"a": range(1, 101), "b": range(101, 201), "c": range(201, 10**6)}.items():
+        if is_first:
+            np.savetxt(name, lines, "%d")
 
     class Killing(v1.train.SessionRunHook):
         def after_run(self, context, values):
             places = [int(os.path.basename(p)) for p in glob.glob(f"{folder}/state/inputs/*/0/*")]
             step = context.session.run(v1.train.get_global_step())
-            if is_first and any(200 < place < step - 8 for place in places):
+            if is_first and any(300 < place < step - 8 for place in places):
+                os.remove("b")
                 os.kill(os.getpid(), signal.SIGKILL)
             if not is_first:
                 context.request_stop()
 
-    def note(number):
-        read.append(int(number))
-        return number
+    def lines():
+        return tf.data.TextLineDataset([*"abc"]).map(lambda line: {"n": tf.strings.to_number(line)})
 
-    def endless():
-        numbers = tf.data.Dataset.counter(1)
-        return numbers.map(
-            lambda n: {"n": tf.ensure_shape(tf.numpy_function(note, [n], n.dtype), [])}
+    estimator = counting(folder).train(lines, [Killing()])
+    return [int(estimator.get_variable_value("global_step")), total_of(estimator)]
+
+
+def shared_stream(folder):
+    stream, estimator = itertools.count(1), counting(folder)
+
+    def input_fn():
+        return {"n": tf.ensure_shape(tf.numpy_function(lambda: next(stream), [], tf.int64), [])}
+
+    return [total_of(estimator.train(input_fn, steps=10)) for _ in range(3)]
+
+
+def fed_rate(folder):
+    def model_fn(features, mode):
+        total = v1.get_variable("total", [], initializer=tf.zeros_initializer())
+        loss, rate = -total * tf.cast(features["n"], tf.float32), v1.placeholder(tf.float32, [])
+        train_op = v1.train.GradientDescentOptimizer(rate).minimize(
+            loss, v1.train.get_global_step()
         )
+        hooks = [v1.train.FeedFnHook(lambda: {rate: 2.0})]
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
 
-    estimator = counting(folder).train(endless, [Killing()])
-    return [int(estimator.get_variable_value("global_step")), total_of(estimator), read]
+    return total_of(tf.estimator.Estimator(model_fn, folder).train(numbers))
+
+
+def assigned_rate(folder):
+    def model_fn(features, mode):
+        total = v1.get_variable("total", [], initializer=tf.zeros_initializer())
+        loss = -total * tf.cast(features["n"], tf.float32)
+        rate, fed = v1.Variable(1.0, False), v1.placeholder_with_default(1.0, [])
+        wish = v1.train.SessionRunArgs(rate.assign(fed), {fed: 3.0})
+
+        class Assigning(v1.train.SessionRunHook):
+            def before_run(self, context):
+                return wish
+
+        optimizer, hooks = v1.train.GradientDescentOptimizer(rate), [Assigning()]
+        train_op = optimizer.minimize(loss, v1.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
+
+    return total_of(tf.estimator.Estimator(model_fn, folder).train(numbers))
+
+
+class KillingOnce(v1.train.CheckpointSaverListener):
+    def __init__(self, step):
+        self._step = step
+
+    def after_save(self, session, step):
+        if step == self._step and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resuming_by_itself(folder):
+    estimator = counting(folder)
+    step = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
+    for _ in range(step // 4, 5):
+        estimator.train(numbers, steps=4, saving_listeners=[KillingOnce(8)])
+    return int(estimator.get_variable_value("global_step"))
+
+
+def stopped(folder):
+    class Stopping(v1.train.SessionRunHook):
+        def after_run(self, context, values):
+            if context.session.run(v1.train.get_global_step()) == 4:
+                context.request_stop()
+
+    return total_of(counting(folder).train(numbers, [Stopping()], None, None, [KillingOnce(4)]))
 
 
 def frozen(folder):

@@ -165,6 +165,39 @@ def plain_assigns(folder):
 
 
 @kind
+def accumulating(folder):
+    """It applies the sum of three steps' gradients in a cond."""
+
+    def minimize(loss, step):
+        weights, optimizer = v1.trainable_variables()[1:], v1.train.GradientDescentOptimizer(0.1)
+        sums = [v1.Variable(tf.zeros(each.shape), False) for each in weights]
+        pairs = zip(sums, tf.gradients(loss, weights), strict=True)
+
+        def apply():
+            with tf.control_dependencies(
+                [optimizer.apply_gradients(zip(sums, weights, strict=True))]
+            ):
+                return tf.group([each.assign(tf.zeros(each.shape)) for each in sums])
+
+        with tf.control_dependencies([each.assign_add(gradient) for each, gradient in pairs]):
+            applied = tf.cond(tf.equal(step.read_value() % 3, 2), apply, tf.no_op)
+        with tf.control_dependencies([applied]):
+            return step.assign_add(1)
+
+    return custom(minimize)(folder)
+
+
+@kind
+def with_a_snapshot(folder):
+    def logits_after_a_snapshot(features, mode):
+        scale, before = (v1.get_variable(name, initializer=[1.0, 2.0]) for name in ("scale", "old"))
+        with tf.control_dependencies([before.assign(scale.read_value())]):
+            return logits_of(features, mode) * tf.reduce_sum(scale.read_value())
+
+    return custom(adagrad, logits_after_a_snapshot)(folder)
+
+
+@kind
 def recurrent(folder):
     def last_state(features, mode):
         vectors = tf.gather(v1.get_variable("table", [IDS, 4]), features["ids"])
