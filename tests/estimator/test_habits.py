@@ -56,7 +56,8 @@ def test_inputs_warm_starts_and_divergence_in_a_program_that_installs_it(tmp_pat
     command = [sys.executable, HABITS, "inputs", "warm_starts", "frozen", "diverging"]
     command += ["shared_stream", "fed_rate", "assigned_rate"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    expected = [[6, 61, 171, 185], [58, 58], 55, "raised", [55, 210, 465], 110, 165]
+    shared = [last * (last + 1) / 2 for last in (10, 20, 21, 30, 38, 48)]
+    expected = [[6, 61, 171, 185], [58, 58], 55, "raised", shared, 110, 165]
     assert results(done) == expected, done.stderr
 
 

@@ -113,7 +113,9 @@ def _run_task(text: ConfigText) -> int:
     except Exit as ending:
         return ending.exit_code
     except SystemExit as ending:
-        if not ending.code:
+        if ending.code:
+            task.abort(ending)
+        else:
             task.close()
         raise
     except Exception as error:

@@ -131,8 +131,10 @@ class Batches:
     """Serves batches by number, which may go back by two steps of `turns` but must otherwise rise.
 
     `opened` gives a session in which the input is at its beginning. The `folder` has the notes and
-    the saved states of all workers. `asked` is the highest number wanted so far. No more than the
-    `most` are read, since a later call may go on with the same stream.
+    the saved states of all workers. `asked` is the highest number wanted so far.
+
+    A later call may go on with the same Python stream. So no more than the `most` are read, and of
+    such a stream only those that `expect` says will be trained.
     """
 
     def __init__(
@@ -153,6 +155,7 @@ class Batches:
         self._held: collections.deque[Batch] = collections.deque()
         # The number of the first that is held, and of the first that may still be wanted.
         self._start = self._floor = self.asked = 0
+        self._expected: float = 0
         self._ahead = turns * _LEAST_AHEAD
         self._first: Batch | None = None
         self.latest: Batch | None = None
@@ -176,8 +179,16 @@ class Batches:
                 self._start, self._error, self._moved = 0, None, time.monotonic()
                 self._reader = threading.Thread(target=self._read, name="input", daemon=True)
                 self._reader.start()
-            self.asked = self._floor = number
+            self.asked, self._floor = number - 1, number
             self._drop()
+        self.expect(number)
+
+    def expect(self, number: float) -> None:
+        """Learns that every batch up to this one will be trained."""
+        if self._input.is_in_python and number > self._expected:
+            with self._changed:
+                self._expected = number
+                self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
@@ -305,6 +316,8 @@ class Batches:
             if len(self._held) >= self._ahead:
                 half = self._ahead // 2
                 self._changed.wait_for(lambda: len(self._held) <= half or not self._is_current())
+            if self._input.is_in_python and position < self._most:
+                self._changed.wait_for(lambda: position <= self._expected or not self._is_current())
             self._moved = time.monotonic()
 
 

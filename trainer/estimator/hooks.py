@@ -193,6 +193,7 @@ class Checkpoints:
     ) -> None:
         self._timer, self._listeners, self._keep = timer, listeners, keep
         self._last: int | None = None
+        self.may_stop = bool(listeners)
 
     def begin(self) -> None:
         for listener in self._listeners:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ import tensorflow as tf
 from trainer import storage
 from trainer.checkpoints import bundle, contents
 from trainer.checkpoints.catalog import Catalog
-from trainer.checkpoints.manifests import MANIFEST_SUFFIX
+from trainer.checkpoints.manifests import FILE, MANIFEST_SUFFIX
 from trainer.errors import ConfigError
 from trainer.estimator.model import SCHEMA, BatchNumbers
 from trainer.estimator.session import HookSession
@@ -114,8 +113,9 @@ def _entries(step: TrainStep, session: HookSession) -> Iterator[bundle.Entry]:
 
 def check_spares_all(run_dir: RunDir, start: Start) -> None:
     """Refuses to go on in a way that would write over checkpoints that Estimator has written."""
-    matches = (re.fullmatch(r"model\.ckpt-(\d+)\.index", n) for n in storage.listdir(run_dir.path))
-    later = [int(match[1]) for match in matches if match and int(match[1]) > start.step]
+    matches = filter(None, map(FILE.fullmatch, storage.listdir(run_dir.path)))
+    steps = (int(match[2]) for match in matches if match.group(1, 3) == ("ckpt", "index"))
+    later = [step for step in steps if step > start.step]
     if later and start.is_new:
         raise ConfigError(
             f"{run_dir.path} has model.ckpt-{max(later)}, but its file `checkpoint` names "

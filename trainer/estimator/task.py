@@ -319,27 +319,28 @@ class Task:
         try:
             yield
         except Exception as error:
-            if self.is_clustered:
-                code = getattr(error, "exit_code", 1)
-                message = str(error) if isinstance(error, TrainerError) else repr(error)
-                cluster, task = self.topology.identity, str(self.topology.task)
-                with contextlib.suppress(OSError, TrainerError):
-                    Failure(
-                        cluster=cluster,
-                        launch=self._launch,
-                        task=task,
-                        code=code,
-                        message=message,
-                        time=time.time(),
-                    ).write(run_dir)
+            self._tell_others(run_dir, error)
             raise
+
+    def _tell_others(self, run_dir: RunDir, error: BaseException) -> None:
+        if self.is_clustered:
+            failure = Failure(
+                cluster=self.topology.identity,
+                launch=self._launch,
+                task=str(self.topology.task),
+                code=getattr(error, "exit_code", 1),
+                message=str(error) if isinstance(error, TrainerError) else repr(error),
+                time=time.time(),
+            )
+            with contextlib.suppress(OSError, TrainerError):
+                failure.write(run_dir)
 
     def abort(self, error: BaseException) -> None:
         """Ends the other tasks. The next run of the program goes on from the same call."""
-        if self.topology.is_master and isinstance(error, Exception) and not self._is_interrupted:
+        is_failure = isinstance(error, Exception | SystemExit)
+        if self.topology.is_master and is_failure and not self._is_interrupted:
             for journal in self._journals.values():
-                with contextlib.suppress(Exception), self._telling_others(journal.run_dir):
-                    raise error
+                self._tell_others(journal.run_dir, error)
 
     def close(self) -> None:
         """Marks the program as ended, so that the next run of it begins anew."""

@@ -178,12 +178,14 @@ class Training(Observer):
     def limit(self, step: int) -> int:
         batches, sharing = self._batches, self.sharing
         at_hand = (batches.available - batches.asked - 1 - sharing.is_together) // sharing.turns
-        saving = self._checkpoints.steps_left(step) if self._controls.save else math.inf
-        return step + int(max(min(at_hand, saving, self._hooks.quiet_steps(step) or 0), 1))
+        return step + int(max(min(at_hand, self._quiet_steps(step)), 1))
 
     def is_ready(self, step: int) -> bool:
         batches, sharing = self._batches, self.sharing
         wanted = batches.asked + sharing.turns
+        if self._input.is_in_python:
+            sure = 1 if self._checkpoints.may_stop else max(self._quiet_steps(step), 1)
+            batches.expect(batches.asked + sure * sharing.turns + sharing.is_together)
         # The master must hear of an input's end by the step that trains its last batch.
         if not batches.is_known(wanted + sharing.is_together):
             return False
@@ -217,19 +219,16 @@ class Training(Observer):
             self._has_stepped, self.loss = True, tick.loss
             wants_stop = self._hooks.after_step(tick, tick.answers.get(self))
         save = self._controls.save
-        if wants_stop and save:
-            # A restart from the checkpoint of this step must know.
+        if wants_stop:
+            # Before the checkpoint of this step, since a restart from it must know.
             self._stop(tick.step)
         if save and self._checkpoints.is_due(tick.step):
             with self._hooks.calling():
-                wants_stop |= self._checkpoints.take(self._session, lambda: self._save(save))
+                is_stopped = self._checkpoints.take(self._session, lambda: self._save(save))
+            if is_stopped:
+                self._stop(tick.step)
         if save and self._comparing and self._comparing.is_due(tick.step):
             self._compare_inputs()
-        if wants_stop and self._topology.is_master:
-            self._stop(tick.step)
-        elif wants_stop:
-            # As under Estimator, the others go on.
-            self._batches.end_at(self._batches.asked + 1)
         if tick.batches and tick.step >= self._call.goal:
             self._fetch_local_variables()
 
@@ -341,9 +340,18 @@ class Training(Observer):
         if storage.exists(f"{prefix}.index"):
             storage.write_bytes(f"{prefix}.meta", self._meta_graph, durable=False)
 
+    def _quiet_steps(self, step: int) -> float:
+        """How many steps may pass before a hook or a listener has to be called."""
+        saving = self._checkpoints.steps_left(step) if self._controls.save else math.inf
+        return min(saving, self._hooks.quiet_steps(step) or 0)
+
     def _stop(self, step: int) -> None:
-        self._fetch_local_variables()
-        self._controls.stop(STOPPER, step)
+        if self._topology.is_master:
+            self._fetch_local_variables()
+            self._controls.stop(STOPPER, step)
+        else:
+            # As under Estimator, the others go on.
+            self._batches.end_at(self._batches.asked + 1)
 
     def _fetch_local_variables(self) -> None:
         """A hook's `end` may read them, when the job's session has closed."""

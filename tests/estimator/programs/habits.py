@@ -130,7 +130,17 @@ def shared_stream(folder):
     def input_fn():
         return {"n": tf.ensure_shape(tf.numpy_function(lambda: next(stream), [], tf.int64), [])}
 
-    return [total_of(estimator.train(input_fn, steps=10)) for _ in range(3)]
+    class Stopping(v1.train.SessionRunHook):
+        def after_run(self, context, values):
+            context.request_stop()
+
+    class Listening(v1.train.CheckpointSaverListener):
+        def after_save(self, session, step):
+            return step > 34
+
+    calls = [{}, {}, {"hooks": [Stopping()]}, {"hooks": [v1.train.StopAtStepHook(9)]}]
+    calls += [{"saving_listeners": [Listening()]}, {}]
+    return [total_of(estimator.train(input_fn, steps=10, **call)) for call in calls]
 
 
 def fed_rate(folder):
