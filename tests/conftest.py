@@ -14,6 +14,8 @@ importlib.import_module("tests.support.settled_files")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(harness.ROOT), os.environ.get("PYTHONPATH", "")])
 # Without keys, an S3 client would ask a cloud's metadata address for some.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# A test that opens a bucket by mistake must not reach Amazon.
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
 
 pytest_plugins = ["pytester", "tests.support.skips", "tests.support.minio"]
 

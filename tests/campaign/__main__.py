@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import itertools
 import shutil
 import statistics
@@ -13,12 +14,14 @@ from pathlib import Path
 
 from tests.campaign.arrivals import ArrivalsTrial
 from tests.campaign.operations import OperationsTrial
-from tests.campaign.sites import Hosts, Launched
+from tests.campaign.sites import Hosts, Launched, keep_in_distant_bucket
 from tests.campaign.trial import HARDSHIPS, Shape, Trial
 from tests.campaign.updates import UpdatesTrial
-from tests.support import harness, netns
+from tests.support import harness, minio, netns
 
-RECOVERY_LIMIT_SECS = 10
+RECOVERY_LIMIT_SECS, S3_RECOVERY_LIMIT_SECS = 10, 30
+# The others read or change the run as a folder.
+S3_HARDSHIPS = ("none", "frequent", "arrivals", "large")
 TRIALS = {"arrivals": ArrivalsTrial, "operations": OperationsTrial, "updates": UpdatesTrial}
 SHAPES = [
     Shape("async", 2, 1),
@@ -31,9 +34,9 @@ SHAPES = [
 ]
 
 
-def plans(hardships):
+def plans(hardships, is_on_s3):
     """Every shape at each site, under each loop and with each hardship, for ever."""
-    if reason := netns.available():
+    if reason := "the store is on loopback" if is_on_s3 else netns.available():
         print(f"No partitions, because {reason}.")
     for turn in itertools.count():
         for index, shape in enumerate(SHAPES):
@@ -63,11 +66,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first job to run")
     parser.add_argument("--only", choices=HARDSHIPS, help="give every job this hardship")
+    parser.add_argument("--s3", action="store_true", help="keep the runs in MinIO, far away")
     options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        store = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        run(options, options.s3 and stack.enter_context(minio.running(store)))
+
+
+def run(options, minio_port):
+    hardships = [options.only] if options.only else S3_HARDSHIPS if options.s3 else HARDSHIPS
     folder = Path(tempfile.mkdtemp(prefix="campaign-"))
     faults, repeats, failed, unbroken = [], 0, 0, {}
     for number, (shape, site, loop, hardship) in itertools.islice(
-        enumerate(plans([options.only] if options.only else HARDSHIPS)), options.first, None
+        enumerate(plans(hardships, options.s3)), options.first, None
     ):
         if len(faults) >= options.faults:
             break
@@ -76,7 +87,11 @@ def main():
         if shape.mode != "async" and key not in unbroken:
             unbroken[key] = kind.unbroken_weights(folder / f"unbroken-{number}", shape, hardship)
         began = time.monotonic()
-        with harness.Shell(folder / str(number)) as shell:
+        with contextlib.ExitStack() as stack:
+            bucket = options.s3 and stack.enter_context(minio.new_bucket(minio_port))
+            shell = stack.enter_context(harness.Shell(folder / str(number)))
+            if bucket:
+                keep_in_distant_bucket(shell, bucket, number)
             trial = kind(shell, shape, site, loop, f"{options.seed}/{number}", hardship)
             try:
                 trial.run(8)
@@ -96,7 +111,8 @@ def main():
         if verdict.startswith("passed"):
             shutil.rmtree(shell.folder)
     print(f"{len(faults)} faults; {failed} jobs failed.")
-    if summary(faults, repeats) > RECOVERY_LIMIT_SECS or failed:
+    limit = S3_RECOVERY_LIMIT_SECS if options.s3 else RECOVERY_LIMIT_SECS
+    if summary(faults, repeats) > limit or failed:
         sys.exit(1)
     shutil.rmtree(folder)
 

@@ -62,6 +62,13 @@ class Hosts:
         self.seen.add(self._tasks[task].pid)
 
 
+def keep_in_distant_bucket(shell, bucket, seed=0):
+    """Each request takes 50 ms, and one in fifty fails, is cut off or loses its reply."""
+    bucket.hold_run(shell)
+    bucket.proxy.delay_secs = 0.05
+    bucket.proxy.spoil(0.02, seed)
+
+
 def send(pid, number):
     """Whether the process was there to receive the signal."""
     with contextlib.suppress(ProcessLookupError):

@@ -15,7 +15,7 @@ from tests.support import harness, jobs
 
 ROWS, BATCH, EPOCHS = 1024, 16, 8
 STEPS = ROWS // BATCH * EPOCHS
-PEER_TIMEOUT_SECS, DELTA_SECS = 3, 0.5
+PEER_TIMEOUT_SECS, S3_PEER_TIMEOUT_SECS, DELTA_SECS = 3, 8, 0.5
 HANG_SECS = 90
 STEP_SECS, LONG_SECS = 0.02, 2.5
 # What else a job meets: faults oftener than checkpoints, long steps and evaluations, storage that
@@ -70,7 +70,9 @@ class Trial:
 
     def __init__(self, shell, shape, site, loop, seed, hardship="none"):
         self._shell, self._shape, self._hardship = shell, shape, hardship
-        self._checkpoint_secs = 5 if hardship == "frequent" else 1.5
+        is_on_s3 = shell.run_path != shell.train_dir
+        self._patience = S3_PEER_TIMEOUT_SECS if is_on_s3 else PEER_TIMEOUT_SECS
+        self._checkpoint_secs = 5 if hardship == "frequent" or is_on_s3 else 1.5
         self._random = random.Random(seed)
         self._diary = shell.folder / "diary"
         self._diary.touch()
@@ -88,6 +90,7 @@ class Trial:
             delta_secs=None if hardship == "none" and loop == "supervisor" else DELTA_SECS,
             steps_in_flight=shape.in_flight,
             export=True,
+            peer_timeout_secs=self._patience,
         )
         slowed = [f"--gin.train/Rows.secs={secs}"] * (type(self) is Trial)
         if hardship == "slow":
@@ -208,7 +211,7 @@ class Trial:
         is_timed = isinstance(site, sites.Launched) and fault.task != "evaluator-0"
         is_timed &= self._hardship in ("none", "frequent")
         # Shorter than the time-out, so that it passes unnoticed, or longer.
-        secs = self._random.choice([0.3, 2]) * PEER_TIMEOUT_SECS
+        secs = self._random.choice([0.3, 2]) * self._patience
         if fault.kind == "cut" and harness.is_alive(pid):
             site.network.cut(fault.task)
             self._pause(secs)

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def _become(arguments, folder, stem, environment, host, stdin):
     for descriptor, suffix in ((1, ".out"), (2, ".log")):
         os.dup2(os.open(stem + suffix, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     os.environ.update(environment)
+    tempfile.tempdir = None
     sys.path.append(str(ROOT))
     from tests.support import untidy
     from trainer import cli
@@ -113,14 +115,14 @@ class Shell(contextlib.ExitStack):
         super().__init__()
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.train_dir = self.folder / "run"
+        self.run_path = self.train_dir = self.folder / "run"
         self.environment = {"TRAINER_CACHE_DIR": str(self.folder / "cache")}
         self._numbers = itertools.count()
 
     def start(self, *arguments, env=None, host=None, stdin=None):
         arguments = [str(argument) for argument in arguments]
         if not any(argument.startswith("--train_dir") for argument in arguments):
-            arguments.append(f"--train_dir={self.train_dir}")
+            arguments.append(f"--train_dir={self.run_path}")
         environment = {**self.environment, **(env or {})}
         stem = self.folder / f"command-{next(self._numbers):02d}"
         command = Command(arguments, self.folder, stem, environment, host, stdin and str(stdin))
@@ -165,7 +167,9 @@ class Shell(contextlib.ExitStack):
         return read_json(self.train_dir / "result.json")
 
     def logs(self):
-        paths = sorted([*self.folder.glob("*.log"), *self.train_dir.glob("logs/*.log")])
+        paths = sorted(
+            p for glob in ("", "run/logs/", "tmp/*/") for p in self.folder.glob(f"{glob}*.log")
+        )
         return "\n".join(f"--- {p.name}\n{p.read_text(errors='replace')[-2500:]}" for p in paths)
 
 

@@ -102,7 +102,7 @@ class Tally(trainer.Model):
 
     def forward(self, features, context):
         seen = v1.get_variable("seen", [256], initializer=v1.zeros_initializer())
-        return {"seen": tf.gather(seen, features["row"])}
+        return {"seen": tf.gather(seen, tf.cast(features["row"], tf.int64))}
 
     def loss(self, outputs, labels):
         return -outputs["seen"]

@@ -86,6 +86,7 @@ def without_cluster(config: ConfigProto) -> ConfigProto:
     """The config for a session that has no target."""
     config = copy.deepcopy(config)
     del config.device_filters[:]
+    config.ClearField("cluster_def")
     config.experimental.ClearField("collective_group_leader")
     return config
 

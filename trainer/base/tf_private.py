@@ -1,5 +1,6 @@
 """Every use of TensorFlow's private parts. Check these when its version bound is raised."""
 
+import copy
 import importlib.util
 import sys
 import uuid
@@ -12,7 +13,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.ops import handle_data_util, script_ops
 from tensorflow.python.saved_model import loader_impl
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.util.lazy_loader import LazyLoader
@@ -66,6 +67,21 @@ def make_callable(
         return [found[places[name]] for name in names]
 
     return made if len(places) == len(names) else call
+
+
+def config_of(session: tf.compat.v1.Session) -> tf.compat.v1.ConfigProto:
+    return copy.deepcopy(session._config)
+
+
+def function_of_every_task(
+    name: str, function: Callable[[np.ndarray], bytes]
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Returns what adds an op that calls a function of one text, in the task where it is placed.
+
+    Every task must have called this. `tf.numpy_function` makes up a name that only its own knows.
+    """
+    script_ops._py_funcs._funcs[name] = function
+    return lambda text: tf.raw_ops.PyFunc(input=[text], token=name, Tout=[tf.string])[0]
 
 
 def load_graph(

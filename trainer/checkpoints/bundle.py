@@ -15,8 +15,10 @@ import tensorflow as tf
 
 from trainer import storage
 from trainer.base.graphs import ConfigProto, Session, without_gpus
+from trainer.checkpoints import on_s3
+from trainer.checkpoints.index import digest_of
 from trainer.errors import ConfigError, StorageOutage
-from trainer.storage import file_systems, links
+from trainer.storage import file_systems, links, staging
 
 v1 = tf.compat.v1
 DRAFT_PREFIX = ".saving-"
@@ -81,6 +83,10 @@ class Slice(NamedTuple):
         rest = ":-" * (len(shape) - 1)
         return f"{' '.join(map(str, shape))} {self.rows.start},{len(self.rows)}{rest}"
 
+    @property
+    def wanted(self) -> on_s3.Wanted:
+        return self.tensor.name, self.rows.start, self.rows.stop
+
     def named(self, name: str) -> "Slice":
         return Slice(TensorInfo(name, self.tensor.shape, self.tensor.dtype), self.rows)
 
@@ -105,7 +111,17 @@ class Reader:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self._reader = v1.train.NewCheckpointReader(links.plain_prefix(prefix))
+        self._remote = on_s3.RemoteBundle(prefix) if storage.is_on_s3(prefix) else None
+        with self._opened() as local:
+            self._reader = v1.train.NewCheckpointReader(local)
+
+    @property
+    def digest(self) -> int:
+        """Of the index, which has every checksum."""
+        remote = self._remote
+        return (
+            remote.index.digest if remote else digest_of(storage.read_bytes(f"{self.prefix}.index"))
+        )
 
     @functools.cached_property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -114,7 +130,11 @@ class Reader:
         return {name: TensorInfo(name, tuple(shapes[name]), dtypes[name]) for name in shapes}
 
     def get(self, name: str) -> np.ndarray:
-        return np.asarray(self._reader.get_tensor(name))
+        if not self._remote:
+            return np.asarray(self._reader.get_tensor(name))
+        # A reader keeps its files open, and so on the disk.
+        with self._opened((name, 0, 0)) as local:
+            return np.asarray(v1.train.NewCheckpointReader(local).get_tensor(name))
 
     def read(self, wanted: Slice) -> np.ndarray:
         """Reads a slice, and outlasts a passing failure of the storage."""
@@ -131,14 +151,23 @@ class Reader:
         if wanted.is_whole:
             return self.get(wanted.tensor.name)
         names, specs = addresses([wanted])
-        with _file_session() as session:
+        with self._opened(wanted.wanted) as local, _file_session() as session:
             (values,) = tf.raw_ops.RestoreV2(
-                prefix=links.plain_prefix(self.prefix),
+                prefix=local,
                 tensor_names=names,
                 shape_and_slices=specs,
                 dtypes=[wanted.tensor.dtype],
             )
             return np.asarray(session.run(values))
+
+    @contextlib.contextmanager
+    def _opened(self, *wanted: on_s3.Wanted) -> Iterator[str]:
+        """Gives a prefix from which TensorFlow can read these rows."""
+        if self._remote:
+            with staging.folder() as folder:
+                yield self._remote.fetch(wanted, folder)
+        else:
+            yield links.plain_prefix(self.prefix)
 
 
 class Draft:
@@ -174,13 +203,23 @@ class Draft:
     def merge(self, stem: str) -> list[str]:
         """Makes the bundles one checkpoint in `parent`, and returns the names of its files."""
         self._flush()
+        if storage.is_on_s3(self.parent):
+            target = os.path.join(self.parent, stem)
+            return on_s3.merge(self.folder, self._bundles, target, self._merge)
         for name, suffix in itertools.product(self._bundles, (".index", ".data-00000-of-00001")):
             storage.sync(os.path.join(self.folder, name + suffix))
+        self._merge([self._prefix(name) for name in self._bundles], self._prefix(stem))
+        storage.sync(os.path.join(self.folder, f"{stem}.index"))
+        # In this order the index comes last, and TensorFlow sees no checkpoint before it.
+        names = [name for name in storage.listdir(self.folder) if name.startswith(stem)]
+        for name in names:
+            storage.rename(os.path.join(self.folder, name), os.path.join(self.parent, name))
+        return names
+
+    def _merge(self, prefixes: list[str], target: str) -> None:
         with _file_session() as session:
             merge = tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=[self._prefix(name) for name in self._bundles],
-                destination_prefix=self._prefix(stem),
-                delete_old_dirs=False,
+                checkpoint_prefixes=prefixes, destination_prefix=target, delete_old_dirs=False
             )
             try:
                 on_files(self.parent, lambda: session.run(merge))
@@ -189,12 +228,6 @@ class Draft:
                 raise StorageOutage(
                     f"{self.parent} failed while a checkpoint was completed. Restart this task."
                 ) from None
-        storage.sync(os.path.join(self.folder, f"{stem}.index"))
-        # In this order the index comes last, and TensorFlow sees no checkpoint before it.
-        names = [name for name in storage.listdir(self.folder) if name.startswith(stem)]
-        for name in names:
-            storage.rename(os.path.join(self.folder, name), os.path.join(self.parent, name))
-        return names
 
     def _prefix(self, name: str) -> str:
         return os.path.join(links.plain(self.parent), self._name, name)
@@ -204,10 +237,13 @@ class Draft:
             return
         slices = [rows for rows, _ in self._unwritten]
         names, specs = addresses(slices)
-        with _file_session() as session:
+        with (
+            on_s3.TaskFiles().writing(self.new_bundle(slices)) as prefix,
+            _file_session() as session,
+        ):
             feed = {v1.placeholder(rows.tensor.dtype): values for rows, values in self._unwritten}
             save = tf.raw_ops.SaveV2(
-                prefix=self.new_bundle(slices),
+                prefix=prefix,
                 tensor_names=names,
                 shape_and_slices=specs,
                 tensors=list(feed),
@@ -241,7 +277,9 @@ def on_files(folder: str, action: Callable[[], T]) -> T:
             return action()
         except tf.errors.OpError as error:
             cause = file_systems.as_os_error(error)
-            if not any(name in str(cause.strerror) for name in (folder, links.FOLDER)):
+            if not any(
+                name in str(cause.strerror) for name in (folder, links.FOLDER, staging.PREFIX)
+            ):
                 raise
             raise cause from None
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from trainer import storage
 from trainer.checkpoints import bundle, checkpoint, contents
 from trainer.checkpoints.checkpoint import Chain, Checkpoint, Damaged
-from trainer.checkpoints.manifests import Manifests, Stem
+from trainer.checkpoints.manifests import MANIFEST_SUFFIX, Manifests, Stem
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
 
@@ -151,16 +151,21 @@ class Catalog:
         for stem, names in self._manifests.on_disk().items():
             if is_doomed(stem):
                 # The manifest goes first, so what a kill leaves behind is no checkpoint.
-                for name in reversed(names):
-                    storage.remove(os.path.join(self.folder, name))
+                paths = [os.path.join(self.folder, name) for name in names]
+                storage.remove(self._manifests.prefix(stem) + MANIFEST_SUFFIX)
+                others = [path for path in paths if not path.endswith(MANIFEST_SUFFIX)]
+                storage.for_each(self.folder, storage.remove, others)
 
     def copy_in(self, chain: Chain) -> None:
         """Copies in a chain from another folder. Where it can, it links the files."""
         storage.makedirs(self.folder)
         for each in (chain.base, *chain.deltas):
             source = os.path.dirname(each.prefix)
-            for name in each.files:
-                storage.copy(os.path.join(source, name), os.path.join(self.folder, name))
+            pairs = [
+                [os.path.join(folder, name) for folder in (source, self.folder)]
+                for name in each.files
+            ]
+            storage.for_each(source, lambda pair: storage.copy(*pair), pairs)
             storage.sync(self.folder)
             self._manifests.write(Stem(each.position.step, each is chain.base), each.files)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import hashlib
 import itertools
 import os
 from collections.abc import Container, Mapping, Sequence
@@ -198,5 +197,4 @@ def _parse(reader: bundle.Reader, step: int, verify: bool) -> Checkpoint:
         for name, tensor in reader.tensors.items()
         if contents.is_own(name) and not tensor.shape
     }
-    index = hashlib.blake2b(storage.read_bytes(f"{reader.prefix}.index"), digest_size=7)
-    return Checkpoint(reader.prefix, position, reader.tensors, numbers, int(index.hexdigest(), 16))
+    return Checkpoint(reader.prefix, position, reader.tensors, numbers, reader.digest)

@@ -17,9 +17,9 @@ from trainer.base.graphs import Node, on_host, scatter
 from trainer.checkpoints import bundle, contents
 from trainer.checkpoints.bundle import Draft, Entry, Slice, TensorInfo
 from trainer.checkpoints.checkpoint import Checkpoint
+from trainer.checkpoints.on_s3 import TaskFiles
 from trainer.checkpoints.reading import ChainReader, Piece
 from trainer.optimizers import Slot
-from trainer.storage import links
 
 v1 = tf.compat.v1
 SAMPLED = 1 << 16  # values of each variable, for its histogram
@@ -65,14 +65,15 @@ class RowWriter:
         is_finite = tf.math.is_finite(weights) if weights.dtype.is_floating else True
         fetches = [tf.reduce_all(is_finite), weights[:SAMPLED], done]
         self._write = Call(fetches, [rows, prefix, names, specs])
+        self._files = _files_beside(prefix)
 
     def write(self, draft: Draft, weights: Slice, rows: np.ndarray) -> tuple[bool, np.ndarray]:
         """Saves these rows as that slice. Returns whether they are finite, and a sample."""
         slices = [contents.slot_of(weights, slot) for slot in self._slots]
-        prefix = draft.new_bundle(slices)
-        is_finite, sample = bundle.on_files(
-            draft.parent, lambda: self._write(rows, prefix, *bundle.addresses(slices))
-        )
+        with self._files.writing(draft.new_bundle(slices)) as prefix:
+            is_finite, sample = bundle.on_files(
+                draft.parent, lambda: self._write(rows, prefix, *bundle.addresses(slices))
+            )
         return bool(is_finite), sample
 
 
@@ -115,6 +116,7 @@ class RowReader:
                     scatter(variable, absent, np.array(slot.first, variable.dtype.as_numpy_dtype))
                 )
         self._read = Call(fills, [rows, places, prefix, is_saved, names, specs])
+        self._files = _files_beside(prefix)
 
     def read(self, piece: Piece, places: np.ndarray, rows: np.ndarray) -> None:
         """Gives the shard's `rows` what is at those `places` of a piece."""
@@ -123,11 +125,18 @@ class RowReader:
         needed = Slice(weights.tensor, weights.rows[first : last + 1])
         slices = [contents.slot_of(needed, slot) for slot in self._slots]
         is_saved = [each.tensor.name in checkpoint.tensors for each in slices]
-        prefix = links.plain_prefix(checkpoint.prefix)
-        bundle.on_files(
-            os.path.dirname(checkpoint.prefix),
-            lambda: self._read(rows, places - first, prefix, is_saved, *bundle.addresses(slices)),
-        )
+        wanted = [each.wanted for each in slices]
+        with self._files.reading(checkpoint.prefix, checkpoint.digest, wanted) as prefix:
+            bundle.on_files(
+                os.path.dirname(checkpoint.prefix),
+                lambda: self._read(
+                    rows, places - first, prefix, is_saved, *bundle.addresses(slices)
+                ),
+            )
+
+
+def _files_beside(prefix: tf.Tensor) -> TaskFiles:
+    return TaskFiles(is_remote=tf.DeviceSpec.from_string(prefix.device).job == "ps")
 
 
 class GroupSnapshot:

@@ -108,6 +108,10 @@ class Saver:
         """The step at which a checkpoint is due, whatever the time."""
         return self._schedule.next_step
 
+    def unsaved_secs(self, step: int) -> float:
+        """How old the newest saved state is, if training has gone on from it to this step."""
+        return self._schedule.secs_since_saved if step > self.chain.step else 0.0
+
     def start(self, count: Callable[[int], None]) -> None:
         """From now on, saves what other workers train while this task is busy with something else.
 

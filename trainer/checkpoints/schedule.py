@@ -99,9 +99,13 @@ class SaveSchedule:
         return self._clock() - self._cut
 
     @property
+    def secs_since_saved(self) -> float:
+        return self._clock() - self._saved_cut
+
+    @property
     def secs_left(self) -> float:
         """How much longer training may go on before more than the bound is unsaved."""
-        return max(self._saved_cut + self.periods.bound - self._clock(), 0)
+        return max(self.periods.bound - self.secs_since_saved, 0)
 
     def take_due(self, step: int, *, is_writing: bool) -> Save | None:
         """Returns the save to begin now, if any. Only a step or the bound is worth waiting for."""

@@ -1,4 +1,4 @@
-"""Writes TensorBoard event files, with no session and no thread of its own.
+"""Writes TensorBoard event files, with no session.
 
 TensorBoard keeps every file of a run open, and fails at about a thousand. So each writer goes on
 with the folder's newest file, whichever process began it. Nothing can be read after half a record,
@@ -31,6 +31,7 @@ NEXT_PART = "next_part/"
 # The size at which a file is full. A bucket uploads the whole file for each write.
 _LOCAL_FILE_BYTES = 256 << 20
 _REMOTE_FILE_BYTES = 4 << 20
+_REMOTE_FLUSH_SECS = 10.0
 
 
 class Events(contextlib.AbstractContextManager["Events"]):
@@ -42,7 +43,8 @@ class Events(contextlib.AbstractContextManager["Events"]):
     def __init__(self, folder: str, first_step: int) -> None:
         self._file = _EventFile(folder)
         self._folder = folder
-        self._lock = threading.Lock()
+        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._timer: threading.Timer | None = None
         self._closed = False
         self._records: list[bytes] = []
         self._write(step=first_step, session_log=v1.SessionLog(status=v1.SessionLog.START))
@@ -58,10 +60,25 @@ class Events(contextlib.AbstractContextManager["Events"]):
             self._closed = True
 
     def flush(self) -> None:
-        with self._lock, storage.writing(self._folder):
-            records, self._records = self._records, []
+        with self._flushing, storage.writing(self._folder):
+            with self._lock:
+                records, self._records = self._records, []
             if records and not self._closed:
                 self._file.append(b"".join(records))
+
+    def flush_soon(self) -> None:
+        """Flushes without holding training up. A bucket is written in a while, by a thread."""
+        if storage.is_local(self._folder):
+            self.flush()
+        elif not (self._timer and self._timer.is_alive()):
+            self._timer = threading.Timer(_REMOTE_FLUSH_SECS, self._flush_quietly)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _flush_quietly(self) -> None:
+        # The next checkpoint meets the same failure, and reports it.
+        with contextlib.suppress(TrainerError):
+            self.flush()
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         summary = [v1.Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]

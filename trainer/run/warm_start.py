@@ -1,18 +1,20 @@
 """Chooses the checkpoint that a warm start's path stands for, and checks that it is whole."""
 
+import contextlib
 import logging
 import os
 
 import tensorflow as tf
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from trainer import storage
 from trainer.checkpoints.bundle import Reader
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.reading import ChainReader
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, TrainerError
 from trainer.run.directory import RunDir, StateFile
 from trainer.run.migrations import open_run
-from trainer.storage import links
+from trainer.storage import links, staging
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ def open_warm_start(path: str) -> Reader:
         try:
             reader = Reader(prefix)
             reader.verify()
+        except TrainerError:
+            raise
         except Exception as error:  # A damaged file raises anything.
             causes.append(str(getattr(error, "message", error)))
             continue
@@ -45,7 +49,7 @@ def _prefixes(path: str) -> list[str]:
     for prefix in (path.removesuffix(".index"), os.path.join(path, "variables/variables")):
         if storage.exists(prefix + ".index"):
             return [prefix]
-    state = storage.listdir(path) and tf.train.get_checkpoint_state(links.plain(path))
+    state = storage.listdir(path) and _checkpoint_state(path)
     if not state:
         return [path]
     prefixes = []
@@ -54,3 +58,13 @@ def _prefixes(path: str) -> list[str]:
         here = os.path.join(path, os.path.basename(named))
         prefixes.append(here if storage.exists(f"{here}.index") else named)
     return list(dict.fromkeys(prefixes))
+
+
+def _checkpoint_state(folder: str) -> CheckpointState | None:
+    """What the file `checkpoint` says."""
+    if not storage.is_on_s3(folder):
+        return tf.train.get_checkpoint_state(links.plain(folder))
+    with staging.folder() as local, contextlib.suppress(FileNotFoundError):
+        staging.download(os.path.join(folder, "checkpoint"), os.path.join(local, "checkpoint"))
+        return tf.train.get_checkpoint_state(local)
+    return None

@@ -1,5 +1,6 @@
 """Writes a checkpoint's model as a SavedModel, in the layout that TensorFlow Serving watches."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -25,7 +26,7 @@ from trainer.serving import input_names, versions, warmup
 from trainer.serving.dry_run import DryRun
 from trainer.serving.export_graph import ExportGraph
 from trainer.serving.signatures import Signatures, build_signatures
-from trainer.storage import links
+from trainer.storage import links, staging
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.specs import Request
 
@@ -64,8 +65,8 @@ def export_model(
                 v1.add_to_collection(v1.GraphKeys.GLOBAL_VARIABLES, each)
                 if each.trainable:
                     v1.add_to_collection(v1.GraphKeys.TRAINABLE_VARIABLES, each)
-            with versions.new_version(root) as (draft, version):
-                plain = os.path.join(links.plain(root), os.path.basename(draft))
+            with versions.new_version(root) as (draft, version), _for_tensorflow(draft) as plain:
+                saver.folder = os.path.join(draft, "variables")
                 builder = v1.saved_model.Builder(plain)
                 schema_path = os.path.join(draft, versions.SCHEMA_FILE)
                 storage.write_json(schema_path, schema.to_json())
@@ -96,6 +97,18 @@ def export_model(
             f"Cannot export {reader.prefix}: {getattr(error, 'message', error)}. Check that "
             f"{root} is writable and has room for the weights, then run `export` again."
         ) from error
+
+
+@contextlib.contextmanager
+def _for_tensorflow(draft: str) -> Iterator[str]:
+    """Gives a path by which TensorFlow can write a draft's graph and assets."""
+    root, name = os.path.split(draft)
+    if storage.is_on_s3(draft):
+        with staging.folder() as local:
+            yield local
+            staging.upload_tree(local, draft)
+    else:
+        yield os.path.join(links.plain(root), name)
 
 
 def _batchable(built: Signatures, trial: DryRun) -> dict[str, SignatureDef]:
@@ -134,6 +147,8 @@ def check_signatures(model: ModelLike, schema: Schema, seed: int) -> None:
 class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
     """Restores as any Saver does, but saves from a checkpoint, so no variable is ever loaded."""
 
+    folder: str  # to save in
+
     def __init__(self, graph: ExportGraph, reader: ChainReader, *, for_updates: bool) -> None:
         super().__init__(dict(graph.variables))
         self._keyed = graph.keyed
@@ -151,7 +166,7 @@ class _CopyingSaver(v1.train.Saver):  # type: ignore[name-defined]
 
     def save(self, session: None, prefix: str, **unused: object) -> None:
         reader = self._reader
-        with bundle.draft(os.path.dirname(prefix)) as draft:
+        with bundle.draft(self.folder) as draft:
             draft.add([bundle.integers(contents.STEP, reader.chain.step)])
             for name in self._copied:
                 draft.add((rows, reader.read(rows)) for rows in reader.tensors[name].slices())

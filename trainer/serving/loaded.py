@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from trainer.run.exports import ExportNote, version_of
 from trainer.schema import Schema
 from trainer.serving import input_names, versions
 from trainer.serving.weights import Patch, Weights
-from trainer.storage import links
+from trainer.storage import links, staging
 
 v1 = tf.compat.v1
 _TAGS = [tf.saved_model.SERVING]
@@ -92,6 +93,11 @@ class LoadedExport:
         self.step = step
 
     def _load(self, folder: str) -> tf.compat.v1.MetaGraphDef:
+        if storage.is_on_s3(folder):
+            # The graph may read its assets at any time.
+            url, folder = folder, staging.new_folder()
+            weakref.finalize(self, staging.discard, folder)
+            staging.download_tree(url, folder)
         if not (self.note and self.note.graph):
             return v1.saved_model.load(self.session, _TAGS, links.plain(folder))
         graph, initialize = tf_private.load_graph(self.session, _TAGS, links.plain(folder))

@@ -21,7 +21,15 @@ from typing import Any, BinaryIO, TypeVar
 
 from trainer.errors import ConfigError, StorageOutage
 from trainer.storage import fence, gfile, local, remote, s3
-from trainer.storage.file_systems import TRANSIENT, Files, FileSystem, Status, is_local
+from trainer.storage.file_systems import (
+    TRANSIENT,
+    Files,
+    FileSystem,
+    Status,
+    for_each,
+    is_local,
+    is_on_s3,
+)
 
 T = TypeVar("T")
 OUTAGE_SECS = 60.0
@@ -34,18 +42,18 @@ PASSING_WORDS = (*map(os.strerror, TRANSIENT), "retry attempts failed", "HTTP re
 def file_system(path: str) -> FileSystem:
     if is_local(path):
         return local.LocalFileSystem()
-    if path.startswith(s3.SCHEME):
+    if is_on_s3(path):
         return s3.S3FileSystem(retried)
     return gfile.GFileSystem()
 
 
 def check_scheme(path: str) -> None:
-    """Refuses a URL that TensorFlow's own ops could not open, without trying it."""
+    """Refuses a URL that could not be opened, without trying it."""
     scheme = path.split("://")[0]
-    if not is_local(path) and scheme not in gfile.schemes():
+    if not (is_local(path) or is_on_s3(path)) and scheme not in gfile.schemes():
         raise ConfigError(
             f"TensorFlow has no file system for {scheme}:// ({path}). Mount that storage as a "
-            "folder on every task and give its path, or use gs://."
+            "folder on every task and give its path, or use s3:// or gs://."
         )
 
 
@@ -141,8 +149,7 @@ def find(pattern: str) -> dict[str, Files]:
 
     A name that exists is literal, whatever brackets it holds.
     """
-    if not pattern.startswith(s3.SCHEME):
-        check_scheme(pattern)
+    check_scheme(pattern)
     files = file_system(pattern)
     try:
         found = require_status(pattern)
@@ -159,6 +166,8 @@ def find(pattern: str) -> dict[str, Files]:
 
 def makedirs(path: str) -> None:
     """Makes a folder, and any that are missing above it."""
+    if is_on_s3(path):
+        return
     fence.check(path)
     retried(path, lambda: file_system(path).makedirs(path))
     # No scratch folder guards this change, so the process may have been replaced meanwhile.
@@ -198,7 +207,8 @@ def write_bytes(path: str, data: bytes, *, durable: bool = True) -> None:
     files, folder = file_system(path), os.path.dirname(path) or "."
 
     def write() -> None:
-        scratch = fence.scratch_for(path) or folder
+        # S3's own `write` checks the fence.
+        scratch = folder if is_on_s3(path) else fence.scratch_for(path) or folder
         files.makedirs(folder)
         files.write(path, data, scratch, durable)
 
@@ -217,6 +227,7 @@ def writer(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
     """A stream for a file of any size, which appears only if the block ends well."""
     if not os.path.basename(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    fence.check(path)
     makedirs(os.path.dirname(path) or ".")
     return file_system(path).writer(path)
 
@@ -268,11 +279,13 @@ def copy(source: str, target: str) -> None:
 
 def copy_tree(source: str, target: str) -> None:
     """Like `copy`, for a file or a whole folder, if it is there. Hidden files are left out."""
-    if is_folder(source):
-        for name in listdir(source):
-            if not name.startswith("."):
-                copy_tree(os.path.join(source, name), os.path.join(target, name))
-    elif exists(source):
+    found = status(source)
+    if found and found.is_folder:
+        names = [name for name in listdir(source) if not name.startswith(".")]
+        for_each(
+            source, lambda n: copy_tree(os.path.join(source, n), os.path.join(target, n)), names
+        )
+    elif found:
         makedirs(os.path.dirname(target))
         copy(source, target)
 

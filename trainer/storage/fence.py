@@ -2,6 +2,7 @@
 
 A process owns a scratch folder, and its successor takes that away. Files are put in place and
 removed by way of that folder, so even a process that froze just before a write cannot finish it.
+S3 cannot rename, so there a write names the version that it replaces: see `S3FileSystem.write`.
 """
 
 import contextlib
@@ -34,6 +35,10 @@ class Fence:
             yield
         finally:
             _standing.remove(self)
+
+
+def guards(path: str) -> bool:
+    return any(path.startswith(os.path.join(fence.root, "")) for fence in _standing)
 
 
 def check(path: str) -> None:

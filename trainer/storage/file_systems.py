@@ -8,13 +8,17 @@ Every failure is an OSError, of the class and number that a local file would giv
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
+T = TypeVar("T")
+R = TypeVar("R")
+REQUESTS_AT_ONCE = 16
 # The errors which mean that the storage is away, so that the call is worth repeating.
 TRANSIENT = {
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
@@ -81,6 +85,18 @@ class FileSystem(Protocol):
 
 def is_local(path: str) -> bool:
     return "://" not in path
+
+
+def is_on_s3(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def for_each(place: str, action: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Does something at a place for each item. At a URL, which is slow to answer, all at once."""
+    if is_local(place) or len(items) < 2:
+        return [action(item) for item in items]
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE, "storage") as pool:
+        return list(pool.map(action, items))
 
 
 def is_hidden(name: str) -> bool:

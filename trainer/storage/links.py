@@ -14,7 +14,8 @@ _MISREAD = re.compile(r"[*?[\\\ud800-\udfff]")
 
 def plain(folder: str) -> str:
     """A path by which TensorFlow can open a folder: its own, or a link alike on every host."""
-    return _link(folder, folder, "") if _MISREAD.search(folder) else folder
+    is_misread = _MISREAD.search(folder) and not storage.is_on_s3(folder)
+    return _link(folder, folder, "") if is_misread else folder
 
 
 def plain_prefix(prefix: str) -> str:

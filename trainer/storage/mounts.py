@@ -1,4 +1,4 @@
-"""Questions about a disk or a mount: whether it suits a run, and who has a file open."""
+"""Questions about a disk, a mount or a store: whether it suits a run, and who has a file open."""
 
 import fcntl
 import glob
@@ -9,6 +9,8 @@ import signal
 import uuid
 
 from trainer import storage
+from trainer.errors import ConfigError
+from trainer.storage import s3
 
 _log = logging.getLogger(__name__)
 _TABLE = pathlib.Path("/proc/self/mounts")
@@ -18,6 +20,9 @@ def check(folder: str) -> None:
     """Raises OSError unless files can be replaced and folders renamed. Warns of long caching."""
     first, second = (os.path.join(folder, f".check-{uuid.uuid4().hex[:8]}") for _ in range(2))
     try:
+        if storage.is_on_s3(folder):
+            _check_conditions(first)
+            return
         for text in ("old", "new"):
             storage.write_text(os.path.join(first, "file"), text, durable=False)
         storage.rename(first, second)
@@ -27,6 +32,15 @@ def check(folder: str) -> None:
     if storage.is_local(folder) and _TABLE.exists():
         for warning in cache_warnings(folder, _TABLE.read_text(errors="replace")):
             _log.warning("%s", warning)
+
+
+def _check_conditions(path: str) -> None:
+    if not s3.S3FileSystem(storage.retried).honours_conditions(path):
+        raise ConfigError(
+            f"The store of {os.path.dirname(path)} does not honour conditional writes (If-Match "
+            "and If-None-Match), so a replaced task could overwrite its successor's work. Use a "
+            "store that does, such as Amazon S3 or a recent MinIO, or a shared folder."
+        )
 
 
 def is_open_for_writing(path: str) -> bool:

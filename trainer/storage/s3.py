@@ -1,7 +1,7 @@
 """S3 and stores like it, through boto3 and the usual AWS_* variables.
 
-A folder is only a prefix that some keys share, and nothing can be renamed. boto3 finds a bucket's
-region by itself.
+A folder is only a prefix that some keys share, and to rename is to copy and then delete. boto3
+finds a bucket's region by itself.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, NotRequired, TypedDict, cast
 
 from trainer.errors import StorageOutage
-from trainer.storage.file_systems import Files, Status, is_hidden
+from trainer.storage import fence
+from trainer.storage.file_systems import REQUESTS_AT_ONCE, Files, Status, for_each, is_hidden
 
 if TYPE_CHECKING:
     import datetime
@@ -27,12 +28,16 @@ if TYPE_CHECKING:
 SCHEME = "s3://"
 # An upload may have 10,000 parts, so a file may have 335 GB.
 _PART_BYTES = 32 << 20
+# One request may copy 5 GB.
+_COPY_BYTES = 1 << 30
+_MOST_RACES = 20
 _ADVICE = "See also AWS_ACCESS_KEY_ID, AWS_REGION and AWS_ENDPOINT_URL"
 _ERRNO_BY_STATUS = {
     401: errno.EACCES,
     403: errno.EACCES,
     404: errno.ENOENT,
     408: errno.ETIMEDOUT,
+    409: errno.EAGAIN,
     429: errno.EAGAIN,
     501: errno.ENOSYS,
 }
@@ -51,6 +56,11 @@ class _Reply(TypedDict):
     NextContinuationToken: NotRequired[str]
     Size: int
     UploadId: str
+
+
+# The version that this process last gave each file, which spares it asking before the next write.
+_written: dict[str, str] = {}
+_MOST_REMEMBERED = 1000
 
 
 class S3FileSystem:
@@ -107,18 +117,48 @@ class S3FileSystem:
         pass
 
     def write(self, path: str, data: bytes, scratch: str, durable: bool) -> None:
-        self._on_object("put_object", path, Body=data)
+        """Behind a fence, it replaces only a version that was there before the fence was checked.
+
+        So a process that freezes after that check cannot undo what its successor writes.
+        """
+        if not fence.guards(path):
+            self._on_object("put_object", path, Body=data)
+            return
+        if len(_written) > _MOST_REMEMBERED:
+            _written.clear()
+        version = _written.get(path)
+        for _ in range(_MOST_RACES):
+            fence.check(path)
+            with contextlib.suppress(FileExistsError, FileNotFoundError):
+                _written[path] = self._replace(path, data, version)
+                return
+            version = None
+            with contextlib.suppress(FileNotFoundError):
+                version = self._on_object("head_object", path)["ETag"]
+        raise OSError(errno.EAGAIN, "something else keeps writing it", path)
+
+    def honours_conditions(self, path: str) -> bool:
+        """Whether the store refuses to replace a version that is not there. It writes `path`."""
+        self._on_object("put_object", path, Body=b"first")
+        for version in (None, '"00000000000000000000000000000000"'):
+            try:
+                self._replace(path, b"second", version)
+            except OSError as error:
+                if error.errno == errno.EEXIST:
+                    continue
+                if error.errno not in (errno.ENOSYS, errno.EINVAL):
+                    raise
+            return False
+        return True
 
     @contextlib.contextmanager
     def writer(self, path: str) -> Iterator[BinaryIO]:
-        upload = self._on_object("create_multipart_upload", path)["UploadId"]
+        upload = {"UploadId": self._on_object("create_multipart_upload", path)["UploadId"]}
         parts: list[dict[str, int | str]] = []
 
         def send(data: bytes) -> None:
             number = len(parts) + 1
-            sent = self._on_object(
-                "upload_part", path, UploadId=upload, PartNumber=number, Body=data
-            )
+            sent = self._on_object("upload_part", path, PartNumber=number, Body=data, **upload)
             parts.append({"PartNumber": number, "ETag": sent["ETag"]})
 
         try:
@@ -126,12 +166,10 @@ class S3FileSystem:
             yield cast(BinaryIO, stream)
             if stream.unsent or not parts:
                 send(bytes(stream.unsent))
-            self._on_object(
-                "complete_multipart_upload", path, UploadId=upload, MultipartUpload={"Parts": parts}
-            )
+            self._complete(path, parts, upload)
         except BaseException:
             with contextlib.suppress(OSError, StorageOutage):
-                self._on_object("abort_multipart_upload", path, UploadId=upload)
+                self._on_object("abort_multipart_upload", path, **upload)
             raise
 
     def append(self, path: str, data: bytes) -> None:
@@ -141,15 +179,48 @@ class S3FileSystem:
         pass
 
     def rename(self, source: str, target: str) -> None:
-        raise OSError(errno.ENOSYS, "S3 cannot rename", source)
+        """A folder's own files come last. Nothing is deleted until all of it has been copied."""
+        paths = [*self._objects(_as_folder(source))] or [source]
+
+        def copy(path: str) -> None:
+            self.copy(path, target + path.removeprefix(source))
+
+        own = [path for path in paths if os.path.dirname(path) == source]
+        for_each(source, copy, [path for path in paths if path not in own])
+        for path in own:
+            copy(path)
+        self._delete(own)
+        self._delete([path for path in paths if path not in own])
 
     def copy(self, source: str, target: str) -> None:
+        from boto3.s3.transfer import TransferConfig
+
         bucket, key = _split(source)
-        self._on_object("copy_object", target, CopySource={"Bucket": bucket, "Key": key})
+        parts = TransferConfig(_COPY_BYTES, multipart_chunksize=_COPY_BYTES, use_threads=False)
+        self._on_object("copy", target, CopySource={"Bucket": bucket, "Key": key}, Config=parts)
 
     def remove(self, path: str) -> None:
-        for each in [*self._objects(_as_folder(path)), path]:
-            self._on_object("delete_object", each)
+        self._delete([*self._objects(_as_folder(path))] or [path])
+
+    def _delete(self, paths: Sequence[str]) -> None:
+        for_each(SCHEME, functools.partial(self._on_object, "delete_object"), paths)
+
+    def _replace(self, path: str, data: bytes, version: str | None) -> str:
+        """Writes a file if it has this version, or with None if it is absent. Returns the new."""
+        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        return self._on_object("put_object", path, Body=data, **condition)["ETag"]
+
+    def _complete(
+        self, path: str, parts: list[dict[str, int | str]], upload: dict[str, str]
+    ) -> None:
+        try:
+            self._on_object(
+                "complete_multipart_upload", path, MultipartUpload={"Parts": parts}, **upload
+            )
+        except FileNotFoundError:
+            # An attempt may have worked, and only its answer been lost.
+            if not self._on_object("head_object", path)["ETag"].endswith(f'-{len(parts)}"'):
+                raise
 
     def _is_literal_folder(self, names: Sequence[str], depth: int) -> bool:
         """Whether a name in a pattern is a folder's own, such as "run [v2]"."""
@@ -194,7 +265,7 @@ class S3FileSystem:
         def attempt() -> _Reply:
             with _os_errors(path):
                 reply = getattr(client(), operation)(Bucket=_split(path)[0], **options)
-                if "Body" in reply:
+                if reply and "Body" in reply:
                     reply["Body"] = reply["Body"].read()
                 return cast(_Reply, reply)
 
@@ -229,6 +300,7 @@ def client() -> "BaseClient":
     config = botocore.config.Config(
         connect_timeout=10,
         read_timeout=30,
+        max_pool_connections=2 * REQUESTS_AT_ONCE,
         retries={"total_max_attempts": 1},
         # Without credentials, a public bucket can still be read.
         signature_version=None if session.get_credentials() else botocore.UNSIGNED,
