@@ -8,6 +8,7 @@ from .gates import Gate as Gate
 from .hooks import EarlyStopping as EarlyStopping
 from .hooks import Hook as Hook
 from .hooks import Report as Report
+from .kafka.source import KafkaSource as KafkaSource
 from .launchers.in_python import launch as launch
 from .metrics import Metric as Metric
 from .model import Context as Context

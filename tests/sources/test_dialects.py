@@ -367,7 +367,9 @@ def test_a_table_with_a_log_is_never_read_as_loose_files(tmp_path, log, name, gi
     tables.write(tmp_path / "data/dt=1/part-0.parquet", x=[0.5, 1.5], y=[0, 1])
     (tmp_path / log).parent.mkdir()
     (tmp_path / log).write_text("{}")
-    with pytest.raises(trainer.DataError, match=f"{tmp_path} is an? {name}"):
+    with pytest.raises(
+        trainer.DataError, match=f"{tmp_path} is an? {name}|the {name} table {tmp_path}"
+    ):
         values(tmp_path / given)
 
 

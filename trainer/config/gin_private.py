@@ -3,7 +3,7 @@
 import functools
 import pprint
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from unittest import mock
 
 import gin.config
@@ -31,8 +31,19 @@ def calls() -> Mapping[tuple[str, str], Mapping[str, object]]:
     return gin.config._OPERATIVE_CONFIG
 
 
-def operative_text() -> str:
-    """The operative config with dicts unsorted: the order of Trainer.optimizer's keys matters."""
+def is_secret(selector: str, parameter: str) -> bool:
+    """Whether a class names a parameter among its `secret_parameters`."""
+    found = configurables(selector) if parameter else []
+    return any(parameter in getattr(each.wrapped, "secret_parameters", ()) for each in found)
+
+
+def operative_text(secret_macros: Collection[str]) -> str:
+    """The operative config but for secrets, with dicts unsorted: Trainer.optimizer has an order."""
     in_order = types.SimpleNamespace(pformat=functools.partial(pprint.pformat, sort_dicts=False))
-    with mock.patch.object(gin.config, "pprint", in_order):
+    shown = {
+        (scope, selector): {name: v for name, v in values.items() if not is_secret(selector, name)}
+        for (scope, selector), values in calls().items()
+        if not (selector == "gin.macro" and scope in secret_macros)
+    }
+    with mock.patch.multiple(gin.config, pprint=in_order, _OPERATIVE_CONFIG=shown):
         return str(gin.operative_config_str())

@@ -13,7 +13,7 @@ import tensorflow as tf
 import trainer
 from trainer.cluster.topology import JOBS, Cluster, TaskSpec, Topology
 from trainer.config import audit, gin_private
-from trainer.config.text import ConfigText
+from trainer.config.text import Binding, ConfigText
 from trainer.devices import Devices
 from trainer.errors import ConfigError, DataError, TrainerError
 from trainer.models.tower_columns import tower_keys
@@ -52,6 +52,7 @@ def _ids_as_categories(towers: Sequence[Key | Sequence[Key]]) -> dict[Key, str]:
 # refer to such a class without its module, which would otherwise become ambiguous.
 _UNLESS_TAKEN = {
     "Gate": trainer.Gate,
+    "KafkaSource": trainer.KafkaSource,
     "RMSProp": trainer.RMSProp,
     "TwoTower": trainer.TwoTower,
     "source_if_given": _source_if_given,
@@ -147,10 +148,24 @@ class Config:
                 if audit.chooses_devices(binding)
             ]
             audit.check_used(self._text)
-            self._operative = gin_private.operative_text()
+            self._operative = gin_private.operative_text(self._secret_macros())
             if lines:
                 self._operative += "\n".join(["\n# Devices by role:", *dict.fromkeys(lines), ""])
         return self._operative
+
+    def _secret_macros(self) -> set[str]:
+        """The macros that only secret parameters lead to."""
+        bindings = self._text.bindings
+
+        def reached(roots: Sequence[Binding]) -> set[str]:
+            names = {each.name for root in roots for each in root.references() if each.is_macro}
+            for _ in bindings:
+                macros = (b for b in bindings if not b.parameter and b.name in names)
+                names |= {each.name for b in macros for each in b.references() if each.is_macro}
+            return names
+
+        secret = [b for b in bindings if gin_private.is_secret(b.selector, b.parameter)]
+        return reached(secret) - reached([b for b in bindings if b.parameter and b not in secret])
 
     def _import(self, module: str, place: str) -> None:
         if module.startswith("__gin__"):

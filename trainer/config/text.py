@@ -26,6 +26,8 @@ COMMAND_LINE = "the command line"
 _Statement: TypeAlias = (
     config_parser.BindingStatement | config_parser.ImportStatement | config_parser.IncludeStatement
 )
+# A faulty line that has one of these words is not repeated in a message.
+_SECRET = re.compile(r"options|passw|secret|token|sasl|ssl", re.IGNORECASE)
 _SYNTAX_ERRORS = (SyntaxError, tokenize.TokenError, ValueError, TypeError)
 
 
@@ -145,7 +147,7 @@ def _parse(text: str, path: str | None) -> list[_Statement]:
         else:
             place, culprit = "A binding", culprit or text
         cause = str(error.args[0]).splitlines()[0].rstrip(".")
-        shown = f": {culprit.strip()}" if culprit.strip() else ""
+        shown = f": {culprit.strip()}" if culprit.strip() and not _SECRET.search(culprit) else ""
         raise ConfigError(
             f"{place} is not valid gin ({cause}){shown}. Write each setting like "
             "Trainer.max_steps = 500, with text in quotes and brackets closed."

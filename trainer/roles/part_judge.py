@@ -56,7 +56,7 @@ class PartJudge:
             metrics = self._scoring.score(self._session, source, origin.step, self._check).metrics
             _log.info("Scored %s before training on it: %s.", part.name, describe_metrics(metrics))
             self._events.scalars(origin.step, curves_of(metrics, NEXT_PART))
-            self._events.flush()
+            self._events.flush_soon()
             scores = {"metrics": metrics}
         else:
             metrics = self._scoring.sample(self._session, source, origin.step, self._check)

@@ -29,6 +29,10 @@ def parts_to_resume(
     parts = PartList(migrations.parts_to_resume(run_dir, job.data, [*stored], position))
     if isinstance(job.data.source, SinglePart) and not job.settings.accept_changes:
         job.data.open(parts.line[-1])
+    current = parts.line[position.part]
+    if job.data.source.is_given_up(current.part) and not current.is_abandoned:
+        _log.warning("Going on without whatever is untrained of %s.", current.name)
+        parts.put(dataclasses.replace(current, is_abandoned=True))
     for record in parts.line[position.part + 1 :]:
         try:
             job.data.rows_of(record.part)

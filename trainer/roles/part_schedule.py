@@ -109,6 +109,14 @@ class PartSchedule:
         is_left = self.taken.queued or self._discovery.waiting or self.unfinished
         return None if is_left else self._discovery.listing
 
+    def behind(self, step: int) -> tuple[int, int]:
+        """The rows and the later parts that are known to be untrained at a step."""
+        plan, rows = self.current, self._discovery.source.rows_waiting()
+        if not plan:
+            return rows, 0
+        frontier = plan.position_at(min(max(step, plan.origin.step), plan.last_step)).frontier
+        return rows + max(plan.rows - frontier, 0), max(self.total - plan.origin.part - 1, 0)
+
     def has_successor(self, part: int) -> bool:
         return part + 1 < self.total
 
@@ -262,6 +270,7 @@ class PartSchedule:
 
     def _note_set_aside(self) -> None:
         rejected = self.taken.having(Standing.REJECTED)
+        self.rejected = len(rejected)
         self._last_rejected = max((part.number for part in rejected), default=0)
         set_aside = [*rejected, *self.taken.having(Standing.ROLLED_BACK)]
         self._definers = [part.place or 0 for part in set_aside if part.defined]

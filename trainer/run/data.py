@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class RunData:
             name=part.name,
             contents=part.contents,
             digest=digest_of(part.contents),
-            holds_out=holds_out(settings, self.source, number),
+            holds_out=holds_out(self.source, number),
         )
         if self._decoded and self._decoded[0] == record:
             return self._decoded[1]
@@ -138,6 +139,8 @@ class RunData:
         known = PartFiles.of(part.part).files
         if is_split and known and isinstance(source, FileSource):
             files: list[File] | None = self._locator.find(known, source.find_files)
+        elif is_split and self.source.may_hold_out:
+            files = cast(FileSource, self.rows_of(part.part)).files
         else:
             files = files_of(source)
         bound, self._evaluated_part = self._evaluation_over(source, files), part.identity
@@ -186,11 +189,9 @@ class RunData:
         return PartRows(source, LaneOrder(source.shards.index, lanes, seed))
 
 
-def holds_out(settings: Settings, source: GrowingSource, number: int) -> bool:
+def holds_out(source: GrowingSource, number: int) -> bool:
     """Whether a split source keeps rows of a new part for evaluation, never to be trained."""
-    if not isinstance(source, FileParts):
-        return True
-    return not (number or settings.follow_secs or source.source.parts)
+    return source.may_hold_out is None or (source.may_hold_out and not number)
 
 
 def _measured(part: PartRecord, source: BoundSource) -> PartRecord:

@@ -53,7 +53,7 @@ class PartRecord:
     first_step: int | None = None  # the step after which its training began
     # Training stopped improving in it, or a hook ended a job in it, so that one pass will do.
     was_stopped: bool = False
-    # Its rows are not those that were counted, so its data has become a later part.
+    # Its rows are not those that were counted, so no more of it is trained.
     is_abandoned: bool = False
     # From just before it was trained, at `scored_step`. They may be of only a sample.
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)

@@ -17,6 +17,7 @@ from trainer.sources.from_files import FileSource
 from trainer.sources.growing import Json, Part
 from trainer.sources.identity import KnownFile
 from trainer.sources.taken import PartFiles, TakenFiles
+from trainer.sources.vetting import ABSURD, warn_of_columns
 
 _log = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ class Admission:
         files = [f for f in arrival.files if absurd.startswith(f"{f.path},")] or arrival.files
         if not self._accepts(arrival, files):
             raise self._refusal(
-                f"{absurd} One such value can undo what the model has learnt, so correct it.",
+                f"{absurd} {ABSURD}, so correct it.",
                 *(file.name for file in files),
             )
 
@@ -191,15 +192,8 @@ class Admission:
         )
 
     def _warn_of_columns(self, part: str, unused: Sequence[str]) -> None:
-        names = [repr(name) for name in unused if name not in self._named_columns]
+        warn_of_columns(part, [name for name in unused if name not in self._named_columns])
         self._named_columns.update(unused)
-        if names:
-            _log.warning(
-                "%s has values in %s, which the run does not train on, because its first files "
-                "had none. To use that, name it in the source's types or features, and set "
-                "Trainer.accept_changes = True.",
-                *(part, data_files.some(names, 20)),
-            )
 
     def _skip(self, file: File, unit: Sequence[KnownFile], original: KnownFile) -> None:
         self.handled.update(each.stamp for each in unit)

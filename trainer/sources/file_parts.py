@@ -57,6 +57,7 @@ class FileParts(GrowingSource):
         self.evaluation = evaluation
         self._accepted = accepted
         self._follows = bool(follow_secs)
+        self.may_hold_out = not (follow_secs or source.parts)
         # A folder's files come one by one, so there it takes a pause to show that all have.
         self._is_hurried = is_hurried and source.parts != "folder"
         self._settle_secs = _SETTLE_SECS

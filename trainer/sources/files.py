@@ -29,9 +29,10 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _log = logging.getLogger(__name__)
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+DELTA_LOG = "_delta_log"
 # What marks a folder as a table whose log says which of its files, and which rows, are live.
 _LOGS = {
-    "_delta_log": "a Delta Lake",
+    DELTA_LOG: "a Delta Lake",
     ".hoodie": "a Hudi",
     "metadata/*.metadata.json": "an Iceberg",
     "snapshot/snapshot-*": "a Paimon",
@@ -191,6 +192,15 @@ def find(
     return kept
 
 
+def at(folder: str, name: str) -> File:
+    """The file with this very name below a folder. It raises OSError."""
+    path = os.path.join(folder, name)
+    folders = named_folders(path, len(_parts(folder)))
+    return dataclasses.replace(
+        _file(path, storage.require_status(path)), name=name, folders=folders
+    )
+
+
 def is_matched(file: File, globs: Sequence[str]) -> bool:
     """Whether a glob, or a name as it is, matches a file or a folder of it below the given path."""
     if not globs:
@@ -216,9 +226,12 @@ def refuse_logged_tables(files: Sequence[File]) -> None:
             seen.add(folder)
             for log, kind in _LOGS.items():
                 if _has_any(folder, log):
+                    remedy = "Write its live rows to Parquet files of their own."
+                    if log == DELTA_LOG:
+                        remedy = "Give TableSource just that folder, to read its live rows."
                     raise DataError(
                         f"{folder} is {kind} table, whose files also hold rows that have been "
-                        "deleted or replaced. Write its live rows to Parquet files of their own."
+                        f"deleted or replaced. {remedy}"
                     )
             folder = os.path.dirname(folder)
 

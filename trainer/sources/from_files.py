@@ -17,7 +17,7 @@ from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.chunks import Decode
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
-from trainer.sources.growing import digest_of
+from trainer.sources.growing import GrowingSource, digest_of
 from trainer.sources.identity import KnownFile, identify
 
 ACCEPT_CHANGES = (
@@ -58,6 +58,15 @@ class FileSource(Source):
             self.patterns, self.suffixes, required=required, exclude=self.exclude
         )
 
+    @property
+    def files(self) -> list[File]:
+        """The files that it reads."""
+        return self._chosen or self.find_files()
+
+    def own_parts(self, accepted: Sequence[str], follows: bool) -> GrowingSource | None:
+        """Its parts, if something other than a listing of its files says what is new."""
+        return None
+
     def units(self, files: Sequence[File]) -> list[list[File]]:
         size = self._files_a_unit
         return [list(files[start : start + size]) for start in range(0, len(files), size)]
@@ -70,7 +79,7 @@ class FileSource(Source):
 
     def arranged(self, index: Index | bool, *, holds_out: bool) -> Self:
         """The same source afresh, held to the files that it has now. See `_index`."""
-        other = self.only(self._files())
+        other = self.only(self.files)
         vars(other).update(_index=index, split=self.split if holds_out else None)
         return other
 
@@ -97,10 +106,7 @@ class FileSource(Source):
 
     def digest(self) -> str:
         """A digest of the contents of its files, and of which of their rows it takes."""
-        return digest_of([self.split, *(file.digest for file in identify(self._files()))])
-
-    def _files(self) -> list[File]:
-        return self._chosen or self.find_files()
+        return digest_of([self.split, *(file.digest for file in identify(self.files))])
 
     def infer_schema(self) -> Schema:
         raise NotImplementedError

@@ -42,6 +42,10 @@ class GrowingSource:
     middle of one. The other methods have defaults that suit most sources.
     """
 
+    # Whether a split source keeps rows for evaluation, of only the run's first part. With None, it
+    # does so of every part.
+    may_hold_out: bool | None = None
+
     def new_parts(self, taken: Sequence[Part]) -> Sequence[Part]:
         """Lists all the complete parts that follow those which the run has `taken`, oldest first.
 
@@ -76,8 +80,16 @@ class GrowingSource:
         """Gives new `contents` for any taken parts, by their numbers, as when a file has moved."""
         return {}
 
+    def is_given_up(self, part: Part) -> bool:
+        """Whether the user has said to go on without the rest of a part whose rows are gone."""
+        return False
+
     def reconsider(self) -> None:
         """Is told that a taken part has been set aside. Otherwise `taken` only grows."""
+
+    def rows_waiting(self) -> int:
+        """About how many rows follow the last part that it admitted. Any thread may ask."""
+        return 0
 
     def listing(self) -> str | None:
         """A digest that changes when there is new data. With None, only the master can tell."""

@@ -1,4 +1,4 @@
-"""Rows from CSV, TSV, JSON lines and Parquet files."""
+"""Rows from CSV, TSV, JSON lines and Parquet files, and from Delta Lake tables."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,12 +10,14 @@ from trainer.base import checks
 from trainer.errors import ConfigError
 from trainer.features.encoding import MISSING_KEY
 from trainer.schema import Key, Schema
+from trainer.sources import delta
 from trainer.sources import files as data_files
 from trainer.sources.base import ColumnCodes, Rows, as_rows
 from trainer.sources.cache.shards import ShardedRows
 from trainer.sources.files import File, Paths
 from trainer.sources.findings import Findings
 from trainer.sources.from_files import FileSource
+from trainer.sources.growing import GrowingSource
 from trainer.sources.tables import changes, settings
 from trainer.sources.tables.settings import (
     Missing,
@@ -27,7 +29,7 @@ from trainer.sources.tables.settings import (
 )
 
 _TYPES = ("number", "raw", "category", "list", "vector", "date", "id", "ignore")
-_MAX_VOCABULARY = 50_000
+MAX_VOCABULARY = 50_000
 
 
 class TableSource(FileSource):
@@ -52,7 +54,7 @@ class TableSource(FileSource):
         features: Sequence[str | int] | None = None,
         keys: bool = False,
         missing: Missing = (),
-        max_vocabulary: int = _MAX_VOCABULARY,
+        max_vocabulary: int = MAX_VOCABULARY,
         hash_buckets: int | None = None,
         separator: str | None = None,
         quoting: str | None = None,
@@ -84,7 +86,7 @@ class TableSource(FileSource):
             raise ConfigError(
                 f"TableSource.types is {types!r}. Give a dict like {{'zip': 'category'}}."
             )
-        if keys is True and (hash_buckets is not None or max_vocabulary != _MAX_VOCABULARY):
+        if keys is True and (hash_buckets is not None or max_vocabulary != MAX_VOCABULARY):
             raise ConfigError(
                 "TableSource.keys is True, so there is no vocabulary for max_vocabulary and "
                 "hash_buckets to size. Remove them. The model's min_count keeps rare keys out."
@@ -120,7 +122,7 @@ class TableSource(FileSource):
 
     def column(self, name: str) -> ColumnCodes:
         """Every row's value in a column, as text. It reads the files again."""
-        rows, files = self.decoded(), self._files()
+        rows, files = self.decoded(), self.files
         if isinstance(rows, ShardedRows):
             files = [file for shard in range(len(rows.index.shards)) for file in rows.spans(shard)]
         return self._decoder.column(files, name)
@@ -130,15 +132,19 @@ class TableSource(FileSource):
         return self._settings.features is not None
 
     def find_files(self, *, required: bool = True) -> list[File]:
-        found = super().find_files(required=required)
-        data_files.refuse_logged_tables(found)
-        return found
+        return delta.find_table_files(
+            self.patterns, self.suffixes, required=required, exclude=self.exclude
+        )
+
+    def own_parts(self, accepted: Sequence[str], follows: bool) -> GrowingSource | None:
+        folder = delta.table_at(self.patterns)
+        return delta.DeltaParts(self, folder, accepted, follows) if folder else None
 
     def infer_schema(self) -> Schema:
         # Imported on use, because only tasks that read a table should pay for Arrow's memory.
         from trainer.sources.tables import inference, scanning
 
-        return inference.infer_schema(self._files(), self._settings, scanning.Split(self.split))
+        return inference.infer_schema(self.files, self._settings, scanning.Split(self.split))
 
     def _missing(self, schema: Schema) -> Missing:
         """TableSource.missing, without the marks of columns that the run is yet to be given."""
@@ -163,7 +169,7 @@ class TableSource(FileSource):
         return dict(changes.differences(self._settings, schema.table, is_training=is_training))
 
     def with_changed(self, schema: Schema, names: Sequence[str]) -> Schema:
-        return self.applied_to(changes.changed(schema, self._settings, names, self._files()))
+        return self.applied_to(changes.changed(schema, self._settings, names, self.files))
 
     def applied_to(self, schema: Schema) -> Schema:
         if schema.table is None:
@@ -188,7 +194,7 @@ class TableSource(FileSource):
         table = dataclasses.replace(table, options=chosen.options)
         if chosen.weight is not None:
             table = settings.weighted_by(chosen.weight, table)
-        schema, files = dataclasses.replace(schema, table=table), self._files()
+        schema, files = dataclasses.replace(schema, table=table), self.files
         self._keyed = [name for name, feature in schema.features.items() if feature.is_key]
         identities = [(file.identity, data_files.named_folders(file.path)) for file in files]
         decoder = decoding.Decoder(schema, chosen.weight is not None, scanning.Split(self.split))

@@ -120,7 +120,7 @@ class TensorFileSource(FileSource):
         return as_rows(columns, labels, columns.pop(self._weight) if self._weight else None)
 
     def infer_schema(self) -> Schema:
-        files = self._files()
+        files = self.files
         columns = self._infer(files)
         features = {name: column for name, column in columns.items() if name not in self._targets}
         if not features:
@@ -164,7 +164,7 @@ class TensorFileSource(FileSource):
                 f"The run takes {inputs[0]!r} as a feature, so {self._name} cannot have it as a "
                 "label or a weight. Set that for the training data of a new run."
             )
-        files, wanted = self._files(), schema.all_labels
+        files, wanted = self.files, schema.all_labels
         labels = {name: wanted[key] for key, name in self._labels.items() if key in wanted}
         found = self._infer(files, targets_only=True) if labels or self._weight else {}
         columns = {name: self._stored_label(found[name], label) for name, label in labels.items()}

@@ -1,7 +1,9 @@
 """Tables with a JSON object on each line, and Python values written as a table's cells."""
 
 import collections
+import contextlib
 import io
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,10 +53,13 @@ class JsonTable(TableFile):
         ends: collections.Counter[tuple[str, ...]] = collections.Counter()
         followed: set[tuple[str, ...]] = set()
         for _, _, rows in self.objects(WHOLE, Findings()):
-            for keys in {tuple(row) for row in rows}:
+            is_flat = dict not in set(map(type, itertools.chain(*map(dict.values, rows))))
+            for keys, count in collections.Counter(map(tuple, rows)).items():
                 followed.update((key,) for key in keys[:-1])
-            counts.update(path for row in rows for path in _paths(row))
-            ends.update((next(reversed(row)),) for row in rows if row)
+                ends[keys[-1:]] += count
+                counts.update({(key,): count for key in keys if is_flat})
+            if not is_flat:
+                counts.update(path for row in rows for path in _paths(row))
         fields = collections.defaultdict(list)
         for path in sorted(counts, key=lambda path: (path[:1] not in followed, ends[path])):
             fields[path[:-1]].append(path)
@@ -85,7 +90,7 @@ class JsonTable(TableFile):
     def _columns(self, span: Span, findings: Findings, keep_empty: bool) -> ColumnBlocks:
         for start, progress, rows in self.objects(span, findings):
             self._check_structs(rows)
-            columns = [as_cells([at(row, path) for row in rows]) for path in self._keys]
+            columns = [as_cells(_column(rows, path)) for path in self._keys]
             yield start, progress, columns
 
     def _check_structs(self, rows: list[dict[str, object]]) -> None:
@@ -141,6 +146,11 @@ def _paths(row: Mapping[str, object], parent: tuple[str, ...] = ()) -> Iterator[
             yield from _paths(value, (*parent, key))
 
 
+def _column(rows: list[dict[str, object]], path: Sequence[str]) -> list[object]:
+    values = [row.get(path[0]) for row in rows]
+    return [at(value, path[1:]) for value in values] if path[1:] else values
+
+
 def at(row: object, path: Sequence[str]) -> object:
     """Returns the value that a path of keys leads to, or None."""
     for key in path:
@@ -150,6 +160,10 @@ def at(row: object, path: Sequence[str]) -> object:
 
 def as_cells(values: Sequence[object]) -> pa.Array:
     """Returns values from JSON, a record or an array as a text table would have them."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds in ({str}, {int}):
+        with contextlib.suppress(OverflowError, UnicodeEncodeError):
+            return pa.array(values).cast(pa.string()).fill_null("")
     try:
         return pa.array(map(_as_cell, values), pa.string())
     except UnicodeEncodeError:
