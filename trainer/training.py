@@ -63,6 +63,7 @@ class Trainer:
         export_gate: Gate | None = None,
         seed: int = 0,
         mode: str | None = None,
+        min_workers: int | None = None,
         loop: str = "monitored",
         devices: Devices | None = None,
         towers: int | None = None,
@@ -98,7 +99,7 @@ class Trainer:
         self.is_master = topology.is_master
         self.train_dir = checks.path("train_dir", train_dir)
         storage.check_scheme(self.train_dir)
-        self._mode = choose(mode, topology)
+        self._mode = choose(mode, topology, min_workers)
         if self.task.type != "ps":
             checks.instance("Trainer.model", model, ("forward", "loss"), "MLP")
             if not isinstance(train_data, GrowingSource):
@@ -133,6 +134,9 @@ class Trainer:
                 criterion = best or Criterion("Trainer.keep_best", "loss")
                 epochs, plateau = MOST_EPOCHS, Plateau(patience, criterion)
         own_hooks, session_hooks = sort_hooks(() if hooks is None else hooks)
+        is_on_s3 = storage.is_on_s3(self.train_dir)
+        # Heartbeats on S3 are written, and are read, only every two seconds.
+        least_patience = 6 if is_on_s3 else 1
         self._settings = Settings(
             model=cast(ModelLike, model),
             train_data=cast(SourceLike, train_data),
@@ -185,13 +189,17 @@ class Trainer:
             startup_timeout_secs=checks.positive(
                 "Trainer.startup_timeout_secs", startup_timeout_secs
             ),
-            peer_timeout_secs=checks.number("Trainer.peer_timeout_secs", peer_timeout_secs, 1),
+            peer_timeout_secs=checks.number(
+                "Trainer.peer_timeout_secs", peer_timeout_secs, least_patience
+            ),
         )
         if self.task.type != "ps":
             self._settings.check_effects(is_evaluator=self.task.type == "evaluator")
         # A long op must hold up neither a checkpoint nor, if it is the checkpoint's, a step.
         saves = self._mode.servers and (topology.is_master or self.task.type == "ps")
         side_by_side = 2 if saves or self._settings.steps_in_flight > 1 else 1
+        # Nor must a ps's upload.
+        side_by_side += is_on_s3 and self.task.type == "ps"
         devices = self._settings.devices
         self.config = devices.config_for(self.task.type, topology.local_tasks(), side_by_side)
         if self.task in topology.workers:

@@ -26,8 +26,11 @@ def test_a_worker_that_would_compute_otherwise_is_refused(shell, mode, change, n
     message = shell.refused(*odd, *jobs.flags(**usual, **change))
     assert f"worker-1 and the master differ in {named} Give every task the same" in message
     assert not shell.beat("worker-1")["trained"]
+    if mode == "async":
+        shell.wait_for_step((shell.beat("worker-0").get("step") or 0) + 200)
+        assert not (shell.train_dir / "state/failure.json").exists()
     for other in others:
-        other.wait(2)
+        assert other.code is None if mode == "async" else other.wait(2)
 
 
 def test_a_model_that_differs_even_from_itself_is_not_refused(shell):

@@ -149,9 +149,9 @@ def test_a_stopping_task_waits_for_a_slow_step_only_if_no_server_has_the_weights
 ):
     membership = watch(peers, clock, servers)
     clock.now += 100
-    assert membership.fault(is_saving=False) is None and not membership.is_anyone_stopping
+    assert membership.fault(is_saving=False) is None and not membership.why_to_end
     peers.change(WORKER, leaving=True)
-    assert membership.fault(is_saving=False) is None and membership.is_anyone_stopping
+    assert membership.fault(is_saving=False) is None and membership.why_to_end
     clock.now += states.SHORT_STEP_SECS
     assert membership.fault(is_saving=False) is None
     clock.now += 0.1

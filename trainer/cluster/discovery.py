@@ -12,6 +12,8 @@ from trainer.errors import ConfigError
 SLURM_PS_VARIABLE = "TRAINER_SLURM_PS"
 SLURM_EVALUATOR_VARIABLE = "TRAINER_SLURM_EVALUATOR"
 SLURM_PORT_VARIABLE = "TRAINER_SLURM_PORT"
+# The address of a worker that its list of hosts is too short for, with {task} for its index.
+WORKER_ADDRESS_VARIABLE = "TRAINER_WORKER_ADDRESS"
 
 # Below Linux's ephemeral ports, which any outgoing connection may take.
 _SLURM_PORTS = range(20000, 32000, 32)
@@ -42,7 +44,12 @@ def discover(
     if task is None:
         # An index means nothing in another job than the one it came with.
         task = found_index if job is None or found_job in (None, job) else 0
-    return cluster or None, TaskSpec(job or found_job or "worker", task)
+    spec = TaskSpec(job or found_job or "worker", task)
+    pattern, workers = environ.get(WORKER_ADDRESS_VARIABLE), cluster.get("worker")
+    if pattern and spec.type == "worker" and isinstance(workers, list) and task >= len(workers):
+        own = pattern.replace("{task}", str(task))
+        cluster = {**cluster, "worker": {**dict(enumerate(workers)), task: own}}
+    return cluster or None, spec
 
 
 def _split(hosts: str | None) -> list[str]:

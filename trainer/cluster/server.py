@@ -1,11 +1,13 @@
 """Starts TensorFlow's gRPC server for a task."""
 
+import copy
 import os
 import socket
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from trainer.base.graphs import ConfigProto
 from trainer.cluster.firewall import ALLOW_HOSTS_VARIABLE, Firewall, parse_networks
 from trainer.cluster.topology import Topology, split_address
 from trainer.errors import ConfigError
@@ -27,9 +29,13 @@ class Started(NamedTuple):
 _SERVERS: dict[str, Started] = {}
 
 
-def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> Started:
+def start(topology: Topology, config: ConfigProto) -> Started:
     """Starts this task's server, before any other use of a device. No peer is admitted yet."""
-    task = topology.task
+    task, jobs = topology.task, topology.jobs()
+    job, index = task.type, task.index
+    if _introduces_itself(topology):
+        # TensorFlow insists that a session's cluster give its server a new name.
+        job, index, jobs = "unnamed", 0, {"unnamed": {0: topology.addresses[task]}}
     key = f"{task} {topology.jobs()}"
     if key not in _SERVERS:
         _, port = split_address(topology.addresses[task])
@@ -42,9 +48,9 @@ def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> Started:
         try:
             with firewall.guarding():
                 server = tf.distribute.Server(
-                    tf.train.ClusterSpec(topology.jobs()),
-                    job_name=task.type,
-                    task_index=task.index,
+                    tf.train.ClusterSpec(jobs),
+                    job_name=job,
+                    task_index=index,
                     protocol="grpc",
                     config=config,
                     start=False,
@@ -57,6 +63,20 @@ def start(topology: Topology, config: tf.compat.v1.ConfigProto) -> Started:
         server.start()
         _SERVERS[key] = Started(server, firewall)
     return _SERVERS[key]
+
+
+def session_config(topology: Topology, config: ConfigProto) -> ConfigProto:
+    """The config for sessions on this task's server."""
+    own = copy.deepcopy(config)
+    if _introduces_itself(topology):
+        own.cluster_def.CopyFrom(tf.train.ClusterSpec(topology.jobs()).as_cluster_def())
+        own.experimental.share_session_state_in_clusterspec_propagation = True
+    return own
+
+
+def _introduces_itself(topology: Topology) -> bool:
+    """Whether each session tells the ps tasks where this worker is. So they need not know it."""
+    return bool(topology.ps) and topology.task in topology.workers
 
 
 def check_port(topology: Topology) -> None:

@@ -139,8 +139,9 @@ class Topology:
                 "Keep one, and list the other as a worker."
             )
         workers = [t for t in self.addresses if t.type == "worker"]
-        # A sparse list, as TFJob gives a dynamic worker, may leave the master out of view.
-        sparse = len(workers) == 1 and TaskSpec("ps") in self.addresses
+        # A sparse list, as TFJob gives with dynamic workers, may leave the master out of view.
+        in_view = 0 if self.task.type == "ps" and not workers else 1
+        sparse = len(workers) == in_view and TaskSpec("ps") in self.addresses
         if self.addresses and not (masters or TaskSpec("worker") in workers or sparse):
             raise ConfigError(
                 "A cluster has exactly one master, but this one has none. Add a master, or a "

@@ -4,7 +4,7 @@ A host is the job's if a name in the cluster resolves to it, or if a live task h
 Names alone would not do: a look-up may lag behind a task that was replaced, and a host with several
 addresses may connect from another than its name's. So each task announces in its heartbeat the
 addresses that it connects from. The master gathers them in its own, so that no other task has to
-read every heartbeat.
+read every heartbeat. That is also how a new worker gets in, which no other task's cluster names.
 """
 
 import contextlib
@@ -42,8 +42,10 @@ class Admission:
         tasks = [topology.master, *topology.ps, *topology.workers[1:]]
         addresses = filter(None, map(topology.addresses.get, tasks))
         self._hosts = list(dict.fromkeys(split_address(address)[0] for address in addresses))
-        self._followed = tasks[1:] if topology.is_master else tasks[:1]
-        self._peers = Peers(topology, run_dir, patience, (), self._followed)
+        followed = tasks[1:] if topology.is_master else tasks[:1]
+        self._peers = Peers(
+            topology, run_dir, patience, (), followed, finds_workers=topology.is_master
+        )
         # By host: what its name resolves to, and this task's addresses on the way there.
         self._resolved = {host: frozenset[str]() for host in self._hosts}
         self._sources = dict(self._resolved)
@@ -100,7 +102,7 @@ class Admission:
         own = set[str]().union(*self._sources.values())
         self._heartbeat.note(addresses=tuple(sorted(own)))
         self._peers.refresh()
-        beats = list(filter(None, map(self._peers.beat, self._followed)))
+        beats = list(filter(None, map(self._peers.beat, self._peers.tasks)))
         if self._topology.is_master:
             self._announced = own.union(*(beat.addresses for beat in beats))
             self._heartbeat.note(job_addresses=tuple(sorted(self._announced)))

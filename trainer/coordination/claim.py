@@ -82,6 +82,7 @@ class Holder:
 
 def refuse_if_alive(run_dir: RunDir, rivals: Sequence[Beat]) -> None:
     """Watches heartbeats for a few periods. Unlike a time stamp, this needs no common clock."""
+    rivals = [beat for beat in rivals if not beat.is_dead_here]
     seen = {beat.task: {beat} for beat in rivals if beat.code is None and not beat.leaving}
     deadline = time.monotonic() + 4 * period_secs(run_dir)
     while seen and time.monotonic() < deadline:

@@ -33,6 +33,11 @@ class Generation:
     # For each variable whose optimizer slots began on trained weights: at which step.
     slots_began: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
+    @property
+    def workers(self) -> list[str]:
+        """The members that train, the master first."""
+        return [task for task in self.members if not task.startswith("ps-")]
+
     def publish(self, run_dir: RunDir) -> None:
         nested = {"plan": self.plan.to_json(), "part": self.part.to_json()}
         run_dir.state(StateFile.GENERATION).write(vars(self) | nested)

@@ -7,9 +7,13 @@ missing peer ignores its time-out.
 import contextlib
 import dataclasses
 import enum
+import functools
+import os
+import pathlib
 import threading
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from trainer import storage
 from trainer.errors import TrainerError
@@ -38,6 +42,15 @@ class TaskState(enum.StrEnum):
     EXITED = enum.auto()
 
 
+class Terms(NamedTuple):
+    """What the master says of its job's tasks, in its heartbeat."""
+
+    listed: Sequence[str] = ()  # in its cluster
+    required: Sequence[str] = ()  # those that it cannot do without
+    takes_new_workers: bool = False
+    min_workers: int = 0
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Beat:
     """One task's heartbeat: who it is, and what it is doing."""
@@ -47,6 +60,8 @@ class Beat:
     is_master: bool = False
     incarnation: str = ""  # new for each process
     pid: int = 0
+    host: str = ""  # the same for two processes just if their pids can be compared
+    address: str = ""  # of its port
     train_dir: str = ""
     patience: float = 0.0  # the seconds of silence after which it counts as lost
     has_lock: bool = True
@@ -58,6 +73,7 @@ class Beat:
     serving: bool = False
     addresses: tuple[str, ...] = ()  # those that its connections to other tasks come from
     job_addresses: tuple[str, ...] = ()  # on the master: the `addresses` of all live tasks
+    terms: Terms = Terms()  # noqa: RUF009
     reservable: int = 0  # bytes of address space, for each table that grows
     awaits: str = ""  # what holds up the data of an idle master
     record: str = ""  # the digest of the run's record, once the master has checked or written it
@@ -75,6 +91,22 @@ class Beat:
         """Whether it has exited with a code on which no scheduler restarts it."""
         return self.code in _FINAL_CODES
 
+    @property
+    def is_dead_here(self) -> bool:
+        """Whether its process ran beside this one, and is gone."""
+        return (
+            bool(self.host) and self.host == this_host() and not os.path.exists(f"/proc/{self.pid}")
+        )
+
+
+@functools.cache
+def this_host() -> str:
+    """Names this boot of this machine, and this process's namespace of pids."""
+    with contextlib.suppress(OSError):
+        boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    return ""
+
 
 def read_beat(run_dir: RunDir, task: object) -> Beat | None:
     saved = run_dir.entry(StateFolder.TASKS, task).read(patient=False)
@@ -83,12 +115,14 @@ def read_beat(run_dir: RunDir, task: object) -> Beat | None:
     known = {f.name: saved[f.name] for f in dataclasses.fields(Beat) if f.name in saved}
     known |= {"state": TaskState(saved["state"]), "stall": Stall(*saved.get("stall", ()))}
     known |= {name: tuple(saved.get(name, ())) for name in ("addresses", "job_addresses")}
+    terms = (tuple(each) if isinstance(each, list) else each for each in saved.get("terms", ()))
+    known["terms"] = Terms._make([*terms] or Terms())
     return Beat(**known)
 
 
 def read_beats(run_dir: RunDir) -> list[Beat]:
-    beats = (read_beat(run_dir, task) for task in run_dir.keys(StateFolder.TASKS))
-    return [beat for beat in beats if beat]
+    read = functools.partial(read_beat, run_dir)
+    return list(filter(None, storage.for_each(run_dir.path, read, run_dir.keys(StateFolder.TASKS))))
 
 
 class Heartbeat:

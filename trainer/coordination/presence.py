@@ -15,20 +15,22 @@ from trainer.base.threads import CancellableThread, Interrupted
 from trainer.cluster.firewall import Firewall
 from trainer.cluster.restarts import MAX_RESTARTS_VARIABLE, check_restarts, replacement_secs
 from trainer.cluster.topology import TaskSpec, Topology
-from trainer.coordination import claim
+from trainer.coordination import claim, fitting
 from trainer.coordination.admission import Admission
 from trainer.coordination.heartbeat import (
     Beat,
     Heartbeat,
     TaskState,
+    Terms,
     period_secs,
     read_beat,
     read_beats,
+    this_host,
 )
 from trainer.coordination.job_status import JobStatus
 from trainer.coordination.ownership import Ownership
 from trainer.coordination.peers import Peers
-from trainer.errors import Held, PeerLost, Stopped, TrainerError
+from trainer.errors import ConfigError, DataError, Held, PeerLost, Stopped, TrainerError
 from trainer.run.directory import RunDir
 from trainer.run.progress import Stall
 from trainer.run.settings import Invocation, Settings
@@ -62,12 +64,18 @@ class TaskPresence:
     peers: Peers
 
     def __init__(
-        self, topology: Topology, settings: Settings, run_dir: RunDir, invocation: Invocation
+        self,
+        topology: Topology,
+        settings: Settings,
+        run_dir: RunDir,
+        invocation: Invocation,
+        terms: Terms,
     ) -> None:
         self.topology = topology
         self.settings = settings
         self.run_dir = run_dir
         self.invocation = invocation
+        self._terms = terms
         self.signal = 0
         self._signalled = 0.0
         self._trimmed_at = 0
@@ -76,6 +84,10 @@ class TaskPresence:
         self.ownership = Ownership(run_dir, self._name)
         self._admission: Admission | None = None
         self._tick_secs = period_secs(run_dir) * 0.4
+        # Each look at a bucket is a request, which is slow and is paid for.
+        self._steady_secs = (
+            self._tick_secs if storage.is_local(run_dir.path) else period_secs(run_dir)
+        )
         self._next_tick = 0.0
 
     @contextlib.contextmanager
@@ -84,7 +96,12 @@ class TaskPresence:
         topology = self.topology
         with self._catching_signals(), self._entered():
             patience = self.settings.peer_timeout_secs
-            self.peers = Peers(topology, self.run_dir, patience, probed, followed)
+            finds_workers = bool(self._terms.min_workers)
+            self.peers = Peers(
+                *(topology, self.run_dir, patience, probed, followed),
+                finds_workers=finds_workers,
+                probes_found=finds_workers,
+            )
             code = 0
             try:
                 restarts = self.heartbeat.beat.stall.restarts
@@ -99,7 +116,7 @@ class TaskPresence:
                 code = getattr(error, "exit_code", 1)
                 # Losing the directory makes all sorts of things fail.
                 self.ownership.check()
-                if code < 128:
+                if code < 128 and not self._fails_alone(error):
                     own = isinstance(error, TrainerError)
                     self.job_status.fail(code, str(error) if own else repr(error))
                 raise
@@ -126,15 +143,18 @@ class TaskPresence:
         self.job_status.check_failure()
         self.peers.refresh()
         self.peers.check_shared()
+        if master := self._master_beat():
+            fitting.check_fits(self.topology, master)
         if self._admission:
             self._admission.check()
-        saved = (self._master_beat() or self.heartbeat.beat).saved
+        saved = (master or self.heartbeat.beat).saved
         if saved != self._trimmed_at:
             self._trimmed_at = saved
             memory.trim()
 
-    def pause(self) -> None:
-        time.sleep(self._tick_secs)
+    def pause(self, *, is_steady: bool = False) -> None:
+        """Sleeps until the next tick. That comes later for a task that waits for nothing."""
+        time.sleep(self._steady_secs if is_steady else self._tick_secs)
         self.tick()
 
     def wait_for(self, missing: Callable[[], Mapping[TaskSpec, str]]) -> None:
@@ -190,7 +210,7 @@ class TaskPresence:
             while True:
                 # By the clock, since many short pieces of work may follow one another.
                 if time.monotonic() >= self._next_tick:
-                    self._next_tick = time.monotonic() + self._tick_secs
+                    self._next_tick = time.monotonic() + self._steady_secs
                     self.tick()
                     reason = trouble()
                     if reason:
@@ -225,6 +245,20 @@ class TaskPresence:
     def stopped(self, detail: str = "") -> Stopped:
         name = signal.Signals(self.signal).name
         return Stopped(f"Stopped by {name}{detail}. Run the same command to resume.", self.signal)
+
+    def _fails_alone(self, error: BaseException) -> bool:
+        """A task that is refused before it has trained is no reason to end a job that can go on.
+
+        Data that fails a task of the job on its restart has changed, for the others too.
+        """
+        beat = self.heartbeat.beat
+        is_misfit = isinstance(error, ConfigError) or (
+            isinstance(error, DataError) and not beat.restarts
+        )
+        if not is_misfit or beat.trained or beat.is_master:
+            return False
+        master = read_beat(self.run_dir, self.topology.master)
+        return fitting.goes_on_without(self.topology.task, master)
 
     def _master_beat(self) -> Beat | None:
         return None if self.topology.is_master else self.peers.beat(self.topology.master)
@@ -276,9 +310,12 @@ class TaskPresence:
             is_master=topology.is_master,
             incarnation=self.ownership.incarnation,
             pid=os.getpid(),
+            host=this_host(),
+            address=topology.addresses.get(topology.task, ""),
             train_dir=run_dir.path,
             patience=self.settings.peer_timeout_secs,
             has_lock=locked,
+            terms=self._terms,
             reservable=memory.reservable(),
             restarts=restarts,
             stall=stall,

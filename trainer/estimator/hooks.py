@@ -238,7 +238,7 @@ class EventWriter:
     def add_summary(self, summary: bytes | tf.compat.v1.Summary, global_step: int) -> None:
         is_text = isinstance(summary, bytes)
         self.events.summary(int(global_step), summary if is_text else summary.SerializeToString())  # type: ignore[arg-type,union-attr]
-        self.events.flush()
+        self.events.flush_soon()
 
     def add_session_log(self, log: object, global_step: int) -> None:
         """The trainer marks its restarts itself."""

@@ -189,6 +189,12 @@ class Task:
         run_dir = RunDir(estimator.model_dir)
         if run_dir.path not in self._journals:
             storage.check_scheme(run_dir.path)
+            if storage.is_on_s3(run_dir.path):
+                raise refusal(
+                    here(),
+                    "a model_dir on S3, which Estimator's own code cannot read",
+                    "Give a shared folder, or move the program to a trainer.Model.",
+                )
             journal = self._journals[run_dir.path] = Journal(run_dir)
             if not journal.entries.is_continued_by(self._command, self._launch):
                 journal.entries = journal.entries.anew(self._command, self._launch)

@@ -15,12 +15,13 @@ from collections.abc import Callable
 from trainer import storage
 from trainer.cluster.restarts import GPU_SHARERS_VARIABLE, LAUNCH_ID_VARIABLE
 from trainer.cluster.topology import TaskSpec
-from trainer.coordination import claim
+from trainer.coordination import claim, fitting
 from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beat, read_beats
 from trainer.errors import ConfigError, Held, PeerLost, Stopped, TrainerError
+from trainer.launchers import scaling
 from trainer.launchers.children import Child, Main, reserve_port
 from trainer.launchers.job_spec import JobSpec
-from trainer.run.directory import RunDir, StateFile
+from trainer.run.directory import RunDir, StateFile, StateFolder
 from trainer.run.failure import Failure
 from trainer.run.progress import LINE_PREFIX, Display, Progress, Stall
 
@@ -75,21 +76,23 @@ class LocalCluster:
         self._run_dir = run_dir
         self._launch = os.environ.get(LAUNCH_ID_VARIABLE) or uuid.uuid4().hex
         self._is_local = storage.is_local(run_dir.path)
-        self._fork = (
-            sys.platform == "linux"
-            and self._is_local
-            and all(map(storage.is_local, spec.gin_files))
+        # TensorFlow's own file layer starts threads, which a fork would lose.
+        paths = [run_dir.path, *spec.gin_files]
+        self._fork = sys.platform == "linux" and all(
+            storage.is_local(path) or storage.is_on_s3(path) for path in paths
         )
         self._display = Display()
+        self._resources = contextlib.ExitStack()
         self._signal = 0
         self._slots: list[Slot] = []
 
     def run(self) -> int:
-        with contextlib.ExitStack() as stack:
+        with self._resources as stack:
             stack.enter_context(claim.lock(self._run_dir, "launcher"))
             with storage.writing(self._run_dir.path):
                 claim.refuse_if_alive(self._run_dir, read_beats(self._run_dir))
-                self._make_slots(stack)
+                scaling.request_file(self._run_dir).remove()
+                self._make_slots()
             self._main_of(self._slots[0])
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -97,21 +100,60 @@ class LocalCluster:
             stack.callback(self._kill_all)
             for slot in self._slots:
                 self._start(slot)
+            self._list_tasks()
             self._announce()
             return self._supervise()
 
     def _announce(self) -> None:
         _log.info("Started %d tasks. Their logs are in %s.", len(self._slots), self._logs)
 
-    def _make_slots(self, stack: contextlib.ExitStack) -> None:
+    def _make_slots(self) -> None:
         # A log is appended to, which an object store cannot do.
         self._logs = self._run_dir.join("logs") if self._is_local else tempfile.mkdtemp("-logs")
         storage.makedirs(self._logs)
-        for task in self._spec.tasks():
-            port = stack.enter_context(reserve_port()).getsockname()[1]
-            address = None if task.type == "evaluator" else f"localhost:{port}"
-            self._slots.append(Slot(task, address, os.path.join(self._logs, f"{task}.log")))
-        self._master_log = stack.enter_context(open(self._slots[0].log, "ab+"))  # noqa: SIM115
+        self._slots = [*map(self._new_slot, self._spec.tasks())]
+        log = open(self._slots[0].log, "ab+")  # noqa: SIM115
+        self._master_log = self._resources.enter_context(log)
+
+    def _new_slot(self, task: TaskSpec) -> Slot:
+        port = self._resources.enter_context(reserve_port()).getsockname()[1]
+        address = None if task.type == "evaluator" else f"localhost:{port}"
+        return Slot(task, address, os.path.join(self._logs, f"{task}.log"))
+
+    def _follow_request(self) -> None:
+        """Adds or removes workers, if `scale` has asked for that."""
+        request, master = scaling.request_file(self._run_dir), self._slots[0].beat
+        count = request.read(patient=False) if master else None
+        if not (master and count):
+            return
+        request.remove()
+        workers = [slot for slot in self._slots if slot.task.type == "worker"]
+        _log.info("Going from %d to %d workers.", len(workers), count)
+        # Otherwise every worker must start again, to learn of the others.
+        is_live = master.terms.takes_new_workers or count == len(workers)
+        self._stop(workers[count:] if is_live else workers)
+        for slot in workers[count:]:
+            self._run_dir.entry(StateFolder.TASKS, slot.task).remove()
+        self._spec = dataclasses.replace(self._spec, workers=count)
+        kept = {slot.task: slot for slot in self._slots if slot.child}
+        self._slots = [kept.get(task) or self._new_slot(task) for task in self._spec.tasks()]
+        for slot in self._slots:
+            if not slot.child:
+                self._start(slot)
+        self._list_tasks()
+
+    def _stop(self, slots: list[Slot]) -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL) if slots else ():
+            for child in filter(None, (slot.child for slot in slots)):
+                child.send(number)
+            self._await_exits(_END_SECS, only=slots)
+
+    def _is_refused_alone(self, slot: Slot) -> bool:
+        """Whether a task could not join a job that trains, and that can go on without it."""
+        master, failure = self._slots[0].beat, Failure.read(self._run_dir)
+        is_healthy = master and master.trained and not (failure and failure.launch == self._launch)
+        is_refused = slot.code == ConfigError.exit_code
+        return bool(is_healthy and is_refused) and fitting.goes_on_without(slot.task, master)
 
     def _start(self, slot: Slot) -> None:
         addresses = {each.task: str(each.address) for each in self._slots}
@@ -122,7 +164,6 @@ class LocalCluster:
             log = self._log_of(slot)
             slot.child = Child(str(slot.task), arguments, self._environ(), log, self._main_of(slot))
             slot.beat, slot.silent_secs = None, 0.0
-            self._list_tasks()
 
     def _main_of(self, slot: Slot) -> Main | None:
         return self._load_main() if self._fork else None
@@ -141,7 +182,7 @@ class LocalCluster:
             for s in self._slots
             if s.child
         ]
-        if len(listed) == len(self._slots):
+        with storage.writing(self._run_dir.path):
             storage.write_json(self._run_dir.join("tasks.json"), listed, durable=False)
 
     def _supervise(self) -> int:
@@ -151,10 +192,14 @@ class LocalCluster:
             self._relay_master_log()
             if master.code in _FINISHED_CODES:
                 return self._conclude(master.code)
-            for slot in self._slots:
-                if slot.has_failed:
+            for slot in (slot for slot in self._slots if slot.child):
+                if slot.has_failed and self._is_refused_alone(slot):
+                    _log.warning("Going on without %s: %s", slot.task, _last_line(slot.log))
+                    slot.child = None
+                    self._list_tasks()
+                elif slot.has_failed:
                     return self._fail(slot)
-                if (slot.code or 0) >= 128 or (slot.code == 0 and self._is_needed_again()):
+                elif (slot.code or 0) >= 128 or (slot.code == 0 and self._is_needed_again()):
                     self._restart(slot)
             secs = time.monotonic() - checked
             if secs > period_secs(self._run_dir):
@@ -162,6 +207,8 @@ class LocalCluster:
                 # If this process was suspended, so were the tasks.
                 self._kill_frozen(min(secs, 4 * period_secs(self._run_dir)))
                 self._show_progress()
+                with storage.writing(self._run_dir.path):
+                    self._follow_request()
         self._signal_all(signal.SIGTERM if self._signal == signal.SIGHUP else self._signal)
         self._await_exits(_END_SECS)
         if master.code in _FINISHED_CODES:
@@ -196,6 +243,7 @@ class LocalCluster:
         if slot.code:
             _log.info("%s exited with %d. Restarting it.", slot.task, slot.code)
         self._start(slot)
+        self._list_tasks()
 
     def _fail(self, slot: Slot) -> int:
         """Ends the job after a task has failed. The master's own report comes first."""

@@ -40,6 +40,6 @@ def follow(presence: TaskPresence, runtime: Runtime) -> None:
             recovery.release_memory()
             recovery.attempt(functools.partial(evaluate, step))
             presence.heartbeat.announce(state=TaskState.WAITING)
-        presence.pause()
+        presence.pause(is_steady=True)
         presence.wait_for(lambda: presence.absent([presence.topology.master]))
     raise presence.stopped()

@@ -8,7 +8,8 @@ import functools
 import logging
 import math
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from trainer import storage
@@ -74,6 +75,7 @@ class Master:
         self._next_plan: Plan | None = None
         self._leaving = Leaving(presence, has_servers=bool(self._servers))
         self._has_opened = False
+        self._caught_up_at = time.monotonic()
 
     def run(self) -> None:
         """Goes from state to state until the job is done."""
@@ -188,8 +190,24 @@ class Master:
     def _gather(self) -> Event:
         presence = self._presence
         self._announce(state=TaskState.WAITING)
-        presence.wait_for(self._why_not_ready)
-        self._membership = self._watch(self._runtime.mode.needs())
+        mode, deadline = self._runtime.mode, time.monotonic() + self._settings.peer_timeout_secs
+        optional = functools.partial(mode.optional_workers, presence.peers)
+
+        def missing() -> dict[TaskSpec, str]:
+            return self._why_not_ready() | states.why_too_few(
+                presence.peers,
+                optional(),
+                mode.min_workers,
+                awaits_all=not self._has_opened,
+                is_patient=time.monotonic() < deadline,
+            )
+
+        presence.wait_for(missing)
+        absent = states.why_not_ready(presence.peers, optional())
+        for task in absent.keys() & set(presence.topology.workers):
+            _log.warning("Going on without %s, which %s.", task, absent[task])
+        workers = [task for task in optional() if task not in absent]
+        self._membership = self._watch([*mode.needs(), *workers], optional)
         return Event.COMPLETED
 
     def _open(self) -> Event:
@@ -212,7 +230,7 @@ class Master:
             evaluations=self._evaluations,
             publisher=self._publisher,
             export=self._reporter.export,
-            must_save=lambda: bool(presence.signal or membership.is_anyone_stopping),
+            must_save=lambda: bool(presence.signal or membership.why_to_end),
             request_stop=self._stops.request,
             alert=presence.job_status.alert,
         )
@@ -304,8 +322,8 @@ class Master:
         self._announce(unsaved=False)
         if self._presence.signal:
             raise self._presence.stopped()
-        if self._membership.is_anyone_stopping:
-            raise Interrupted(f"Saved step {self._saved.step:,}, since a task is stopping.")
+        if reason := self._membership.why_to_end:
+            raise Interrupted(f"Saved step {self._saved.step:,}, since {reason}.")
         self._announce(state=TaskState.FINISHING, generation=0)
         return Event.COMPLETED
 
@@ -367,14 +385,14 @@ class Master:
         generation = self._generation
         if not generation:
             self._recovery.release_memory()
-            return self._recovery.attempt(action, self._tracker.publish)
+            return self._recovery.attempt(action, self._publish_progress)
 
         def guarded(work: CancellableThread[T]) -> T:
             with generation.saving_on_error(work.check):
                 return action(work)
 
         def fault() -> str | None:
-            self._tracker.publish()
+            self._publish_progress()
             self._stops.read()
             reason = self._membership.fault(is_saving=self._leaving.is_saving)
             is_waited_for = is_step or self._leaving.is_saving or not generation.is_open
@@ -415,13 +433,15 @@ class Master:
             follows=bool(self._settings.follow_secs),
         )
 
-    def _watch(self, needs: list[TaskSpec]) -> Membership:
+    def _watch(
+        self, needs: list[TaskSpec], optional: Callable[[], Sequence[TaskSpec]] = tuple
+    ) -> Membership:
         own, peers = self._presence.heartbeat.beat, self._presence.peers
         servers = [task for task in self._servers if task in needs]
-        return Membership(secrets.randbits(62) + 1, own, peers, needs, servers)
+        return Membership(secrets.randbits(62) + 1, own, peers, needs, servers, optional=optional)
 
     def _why_not_ready(self) -> dict[TaskSpec, str]:
-        self._tracker.publish()
+        self._publish_progress()
         peers, path = self._presence.peers, self._run_dir.path
         reasons = states.why_not_ready(peers, self._runtime.mode.needs())
         for beat in filter(None, map(peers.beat, self._servers)):
@@ -433,6 +453,16 @@ class Master:
                     "It must be shared under one path, since each ps saves its own rows."
                 )
         return reasons
+
+    def _publish_progress(self) -> None:
+        progress, beat = self._tracker.progress, self._presence.heartbeat.beat
+        if beat.state == TaskState.IDLE and not beat.awaits:
+            self._caught_up_at = time.monotonic()
+        progress.lag_secs = time.monotonic() - self._caught_up_at
+        progress.lag_rows, progress.lag_parts = self._schedule.behind(progress.step)
+        progress.parts_rejected = self._schedule.rejected
+        progress.unsaved_secs = self._generation.unsaved_secs if self._generation else 0.0
+        self._tracker.publish()
 
     def _discard_after_saved(self) -> None:
         """Forgets whatever came after the checkpoint that the run goes on from."""
@@ -462,3 +492,5 @@ class Master:
         if heartbeat.beat.state != TaskState.IDLE:
             _log.info("Waiting for data.")
         heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
+        if not obstacle:
+            self._caught_up_at = time.monotonic()

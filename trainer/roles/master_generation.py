@@ -156,6 +156,10 @@ class MasterGeneration:
         )
         self._check()
 
+    @property
+    def unsaved_secs(self) -> float:
+        return self._saver.unsaved_secs(self._tracker.progress.step) if self._saver else 0.0
+
     def describe(self, config: str | None) -> None:
         """Shows the graph and the config in TensorBoard."""
         assert self._session
@@ -215,7 +219,7 @@ class MasterGeneration:
         position = self._saver.save(save, last=last, for_export=for_export)
         self._saver.wait()
         self._table_stats.report(position.step, is_hurried=save is Save.DELTA)
-        self._events.flush()
+        self._events.flush_soon()
         self._tracker.resume(position.step, self._updates.plan.last_step, position.examples)
         return self._saver.chain
 

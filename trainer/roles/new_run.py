@@ -66,7 +66,7 @@ class NewRun:
             # A part that turns out to hold copies comes again, and may then have another schema.
             with calling(source, "open_part"):
                 rows = source.open_part(copy.deepcopy(part))
-            rows = arranged(rows, holds_out=holds_out(settings, source, 0))
+            rows = arranged(rows, holds_out=holds_out(source, 0))
             record = self._new_record(describe(rows))
             jobs.append(Job(self._topology, settings, self._towers, record, source))
             self._check_warm_start(jobs[-1].inventory)

@@ -22,7 +22,7 @@ def serve(presence: TaskPresence) -> None:
             links.plain(presence.run_dir.path)
             if presence.absent(master):
                 presence.wait_for(lambda: presence.absent(master))
-            presence.pause()
+            presence.pause(is_steady=True)
             beat = presence.peers.beat(*master)
             if beat and beat.opened != opened:
                 opened = beat.opened

@@ -13,6 +13,7 @@ from trainer.checkpoints import bundle, checkpoint, contents
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain, Checkpoint
 from trainer.checkpoints.saving import Snapshot
+from trainer.coordination.heartbeat import period_secs
 from trainer.errors import ConfigError
 from trainer.pipeline.plan import Position
 from trainer.run.directory import RunDir
@@ -22,7 +23,7 @@ from trainer.run.update_log import Update, UpdateLog
 from trainer.serving.export_graph import ExportGraph
 
 _log = logging.getLogger(__name__)
-_LOOK_SECS = 1.0
+_LOOK_PERIODS = 4
 # A server that starts late reads all of an export's updates. A new export ends them once they are
 # this many times its own size, and at least so large.
 _MOST_LOG_GROWTH, _LEAST_LOG_ROOM = 4, 4 << 30
@@ -95,7 +96,7 @@ class Publisher:
 
     def is_export_due(self, step: int) -> bool:
         with self._lock:
-            if time.monotonic() > self._looked_at + _LOOK_SECS:
+            if time.monotonic() > self._looked_at + _LOOK_PERIODS * period_secs(self._run_dir):
                 self._find_head()
             return self._export_time(step) <= time.monotonic()
 

@@ -48,6 +48,7 @@ class Reporter:
     def export(self, outcome: Outcome) -> None:
         """Publishes some weights, unless the gate objects or the newest export has them."""
         job, note, publisher = self._schedule.job, outcome.note, self._publisher
+        self._tracker.progress.export_held = bool(outcome.objection)
         if outcome.objection:
             if publisher:
                 publisher.hold(note.step)

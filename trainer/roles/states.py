@@ -148,10 +148,26 @@ def why_not_ready(peers: PeerView, needs: Sequence[TaskSpec]) -> dict[TaskSpec, 
     return reasons
 
 
+def why_too_few(
+    peers: PeerView, optional: Sequence[TaskSpec], least: int, *, awaits_all: bool, is_patient: bool
+) -> dict[TaskSpec, str]:
+    """Gives the reasons of the `optional` workers that are not ready, if they must be waited for.
+
+    They must while there are fewer than the `least`, the master included. A master that
+    `is_patient` also waits for those that are on their way, and one that `awaits_all` for any.
+    """
+    reasons = why_not_ready(peers, optional)
+    if 1 + len(optional) - len(reasons) < least:
+        return reasons
+    coming = {task for task in reasons if (beat := peers.beat(task)) and not beat.leaving}
+    return {t: why for t, why in reasons.items() if is_patient and (awaits_all or t in coming)}
+
+
 class Membership:
     """Watches the tasks that one generation `needs`. Those that are `servers` hold its weights.
 
-    `members` has each one's incarnation, so a task that restarts counts as lost.
+    `members` has each one's incarnation, so a task that restarts counts as lost. The `optional`
+    workers that are no members may ask to join.
     """
 
     def __init__(
@@ -162,7 +178,11 @@ class Membership:
         needs: Sequence[TaskSpec],
         servers: Sequence[TaskSpec],
         clock: Callable[[], float] = time.monotonic,
+        optional: Callable[[], Sequence[TaskSpec]] = tuple,
     ) -> None:
+        self._optional = optional
+        # Once `fault` has seen one: why the generation should save and end, though it could go on.
+        self.why_to_end = ""
         self.generation_id = generation_id
         self._peers = peers
         self._needs = needs
@@ -171,19 +191,18 @@ class Membership:
         self._stopping_since = math.inf
         self.members = {beat.task: beat.incarnation for beat in (own, *self._beats())}
 
-    @property
-    def is_anyone_stopping(self) -> bool:
-        """Whether `fault` has seen a task that was told to stop, and waits for a checkpoint."""
-        return self._stopping_since < math.inf
-
     def fault(self, *, is_saving: bool) -> str | None:
         """Says why the generation cannot go on, if it cannot."""
         beats = self._beats()
         if any(beat.leaving for beat in beats):
             self._stopping_since = min(self._stopping_since, self._clock())
+            self.why_to_end = "a task is stopping"
         if is_saving:
             # Workers have no part in a checkpoint.
             return self._peers.missing(self.members, self._servers)
+        others = [task for task in self._optional() if task not in self._needs]
+        for task in {*others} - why_not_ready(self._peers, others).keys():
+            self.why_to_end = self.why_to_end or f"{task} is joining"
         is_step_slow = self._clock() - self._stopping_since > SHORT_STEP_SECS
         for beat in beats:
             if beat.leaving and is_step_slow and self._servers:

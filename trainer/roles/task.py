@@ -10,6 +10,7 @@ from trainer.base.quiet import quiet_tensorflow
 from trainer.cluster import gpus, server
 from trainer.cluster.restarts import GPU_SHARERS_VARIABLE
 from trainer.cluster.topology import EVALUATOR, Topology, device_of
+from trainer.coordination.heartbeat import Terms
 from trainer.coordination.presence import TaskPresence
 from trainer.errors import ConfigError, PeerLost, TrainerError
 from trainer.result import Result
@@ -43,7 +44,14 @@ class TaskRunner:
         """Plays this task's part. On the master, it raises Held in the end if a gate has acted."""
         log_to_stderr()
         topology, task = self.topology, self.topology.task
-        presence = TaskPresence(topology, self.settings, self.run_dir, invocation)
+        terms = Terms(
+            listed=tuple(map(str, [*topology.workers, *topology.ps])),
+            required=tuple(map(str, self.mode.needs())),
+            takes_new_workers=self.mode.takes_new_workers,
+            min_workers=self.mode.min_workers,
+        )
+        own_terms = terms if topology.is_master else Terms()
+        presence = TaskPresence(topology, self.settings, self.run_dir, invocation, own_terms)
         probed = self.mode.needs() if task in topology.workers else []
         if task.type == "ps":
             probed = [topology.master]
@@ -97,8 +105,9 @@ class TaskRunner:
         towers = [prefix + device for device in self.claim_devices(presence.invocation.environ)]
         target = self._start_server(presence) if serves else ""
         presence.heartbeat.announce(serving=True)
+        config = server.session_config(topology, self.config)
         runtime = Runtime(
-            self.mode, self.config, target, prefix + "/device:CPU:0", towers, self.extension
+            self.mode, config, target, prefix + "/device:CPU:0", towers, self.extension
         )
         if topology.is_master:
             Master(presence, runtime).run()

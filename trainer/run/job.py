@@ -67,7 +67,7 @@ class Job:
     @functools.cached_property
     def computation(self) -> Computation:
         """Workers must also agree on this, though it may change while ps tasks keep the weights."""
-        return describe(self.settings, self.layout) if len(self.topology.workers) > 1 else {}
+        return describe(self.settings, self.layout) if self.topology.is_distributed else {}
 
     @functools.cached_property
     def blocks(self) -> Blocks:

@@ -103,6 +103,8 @@ class Settings:
         if isinstance(data, GrowingSource):
             return data
         if isinstance(data, FileSource):
+            if own := data.own_parts(self.accept_parts, bool(self.follow_secs)):
+                return own
             evaluation = evaluation_files(data, self.eval_data)
             is_hurried = bool(self.follow_secs and self.update_secs)
             return FileParts(data, evaluation, self.accept_parts, self.follow_secs, is_hurried)

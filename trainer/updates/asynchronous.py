@@ -93,9 +93,11 @@ class Asynchronous(Served):
         return bool(steps) and not self._refused
 
     def _ticket_supply(self, order: Order) -> Callable[[int], Sequence[int]]:
-        workers = self.job.topology.workers
-        rank = workers.index(self.job.topology.task)
-        self._tickets = Tickets(self.ledger, self.plan, order, rank, len(workers))
+        # A worker's list may have only itself and the master.
+        topology = self.job.topology
+        rank = 0 if topology.is_master else topology.task.index + (topology.master.type != "worker")
+        workers = max(len(topology.workers), rank + 1)
+        self._tickets = Tickets(self.ledger, self.plan, order, rank, workers)
         return self._tickets.take
 
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:

@@ -35,10 +35,17 @@ class Mode:
     # Whether a run's weights repeat bit for bit.
     is_exact = True
 
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, min_workers: int = 0) -> None:
         self._topology = topology
+        # If set, a generation has the workers that are there, and at least so many.
+        self.min_workers = min_workers
         # The tasks whose variables outlive the workers.
         self.servers = topology.ps
+
+    @property
+    def takes_new_workers(self) -> bool:
+        """Whether a worker may join that the other tasks' clusters do not name."""
+        return bool(self.servers and self.min_workers)
 
     def is_served(self, spec: VariableSpec) -> bool:
         """Whether a variable is cut over the `servers`. Otherwise each worker has a copy."""
@@ -61,7 +68,7 @@ class Mode:
 
     def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
         """Adds this worker's training step to the same graph."""
-        return Local(job, generation, placement, self._replica())
+        return Local(job, generation, placement, self._replica(generation))
 
     def configure(self, config: ConfigProto) -> None:
         """Adds to a worker's ConfigProto. Without filters, one absent worker blocks the others."""
@@ -70,8 +77,14 @@ class Mode:
     def needs(self) -> list[TaskSpec]:
         """The other tasks without which this worker cannot take a step."""
         topology = self._topology
-        workers = topology.workers[1:] if topology.is_master else [topology.master]
-        return [*topology.ps, *workers]
+        if not topology.is_master:
+            return [*topology.ps, topology.master]
+        return [*topology.ps, *([] if self.min_workers else topology.workers[1:])]
+
+    def optional_workers(self, peers: Peers) -> list[TaskSpec]:
+        """The workers that the master takes into a generation if they are there."""
+        workers = sorted(task for task in peers.tasks if task.type == "worker" and self.min_workers)
+        return [t for t in workers if self.takes_new_workers or t in self._topology.workers]
 
     def workers_a_batch(self) -> int:
         return len(self._topology.workers)
@@ -107,9 +120,9 @@ class Mode:
                 "makes it a table."
             )
 
-    def _replica(self) -> Replica:
-        workers = self._topology.workers
-        return Replica(workers.index(self._topology.task), len(workers))
+    def _replica(self, generation: Generation) -> Replica:
+        workers = generation.workers
+        return Replica(workers.index(str(self._topology.task)), len(workers))
 
 
 class OneProcess(Mode):
@@ -122,6 +135,10 @@ class OneProcess(Mode):
 class _Async(Mode):
     name = "async"
     is_exact = False
+
+    @property
+    def takes_new_workers(self) -> bool:
+        return True
 
     def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
         kind = Overlapping if job.settings.steps_in_flight > 1 else Asynchronous
@@ -145,7 +162,7 @@ class _Sync(Mode):
 
     def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
         role = SyncLeader if self._topology.is_master else SyncFollower
-        return role(job, generation, placement, self._replica())
+        return role(job, generation, placement, self._replica(generation))
 
 
 class _AllReduce(Mode):
@@ -167,10 +184,16 @@ class _AllReduce(Mode):
 _MODES = {mode.name: mode for mode in (_Async, _Sync, _AllReduce)}
 
 
-def choose(name: str | None, topology: Topology) -> Mode:
+def choose(name: str | None, topology: Topology, min_workers: int | None = None) -> Mode:
     """Returns the mode of this name, or the cluster's default. In one process all are alike."""
     if name is not None:
         checks.choice("Trainer.mode", name, list(_MODES))
+    least = checks.optional_whole("Trainer.min_workers", min_workers) or 0
+    if least > len(topology.workers) and topology.is_master:
+        raise ConfigError(
+            f"Trainer.min_workers is {least}, but the cluster has {len(topology.workers)}. Lower "
+            "it, or add workers."
+        )
     if not topology.is_distributed:
         return OneProcess(topology)
     name = name or ("async" if topology.ps else "allreduce")
@@ -180,4 +203,9 @@ def choose(name: str | None, topology: Topology) -> Mode:
             if topology.ps
             else f"Trainer.mode is {name!r}, which needs a ps task. Add one, or use 'allreduce'."
         )
-    return _MODES[name](topology)
+    if least and name == "async":
+        raise ConfigError(
+            "Trainer.min_workers is for the synchronous modes. In 'async', a job always goes on "
+            "with the workers that are there. Remove it, or set Trainer.mode."
+        )
+    return _MODES[name](topology, least)

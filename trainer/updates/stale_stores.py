@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from trainer.base.graphs import ConfigProto, Session, scratch_variable
+from trainer.base import tf_private
+from trainer.base.graphs import Session, scratch_variable
 from trainer.updates.ledger import Ledger
 from trainer.variables.group import Home
 from trainer.variables.keyed.register import hash_table
@@ -36,7 +37,7 @@ def free_stale_stores(session: Session, home: Home, generation_id: int) -> None:
         if op.type in _HANDLES and op.get_attr("shared_name").decode().startswith(home.name)
     }
     # The session's own graph is final, and the names to free are not known before it runs.
-    config = ConfigProto(device_filters=["/job:ps"])
+    config = tf_private.config_of(session)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default(), v1.Session(session.sess_str, config=config) as side:
         ledger = Ledger(home.devices, generation_id)
