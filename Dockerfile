@@ -16,7 +16,7 @@ RUN python3 -m venv /opt/trainer
 # The dependencies get a layer of their own, so a change to the code does not fetch them again.
 # CUDA comes from TensorFlow's wheels, so the GPU variant needs only the host's driver.
 COPY pyproject.toml ./
-RUN python3 -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; extras = project["optional-dependencies"]; print(*project["dependencies"], *extras["serve"], *extras["estimator"], sep="\n")' > requirements.txt \
+RUN python3 -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; extras = project["optional-dependencies"]; print(*project["dependencies"], *(each for name in ("delta", "estimator", "kafka", "serve") for each in extras[name]), sep="\n")' > requirements.txt \
     && case "$GPU" in \
         true) echo 'tensorflow[and-cuda]' >> requirements.txt ;; \
         false) ;; \

@@ -142,6 +142,8 @@ spec:
           value: '25'
         - name: TRAINER_REPLACEMENT_SECS
           value: '960'
+        - name: TRAINER_WORKER_ADDRESS
+          value: fashion-worker-{task}.fashion:2222
         - name: TRAINER_CACHE_GB
           value: '9.664'
         terminationMessagePolicy: FallbackToLogsOnError

@@ -96,6 +96,8 @@ spec:
             - -m
             - trainer.launchers.keeper
             args:
+            - --worker_hosts=fashion-worker-0:2222,fashion-worker-1:2222
+            - --ps_hosts=fashion-ps-0:2222
             - --train_dir=runs/fashion
             - --gin_file=/etc/trainer/config.gin
             ports:
@@ -106,6 +108,8 @@ spec:
               value: '25'
             - name: TRAINER_REPLACEMENT_SECS
               value: '960'
+            - name: TRAINER_WORKER_ADDRESS
+              value: fashion-worker-{task}:2222
             - name: TRAINER_CACHE_GB
               value: '9.664'
             terminationMessagePolicy: FallbackToLogsOnError
@@ -179,6 +183,8 @@ spec:
             - -m
             - trainer.launchers.keeper
             args:
+            - --worker_hosts=fashion-worker-0:2222,fashion-worker-1:2222
+            - --ps_hosts=fashion-ps-0:2222
             - --train_dir=runs/fashion
             - --gin_file=/etc/trainer/config.gin
             ports:
@@ -258,6 +264,8 @@ spec:
             - -m
             - trainer.launchers.keeper
             args:
+            - --worker_hosts=fashion-worker-0:2222,fashion-worker-1:2222
+            - --ps_hosts=fashion-ps-0:2222
             - --train_dir=runs/fashion
             - --gin_file=/etc/trainer/config.gin
             ports:
@@ -307,6 +315,7 @@ spec:
             configMap:
               name: fashion
           terminationGracePeriodSeconds: 60
+  enableDynamicWorker: true
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -118,7 +118,7 @@ def test_start_new_model_sets_aside_only_what_a_run_wrote(shell):
         (["--gin_file=fashion_mlp.gin"], "--gin.DATA_DIR=VALUE"),
         (["--gin_file=fashion_mlp.gin", "--gin.DATA_DR=x"], "Did you mean 'DATA_DIR'?"),
         (["--gin_file=tabular.gin", "--gin.TRAIN_DATA=none-*.csv"], "No data file matches"),
-        (["--train_dir=s3://bucket/run"], "no file system for s3://"),
+        (["--train_dir=abfs://bucket/run"], "no file system for abfs://"),
         (["launch", "--gin.Trainer.mode=allreduce", "--ps=1"], "uses no ps tasks"),
         (["evaluate"], "holds no run"),
         (["predict"], "holds no run"),

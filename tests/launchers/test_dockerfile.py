@@ -30,7 +30,9 @@ from trainer.launchers import deployment
 FULL_INSTALL = bool(os.environ.get("TRAINER_TEST_FULL_INSTALL"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PROJECT["project"]["optional-dependencies"]
-REQUIREMENTS = PROJECT["project"]["dependencies"] + EXTRAS["serve"] + EXTRAS["estimator"]
+REQUIREMENTS = PROJECT["project"]["dependencies"] + [
+    each for name in ("delta", "estimator", "kafka", "serve") for each in EXTRAS[name]
+]
 IMAGE_PATHS = re.compile(r"(?<![\w.])/(?=(opt/trainer|src|work|volume|tmp)\b)")
 
 

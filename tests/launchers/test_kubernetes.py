@@ -9,6 +9,7 @@ import yaml
 from tests.support import kube, launching, netns
 from tests.support.harness import read_json, wait_until
 from tests.support.launching import AWKWARD, ROOT, manifest
+from trainer.cluster.discovery import discover
 from trainer.config.text import ConfigText
 
 pytestmark = pytest.mark.slow
@@ -215,3 +216,33 @@ def test_a_role_that_runs_out_of_restarts_ends_the_others(namespace, tmp_path):
         kubelet.run_until(lambda: len(namespace.outcomes()) == 2)
     assert sorted(kubelet.exits) == [("job-ps-0", 1), ("job-worker-0", 1)]
     assert "ps-0 was killed" in (tmp_path / "job-worker-0.log").read_text()
+
+
+def test_pods_get_their_credentials_and_places_and_s3_needs_no_claim(namespace):
+    options = ["--env=A=$(HOME) $$ b=c", "--secret=keys", "--service_account=default"]
+    options += ["--pull_secret=registry", "--node_selector=worker:example.com/pool=spot"]
+    options += ["--toleration=worker:spot", "--metrics_port=9100", "--tensorboard", "--serve=1"]
+    namespace.apply(jobs(*options, "--train_dir=s3://bucket/run"))
+    worker, ps = (namespace.pod(name)["spec"] for name in ("job-worker-1", "job-ps-0"))
+    others = [d["spec"]["template"]["spec"] for d in namespace.items("deployments", "apis/apps/v1")]
+    for pod in (worker, ps, *others):
+        (container,) = pod["containers"]
+        assert {"name": "A", "value": "$$(HOME) $$$$ b=c"} in container["env"]
+        assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
+        assert pod["imagePullSecrets"] == [{"name": "registry"}]
+        assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
+    assert worker["nodeSelector"] == {"example.com/pool": "spot"} and "nodeSelector" not in ps
+    assert {"key": "spot", "operator": "Exists"} in worker["tolerations"]
+    assert "--metrics_port=9100" in worker["containers"][0]["args"]
+
+
+def test_a_pod_of_a_resized_job_knows_its_own_address(plane, namespace):
+    namespace.apply(jobs())
+    path = f"/apis/batch/v1/namespaces/{namespace.name}/jobs/job-worker"
+    plane.request(path, "PATCH", {"spec": {"parallelism": 3, "completions": 3}})
+    (container,) = namespace.pod("job-worker-2")["spec"]["containers"]
+    flags = dict(argument[2:].split("=") for argument in container["args"])
+    hosts = {name: flags.get(name) for name in ("master_host", "worker_hosts", "ps_hosts")}
+    environ = {each["name"]: each.get("value") for each in container["env"]}
+    cluster, _ = discover(job="worker", task=2, **hosts, environ=environ)
+    assert cluster["worker"] == {n: f"job-worker-{n}.job:2222" for n in range(3)}

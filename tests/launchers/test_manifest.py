@@ -148,7 +148,7 @@ def test_train_dir_is_on_a_shared_volume_unless_it_is_a_url(flags, mounts):
         (["--train_dir=/runs/12:30"], "colon"),
         (["--train_dir=/"], "folder of its own"),
         ([b"--train_dir=caf\xe9"], "not UTF-8"),
-        (["--train_dir=s3://bucket/run"], "Mount that storage"),
+        (["--train_dir=hdfs://host/run"], "Mount that storage"),
         (["--max_restarts=-1"], "max_restarts"),
     ],
 )
@@ -163,3 +163,28 @@ def test_what_a_platform_cannot_take_is_refused_with_its_rule(flags, rule):
 @example(" indented\n---\n\ttab \r\n\x85\u2028\n\n")
 def test_any_text_survives_yaml(text):
     assert yaml.safe_load(yaml_text.dump("comment", [{"key": text}])) == {"key": text}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--env=hunter2"], "NAME=VALUE"),
+        (["--env=TF_CONFIG=1"], "the manifest's own"),
+        (["--secret=Keys"], "lower-case"),
+        (["--node_selector=pool=spot"], "Give a role and a label"),
+        (["--toleration=evaluator:spot"], "the job has only worker, ps"),
+        (["--format=compose", "--secret=keys"], "--secret is for Kubernetes"),
+        (["--format=slurm", "--toleration=ps:a"], "--toleration is for Kubernetes"),
+    ],
+)
+def test_an_option_that_cannot_take_effect_is_refused(flags, message):
+    refusal = try_manifest(*RUN, *flags)
+    assert refusal.returncode == 2 and message in refusal.stderr and "hunter2" not in refusal.stderr
+
+
+def test_other_formats_carry_a_variable_as_text():
+    given = "--env=A=$B 'c'"
+    services = yaml.safe_load(manifest(*RUN, given, "--format=compose", "--serve=1"))["services"]
+    assert {service["environment"]["A"] for service in services.values()} == {"$$B 'c'"}
+    (line,) = (x for x in manifest(*RUN, given, "--format=slurm").splitlines() if " A=" in x)
+    assert subprocess.check_output(["bash", "-c", f'{line}; printf %s "$A"']) == b"$B 'c'"

@@ -17,10 +17,11 @@ from absl import flags as absl_flags
 from trainer.cli import flags
 from trainer.errors import ConfigError, TrainerError, suggestion
 from trainer.run.progress import log_to_stderr
+from trainer.storage import staging
 
 COMMANDS = (
     *("train", "launch", "check", "evaluate", "export", "predict", "recommend", "serve"),
-    *("vectors", "status", "history", "rollback", "manifest", "estimator"),
+    *("vectors", "status", "history", "rollback", "scale", "manifest", "estimator"),
 )
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
@@ -33,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             stream.flush()
     # Device placement is logged through C's standard output.
     ctypes.CDLL(None).fflush(None)
+    staging.clear()
     # TensorFlow's server cannot be stopped, and a thread stuck on a lost peer cannot be joined.
     os._exit(code)
 

@@ -10,7 +10,8 @@ from trainer.cluster.firewall import parse_networks
 from trainer.config.text import DEFAULT_FILE, ConfigText, binding_from_flag
 from trainer.errors import ConfigError, suggestion
 from trainer.launchers.job_spec import JobSpec
-from trainer.sources import files
+from trainer.run.directory import RunDir
+from trainer.sources import delta, files
 from trainer.sources.files import File
 
 JOB = flags.DEFINE_string(
@@ -57,6 +58,10 @@ NAME = flags.DEFINE_string(
     "name", None, "For serve, the model's, by default model. For manifest, the job's: trainer."
 )
 ITEMS = flags.DEFINE_string("items", None, "A table of the items that may be recommended.")
+JSON = flags.DEFINE_bool("json", False, "Print the same as JSON.")
+METRICS_PORT = flags.DEFINE_integer(
+    "metrics_port", None, "Serve the job's metrics for Prometheus on this port.", 1, 65535
+)
 
 GIN = (GIN_FILES, GIN_BINDINGS)
 HOSTS = (MASTER_HOST, WORKER_HOSTS, PS_HOSTS, ALLOW_HOSTS)
@@ -131,11 +136,16 @@ def train_dir() -> str:
     return path
 
 
+def serve_metrics(path: str) -> None:
+    if METRICS_PORT.value:
+        from trainer.monitoring import prometheus
+
+        prometheus.serve(RunDir(path), METRICS_PORT.value)
+
+
 def data_files(name: str, given: Sequence[str]) -> list[File]:
     """The files that a flag names."""
-    found = files.find(files.patterns(f"--{name}", given))
-    files.refuse_logged_tables(found)
-    return found
+    return delta.find_table_files(files.patterns(f"--{name}", given))
 
 
 def allow_hosts(has_ports: bool) -> str:

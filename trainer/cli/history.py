@@ -5,8 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from absl import flags as absl_flags
-
 from trainer.cli import flags
 from trainer.coordination.exclusion import settle
 from trainer.result import describe_metrics, metrics_to_json
@@ -17,8 +15,7 @@ from trainer.run.parts import PartList, PartRecord, Standing, in_order
 from trainer.run.restore_points import restore_points
 from trainer.sources.taken import PartFiles
 
-SHARED = (flags.TRAIN_DIR,)
-JSON = absl_flags.DEFINE_bool("json", False, "Prints one JSON object, for programs.")
+SHARED = (flags.TRAIN_DIR, flags.JSON)
 # An entry's facts, and its scores.
 _Entry: TypeAlias = tuple[dict[str, object], Mapping[str, float]]
 _SHOWN = {
@@ -39,7 +36,7 @@ def run() -> None:
         "exports": _exports(run_dir),
     }
     is_held = bool(result and result.export_held)
-    if JSON.value:
+    if flags.JSON.value:
         plain = {
             name: [facts | {"metrics": metrics_to_json(metrics)} for facts, metrics in entries]
             for name, entries in lists.items()

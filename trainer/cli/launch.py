@@ -8,13 +8,14 @@ from trainer.cli import flags
 from trainer.launchers.children import Main
 from trainer.run.directory import RunDir
 
-SHARED = flags.WHOLE_JOB
+SHARED = (*flags.WHOLE_JOB, flags.METRICS_PORT)
 
 
 def run() -> int:
     from trainer.launchers.local import LocalCluster
 
     spec = flags.job_spec(flags.train_dir())
+    flags.serve_metrics(spec.train_dir)
     return LocalCluster(spec, flags.MAX_RESTARTS.value, _load_main, RunDir(spec.train_dir)).run()
 
 

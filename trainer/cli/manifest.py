@@ -8,10 +8,11 @@ from absl import flags as absl_flags
 
 from trainer.cli import flags
 from trainer.errors import ConfigError
-from trainer.launchers import compose, kubernetes, slurm
+from trainer.launchers import compose, kubernetes, pod_options, slurm
 from trainer.launchers.deployment import Deployment, parse_resources, parse_volumes
+from trainer.launchers.pod_options import PodOptions
 
-SHARED = (*flags.WHOLE_JOB, flags.ALLOW_HOSTS, flags.NAME, flags.ITEMS)
+SHARED = (*flags.WHOLE_JOB, flags.ALLOW_HOSTS, flags.NAME, flags.ITEMS, flags.METRICS_PORT)
 _FORMATS = {
     "kubernetes": kubernetes.render_jobs,
     "tfjob": kubernetes.render_tfjob,
@@ -29,6 +30,18 @@ VOLUMES = absl_flags.DEFINE_multi_string(
 )
 TENSORBOARD = absl_flags.DEFINE_bool("tensorboard", False, "Also run TensorBoard on the run.")
 SERVE = absl_flags.DEFINE_integer("serve", 0, "Also run so many model servers on the run.", 0, 1000)
+ENV = absl_flags.DEFINE_multi_string("env", [], "NAME=VALUE, for every container. Repeatable.")
+SECRETS = absl_flags.DEFINE_multi_string(
+    "secret", [], "A Secret whose keys every container gets as variables. Repeatable."
+)
+SERVICE_ACCOUNT = absl_flags.DEFINE_string("service_account", None, "The pods' service account.")
+PULL_SECRETS = absl_flags.DEFINE_multi_string("pull_secret", [], "A Secret for pulling the image.")
+NODE_SELECTORS = absl_flags.DEFINE_multi_string(
+    "node_selector", [], "A label that a role's nodes must have, like worker:pool=spot."
+)
+TOLERATIONS = absl_flags.DEFINE_multi_string(
+    "toleration", [], "The key of a taint that a role tolerates, like worker:spot."
+)
 ESTIMATOR = absl_flags.DEFINE_string(
     "estimator", None, "An Estimator program to run, as the image has it. Its own arguments follow."
 )
@@ -40,11 +53,15 @@ def run() -> None:
     if flags.program:
         _check_program()
     job = flags.job_spec(flags.train_dir())
+    config = flags.config_text()
+    is_elastic = config.value("Trainer.mode") in (None, "async") or config.value(
+        "Trainer.min_workers"
+    )
     deployment = Deployment(
         job=job,
         name="trainer" if flags.NAME.value is None else flags.NAME.value,
         image=IMAGE.value,
-        config=flags.config_text().text,
+        config=config.text,
         max_restarts=flags.MAX_RESTARTS.value,
         # A failure is final for its launch id, so a file that has one cannot simply be used again.
         launch_id=uuid.uuid4().hex if job.start_new_model else None,
@@ -53,6 +70,16 @@ def run() -> None:
         tensorboard=TENSORBOARD.value,
         servers=SERVE.value,
         items=flags.ITEMS.value,
+        options=PodOptions(
+            env=pod_options.parse_env(ENV.value),
+            secret=SECRETS.value,
+            service_account=SERVICE_ACCOUNT.value,
+            pull_secret=PULL_SECRETS.value,
+            node_selector=pod_options.parse_node_selectors(NODE_SELECTORS.value),
+            toleration=pod_options.parse_tolerations(TOLERATIONS.value),
+        ),
+        metrics_port=flags.METRICS_PORT.value,
+        takes_new_workers=bool(job.ps and is_elastic and not job.program),
     )
     if FORMAT.value == "slurm" and IMAGE.present:
         raise ConfigError(

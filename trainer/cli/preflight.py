@@ -101,10 +101,11 @@ def _check_rows(schedule: PartSchedule, part: PartRecord) -> str:
 
 def _check_graph(schedule: PartSchedule, plan: Plan) -> None:
     part = schedule.parts[plan.origin.part]
-    generation = Generation(
-        id=0, plan=plan, part=part, members={}, checkpoint_step=0, fingerprint=""
-    )
     job, mode = schedule.job, OneProcess(schedule.job.topology)
+    members = {str(job.topology.task): ""}
+    generation = Generation(
+        id=0, plan=plan, part=part, members=members, checkpoint_step=0, fingerprint=""
+    )
     with tf.Graph().as_default():
         placement = mode.place(job.layout, generation, job.towers[0], reservable=0)
         SessionHooks(mode.build(job, generation, placement))

@@ -1,26 +1,24 @@
 """Shows a run's progress and speed, and each task's health."""
 
+import json
 import os
 import re
-import time
-from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
 from trainer import storage
 from trainer.cli import flags
-from trainer.coordination.heartbeat import Beat, TaskState, period_secs, read_beats
-from trainer.result import describe_metrics
+from trainer.coordination.heartbeat import Beat
+from trainer.monitoring.overview import Overview
+from trainer.result import describe_metrics, metrics_to_json
 from trainer.run.directory import RunDir, StateFolder
-from trainer.run.failure import Failure
 from trainer.run.migrations import open_run
 from trainer.run.parts import PartList, Standing
-from trainer.run.progress import Progress
 from trainer.sources.files import named_folders, some
 from trainer.sources.identity import is_unchanged
 from trainer.sources.taken import PartFiles
 
-SHARED = (flags.TRAIN_DIR,)
+SHARED = (flags.TRAIN_DIR, flags.JSON)
 DELETABLE = absl_flags.DEFINE_bool(
     "deletable", False, "Print only the data files that the run no longer needs, one a line."
 )
@@ -29,24 +27,20 @@ DELETABLE = absl_flags.DEFINE_bool(
 def run() -> None:
     run_dir = open_run(flags.train_dir())
     run_dir.check_format()
-    if DELETABLE.value:
+    if DELETABLE.value and not flags.JSON.value:
         run_dir.require_record()
         for path in _deletable(run_dir):
             print(path)
         return
-    earlier = {beat.task: beat for beat in read_beats(run_dir)}
-    if not earlier:
+    overview = Overview.of(run_dir)
+    beats, progress = overview.tasks, overview.progress
+    if not beats:
         run_dir.require_record()
-    # Two looks tell life from death with no common clock.
-    if any(beat.code is None for beat in earlier.values()):
-        time.sleep(3 * period_secs(run_dir))
-    beats = read_beats(run_dir)
-    if beats:
-        newest = max(beats, key=lambda beat: (beat.is_master, _written(run_dir, beat)))
-        beats = [b for b in beats if b.cluster == newest.cluster or b.task.startswith("evaluator")]
-    alive = {b.task for b in beats if b.code is None and b != earlier.get(b.task)}
-    print(f"{run_dir.path}: {_verdict(run_dir, [b for b in beats if b.task in alive])}")
-    progress, parts = Progress.read(run_dir), PartList(run_dir.stored_parts())
+    if flags.JSON.value:
+        print(json.dumps(_as_json(run_dir, overview), indent=2))
+        return
+    print(f"{run_dir.path}: {_verdict(overview)}")
+    parts = PartList(run_dir.stored_parts())
     if parts.queue:
         print(f"Queued to be trained again: {some([part.name for part in parts.queue], 20)}")
     if progress:
@@ -56,9 +50,12 @@ def run() -> None:
             speed = f", {result.examples_per_second:,.0f} examples/s"
         print(progress.line() + speed)
         print(
-            f"{sum(beat.restarts for beat in read_beats(run_dir))} restarts, "
+            f"{overview.restarts} restarts, "
             f"{progress.steps_redone:,} steps redone, goodput {progress.goodput:.0%}"
         )
+        if overview.state == "running" and (progress.lag_parts or progress.part):
+            rows, secs = progress.lag_rows, progress.lag_secs
+            print(f"Behind its data by at least {rows:,} rows, for {secs:,.0f} s")
         if result and result.metrics:
             print(describe_metrics(result.metrics))
         for name, counts in progress.tables.items():
@@ -76,10 +73,10 @@ def run() -> None:
             print("A rollback needs the files that came after its restore point, to replay them.")
     if beats:
         print(f"\n{'task':<22}{'pid':>8}{'step':>12}{'restarts':>10}  health")
-    for beat in sorted(beats, key=lambda beat: (not beat.is_master, len(beat.task), beat.task)):
+    for beat in beats:
         name = f"{beat.task} (master)" if beat.is_master else beat.task
         step = "" if beat.step is None else f"{beat.step:,}"
-        health = _health(run_dir, beat, beat.task in alive)
+        health = _health(run_dir, beat, beat.task in overview.alive)
         print(f"{name:<22}{beat.pid:>8}{step:>12}{beat.restarts:>10}  {health}")
 
 
@@ -115,20 +112,24 @@ def _is_open_partition(folder: str) -> bool:
     return not any(re.search("[0-9]", value) for _, value in named_folders(f"{folder}/file"))
 
 
-def _verdict(run_dir: RunDir, alive: Sequence[Beat]) -> str:
-    if run_dir.final_result():
-        return "finished"
-    for master in (beat for beat in alive if beat.is_master and beat.state == TaskState.IDLE):
-        return f"waiting for data. {master.awaits}".removesuffix(". ")
-    if alive:
-        return "running"
-    failure = Failure.read(run_dir)
-    return f"failed in {failure.task}: {failure.message}" if failure else "stopped"
+def _as_json(run_dir: RunDir, overview: Overview) -> dict[str, object]:
+    parts, result = PartList(run_dir.stored_parts()), run_dir.result()
+    left = overview.progress.parts_left if overview.progress else []
+    return {
+        "train_dir": run_dir.path,
+        **overview.to_json(),
+        "metrics": metrics_to_json(result.metrics if result else {}),
+        "rejected": {part.name: part.objection for part in parts.having(Standing.REJECTED)},
+        "queued": [part.name for part in parts.queue],
+        "parts_left": result.parts_left if result and overview.state == "finished" else left,
+        "deletable": _deletable(run_dir),
+    }
 
 
-def _written(run_dir: RunDir, beat: Beat) -> float:
-    found = storage.status(run_dir.entry(StateFolder.TASKS, beat.task).path)
-    return found.modified if found else 0.0
+def _verdict(overview: Overview) -> str:
+    if overview.state == "waiting":
+        return f"waiting for data. {overview.cause}".removesuffix(". ")
+    return f"failed in {overview.cause}" if overview.state == "failed" else overview.state
 
 
 def _health(run_dir: RunDir, beat: Beat, is_alive: bool) -> str:

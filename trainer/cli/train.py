@@ -8,7 +8,7 @@ import time
 
 from trainer.cli import flags, startup
 
-SHARED = flags.ONE_TASK
+SHARED = (*flags.ONE_TASK, flags.METRICS_PORT)
 
 
 def run() -> None:
@@ -19,6 +19,7 @@ def run() -> None:
     trainer, config = startup.trainer_from_flags(text)
     from trainer.run.settings import Invocation
 
+    flags.serve_metrics(trainer.train_dir)
     invocation = Invocation(
         started=started,
         environ=os.environ,

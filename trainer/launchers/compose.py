@@ -37,6 +37,7 @@ def render(deployment: Deployment) -> str:
             f"The name is {deployment.name!r}. Compose takes lower-case letters, digits, hyphens "
             "and underscores, starting with a letter or a digit."
         )
+    deployment.options.refuse_kubernetes_only("Compose")
     services = {str(task): _task(deployment, task) for task in deployment.job.tasks()}
     networks: Object = {"cluster": {}}
     if deployment.tensorboard:
@@ -57,12 +58,15 @@ def render(deployment: Deployment) -> str:
 
 
 def _task(deployment: Deployment, task: TaskSpec) -> Object:
-    job = deployment.container_job()
+    job, port = deployment.container_job(), deployment.metrics_port
+    command = job.task_arguments(task.type, task.index, lambda peer: f"{peer}:{PORT}")
+    metrics = [] if task.index else deployment.metrics_arguments(task.type)
     return {
         **_service(deployment, read_only=False),
         "hostname": str(task),
         "entrypoint": list(KEEPER),
-        "command": job.task_arguments(task.type, task.index, lambda peer: f"{peer}:{PORT}"),
+        "command": [*command, *metrics],
+        **({"ports": [f"127.0.0.1:{port}:{port}"]} if metrics else {}),
         "environment": deployment.environment(),
         "configs": [{"source": "gin", "target": CONFIG_PATH}],
         "networks": ["cluster"],
@@ -122,6 +126,7 @@ def _service(deployment: Deployment, read_only: bool) -> Object:
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges:true"],
         "volumes": mounts,
+        **({"environment": dict(deployment.options.env)} if deployment.options.env else {}),
     }
 
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trainer import storage
+from trainer.cluster.discovery import WORKER_ADDRESS_VARIABLE
 from trainer.cluster.restarts import LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE
 from trainer.errors import ConfigError, suggestion
 from trainer.launchers.job_spec import JobSpec
+from trainer.launchers.pod_options import PodOptions
 
 PORT = 2222
 TENSORBOARD_PORT = 6006
@@ -22,6 +24,7 @@ USER_ID = 10001
 
 KEEPER = ("python", "-m", "trainer.launchers.keeper")
 
+_OWN_VARIABLES = {LAUNCH_ID_VARIABLE, MAX_RESTARTS_VARIABLE, WORKER_ADDRESS_VARIABLE, "TF_CONFIG"}
 SERVER = "serve"
 _ROLES = ("worker", "ps", "evaluator", SERVER)
 _SIZE = (r"\d{1,9}(\.\d{1,3})?[MGT]i?B?", "a size with its unit, like 512Mi or 8Gi")
@@ -67,12 +70,25 @@ class Deployment:
     tensorboard: bool
     servers: int = 0
     items: str | None = None  # that the servers recommend
+    options: PodOptions = dataclasses.field(default_factory=PodOptions)
+    metrics_port: int | None = None
+    takes_new_workers: bool = False
 
     def __post_init__(self) -> None:
         job = self.job
         if self.items is not None and not self.servers:
             raise ConfigError("--items is for the model servers. Add --serve=1, or drop it.")
         texts = [job.train_dir, self.items or "", *job.gin_files, *job.gin_bindings, *job.program]
+        texts += self.options.env.values()
+        counts = job.roles() | {SERVER: self.servers, "tensorboard": self.tensorboard}
+        self.options.check_roles([role for role in counts if counts[role]])
+        for name in self.options.env.keys() & _OWN_VARIABLES:
+            raise ConfigError(f"--env sets {name}, which is the manifest's own. Drop that.")
+        if self.metrics_port and (job.program or self.metrics_port == PORT):
+            raise ConfigError(
+                f"--metrics_port is not for Estimator programs, and the tasks use {PORT}. "
+                "Drop it, or give another."
+            )
         for volume in self.volumes:
             texts += [volume.source or "", volume.path]
         for text in [*texts, self.config]:
@@ -101,7 +117,15 @@ class Deployment:
 
     def environment(self) -> dict[str, str]:
         launch = {LAUNCH_ID_VARIABLE: self.launch_id} if self.launch_id else {}
-        return {MAX_RESTARTS_VARIABLE: str(self.max_restarts), **launch}
+        return {MAX_RESTARTS_VARIABLE: str(self.max_restarts), **launch, **self.options.env}
+
+    def metrics_arguments(self, role: str) -> list[str]:
+        """Every worker serves the whole job's metrics, since they share one template."""
+        return (
+            [f"--metrics_port={self.metrics_port}"]
+            if self.metrics_port and role == "worker"
+            else []
+        )
 
     def mounts(self) -> list[Volume]:
         """The user's volumes, and a default one for train_dir when none of them holds it."""
@@ -131,7 +155,9 @@ class Deployment:
 
     def tensorboard_command(self, host: str) -> list[str]:
         logdir = f"--logdir={self.job.train_dir}"
-        return ["tensorboard", logdir, f"--host={host}", f"--port={TENSORBOARD_PORT}"]
+        is_on_s3 = storage.is_on_s3(self.job.train_dir)
+        program = ["python", "-m", "trainer.launchers.tensorboard"] if is_on_s3 else ["tensorboard"]
+        return [*program, logdir, f"--host={host}", f"--port={TENSORBOARD_PORT}"]
 
 
 def parse_resources(texts: Sequence[str]) -> dict[str, Resources]:

@@ -37,12 +37,16 @@ class JobSpec:
         self, job: str, index: int | str, address_of: Callable[[TaskSpec], str]
     ) -> list[str]:
         """One task's arguments. `address_of` gives each task's host:port."""
-        arguments = [f"--job={job}", f"--task={index}"]
-        for role, count in (("worker", self.workers), ("ps", self.ps)):
-            if count:
-                hosts = ",".join(address_of(TaskSpec(role, number)) for number in range(count))
-                arguments.append(f"--{role}_hosts={hosts}")
-        return self.shared_arguments(arguments)
+        return self.shared_arguments([f"--job={job}", f"--task={index}", *self.hosts(address_of)])
+
+    def hosts(self, address_of: Callable[[TaskSpec], str]) -> list[str]:
+        """The flags that list the cluster."""
+        counts = {"worker": self.workers, "ps": self.ps}
+        return [
+            f"--{role}_hosts=" + ",".join(address_of(TaskSpec(role, n)) for n in range(count))
+            for role, count in counts.items()
+            if count
+        ]
 
     def shared_arguments(self, own: Sequence[str] = ()) -> list[str]:
         """Every task's arguments, which suffice where the platform tells it its role and peers."""

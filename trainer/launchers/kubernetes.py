@@ -3,8 +3,9 @@
 import dataclasses
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from trainer.cluster.discovery import WORKER_ADDRESS_VARIABLE
 from trainer.cluster.restarts import REPLACEMENT_SECS_VARIABLE
 from trainer.errors import ConfigError, Held, TrainerError
 from trainer.launchers import yaml_text
@@ -20,6 +21,7 @@ from trainer.launchers.deployment import (
     Deployment,
     Resources,
 )
+from trainer.launchers.pod_options import OBJECT_NAME
 from trainer.launchers.yaml_text import Object
 
 # No manifest holds the claim, because deleting a job would then delete its checkpoints.
@@ -56,15 +58,23 @@ def render_jobs(deployment: Deployment) -> str:
 def render_tfjob(deployment: Deployment) -> str:
     """A TFJob, whose operator gives each task its role and peers in TF_CONFIG."""
     _check(deployment)
-    arguments = _escaped(deployment.container_job().shared_arguments())
-    replicas = {}
+    name, job, is_dynamic = (
+        deployment.name,
+        deployment.container_job(),
+        deployment.takes_new_workers,
+    )
+    # With dynamic workers, TF_CONFIG tells a ps of no task but itself.
+    hosts = job.hosts(lambda peer: f"{name}-{peer}:{PORT}") if is_dynamic else []
+    arguments, replicas = _escaped(job.shared_arguments(hosts)), {}
     for role, count in deployment.job.roles().items():
         # The operator looks for this container name and this port name.
-        template = _task_template(deployment, role, arguments, "tensorflow", "tfjob-port")
+        template = _task_template(deployment, role, arguments, "tensorflow", "tfjob-port", "")
         replica = {"replicas": count, "restartPolicy": "ExitCode", "template": template}
         replicas[_REPLICA_TYPES[role]] = replica
     # Once the job has succeeded or failed, pods that still run go, and finished ones keep logs.
-    spec = {"runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
+    spec: Object = {"runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
+    if is_dynamic:
+        spec["enableDynamicWorker"] = True
     return _manifest(deployment, [_object(deployment, "kubeflow.org/v1", "TFJob", spec=spec)])
 
 
@@ -77,9 +87,8 @@ def _check(deployment: Deployment) -> None:
             f"{_LONGEST_NAME} lower-case letters, digits and hyphens, starting with a letter and "
             "not ending in a hyphen."
         )
-    label = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
     for claim in (volume.source for volume in deployment.volumes if volume.source):
-        if not re.fullmatch(rf"{label}(\.{label})*", claim) or len(claim) > 253:
+        if not re.fullmatch(OBJECT_NAME, claim):
             raise ConfigError(
                 f"--volume has the source {claim!r}. On Kubernetes, give the name of a "
                 "PersistentVolumeClaim: lower-case letters, digits, hyphens and dots."
@@ -94,7 +103,9 @@ def _check(deployment: Deployment) -> None:
 def _manifest(deployment: Deployment, tasks: Sequence[Object]) -> str:
     """The whole file: a firewall, the config, the objects that run the `tasks`, and any others."""
     own_pods = {"podSelector": {"matchLabels": _labels(deployment)}}
-    ingress = [{"from": [own_pods], "ports": [{"protocol": "TCP", "port": PORT}]}]
+    ingress: list[Object] = [{"from": [own_pods], "ports": [{"protocol": "TCP", "port": PORT}]}]
+    if deployment.metrics_port:
+        ingress.append({"ports": [{"protocol": "TCP", "port": deployment.metrics_port}]})
     policy = {**own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
     files = {posixpath.basename(CONFIG_PATH): deployment.config}
     objects = [
@@ -120,7 +131,14 @@ def _job(deployment: Deployment, role: str, count: int) -> Object:
         role, "$(JOB_COMPLETION_INDEX)", lambda peer: f"{name}-{peer}.{name}:{PORT}"
     )
     template = _task_template(
-        deployment, role, arguments, "trainer", "grpc", restartPolicy="Never", subdomain=name
+        deployment,
+        role,
+        arguments,
+        "trainer",
+        "grpc",
+        f".{name}",
+        restartPolicy="Never",
+        subdomain=name,
     )
     final_codes = [TrainerError.exit_code, ConfigError.exit_code, Held.exit_code]
     rules = [
@@ -147,26 +165,34 @@ def _task_template(
     arguments: list[str],
     container_name: str,
     port_name: str,
+    domain: str,
     **pod_fields: str,
 ) -> Object:
-    """The template of a role's pods."""
+    """The template of a role's pods. `domain` follows a pod's name in its address."""
     resources = _resources(deployment, role)
-    variables = deployment.environment() | {REPLACEMENT_SECS_VARIABLE: str(_REPLACEMENT_SECS)}
+    variables = deployment.environment()
+    variables.setdefault(REPLACEMENT_SECS_VARIABLE, str(_REPLACEMENT_SECS))
+    if role == "worker" and deployment.takes_new_workers:
+        variables[WORKER_ADDRESS_VARIABLE] = f"{deployment.name}-worker-{{task}}{domain}:{PORT}"
+    ports = [{"name": port_name, "containerPort": PORT}]
+    if deployment.metrics_arguments(role):
+        ports.append({"name": "metrics", "containerPort": deployment.metrics_port})
     if resources.disk_mib:
         # A pod that outgrows its disk is evicted, and the cache would see only the node's.
-        variables["TRAINER_CACHE_GB"] = f"{resources.disk_mib * 2**20 * _CACHE_SHARE / 1e9:.4g}"
+        gigabytes = resources.disk_mib * 2**20 * _CACHE_SHARE / 1e9
+        variables.setdefault("TRAINER_CACHE_GB", f"{gigabytes:.4g}")
     container: Object = {
         "name": container_name,
         # A task restarts inside its pod. A Job waits ever longer to replace a pod, and the TFJob
         # operator keeps no count of those that it replaces.
         "command": list(KEEPER),
-        "args": arguments,
-        "ports": [{"name": port_name, "containerPort": PORT}],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "args": [*arguments, *deployment.metrics_arguments(role)],
+        "ports": ports,
+        "env": _env(variables),
         # `kubectl describe pod` then shows why a task failed.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    pod = _pod(deployment, container, resources, is_task=True)
+    pod = _pod(deployment, container, resources, role)
     spec = {**pod_fields, **pod, "terminationGracePeriodSeconds": GRACE_SECS}
     # A sidecar would outlive the task, and keep its pod from finishing.
     extra = {"app.kubernetes.io/component": role, "sidecar.istio.io/inject": "false"}
@@ -202,7 +228,7 @@ def _servers(deployment: Deployment) -> list[Object]:
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_PROBE_SECS)]}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    pod = _pod(deployment, container, _resources(deployment, SERVER), is_task=False)
+    pod = _pod(deployment, container, _resources(deployment, SERVER), SERVER)
     labels = _labels(deployment, SERVER)
     spec = {**pod, "terminationGracePeriodSeconds": GRACE_SECS}
     template = {"metadata": {"labels": labels}, "spec": spec}
@@ -224,15 +250,16 @@ def _tensorboard(deployment: Deployment) -> Object:
     """TensorBoard on loopback, where only `kubectl port-forward` reaches it."""
     program, *arguments = _escaped(deployment.tensorboard_command("127.0.0.1"))
     container: Object = {"name": "tensorboard", "command": [program], "args": arguments}
-    pod = _pod(deployment, container, _TENSORBOARD_RESOURCES, is_task=False)
+    pod = _pod(deployment, container, _TENSORBOARD_RESOURCES, "tensorboard")
     labels = _labels(deployment, "tensorboard")
     template = {"metadata": {"labels": labels}, "spec": pod}
     spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
     return _object(deployment, "apps/v1", "Deployment", "-tensorboard", spec=spec)
 
 
-def _pod(deployment: Deployment, container: Object, asked: Resources, *, is_task: bool) -> Object:
+def _pod(deployment: Deployment, container: Object, asked: Resources, role: str) -> Object:
     """An unprivileged pod around one container. Only a task gets the config, and may write."""
+    is_task, options = role in _REPLICA_TYPES, deployment.options
     amounts = {"cpu": f"{asked.cpu:g}", "memory": f"{asked.memory_mib}Mi"}
     if asked.gpu:
         amounts["nvidia.com/gpu"] = str(asked.gpu)
@@ -261,6 +288,9 @@ def _pod(deployment: Deployment, container: Object, asked: Resources, *, is_task
         "name": container["name"],
         "image": deployment.image,
         "workingDir": WORKING_DIR,
+        **_unless_empty(
+            env=_env(options.env), envFrom=[{"secretRef": {"name": n}} for n in options.secret]
+        ),
         **container,
         # A task sizes its thread pools by its CPU limit.
         "resources": {"requests": amounts, "limits": amounts},
@@ -272,6 +302,14 @@ def _pod(deployment: Deployment, container: Object, asked: Resources, *, is_task
         "volumeMounts": mounts,
     }
     return {
+        **_unless_empty(
+            serviceAccountName=options.service_account,
+            imagePullSecrets=[{"name": name} for name in options.pull_secret],
+            nodeSelector=options.node_selector.get(role),
+            tolerations=[
+                {"key": k, "operator": "Exists"} for k in options.toleration.get(role, ())
+            ],
+        ),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "securityContext": {
@@ -285,6 +323,15 @@ def _pod(deployment: Deployment, container: Object, asked: Resources, *, is_task
         "containers": [container],
         "volumes": volumes,
     }
+
+
+def _env(variables: Mapping[str, str]) -> list[Object]:
+    values = _escaped([*variables.values()])
+    return [{"name": name, "value": value} for name, value in zip(variables, values, strict=True)]
+
+
+def _unless_empty(**fields: object) -> Object:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _object(

@@ -62,6 +62,9 @@ class ProgramCluster(LocalCluster):
     def _show_progress(self) -> None:
         """The master shows its own."""
 
+    def _follow_request(self) -> None:
+        """A program's input is shared out among the workers that it began with."""
+
     def _is_needed_again(self) -> bool:
         return False
 

@@ -39,6 +39,7 @@ def render(deployment: Deployment) -> str:
         f'export {LAUNCH_ID_VARIABLE}="slurm-$SLURM_JOB_ID"',
         "# Slurm never restarts a single task, so the keeper does, on exit codes from 128.",
         f"export {MAX_RESTARTS_VARIABLE}={deployment.max_restarts}",
+        *(f"export {name}={_quote(value)}" for name, value in deployment.options.env.items()),
         "",
         " \\\n    ".join([start, program, *map(_quote, job.shared_arguments())]),
     ]
@@ -46,6 +47,12 @@ def render(deployment: Deployment) -> str:
 
 
 def _check(deployment: Deployment) -> None:
+    deployment.options.refuse_kubernetes_only("Slurm")
+    if deployment.metrics_port:
+        raise ConfigError(
+            "A Slurm step's tasks all get the same flags, and would clash on --metrics_port. Drop "
+            "it, and use `status --json`."
+        )
     if deployment.servers:
         raise ConfigError(
             "A Slurm job ends with its training, so it runs no server. Drop --serve, and run "

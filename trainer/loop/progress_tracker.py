@@ -71,7 +71,11 @@ class ProgressTracker:
 
     def close(self, *, interrupted: bool) -> None:
         self._display.close()
-        self.progress.interrupted, self._counted = interrupted, 0.0
+        progress = self.progress
+        progress.interrupted, self._counted = interrupted, 0.0
+        progress.unsaved_secs = progress.lag_secs = 0.0
+        if progress.step >= progress.last_step:
+            progress.lag_rows = 0
         self._write()
 
     def result(self, metrics: Mapping[str, float], chosen_step: int | None) -> Result:

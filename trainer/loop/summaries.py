@@ -110,7 +110,7 @@ class Summaries(Observer):
             self._begin(tick.step)
         if self._flushes.is_due(tick.step):
             self._flushes.restart(tick.step)
-            self._events.flush()
+            self._events.flush_soon()
 
     def _begin(self, step: int) -> None:
         self._step, self._time = step, time.monotonic()

@@ -31,6 +31,13 @@ class Progress:
     elapsed_secs: float = 0.0
     kept_secs: float = 0.0
     idle_secs: float = 0.0  # waiting for data, which does not count as elapsed
+    unsaved_secs: float = 0.0
+    # Since the job last had trained all its data, and what it knows to be waiting.
+    lag_secs: float = 0.0
+    lag_rows: int = 0
+    lag_parts: int = 0
+    parts_rejected: int = 0
+    export_held: bool = False  # the last one that a gate judged
     steady_examples: int = 0
     steady_secs: float = 0.0
     # The master's time in the steady state, by what it was waiting for.

@@ -1,0 +1,1 @@
+"""How a run is doing, for people, for programs and for Prometheus."""
