@@ -77,6 +77,27 @@ def test_malformed_messages_are_counted_up_to_a_limit(broker, train, tmp_path, m
     assert trained(tmp_path) == [*range(70)]
 
 
+def test_messages_that_disagree_with_the_others_are_malformed_in_any_part(
+    broker, train, tmp_path, messages
+):
+    odd = [*rows(200, 201, x={"v": 1}), {"row": "oops", "x": 1, "y": 0}, {"row": 201, "x": 1}]
+    broker.send([*rows(0, 20), *odd, *rows(20, 40)], partition=0)
+    train()
+    assert "3 new messages" in messages.text
+    broker.send([*rows(40, 42, u={"a": 1}), *rows(202, 204, u="s")], partition=0)
+    train()
+    assert "2 new messages" in messages.text and trained(tmp_path) == [*range(42)]
+
+
+def test_a_run_from_the_latest_offsets_keeps_them_until_it_has_a_part(broker, train, tmp_path):
+    broker.send(rows(0, 16))
+    with pytest.raises(trainer.DataError, match="There is no data"):
+        train({"start": "latest"})
+    broker.send(rows(16, 48))
+    train({"start": "latest"})
+    assert trained(tmp_path) == [*range(16, 48)]
+
+
 def test_messages_that_retention_has_removed_are_named(broker, train, tmp_path, messages):
     broker.send(rows(0, 16), partition=0)
     train()

@@ -14,9 +14,10 @@ class Lake:
         self.path, self.train_dir = str(table or folder / "table"), folder / "run"
         self._options = options
 
-    def append(self, start, stop, mode="append", label=0.5):
+    def append(self, start, stop, mode="append", label=0.5, shop=None):
         rows = np.arange(start, stop)
-        columns = {"row": rows, "shop": np.where(rows % 2, "a b", "c:d"), "y": rows * label}
+        shops = np.where(rows % 2, shop or "a b", shop or "c:d")
+        columns = {"row": rows, "shop": shops, "y": rows * label}
         write_deltalake(self.path, pa.table(columns), mode=mode, **self._options)
 
     def compact_and_vacuum(self):
@@ -92,6 +93,49 @@ def test_untrained_rows_that_a_vacuum_has_mixed_with_trained_ones_are_named(tmp_
         lake.train()
     lake.train(exclude=["version 1"])
     assert lake.trained() == [*range(32), *range(64, 96)]
+
+
+@pytest.mark.parametrize("rewrite", ["vacuum", "update", "compact and update"])
+def test_rows_that_gave_way_to_a_later_version_outlast_a_restart(tmp_path, rewrite):
+    lake = Lake(tmp_path, partition_by="shop")
+    lake.append(0, 32)
+    lake.train()
+    for start, shop in [(32, "new"), (64, "new"), (96, "other")]:
+        lake.append(start, start + 32, shop=shop)
+    table = DeltaTable(lake.path)
+    if rewrite != "update":
+        table.optimize.compact(partition_filters=[("shop", "=", "new")])
+    if rewrite == "vacuum":
+        table.vacuum(0, dry_run=False, enforce_retention_duration=False)
+    else:
+        table.update({"row": "200"}, predicate="row = 32")
+    assert lake.train(max_steps=4).parts[-1]["name"] in ("version 2", "version 3")
+    lake.train()
+    changed = rewrite != "vacuum"
+    assert lake.trained() == [*range(32), *range(32 + changed, 128), *[200] * changed]
+
+
+def test_a_restore_is_named_and_an_excluded_version_never_comes_back(tmp_path):
+    lake = Lake(tmp_path)
+    lake.append(0, 32)
+    lake.train()
+    DeltaTable(lake.path).delete()
+    DeltaTable(lake.path).restore(0)
+    with pytest.raises(trainer.DataError, match="rewritten trained rows in version 2"):
+        lake.train()
+    DeltaTable(lake.path).delete()
+    lake.append(32, 64)
+    lake.append(64, 96)
+    lake.compact_and_vacuum()
+    with pytest.raises(trainer.DataError, match="A vacuum has taken it before version 5"):
+        lake.train(exclude=["version 2", "version 4"])
+    assert lake.trained() == [*range(32)]
+
+
+def test_a_partition_column_that_no_folder_could_give_is_refused(tmp_path):
+    write_deltalake(tmp_path, pa.table({"ad-slot": ["a"], "y": [1]}), partition_by="ad-slot")
+    with pytest.raises(trainer.DataError, match="partitioned by 'ad-slot'"):
+        trainer.TableSource(tmp_path, label="y").find_files()
 
 
 def test_another_table_and_an_absurd_value_are_refused(tmp_path):

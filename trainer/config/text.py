@@ -147,7 +147,7 @@ def _parse(text: str, path: str | None) -> list[_Statement]:
         else:
             place, culprit = "A binding", culprit or text
         cause = str(error.args[0]).splitlines()[0].rstrip(".")
-        shown = f": {culprit.strip()}" if culprit.strip() and not _SECRET.search(culprit) else ""
+        shown = f": {culprit.strip()}" if culprit.strip() and not _SECRET.search(text) else ""
         raise ConfigError(
             f"{place} is not valid gin ({cause}){shown}. Write each setting like "
             "Trainer.max_steps = 500, with text in quotes and brackets closed."

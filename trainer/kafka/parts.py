@@ -71,29 +71,35 @@ class TopicParts(GrowingSource):
         source: FileSource,
         topic: Topic,
         *,
+        labels: Sequence[str],
         from_latest: bool,
         max_malformed: float,
         accepted: Sequence[str],
         follows: bool,
     ) -> None:
         self._source, self._topic, self._spool = source, topic, Spool()
-        self._from_latest, self._max_malformed, self._accepted = (
-            from_latest,
-            max_malformed,
-            accepted,
-        )
+        self._labels, self._accepted = labels, accepted
+        self._from_latest, self._max_malformed = from_latest, max_malformed
         self._patience = _LOOK_SECS if follows else OUTAGE_SECS
         # The last stretch that had no rows, or where the run begins. No part records it.
         self._passed: Stretch | None = None
         self._admitted: tuple[Part, Part] | None = None
         self._end = self._reached = 0  # sums of offsets
 
+    def begin_at(self, earlier: Json) -> Json:
+        if not self._from_latest:
+            return None
+        self._passed = Stretch.of(Part("", earlier))
+        if not self._passed or self._passed.topic != self._topic.name:
+            ends = [(high, high) for _, (_, high) in sorted(self._topic.offsets().items())]
+            self._passed = Stretch(topic=self._topic.name, offsets=ends)
+        return self._passed.as_part("").contents
+
     def new_parts(self, taken: Sequence[Part]) -> list[Part]:
         found = self._topic.offsets(self._patience)
         lows, highs = ([found[number][side] for number in sorted(found)] for side in (0, 1))
         if not (taken or self._passed):
-            first = highs if self._from_latest else lows
-            self._passed = Stretch(topic=self._topic.name, offsets=[(each, each) for each in first])
+            self._passed = Stretch(topic=self._topic.name, offsets=[(low, low) for low in lows])
         starts = self._last(taken).stops
         if len(starts) > len(highs) or any(
             start > high for start, high in zip(starts, highs, strict=False)
@@ -109,7 +115,7 @@ class TopicParts(GrowingSource):
             raise self._another_topic()
         file = self._spool.get(stretch.key)
         if not file:
-            lines = Messages.fetch(self._topic, stretch.ranges).lines
+            lines = Messages.fetch(self._topic, stretch.ranges, self._labels).lines
             for partition, offset in stretch.skipped:
                 lines.pop((partition, offset), None)
             if len(lines) != stretch.rows:
@@ -138,7 +144,7 @@ class TopicParts(GrowingSource):
             return self._admitted[1]
         stretch, last, seen = Stretch.of(part), self._last(taken), Seen.of(taken)
         assert stretch
-        messages = Messages.fetch(self._topic, stretch.ranges)
+        messages = Messages.fetch(self._topic, stretch.ranges, self._labels)
         name, lines = part.name + self._lost(stretch, last, messages), messages.lines
 
         def attempt(places: Sequence[Place]) -> tuple[Stretch, Findings]:
@@ -154,8 +160,7 @@ class TopicParts(GrowingSource):
             return own, findings
 
         sieve = Sieve(self._topic.name, messages, self._max_malformed, last.excess)
-        # The first part's own rows say what is usual, so none can be told from the others.
-        outcome = sieve.sift(attempt, may_drop=bool(taken))
+        outcome = sieve.sift(attempt, has_schema=bool(taken))
         self._reached = sum(stretch.stops)
         if not outcome:
             self._passed = dataclasses.replace(stretch, excess=sieve.excess)

@@ -70,6 +70,7 @@ class KafkaSource(TableSource):
             date_format=date_format,
             encoding="utf-8",
         )
+        self._label_fields = checks.names("KafkaSource.label", label)
         self._topic = Topic(hosts, topic, options or {})
         self._start = checks.choice("KafkaSource.start", start, ("earliest", "latest"))
         self._max_malformed = checks.number("KafkaSource.max_malformed", max_malformed, 0)
@@ -82,6 +83,7 @@ class KafkaSource(TableSource):
         return TopicParts(
             self,
             self._topic,
+            labels=self._label_fields,
             from_latest=self._start == "latest",
             max_malformed=self._max_malformed,
             accepted=accepted,

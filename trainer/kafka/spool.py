@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 from trainer.kafka.topic import Offsets, Topic
@@ -26,22 +26,25 @@ class Messages:
     malformed: dict[Place, str]
 
     @classmethod
-    def fetch(cls, topic: Topic, offsets: Offsets) -> "Messages":
+    def fetch(cls, topic: Topic, offsets: Offsets, labels: Sequence[str]) -> "Messages":
         found = cls({}, {})
         for partition, offset, value in topic.messages(offsets):
             # One with no value is a tombstone, which tells compaction to drop its key.
             if value is not None:
                 try:
-                    found.lines[partition, offset] = _as_line(value)
+                    found.lines[partition, offset] = _as_line(value, labels)
                 except ValueError as error:
                     found.malformed[partition, offset] = str(error).partition(". ")[0]
         return found
 
 
-def _as_line(value: bytes) -> bytes:
+def _as_line(value: bytes, labels: Sequence[str]) -> bytes:
     if len(value) > MAX_ROW_BYTES // 2:
         raise ValueError(f"it has over {MAX_ROW_BYTES // 2:,} bytes")
-    json_lines.parse(value.decode("utf-8-sig"))
+    row = json_lines.parse(value.decode("utf-8-sig"))
+    # A dot may lead into an object.
+    if labels and all(row.get(name, row.get(name.split(".")[0])) is None for name in labels):
+        raise ValueError(f"it has no {labels[0]!r}")
     # In JSON, a line can end only between values.
     return value.removeprefix(b"\xef\xbb\xbf").replace(b"\n", b" ").replace(b"\r", b" ")
 

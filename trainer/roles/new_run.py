@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 class NewRun:
-    """`begin` changes no file. `create` then writes the run."""
+    """`begin` changes nothing of any earlier run. `create` then writes the run."""
 
     def __init__(
         self, topology: Topology, settings: Settings, towers: Sequence[str], run_dir: RunDir
@@ -60,6 +60,9 @@ class NewRun:
             self._check_can_replay(earlier)
             parts.cut(0)
             prepare_queue(parts, source, settings.accept_parts)
+        start = self._run_dir.state(StateFile.DATA_START)
+        if place := source.begin_at(start.read()):
+            start.write(place)
         discovery, jobs = PartDiscovery(source, settings.follow_secs, parts), []
 
         def decode(part: Part) -> tuple[PartRecord, Decoded]:
@@ -98,6 +101,7 @@ class NewRun:
         schedule.write()
         run_dir.write_record(job.full_record())
         run_dir.state(StateFile.BEGINNING).remove()
+        run_dir.state(StateFile.DATA_START).remove()
 
     def _check_can_replay(self, earlier: RunRecord) -> None:
         check_same_beginning(self._settings, earlier)

@@ -36,6 +36,7 @@ class StateFile(enum.Enum):
 
     RUN = "run"  # the RunRecord
     BEGINNING = "beginning"  # there while the checkpoint of step 0 is written
+    DATA_START = "data-start"  # where the source begins, until the run has a part
     FOLDERS = "folders"  # where the config's modules and relative paths were found
     GENERATION = "generation"
     PROGRESS = "progress"

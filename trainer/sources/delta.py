@@ -5,12 +5,13 @@ import json
 import logging
 import os
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from trainer import storage
 from trainer.errors import ConfigError, DataError
 from trainer.sources import files as data_files
+from trainer.sources.delta_log import Commit, Untrained, untrained_files
 from trainer.sources.files import DELTA_LOG, File, absolute, natural, some
 from trainer.sources.from_files import FileSource
 from trainer.sources.growing import Decoded, GrowingSource, Json, Part
@@ -24,19 +25,15 @@ _log = logging.getLogger(__name__)
 
 
 class _Contents(TypedDict):
-    """A part: the `files` that one `version` of the `table` added, by their names in its folder."""
+    """A part: the `files` that one `version` of the `table` added, by their names in its folder.
+
+    Once it is taken, no rows wait that came with the versions up to `settled`.
+    """
 
     table: str
     version: int
     files: list[str]
-
-
-class _Commit(NamedTuple):
-    """The files that a version adds and removes. A compaction `changes_rows` in none of them."""
-
-    added: list[str]
-    removed: list[str]
-    changes_rows: bool
+    settled: int
 
 
 def table_at(patterns: Sequence[str]) -> str | None:
@@ -85,14 +82,18 @@ class DeltaParts(GrowingSource):
         self.may_hold_out = not follows
         self._source, self._folder, self._accepted = source, folder, accepted
         self._table: DeltaTable | None = None
-        self._commits: dict[int, _Commit] = {}
+        self._commits: dict[int, Commit] = {}
         self._rewrites: set[str] = set()
 
     def new_parts(self, taken: Sequence[Part]) -> list[Part]:
         self._table = table = _open(self._folder, self._table)
         table_id, newest = table.metadata().id, table.version()
         if not taken:
-            added = {newest: _live_names(table)}
+            waiting = {
+                name: Untrained(newest, newest, is_rewrite=False)
+                for name in _live_names(table)
+                if not self._is_excluded(newest, name)
+            }
         else:
             last = _contents(taken[-1])
             if last.get("table") != table_id or last["version"] > newest:
@@ -100,14 +101,18 @@ class DeltaParts(GrowingSource):
                     f"{self._folder} is not the Delta table that the run has trained on. Restore "
                     "that, or use another --train_dir, with Trainer.warm_start set to this one."
                 )
-            added = self._untrained(range(last["version"] + 1, newest + 1))
-        parts = []
-        for version, names in added.items():
-            kept = sorted((name for name in names if not self._is_excluded(name)), key=natural)
-            if kept and _name(version) not in self._source.exclude:
-                contents = _Contents(table=table_id, version=version, files=kept)
-                parts.append(Part(_name(version), cast(Json, contents)))
-        return parts
+            waiting = self._untrained(taken, newest)
+        self._rewrites = {_name(each.version) for each in waiting.values() if each.is_rewrite}
+        by_version: dict[int, list[str]] = {}
+        for name in sorted(waiting, key=natural):
+            by_version.setdefault(waiting[name].version, []).append(name)
+        parts, settled = [], newest
+        for version, names in sorted(by_version.items(), reverse=True):
+            settled = min(settled, version)
+            contents = _Contents(table=table_id, version=version, files=names, settled=settled)
+            parts.append(Part(_name(version), cast(Json, contents)))
+            settled = min(settled, *(waiting[name].origin - 1 for name in names))
+        return parts[::-1]
 
     def open_part(self, part: Part) -> FileSource:
         remedy = (
@@ -132,7 +137,8 @@ class DeltaParts(GrowingSource):
         if part.name in self._rewrites and not is_accepted:
             raise refusal(
                 f"{self._folder} has rewritten trained rows in {part.name}, as by an update, a "
-                f"delete or a merge: they are now in {some(_contents(part)['files'], 2)}."
+                "delete, a merge or a restore: they are now in "
+                f"{some(_contents(part)['files'], 2)}."
             )
         findings = decode(part).findings
         absurd = findings.find_outlier(seen.greatest)
@@ -145,46 +151,31 @@ class DeltaParts(GrowingSource):
         table = self._table = _open(self._folder, self._table)
         return json.dumps([table.version(), *self._accepted, *self._source.exclude])
 
-    def _untrained(self, versions: range) -> dict[int, list[str]]:
-        """By version, the files to train. Those that are rewritten first give way to the new."""
+    def _untrained(self, taken: Sequence[Part], newest: int) -> dict[str, Untrained]:
+        last = _contents(taken[-1])
+        versions = range(last["settled"] + 1, newest + 1)
         self._commits = {v: self._commits.get(v) or self._read_commit(v) for v in versions}
-        self._rewrites = set()
-        waiting: dict[str, int] = {}  # each file's version
-        for version, (added, removed, changes_rows) in self._commits.items():
-            for new, old in _by_folder(added, removed, is_whole=changes_rows):
-                is_clean = all(
-                    name in waiting and _name(waiting[name]) not in self._rewrites for name in old
-                )
-                if not changes_rows and not (is_clean and self._is_any_gone(old)):
-                    continue
-                if not is_clean and new:
-                    self._rewrites.add(_name(version))
-                for name in old if is_clean or not new else ():
-                    waiting.pop(name, None)
-                waiting |= dict.fromkeys(new, version)
-        files: dict[int, list[str]] = {}
-        for name, version in waiting.items():
-            files.setdefault(version, []).append(name)
-        return files
+        recent = itertools.takewhile(
+            lambda contents: contents["version"] in versions, map(_contents, reversed(taken))
+        )
+        trained = {name for contents in recent for name in contents["files"]}
+        waiting = untrained_files(
+            self._commits,
+            is_settled=lambda version, name: name in trained or self._is_excluded(version, name),
+            is_gone=lambda name: not storage.exists(os.path.join(self._folder, name)),
+        )
+        return {name: each for name, each in waiting.items() if each.version > last["version"]}
 
-    def _read_commit(self, version: int) -> _Commit:
-        path = os.path.join(self._folder, DELTA_LOG, f"{version:020d}.json")
+    def _read_commit(self, version: int) -> Commit:
         try:
-            actions = [json.loads(line) for line in storage.read_bytes(path).splitlines() if line]
+            commit = Commit.read(self._folder, version)
         except FileNotFoundError:
             raise DataError(
                 f"{self._folder} no longer has the log of {_name(version)}, which the run has "
                 "yet to read. Restore it, or use another --train_dir, with Trainer.warm_start set "
                 "to this one."
             ) from None
-        adds, removes = (
-            [each[kind] for each in actions if each.get(kind)] for kind in ("add", "remove")
-        )
-        added, removed = (
-            [urllib.parse.unquote(each["path"]) for each in own] for own in (adds, removes)
-        )
-        commit = _Commit(added, removed, any(each["dataChange"] for each in (*adds, *removes)))
-        if commit.changes_rows and removed and not added:
+        if commit.changes_rows and commit.removed and not commit.added:
             _log.warning(
                 "%s has deleted rows in %s. Training that they have had stays, unless `rollback` "
                 "undoes it.",
@@ -193,23 +184,11 @@ class DeltaParts(GrowingSource):
             )
         return commit
 
-    def _is_any_gone(self, names: Sequence[str]) -> bool:
-        return not all(storage.exists(os.path.join(self._folder, name)) for name in names)
-
-    def _is_excluded(self, name: str) -> bool:
-        path = os.path.join(self._folder, name)
-        return data_files.is_matched(File(path, 0, (path,), name=name), self._source.exclude)
-
-
-def _by_folder(
-    added: Sequence[str], removed: Sequence[str], *, is_whole: bool
-) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
-    """Pairs new files with those that they replace. A compaction keeps rows in their partition."""
-    if is_whole:
-        yield added, removed
-        return
-    for folder, new in itertools.groupby(sorted(added, key=os.path.dirname), os.path.dirname):
-        yield list(new), [name for name in removed if os.path.dirname(name) == folder]
+    def _is_excluded(self, version: int, name: str) -> bool:
+        path, exclude = os.path.join(self._folder, name), self._source.exclude
+        return _name(version) in exclude or data_files.is_matched(
+            File(path, 0, (path,), name=name), exclude
+        )
 
 
 def _name(version: int) -> str:
@@ -248,6 +227,12 @@ def _open(folder: str, earlier: "DeltaTable | None" = None) -> "DeltaTable":
             f"{folder} uses Delta Lake's {feature}, which the trainer does not read. Drop that "
             "feature, or append the rows to a table without it."
         )
+    for column in table.metadata().partition_columns:
+        if not data_files.named_folders(f"/{column}=/file"):
+            raise DataError(
+                f"{folder} is partitioned by {column!r}, and a folder gives a column only if its "
+                "name is letters, digits and underscores. Append the rows to a table where it is."
+            )
     return table
 
 

@@ -57,6 +57,13 @@ class GrowingSource:
         """Returns a source of a part's rows: the same rows in the same order, on every task."""
         raise NotImplementedError
 
+    def begin_at(self, earlier: Json) -> Json:
+        """Says where a new run begins, if that depends on when it is asked.
+
+        The run keeps the answer until it has a part, and gives it back as `earlier` on a restart.
+        """
+        return None
+
     def unfinished(self) -> list[str]:
         """Names the data that the last `new_parts` left out, because it is still being written."""
         return []

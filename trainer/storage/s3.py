@@ -166,6 +166,7 @@ class S3FileSystem:
             yield cast(BinaryIO, stream)
             if stream.unsent or not parts:
                 send(bytes(stream.unsent))
+            fence.check(path)
             self._complete(path, parts, upload)
         except BaseException:
             with contextlib.suppress(OSError, StorageOutage):
