@@ -9,7 +9,7 @@ from typing import Literal, cast
 import tensorflow as tf
 
 from trainer import storage
-from trainer.base import checks
+from trainer.base import checks, memory
 from trainer.base.criterion import Criterion
 from trainer.checkpoints.schedule import Cadence
 from trainer.cluster.topology import Cluster, TaskSpec, Topology
@@ -93,7 +93,10 @@ class Trainer:
         startup_timeout_secs: float = 300,
         peer_timeout_secs: float = 15,
     ) -> None:
+        memory.use_system_allocator()
         self._topology = topology = Topology(cluster, task)
+        if topology.task in topology.workers:
+            memory.keep_freed_tensors()
         self.cluster = tf.train.ClusterSpec(cluster) if isinstance(cluster, dict) else cluster
         self.task = topology.task
         self.is_master = topology.is_master

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import mmap
 import os
 import platform
 import re
+import resource
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +16,9 @@ from pathlib import Path
 from trainer.base.cpus import available_cpus
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+# A thread's heap has 64 MB, and is given up whenever it is empty, unless that much is to be kept.
+_LARGEST_KEPT_BYTES, _HEAP_BYTES, _KEPT_BYTES = 32 << 20, 64 << 20, 256 << 20
 # Otherwise oneDNN brings an allocator that keeps what is freed, and pays for untouched space.
 _SYSTEM_ALLOCATOR = "TF_ONEDNN_USE_SYSTEM_ALLOCATOR"
 _MODEST_BYTES = 256 << 20
@@ -28,18 +32,42 @@ def limit_arenas() -> None:
 
 
 def use_system_allocator() -> None:
-    """Has oneDNN use malloc, if called before TensorFlow makes its first tensor.
-
-    That suits a ps and a server, but slows convolutions by a seventh.
-    """
+    """Has TensorFlow use malloc, if it has yet to make its first tensor."""
     os.environ.setdefault(_SYSTEM_ALLOCATOR, "1")
+
+
+def keep_freed_tensors() -> None:
+    """Has malloc keep what one step frees for the next. New pages would cost a CNN a seventh."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        _GLIBC.mallopt(_M_TOP_PAD, _HEAP_BYTES)
 
 
 def reservable() -> int:
     """The address space that a table may hold in reserve, in bytes."""
-    if os.environ.get(_SYSTEM_ALLOCATOR, "").lower() not in ("1", "true"):
-        return _MODEST_BYTES
-    return physical()
+    is_free = _GLIBC and not _is_address_space_limited() and _tensors_use_malloc(_GLIBC)
+    return physical() if is_free else _MODEST_BYTES
+
+
+def _is_address_space_limited() -> bool:
+    is_strict = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    return is_strict or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
+@functools.cache
+def _tensors_use_malloc(glibc: ctypes.CDLL) -> bool:
+    """Whether a large tensor's pages are unmapped once it is freed. It opens no device."""
+    import tensorflow as tf
+
+    library = ctypes.CDLL(os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"))
+    library.TF_AllocateTensor.restype = library.TF_TensorData.restype = ctypes.c_void_p
+    size = 2 * _KEPT_BYTES
+    shape, length = ctypes.byref(ctypes.c_int64(size)), ctypes.c_size_t(size)
+    tensor = ctypes.c_void_p(library.TF_AllocateTensor(tf.uint8.as_datatype_enum, shape, 1, length))
+    page = library.TF_TensorData(tensor) // mmap.PAGESIZE * mmap.PAGESIZE
+    library.TF_DeleteTensor(tensor)
+    return bool(glibc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(size), mmap.MADV_NORMAL))
 
 
 def physical() -> int:

@@ -24,6 +24,7 @@ def import_tensorflow() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # gRPC's older I/O layer hands each message between fewer threads.
     os.environ.setdefault("GRPC_EXPERIMENTS", _GRPC_EXPERIMENTS)
+    memory.use_system_allocator()
     if platform.machine() == "x86_64":
         # TensorFlow leaves oneDNN off on most AMD CPUs, where it convolves far faster too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

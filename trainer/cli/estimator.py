@@ -88,8 +88,6 @@ def _run_task(text: ConfigText) -> int:
         raise ConfigError("--evaluator adds a task to a cluster. Give --workers too.")
     if allowed := flags.allow_hosts(has_ports=topology.is_distributed or spec.type == "evaluator"):
         os.environ[ALLOW_HOSTS_VARIABLE] = allowed
-    if spec.type == "ps":
-        memory.use_system_allocator()
     memory.limit_arenas()
     estimator.load_tensorflow()
     from trainer.cluster import gpus

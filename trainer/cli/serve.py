@@ -6,7 +6,6 @@ import re
 
 from absl import flags as absl_flags
 
-from trainer.base import memory
 from trainer.base.quiet import quiet_tensorflow
 from trainer.cli import answering, flags, startup
 from trainer.errors import ConfigError
@@ -44,7 +43,6 @@ def run() -> None:
     if flags.ITEMS.value is not None:
         find_items = functools.partial(flags.data_files, "items", flags.ITEMS.value)
         find_items()
-    memory.use_system_allocator()
     devices = startup.devices_for_run(run_dir)
     answering.given_options(has_table=bool(find_items))
     from trainer.server import limits

@@ -38,8 +38,6 @@ def trainer_from_flags(text: ConfigText) -> tuple["Trainer", "Config"]:
     allowed = flags.allow_hosts(has_ports=topology.is_distributed or task.type == "evaluator")
     if allowed:
         os.environ[ALLOW_HOSTS_VARIABLE] = allowed
-    if topology.task.type == "ps":
-        memory.use_system_allocator()
     with starts.counted(RunDir(train_dir), topology.task, os.environ):
         config = _load(text, [])
         return config.trainer(topology.jobs(with_evaluator=True) or None, task, train_dir), config

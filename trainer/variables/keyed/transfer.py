@@ -209,9 +209,8 @@ class KeyedLoader(GroupLoader):
             self._reset(capacity, expected, chain.step, added)
         except tf.errors.ResourceExhaustedError:
             raise ConfigError(
-                f"There is no room for the keyed table {names[0]!r}. If its rows do not "
-                "fit in memory, add ps tasks. Otherwise it cannot reserve address space: lift any "
-                "`ulimit -v`, or set TF_ONEDNN_USE_SYSTEM_ALLOCATOR=0."
+                f"There is no room for the keyed table {names[0]!r}. Add ps tasks, or give them "
+                "more memory."
             ) from None
         self._begin()
 
