@@ -36,10 +36,15 @@ def unbroken(tmp_path_factory):
         return learnt(shell.train_dir)
 
 
-@pytest.mark.parametrize("task", ["worker-0", "worker-1", "ps-1"])
-def test_in_sync_a_kill_leaves_the_weights_bit_identical(shell, start, unbroken, task):
+@pytest.mark.parametrize(
+    ("mode", "task"),
+    [("sync", "worker-0"), ("sync", "worker-1"), ("sync", "ps-1"), ("hybrid", "worker-1")],
+)
+def test_in_sync_a_kill_leaves_the_weights_bit_identical(shell, start, unbroken, mode, task):
     shell.gate()
-    job = start("tally.py", "--together", "--hold=14", flags=CLUSTER)
+    job = start(
+        "tally.py", "--together", "--hold=14", flags=[*CLUSTER, f"--gin.Trainer.mode={mode}"]
+    )
     kill_at_the_hold(shell, task)
     assert json.loads(job.wait().stdout) == 30 and task in job.stderr
     # Each step takes the mean of two workers' gradients.

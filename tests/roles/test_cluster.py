@@ -12,7 +12,7 @@ from tests.support import harness, jobs
 
 @pytest.mark.parametrize(
     ("mode", "workers", "ps"),
-    [("sync", 1, 1), ("sync", 3, 2), ("allreduce", 3, 0), ("async", 1, 2)],
+    [("sync", 1, 1), ("sync", 3, 2), ("allreduce", 3, 0), ("hybrid", 3, 2), ("async", 1, 2)],
 )
 @pytest.mark.slow
 def test_workers_agree_with_one_process(shell, uneven, mode, workers, ps):

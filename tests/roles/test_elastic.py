@@ -70,7 +70,7 @@ def test_tasks_that_each_know_only_themselves_and_the_ps_train_together(shell):
     check_each_row_once_an_epoch(shell, tasks[1], *tasks)
 
 
-@pytest.mark.parametrize("mode", ["sync", "allreduce"])
+@pytest.mark.parametrize("mode", ["sync", "hybrid", "allreduce"])
 def test_with_min_workers_a_job_goes_on_without_one_and_takes_it_back(shell, mode):
     flags = jobs.flags(**ENDLESS, mode=mode, min_workers=2)
     tasks = shell.cluster(3, int(mode != "allreduce"))

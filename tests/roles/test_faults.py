@@ -23,6 +23,7 @@ ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005}
         (Shape("async", 2, 2, weighted=True), Launched, "supervisor", "storage", None),
         (Shape("sync", 2, 1, weighted=True), Launched, "monitored", "none", None),
         (Shape("allreduce", 2), Launched, "monitored", "arrivals", None),
+        (Shape("hybrid", 2, 1), Launched, "supervisor", "none", ["kill"]),
         (Shape("sync", 2, 2), Launched, "supervisor", "operations", ["kill"]),
         (Shape("async", 2, 1), Hosts, "monitored", "none", ["cut", "replace"]),
     ],
@@ -40,7 +41,7 @@ def test_a_short_campaign(shell, shape, site, loop, hardship, kinds):
 
 
 @pytest.mark.parametrize(
-    ("mode", "workers", "ps"), [(None, 1, 0), ("sync", 2, 1), ("allreduce", 2, 0)]
+    ("mode", "workers", "ps"), [(None, 1, 0), ("sync", 2, 1), ("allreduce", 2, 0), ("hybrid", 2, 1)]
 )
 def test_a_job_with_a_killed_worker_agrees_with_one_unbroken_process(
     shell, uneven, mode, workers, ps

@@ -139,6 +139,8 @@ def test_the_weights_are_the_optimizers_own_through_a_resume(tmp_path, name):
         ("v1 adam", "sync", 2, 2),
         ("2 global_clipnorm", "sync", 2, 2),
         ("2 global_clipnorm", "allreduce", 2, 0),
+        ("v1 adam", "hybrid", 2, 2),
+        ("2 global_clipnorm", "hybrid", 2, 1),
         ("legacy nadam", "async", 1, 2),
     ],
 )

@@ -74,7 +74,8 @@ def test_its_sparse_lookups_and_columns_are_embeddings(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mode", "workers", "ps"), [("sync", 2, 2), ("allreduce", 2, 0), ("async", 1, 1)]
+    ("mode", "workers", "ps"),
+    [("sync", 2, 2), ("allreduce", 2, 0), ("hybrid", 2, 1), ("async", 1, 1)],
 )
 def test_every_mode_agrees_with_one_process(shell, one_process, mode, workers, ps):
     flags = jobs.flags(mode=mode, max_steps=STEPS, summary_steps=4, optimizer="@Adam()")

@@ -1,5 +1,9 @@
 """Keyed tables follow their rules, in every mode and through every kind of restart."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -55,9 +59,30 @@ def test_admission_and_forgetting_follow_the_rules_at_every_checkpoint(tmp_path,
     assert shown == {"rows": (50, len(expected)), "forgotten": (50, added - len(expected))}
 
 
+@pytest.mark.parametrize(
+    ("first", "is_large"),
+    [
+        ("", True),
+        ("tf.zeros([1])", False),
+        ("resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))", False),
+    ],
+)
+@pytest.mark.slow
+def test_a_python_program_gets_the_large_reserve_wherever_it_is_free(first, is_large):
+    code = f"""import resource, tensorflow as tf, trainer; from trainer.base import memory
+{first}
+trainer.Trainer(None, trainer.TaskSpec("worker"), "run", model=trainer.MLP(),
+    train_data=trainer.DigitsSource())
+print(memory.reservable() == memory.physical())"""
+    environ = {name: os.environ[name] for name in os.environ if "ALLOCATOR" not in name}
+    environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    said = subprocess.check_output([sys.executable, "-c", code], env=environ, timeout=120)
+    assert said.strip() == str(is_large).encode()
+
+
 @pytest.mark.slow
 def test_a_table_grows_past_its_reserve(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_MODEST_BYTES", 0)
+    monkeypatch.setattr(memory, "reservable", lambda: 0)
     monkeypatch.setattr(transfer, "_MARGIN_ROWS", 4)
     jobs.train(tmp_path, model=Counter(2, None), train_data=Drift())
     assert counts(tmp_path, "gated") == expected_counts(drifting(800), 2)[0]
@@ -252,7 +277,7 @@ def test_a_fixed_table_is_not_taken_for_a_keyed_one(tmp_path):
 
 @pytest.mark.slow
 def test_the_rules_hold_on_any_cluster_and_through_a_change_of_it(shell):
-    clusters = [("sync", 3, 2), ("allreduce", 2, 0), ("sync", 2, 3)]
+    clusters = [("sync", 3, 2), ("allreduce", 2, 0), ("hybrid", 2, 3)]
     for turn, (mode, workers, ps) in enumerate(clusters, 1):
         flags = keyed_job.flags(mode=mode, max_steps=15 * turn, accumulation_steps=1 + (turn == 2))
         shell.run("launch", f"--workers={workers}", f"--ps={ps}", *flags)

@@ -54,9 +54,8 @@ def run() -> None:
         _check_program()
     job = flags.job_spec(flags.train_dir())
     config = flags.config_text()
-    is_elastic = config.value("Trainer.mode") in (None, "async") or config.value(
-        "Trainer.min_workers"
-    )
+    mode = config.value("Trainer.mode")
+    is_elastic = mode in (None, "async") or (mode == "sync" and config.value("Trainer.min_workers"))
     deployment = Deployment(
         job=job,
         name="trainer" if flags.NAME.value is None else flags.NAME.value,

@@ -33,7 +33,7 @@ def start(topology: Topology, config: ConfigProto) -> Started:
     """Starts this task's server, before any other use of a device. No peer is admitted yet."""
     task, jobs = topology.task, topology.jobs()
     job, index = task.type, task.index
-    if _introduces_itself(topology):
+    if _introduces_itself(topology, config):
         # TensorFlow insists that a session's cluster give its server a new name.
         job, index, jobs = "unnamed", 0, {"unnamed": {0: topology.addresses[task]}}
     key = f"{task} {topology.jobs()}"
@@ -68,15 +68,19 @@ def start(topology: Topology, config: ConfigProto) -> Started:
 def session_config(topology: Topology, config: ConfigProto) -> ConfigProto:
     """The config for sessions on this task's server."""
     own = copy.deepcopy(config)
-    if _introduces_itself(topology):
+    if _introduces_itself(topology, config):
         own.cluster_def.CopyFrom(tf.train.ClusterSpec(topology.jobs()).as_cluster_def())
         own.experimental.share_session_state_in_clusterspec_propagation = True
     return own
 
 
-def _introduces_itself(topology: Topology) -> bool:
-    """Whether each session tells the ps tasks where this worker is. So they need not know it."""
-    return bool(topology.ps) and topology.task in topology.workers
+def _introduces_itself(topology: Topology, config: ConfigProto) -> bool:
+    """Whether each session tells the ps tasks where this worker is. So they need not know it.
+
+    Collectives find their peers only through the server's own cluster.
+    """
+    has_collectives = config.experimental.collective_group_leader
+    return bool(topology.ps) and topology.task in topology.workers and not has_collectives
 
 
 def check_port(topology: Topology) -> None:

@@ -37,7 +37,7 @@ def run_job(
     if training and training.replicas:
         if settings.get("mode") == "async":
             raise refusal(here(), "SyncReplicasOptimizer in 'async'", "Leave Trainer.mode unset.")
-        keywords["mode"] = "sync" if topology.ps else "allreduce"
+        keywords["mode"] = settings.get("mode") or ("sync" if topology.ps else "allreduce")
     cluster = topology.jobs(with_evaluator=True) or None
     runner = Trainer(
         cluster,

@@ -47,6 +47,8 @@ def emergency_save(
         with runtime.graph(settings.seed):
             claimant = dataclasses.replace(previous, id=secrets.randbits(62) + 1)
             placement = runtime.place(own, claimant, reservable=0)
+            if not placement.outlives_workers:
+                return
             session = open_session(runtime.target, runtime.config, work.use)
         with session:
             placement.claim()

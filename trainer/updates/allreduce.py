@@ -1,6 +1,6 @@
 """Sums the changes to groups that every worker holds, with TensorFlow's collectives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -23,11 +23,13 @@ class AllReduce:
 
     def agree(self, steps: tf.Tensor) -> tf.Tensor:
         """Gives every worker the master's count, so that it alone decides where calls end."""
-        agreed = self._collective(
-            tf.reshape(tf.cast(steps, tf.int64), [1]) * int(self.replica.leads)
-        )
+        agreed = self.of_master(tf.cast(steps, tf.int64))
         self._previous = []
-        return tf.cast(agreed[0], tf.int32)
+        return tf.cast(agreed, tf.int32)
+
+    def of_master(self, number: tf.Tensor) -> tf.Tensor:
+        """Gives every worker the master's value."""
+        return self._collective(tf.reshape(number, [1]) * int(self.replica.leads))[0]
 
     def sum(self, own: Contribution) -> tuple[Contribution, tf.Tensor]:
         """Gives the whole update, and the seconds spent getting it from the other workers."""
@@ -86,18 +88,23 @@ class AllReduce:
     def _collective(self, value: tf.Tensor, size_class: tf.Tensor | None = None) -> tf.Tensor:
         """Sums `value` over the workers, or with a `size_class` joins their values end to end."""
         self._collectives += 1
-        key = self._collectives * _KEYS_A_COLLECTIVE
         shared = {"group_size": self.replica.workers, "group_key": 1, "ordering_token": []}
+
+        def collective(value: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            if size_class is not None:
+                return tf.raw_ops.CollectiveGatherV2(input=value, instance_key=key, **shared)
+            return tf.raw_ops.CollectiveReduceV2(
+                input=value, instance_key=key, merge_op="Add", final_op="Id", **shared
+            )
+
         with on_host(), tf.control_dependencies(self._previous):
-            if size_class is None:
-                result = tf.raw_ops.CollectiveReduceV2(
-                    input=value, instance_key=key, merge_op="Add", final_op="Id", **shared
-                )
-            else:
-                key += size_class
-                result = tf.raw_ops.CollectiveGatherV2(input=value, instance_key=key, **shared)
+            key = tf.constant(self._collectives * _KEYS_A_COLLECTIVE)
+            result = self._run(collective, value, key if size_class is None else key + size_class)
         self._previous = [result]
-        return result
+        return tf.ensure_shape(result, value.shape) if size_class is None else result
+
+    def _run(self, collective: Callable[..., tf.Tensor], *operands: tf.Tensor) -> tf.Tensor:
+        return collective(*operands)
 
 
 def _cast_like(tensors: Sequence[tf.Tensor], models: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -21,6 +21,8 @@ from trainer.variables.store import Changes, build_on
 
 # Gives the context that places ops beside a shard.
 Beside: TypeAlias = Callable[[int], contextlib.AbstractContextManager[object]]
+# Gives the factor by which every worker scales an optimizer's gradient, from this worker's own.
+Agree: TypeAlias = Callable[[Optimizer, tf.Tensor], tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,16 +69,20 @@ def add(contributions: Sequence[Contribution]) -> Contribution:
     return Contribution(ordered_sum([each.loss for each in contributions]), changes, first.built)
 
 
-def clip(shards: Sequence[Changes], on: Beside = contextlib.nullcontext) -> list[Changes]:
+def clip(
+    shards: Sequence[Changes],
+    on: Beside = contextlib.nullcontext,
+    agree: Agree = lambda optimizer, scale: scale,
+) -> list[Changes]:
     """Clips each optimizer's gradient, which may be held in several shards."""
     clipped = [dict(changes) for changes in shards]
     for optimizer in dict.fromkeys(group.optimizer for changes in shards for group in changes):
         if optimizer:
-            _clip(optimizer, clipped, on)
+            _clip(optimizer, clipped, on, agree)
     return clipped
 
 
-def _clip(optimizer: Optimizer, shards: Sequence[Changes], on: Beside) -> None:
+def _clip(optimizer: Optimizer, shards: Sequence[Changes], on: Beside, agree: Agree) -> None:
     places = [
         (s, g) for s, changes in enumerate(shards) for g in changes if g.optimizer is optimizer
     ]
@@ -98,7 +104,7 @@ def _clip(optimizer: Optimizer, shards: Sequence[Changes], on: Beside) -> None:
     if norm:
         squares = each(lambda values: tf.cast(tf.reduce_sum(tf.square(values)), tf.float32))
         with on(0):
-            scale = norm / tf.maximum(tf.sqrt(ordered_sum(squares)), norm)
+            scale = agree(optimizer, norm / tf.maximum(tf.sqrt(ordered_sum(squares)), norm))
         replace(lambda values: values * tf.cast(scale, values.dtype))
 
 

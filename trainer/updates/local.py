@@ -71,7 +71,7 @@ class Local(Updates):
             stamp, batches = self.feeder.input.take()
         # Outside a loop, a hook may read the weights between steps.
         with tf.device(self.job.towers[0]):
-            pull = self.store.pull([] if watched else [totals.pushed])
+            pull = self.store.pull({} if watched else {self.job.towers[0]: totals.pushed})
         own = self._compute(pull, stamp, batches, watched=watched)
         update, secs = self._all_reduce.sum(own) if self._all_reduce else (own, 0.0)
         with tf.control_dependencies(self._push(update, stamp.step)):

@@ -17,6 +17,7 @@ from trainer.run.layout import Layout
 from trainer.tracing.specs import Kind, VariableSpec
 from trainer.updates.asynchronous import Asynchronous
 from trainer.updates.base import Updates
+from trainer.updates.hybrid import HybridFollower, HybridLeader
 from trainer.updates.local import Local
 from trainer.updates.overlapping import Overlapping
 from trainer.updates.placement import Placement
@@ -106,11 +107,12 @@ class Mode:
     def check_fits(self, specs: Sequence[VariableSpec], wire_dtype: tf.DType | None) -> None:
         """Refuses dense variables whose share would not fit in one of TensorFlow's messages."""
         topology, dense = self._topology, [spec for spec in specs if not spec.is_embedding]
+        is_served = any(map(self.is_served, dense))
         # To and from a checkpoint, a ps's variables move at their full width.
-        narrows = wire_dtype and not topology.ps
+        narrows = wire_dtype and not is_served
         halved = [s for s in dense if narrows and (s.dtype, s.kind) == (tf.float32, Kind.TRAINED)]
         total = sum(spec.bytes for spec in dense) - sum(spec.bytes // 2 for spec in halved)
-        tasks, kind = (topology.ps, "ps tasks") if topology.ps else (topology.workers, "workers")
+        tasks, kind = (topology.ps, "ps tasks") if is_served else (topology.workers, "workers")
         if topology.is_distributed and total > _MESSAGE_BYTES * len(tasks):
             largest = max(dense, key=lambda spec: spec.bytes)
             raise ConfigError(
@@ -174,14 +176,29 @@ class _AllReduce(Mode):
         config.experimental.collective_group_leader = leader
         # By default, a collective's data is copied into messages of 4 kB.
         config.experimental.recv_buf_max_chunk = config.experimental.recv_buf_max_chunk or -1
-        config.device_filters.append(device_of(self._topology.task))
+        super().configure(config)
 
     def check_can_recover(self, reason: str) -> None:
         # A collective that has failed leaves its server unusable.
         raise PeerLost.restart(reason)
 
 
-_MODES = {mode.name: mode for mode in (_Async, _Sync, _AllReduce)}
+class _Hybrid(_AllReduce):
+    name = "hybrid"
+
+    @property
+    def takes_new_workers(self) -> bool:
+        return False
+
+    def is_served(self, spec: VariableSpec) -> bool:
+        return spec.is_embedding
+
+    def build(self, job: Job, generation: Generation, placement: Placement) -> Updates:
+        role = HybridLeader if self._topology.is_master else HybridFollower
+        return role(job, generation, placement, self._replica(generation))
+
+
+_MODES = {mode.name: mode for mode in (_Async, _Sync, _AllReduce, _Hybrid)}
 
 
 def choose(name: str | None, topology: Topology, min_workers: int | None = None) -> Mode:

@@ -60,6 +60,11 @@ class Placement:
         """Whether this task fills any group itself. The master fills those on the ps tasks."""
         return bool(self._loaders)
 
+    @property
+    def outlives_workers(self) -> bool:
+        """Whether the ps tasks hold all of the weights."""
+        return all(group.home.is_shared for group in self.store.groups)
+
     def claim(self) -> None:
         """Stops any earlier master from changing the ps tasks. The master calls it first."""
         if self.ledger:
@@ -78,7 +83,7 @@ class Placement:
 
         An update that reached only some ps tasks could not be repeated in an `exact` mode.
         """
-        if not (self.ledger and self.ledger.exists()):
+        if not (self.ledger and self.outlives_workers and self.ledger.exists()):
             return None
         self.ledger.pause()
         states = self.ledger.states()

@@ -1,4 +1,4 @@
-"""What the two modes that keep variables on parameter servers have in common."""
+"""What the modes that keep variables on parameter servers have in common."""
 
 import functools
 import time
@@ -19,9 +19,7 @@ from trainer.updates.placement import Placement
 from trainer.variables import store
 from trainer.variables.store import Changes
 
-# Starting and ending a call costs two messages to each ps, which steps that share a call share.
-_STEPS_A_CALL = 4
-# A larger step gains little from that, and would take long to build again after a fault.
+# A larger step gains little from sharing a call, and would take long to build again after a fault.
 _SMALL_STEP_OPS = 1000
 
 
@@ -31,6 +29,8 @@ class Pushed(NamedTuple):
     admitted: tf.Tensor
     # The last thing that the step does on each ps. From a worker that commits, that ps's step.
     reached: Sequence[Node]
+    # The updates of any groups that this worker holds.
+    applied: Sequence[Node] = ()
 
 
 class StepResult(NamedTuple):
@@ -43,6 +43,8 @@ class Served(Updates):
     """A step that reads its weights from the ps tasks, and commits its changes there."""
 
     queue_batches = 32
+    # Starting and ending a call costs two messages to each ps, which steps that share a call share.
+    steps_a_call = 4
 
     def __init__(
         self, job: Job, generation: Generation, placement: Placement, replica: Replica
@@ -56,7 +58,7 @@ class Served(Updates):
         self._several = [*self._single]
         is_small = len(graph.get_operations()) - before <= _SMALL_STEP_OPS
         if is_small and not job.steps_alone and job.settings.steps_in_flight == 1:
-            while len(self._several) < _STEPS_A_CALL:
+            while len(self._several) < self.steps_a_call:
                 self._several.append(self._step(self._several[-1]))
 
     def open(self, generation: Generation) -> None:
@@ -76,7 +78,7 @@ class Served(Updates):
             stamp, batches = self.feeder.input.take()
         after = self._ready(previous.pushed.reached if previous else [])
         with tf.device(self.job.towers[0]):
-            pull = self.store.pull(after, timed=True)
+            pull = self.store.pull(dict(zip(self.servers.devices, after, strict=False)), timed=True)
         # Steps that overlap take turns to compute, or they would also wait at the same time.
         turn = pull.lock(new_mutex()) if overlaps else None
         own = self._compute(pull, stamp, batches, watched=not previous)
@@ -86,7 +88,8 @@ class Served(Updates):
         # Rows that only a summary or a hook reads must not hold up other steps.
         needed = upstream([ended], since=version)
         with tf.control_dependencies(unlocked):
-            compute_secs = ended - tf.reduce_max([t for t in pull.arrivals if t.op in needed])
+            arrivals = [arrival for arrival in pull.arrivals if arrival.op in needed]
+            compute_secs = ended - tf.reduce_max(arrivals or [clock_after([stamp.ticket])])
         return StepResult(stamp.ticket, self._push(own, stamp, after), compute_secs)
 
     def _commit(

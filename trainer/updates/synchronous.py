@@ -19,7 +19,9 @@ from trainer.updates.served import Pushed, Served
 from trainer.variables import store
 
 
-class _Synchronous(Served):
+class Synchronous(Served):
+    """What the master and the other workers have in common."""
+
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if not steps:
             return Advance(self.step)
@@ -42,7 +44,7 @@ class _Synchronous(Served):
         return [PackedChanges(changes, notes, values_only=False) for changes in shards]
 
 
-class SyncFollower(_Synchronous):
+class SyncFollower(Synchronous):
     """A worker that reads on the master's signal, and leaves its changes on the ps tasks."""
 
     def _ready(self, after: Sequence[Node]) -> Sequence[Node]:
@@ -61,10 +63,18 @@ class SyncFollower(_Synchronous):
         return Pushed(own.loss * whole, stamp.ticket, sent)
 
 
-class SyncLeader(_Synchronous):
+class SyncLeader(Synchronous):
     """The master, which signals the others, sums all the changes and commits them."""
 
     def _push(self, own: Contribution, stamp: Stamp, after: Sequence[Node]) -> Pushed:
+        totals, ticket = self._sum(own, stamp, after)
+        shards = clip([total.changes for total in totals], self.servers.on)
+        return self._commit_sums(totals, ticket, shards)
+
+    def _sum(
+        self, own: Contribution, stamp: Stamp, after: Sequence[Node]
+    ) -> tuple[list[Contribution], tf.Tensor]:
+        """The workers' total on each ps, and the batch's ticket on the first."""
         totals, tickets = [], []
         for shard, packed in enumerate(self._packed(own, stamp)):
             with self.servers.on(shard, after):
@@ -73,9 +83,13 @@ class SyncLeader(_Synchronous):
                 totals.append(add([Contribution(loss, each) for each, (_, loss) in received]))
             _, (ticket, _) = received[0]
             tickets.append(ticket)
-        clipped = clip([total.changes for total in totals], self.servers.on)
+        return totals, tickets[0]
+
+    def _commit_sums(
+        self, totals: Sequence[Contribution], ticket: tf.Tensor, shards: Sequence[store.Changes]
+    ) -> Pushed:
         # Even a ps that holds no variable must signal the workers, and take what they leave.
-        return self._commit(totals[0].loss, tickets[0], clipped, [each.loss for each in totals])
+        return self._commit(totals[0].loss, ticket, shards, [each.loss for each in totals])
 
     def _collect(self, rank: int) -> tf.Tensor:
         with tf.control_dependencies([self._signals(rank).enqueue(True)]):

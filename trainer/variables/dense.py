@@ -35,7 +35,7 @@ class DenseGroup(Group):
     def read(self, pull: Pull) -> tf.Tensor:
         shards = []
         for shard, state in enumerate(self.live):
-            with self.home.on(shard, pull.after):
+            with pull.on(self.home, shard):
                 value = tf.raw_ops.ReadVariableOp(resource=state[0].handle, dtype=self.dtype)
                 shards.append(self.narrowed(value))
         with self.beside_model():

@@ -77,7 +77,7 @@ class EmbeddingGroup(Group):
         """The rows with these keys, fetched in one call to each shard."""
         fetched = []
         for shard, rows in enumerate(self._router.keys(keys)):
-            with self.home.on(shard, pull.after):
+            with pull.on(self.home, shard):
                 state = self.live[shard][: 1 if self.home.is_shared else None]
                 values = [variable.sparse_read(rows) for variable in state]
                 fetched.append(self.narrowed(values[0]))

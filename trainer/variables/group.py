@@ -8,7 +8,7 @@ Binding, and a line in `Store`.
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,16 +62,23 @@ class Home:
 
 
 class Pull:
-    """One step's reading of the groups. Each shard is read once its entry of `after` has run.
+    """One step's reading of the groups. A task's shards are read once its node in `after` has run.
 
     With `timed`, `arrivals` collects the time at which each read reaches this task.
     """
 
-    def __init__(self, groups: Sequence["Group"], after: Sequence[Node], timed: bool) -> None:
-        self.after = after
+    def __init__(self, groups: Sequence["Group"], after: Mapping[str, Node], timed: bool) -> None:
+        self._after = {host_of(device): [node] for device, node in after.items()}
         self.arrivals: list[tf.Tensor] = []
         self._timed = timed
         self.values = {group: group.read(self) for group in groups}
+
+    @contextlib.contextmanager
+    def on(self, home: Home, shard: int) -> Iterator[None]:
+        """Places ops that read a shard."""
+        after = self._after.get(host_of(home.devices[shard]), [])
+        with home.on(shard), tf.control_dependencies(after):
+            yield
 
     def lock(self, mutex: tf.Tensor) -> tf.Tensor:
         """Takes a mutex once the `values` are here, and lets nothing use them before."""

@@ -54,7 +54,8 @@ class Store:
     ) -> None:
         self.groups: list[Group] = []
         for index, update in enumerate(updates):
-            home = home_of(specs[0])
+            # It goes where any tables are, whose rules must not wait for another task.
+            home = home_of(max(specs, key=lambda spec: spec.is_embedding))
             home = dataclasses.replace(home, name=f"{home.name}/traced_{index}")
             self.groups.append(TracedGroup(update, specs, home))
         placed = {member.name for group in self.groups for member in group.members}
@@ -85,8 +86,8 @@ class Store:
                 _kind_of(first, tracks)(members, home, optimizations.get(first.name))
             )
 
-    def pull(self, after: Sequence[Node] = (), *, timed: bool = False) -> Pull:
-        return Pull(self.groups, after, timed)
+    def pull(self, after: Mapping[str, Node] | None = None, *, timed: bool = False) -> Pull:
+        return Pull(self.groups, after or {}, timed)
 
     def table_stats(self) -> dict[str, TableStats]:
         return {name: each for group in self.groups for name, each in group.table_stats().items()}

@@ -83,12 +83,12 @@ class TracedGroup(Group):
     def read(self, pull: Pull) -> tf.Tensor | None:
         if not (self.home.is_shared and self._pulled):
             return None
-        with self.home.on(0, pull.after):
+        with pull.on(self.home, 0):
             self._packed = PackedTensors([self._read(each) for each in self._pulled])
         return pull.arrived(self._packed.data)
 
     def bind(self, pull: Pull) -> Binding:
-        with self.home.on(0, pull.after):
+        with pull.on(self.home, 0):
             values = {each.name: self._read(each) for each in self.update.variables}
         if self._packed:
             with on_host():
@@ -103,11 +103,7 @@ class TracedGroup(Group):
 
     def apply(self, shard: int, change: _Inputs, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
         with self.home.on(shard), tf.control_dependencies(change.tensors()):
-            scalars = tf.unstack(change.scalars, len(self.scalars)) if self.scalars else []
-            self.update.arrived = values = {
-                name: tf.cast(value, self._dtype_of(name))
-                for name, value in zip(self.scalars, scalars, strict=True)
-            }
+            values = self.deliver(change.scalars)
             if shard:
                 return tf.no_op()
             values = {**values, STEP: step, **self._gradients(change)}
@@ -117,6 +113,19 @@ class TracedGroup(Group):
             seed = lambda name: tf.stack([tf.constant(stable_seed(0, name), tf.int64), step])  # noqa: E731
             determinism.apply([done], seed)
         return done
+
+    def scalars_in(self, change: Change) -> tf.Tensor:
+        assert isinstance(change, _Inputs)
+        return change.scalars
+
+    def deliver(self, scalars: tf.Tensor) -> Mapping[str, tf.Tensor]:
+        """Gives a step's scalars to the rules that are built next, and returns them by name."""
+        values = tf.unstack(scalars, len(self.scalars)) if self.scalars else []
+        self.update.arrived = {
+            name: tf.cast(value, self._dtype_of(name))
+            for name, value in zip(self.scalars, values, strict=True)
+        }
+        return self.update.arrived
 
     def loader(self) -> GroupLoader:
         return _Loader(self)

@@ -64,7 +64,7 @@ class KeyedGroup(Group):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         fetched, masks = [], []
         for shard, own in enumerate(self._router.keys(keys)):
-            with self.home.on(shard, pull.after):
+            with pull.on(self.home, shard):
                 vectors, is_trained = self._shards[shard].look_up(own, training=training)
                 fetched.append(self.narrowed(vectors))
                 masks.append(is_trained)
