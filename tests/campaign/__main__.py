@@ -31,6 +31,8 @@ SHAPES = [
     Shape(None),
     Shape("sync", 2, 1, evaluator=True, weighted=True),
     Shape("allreduce", 2, evaluator=True),
+    Shape("hybrid", 3, 2, weighted=True),
+    Shape("hybrid", 2, 1, evaluator=True),
 ]
 
 

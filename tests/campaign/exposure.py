@@ -12,7 +12,9 @@ _IDLE_SECS = 0.5
 class Watcher:
     """Notes when each checkpoint or delta appears, and for how long each was being written."""
 
-    def __init__(self, train_dir):
+    def __init__(self, train_dir, is_on_s3):
+        # From a checkpoint's appearing to its draft's removal. On S3, each file takes a request.
+        self._tidying_secs = 5 if is_on_s3 else 0.5
         self._train_dir = train_dir
         self._appeared, self._drafts = {}, {}
         self._ended = threading.Event()
@@ -26,7 +28,7 @@ class Watcher:
         """Of those that were finished. One whose writer was killed lies about until it is back."""
         ends = self._appeared.values()
         spans = self._drafts.values()
-        done = [b - a for a, b in spans if any(abs(b - end) < 0.5 for end in ends)]
+        done = [end - a for a, b in spans for end in ends if -0.5 < b - end < self._tidying_secs]
         return max(done, default=0)
 
     def most_at_stake(self, diary):

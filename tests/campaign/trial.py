@@ -99,7 +99,9 @@ class Trial:
         if hardship == "storage":
             shell.environment["UNTIDY_STORAGE"] = str(shell.train_dir)
         shell.environment["UNTIDY_CLOCK"] = "random"
-        self._watcher = shell.enter_context(contextlib.closing(Watcher(shell.train_dir)))
+        self._watcher = shell.enter_context(
+            contextlib.closing(Watcher(shell.train_dir, str(shell.run_path).startswith("s3:")))
+        )
         flags = [*self.job_flags(shell, shape, loop, hardship), *watched[1:], *slowed]
         self._flags, self._site = flags, site(shell, shape, flags)
         self.faults = []

@@ -36,7 +36,7 @@ def save_restore_and_run(folder, **settings):
     write_initial(catalog, job.inventory, 0, None, {}, job.layout.notes({}))
     part = preparation.schedule.parts[0]
     generation = Generation(
-        id=1, plan=plan, part=part, members={}, checkpoint_step=0, fingerprint=""
+        id=1, plan=plan, part=part, members={"worker-0": ""}, checkpoint_step=0, fingerprint=""
     )
     with runtime.graph(0):
         placement = runtime.place(job.layout, generation, 0)

@@ -121,7 +121,10 @@ def test_a_tfjobs_pods_and_other_objects_are_accepted(namespace):
         others.append({"apiVersion": "v1", "kind": "Pod", **replica["template"]})
     namespace.apply(json.dumps({"apiVersion": "v1", "kind": "List", "items": others}))
     commands = [kube.resolve(pod)[0][3:] for pod in namespace.items("pods")]
-    assert commands == [[f"--train_dir={AWKWARD}", "--gin_file=/etc/trainer/config.gin"]] * 3
+    hosts = ["--worker_hosts=trainer-worker-0:2222,trainer-worker-1:2222"]
+    hosts += ["--ps_hosts=trainer-ps-0:2222"]
+    expected = [*hosts, f"--train_dir={AWKWARD}", "--gin_file=/etc/trainer/config.gin"]
+    assert commands == [expected] * 3
 
 
 class Kubelet:
