@@ -30,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
             ("report", "print the tables and draw the chart"),
         ]
     )
-    for command in (setup, run, tune):
+    for command in (setup, run, tune, scale):
         text = "folder of the peers and generated data; or set TRAINER_BENCHMARKS_HOME"
         command.add_argument("--home", type=Path, default=environments.default_home(), help=text)
     for command in (run, scale, show):
@@ -73,11 +73,11 @@ def measure(options: argparse.Namespace) -> None:
             "or give --data_dir."
         )
     order = Order(fashion_dir=str(options.data_dir.resolve()), seconds=options.seconds)
+    home = options.home.resolve()
+    order = dataclasses.replace(order, clicks_dir=str(environments.clicks_dir(home)))
     if options.command == "scaling":
         scaling.run(chosen, order, options.rounds, Results(options.results))
         return
-    home = options.home.resolve()
-    order = dataclasses.replace(order, clicks_dir=str(environments.clicks_dir(home)))
     workloads = [workload for workload in WORKLOADS if workload.name in chosen]
     if options.command == "tune":
         runner.tune(workloads, order, home, options.rounds)

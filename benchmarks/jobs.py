@@ -73,27 +73,36 @@ def random_ids(limit: int) -> trainer.Source:
 
 
 @gin.configurable
+class ImageModel(trainer.Model):
+    def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
+        (images,) = features.values()
+        pixels = tf.cast(tf.reshape(images, [-1, data.MLP_WIDTHS[0]]), tf.float32) / 255
+        return {"logits": dense_logits(pixels, data.MLP_WIDTHS[1:])}
+
+    def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor) -> tf.Tensor:
+        labels = tf.cast(labels, tf.int32)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, outputs["logits"])
+
+
+@gin.configurable
 class WaitingModel(trainer.Model):
-    """The MLP's variables and traffic, with a timed wait between its pull and its push.
+    """Another model's variables and traffic, with a timed wait between its pull and its push.
 
     Each process notes when its waits end in a file of its own in `folder`.
     """
 
-    def __init__(self, seconds: float, folder: str) -> None:
-        self._seconds, self._folder = seconds, folder
+    def __init__(self, model: trainer.Model, seconds: float, folder: str) -> None:
+        self._model, self._seconds, self._folder = model, seconds, folder
 
     def forward(self, features: dict[str, tf.Tensor], context: trainer.Context) -> dict[str, Any]:
-        (images,) = features.values()
-        pixels = tf.cast(tf.reshape(images, [-1, data.MLP_WIDTHS[0]]), tf.float32) / 255
-        logits = dense_logits(pixels, data.MLP_WIDTHS[1:])
+        logits = self._model.forward(features, context)["logits"]
         if context.training:
             zero = tf.numpy_function(self._wait, [tf.stop_gradient(logits)], tf.float32)
             logits += tf.ensure_shape(zero, [])
         return {"logits": logits}
 
     def loss(self, outputs: dict[str, tf.Tensor], labels: tf.Tensor) -> tf.Tensor:
-        labels = tf.cast(labels, tf.int32)
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, outputs["logits"])
+        return self._model.loss(outputs, labels)
 
     def _wait(self, logits: np.ndarray) -> np.float32:
         time.sleep(self._seconds)
@@ -131,9 +140,9 @@ def _timed(kind: type, report: Path) -> type:
     durations = []
 
     def timed(method: Any) -> Any:
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
             start = time.monotonic()
-            answer = method(*arguments)
+            answer = method(*arguments, **keywords)
             durations.append(time.monotonic() - start)
             report.write_text(json.dumps({"decode_seconds": sum(durations)}))
             return answer
@@ -141,5 +150,5 @@ def _timed(kind: type, report: Path) -> type:
         return call
 
     return type(
-        kind.__name__, (kind,), {n: timed(getattr(kind, n)) for n in ("_describe", "_bind")}
+        kind.__name__, (kind,), {n: timed(getattr(kind, n)) for n in ("infer_schema", "_open_rows")}
     )

@@ -58,7 +58,7 @@ class Product:
 
     @property
     def batch_size(self) -> int:
-        replicas = WORKERS if self.mode in ("sync", "allreduce") else 1
+        replicas = WORKERS if self.mode not in (None, "async") else 1
         return replicas * (data.IMAGE_BATCH if self.job in ("mlp", "cnn") else data.CLICK_BATCH)
 
     def measure(self, order: Order, home: Path) -> dict[str, float]:

@@ -3,6 +3,7 @@
 Two cores cannot compute for eight workers, so each step's compute is a timed wait.
 """
 
+import dataclasses
 import json
 import tempfile
 import time
@@ -18,8 +19,10 @@ from benchmarks.results import Figures, Results
 from benchmarks.runner import show
 from tests.support import netns
 
-# Each one's steps in flight.
+# Each one's steps in flight. They train the MLP, or with TABLES the click model.
+TABLES = "-tables"
 MODES = {"async": 1, "async+": 2, "sync": 1, "allreduce": 1}
+MODES |= {mode + TABLES: 1 for mode in ("sync", "allreduce", "hybrid")}
 LINKS = {"loopback": None, "1 Gbit/s": 1e9}
 SIZES = (1, 2, 4, 8)
 WAIT_SECONDS = 0.1
@@ -44,15 +47,23 @@ def case_name(link: str, workers: int) -> str:
 
 def waiting_steps(order: Order, mode: str, link: str, workers: int, folder: Path) -> Figures:
     """Figures for a step of one worker, over a window that opens once all have joined."""
-    in_flight, mode = MODES[mode], mode.rstrip("+")
+    in_flight, has_tables = MODES[mode], mode.endswith(TABLES)
+    mode = mode.removesuffix(TABLES).rstrip("+")
+    if has_tables:
+        model, batch = "ClickModel", data.CLICK_BATCH
+        job = product.click_config("memory", dataclasses.replace(order, folder=str(folder)))
+    else:
+        model, batch = "ImageModel", data.IMAGE_BATCH
+        job = product.image_config("mlp", order.fashion_dir)
     lines = [
-        *product.image_config("mlp", order.fashion_dir),
+        *job,
         *ONE_THREAD,
         f"Trainer.steps_in_flight = {in_flight}",
         "Trainer.model = @WaitingModel()",
+        f"WaitingModel.model = @{model}()",
         f"WaitingModel.seconds = {WAIT_SECONDS}",
         f"WaitingModel.folder = {str(folder)!r}",
-        f"Trainer.batch_size = {data.IMAGE_BATCH * (1 if mode == 'async' else workers)}",
+        f"Trainer.batch_size = {batch * (1 if mode == 'async' else workers)}",
         f"Trainer.mode = {mode!r}",
         "Trainer.max_steps = 1000000",
         "Trainer.export = False",

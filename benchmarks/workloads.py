@@ -49,7 +49,7 @@ _PS, _MIRRORED, _SYNC = (
 _SHARING = {"intra": 1, "inter": 0, "xla": False}
 
 _REC, _NARROW = "TorchRec", "trainer, bfloat16"
-_MODES = {f"trainer, {mode}": mode for mode in ("async", "sync", "allreduce")}
+_MODES = {f"trainer, {mode}": mode for mode in ("async", "sync", "allreduce", "hybrid")}
 # At the default, it holds two deltas.
 _CLICK_WINDOWS = 7
 
