@@ -74,8 +74,6 @@ class ProgressTracker:
         progress = self.progress
         progress.interrupted, self._counted = interrupted, 0.0
         progress.unsaved_secs = progress.lag_secs = 0.0
-        if progress.step >= progress.last_step:
-            progress.lag_rows = 0
         self._write()
 
     def result(self, metrics: Mapping[str, float], chosen_step: int | None) -> Result:

@@ -343,6 +343,7 @@ class Master:
             self._keep_restore_point()
             self._prepare_again("The replay has finished its first part.")
             return Event.REPLAY_GOES_ON
+        self._note_lag()
         self._tracker.close(interrupted=False)
         self._evaluations.close()
         self._reporter.report(result, warnings, "Finished")
@@ -371,6 +372,7 @@ class Master:
             if plan and self._schedule.has_many_parts:
                 progress.parts_left = self._schedule.left(plan.position_at(progress.step))
                 tell_parts_left(progress.parts_left)
+            self._note_lag()
             self._tracker.close(interrupted=code > 130)
             self._evaluations.close()
         # Exit code 1 casts doubt on the weights themselves.
@@ -455,6 +457,11 @@ class Master:
         return reasons
 
     def _publish_progress(self) -> None:
+        self._note_lag()
+        self._tracker.publish()
+
+    def _note_lag(self) -> None:
+        """Notes in the progress what is yet to be trained, or to be saved."""
         progress, beat = self._tracker.progress, self._presence.heartbeat.beat
         if beat.state == TaskState.IDLE and not beat.awaits:
             self._caught_up_at = time.monotonic()
@@ -462,7 +469,6 @@ class Master:
         progress.lag_rows, progress.lag_parts = self._schedule.behind(progress.step)
         progress.parts_rejected = self._schedule.rejected
         progress.unsaved_secs = self._generation.unsaved_secs if self._generation else 0.0
-        self._tracker.publish()
 
     def _discard_after_saved(self) -> None:
         """Forgets whatever came after the checkpoint that the run goes on from."""
