@@ -9,6 +9,7 @@ import pytest
 import trainer
 from tests.support import harness, jobs
 from tests.support.kafka import TOPIC, Broker, rows
+from trainer.config.text import ConfigText
 from trainer.kafka import parts, topic
 
 
@@ -155,3 +156,11 @@ def test_a_following_cluster_outlives_kills_and_its_broker_and_keeps_secrets(she
     files = [path for path in shell.folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"hunter" in path.read_bytes()]
     assert "KafkaSource.topic = 'events'" in (shell.train_dir / "config.gin").read_text()
+
+
+def test_a_syntax_error_beside_a_secret_does_not_show_it(tmp_path):
+    path = tmp_path / "a.gin"
+    path.write_text("KafkaSource.options = {\n  'sasl.password':\n  'hunter2' x,\n}\n")
+    with pytest.raises(trainer.ConfigError, match="line 3, is not valid gin") as raised:
+        ConfigText([str(path)], [])
+    assert "hunter2" not in str(raised.value)

@@ -26,7 +26,7 @@ COMMAND_LINE = "the command line"
 _Statement: TypeAlias = (
     config_parser.BindingStatement | config_parser.ImportStatement | config_parser.IncludeStatement
 )
-# A faulty line that has one of these words is not repeated in a message.
+# If a config has one of these words, no faulty line of it is repeated in a message.
 _SECRET = re.compile(r"options|passw|secret|token|sasl|ssl", re.IGNORECASE)
 _SYNTAX_ERRORS = (SyntaxError, tokenize.TokenError, ValueError, TypeError)
 
