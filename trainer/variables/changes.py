@@ -9,6 +9,8 @@ import tensorflow as tf
 from trainer.base.graphs import on_host
 from trainer.tracing.determinism import ordered_sum
 
+_QUICK_RUNS = range(4, 32)
+
 
 @dataclasses.dataclass(frozen=True)
 class Change:
@@ -60,7 +62,7 @@ class RowChange(Change):
         values, keys = columns
         with on_host():
             unique, places = tf.unique(keys)
-        return type(self)(tf.math.unsorted_segment_sum(values, places, tf.size(unique)), unique)
+        return type(self)(sum_rows(values, places, tf.size(unique)), unique)
 
 
 def combine(changes: Sequence[Change]) -> Change:
@@ -79,4 +81,27 @@ def as_dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -
         return tf.zeros_like(source)
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, tf.shape(source)[0])
+    values = tf.ensure_shape(gradient.values, [None, *source.shape[1:]])
+    return sum_rows(values, gradient.indices, tf.shape(source)[0])
+
+
+def sum_rows(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Adds each row of `values`, in order, to its place among `count` rows of zeros.
+
+    On a CPU, a product with a sparse matrix of ones gives the bits of `unsorted_segment_sum` in a
+    third of its time, but only for short rows. So longer ones are cut into equal runs.
+    """
+    size = values.shape[1:].num_elements() or 1
+    run = max((length for length in _QUICK_RUNS if size % length == 0), default=0)
+    if not run or values.dtype != tf.float32 or "GPU" in tf.identity(values).device:
+        return tf.math.unsorted_segment_sum(values, places, count)
+    runs, places = size // run, tf.cast(places, tf.int32)
+    if runs > 1:
+        places = tf.reshape(places[:, None] * runs + tf.range(runs), [-1])
+    sums = tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=tf.stack([places, tf.range(tf.size(places))], 1),
+        a_values=tf.ones_like(places, tf.float32),
+        a_shape=tf.cast([count * runs, tf.size(places)], tf.int64),
+        b=tf.reshape(values, [-1, run]),
+    )
+    return tf.reshape(sums, [-1, *values.shape[1:]])

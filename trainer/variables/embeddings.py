@@ -21,7 +21,7 @@ from trainer.checkpoints.reading import ChainReader, Piece
 from trainer.model import Gradients
 from trainer.tracing.lookups import JoinedIds
 from trainer.tracing.specs import Optimization, VariableSpec
-from trainer.variables.changes import Change, RowChange, as_dense, combine
+from trainer.variables.changes import Change, RowChange, as_dense, combine, sum_rows
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
 from trainer.variables.routing import Router
 from trainer.variables.rows import MOST_ROWS, destroy
@@ -226,5 +226,5 @@ class _Lookups(Binding):
             keys, places = tf.unique(group.keys(list(given), ids))
         with group.beside_model():
             values = tf.concat([each.values for each in given.values()], 0)
-            sums = tf.math.unsorted_segment_sum(values, places, tf.size(keys))
+            sums = sum_rows(values, places, tf.size(keys))
             return RowChange(tf.ensure_shape(share.of(sums), [None, *group.row_shape]), keys)

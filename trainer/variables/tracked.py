@@ -53,16 +53,16 @@ class TrackedEmbeddings(EmbeddingGroup):
         tracker, optimize = self.trackers[shard], super().apply
 
         def update() -> list[Node]:
+            # The kernel is several times slower when given one value for all.
+            stamped = scatter(tracker.stamps, rows, tf.fill(tf.shape(rows), _stamp(step + 1)))
             with tf.control_dependencies([tracker.undo.keep(rows)]):
-                return [optimize(shard, change, step)]
+                return [stamped, optimize(shard, change, step)]
 
         with self.home.on(shard):
             rows = tf.cast(change.keys, self.row_dtype)
             if self.optimizer and (self.members[0].l2 or not self.optimizer.lazy):
                 rows = tf.range(tracker.stamps.shape[0], dtype=self.row_dtype)
-            # The kernel is several times slower when given one value for all.
-            stamped = scatter(tracker.stamps, rows, tf.fill(tf.shape(rows), _stamp(step + 1)))
-            with tf.control_dependencies([change.values, stamped]):
+            with tf.control_dependencies([change.values, rows, step]):
                 return exclusively(tracker.mutex, update)
 
     def reset(self, shard: int, step: tf.Tensor) -> list[Node]:

@@ -14,7 +14,7 @@ from trainer.features.encoding import MISSING_KEY
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.lookups import JoinedIds
 from trainer.tracing.specs import Keying, Optimization, VariableSpec
-from trainer.variables.changes import Change, RowChange, as_dense, combine
+from trainer.variables.changes import Change, RowChange, as_dense, combine, sum_rows
 from trainer.variables.group import Binding, Group, Home, Pull, Share, TableStats
 from trainer.variables.keyed.register import FIRST, TABLES
 from trainer.variables.keyed.shard import KeyedShard
@@ -35,7 +35,7 @@ class KeyChange(RowChange):
             tables = tf.math.unsorted_segment_max(keys[:, 1:2], places, count)
             counts = tf.math.unsorted_segment_sum(keys[:, 2:], places, count)
             merged = tf.concat([codes[:, None], tables, counts], 1)
-        return type(self)(tf.math.unsorted_segment_sum(values, places, count), merged)
+        return type(self)(sum_rows(values, places, count), merged)
 
 
 class KeyedGroup(Group):
