@@ -91,10 +91,10 @@ def test_a_table_grows_past_its_reserve(tmp_path, monkeypatch):
 def test_rows_are_reused_and_a_snapshot_stays_as_it_was_taken():
     with tf.Graph().as_default(), v1.Session() as session:
         weights = v1.Variable(np.zeros((0, 1), "f"), shape=[None, 1])
-        shard = KeyedShard("t", [weights], [], Keying(max_idle_steps=3), [0.0])
+        shard = KeyedShard("t", [weights], [], Keying(max_idle_steps=3), [0.0], is_shared=True)
         keys, step = v1.placeholder(tf.int64, [None, 2]), v1.placeholder(tf.int64, [])
 
-        def add_step(rows):
+        def add_step(rows, known):
             added = tf.cast(step + 1, tf.float32)
             return tf.raw_ops.ResourceScatterAdd(
                 resource=weights.handle, indices=rows, updates=added
@@ -123,10 +123,11 @@ def test_rows_are_reused_and_a_snapshot_stays_as_it_was_taken():
 def test_a_step_that_is_abandoned_while_it_adds_keys_can_be_repeated():
     with tf.Graph().as_default() as graph, v1.Session() as session:
         weights = v1.Variable(np.zeros((0, 1), "f"), shape=[None, 1])
-        shard, room = KeyedShard("t", [weights], [], Keying(), [0.0]), v1.placeholder(tf.int32, [2])
+        shard = KeyedShard("t", [weights], [], Keying(), [0.0], is_shared=True)
+        room = v1.placeholder(tf.int32, [2])
         keys, step = tf.constant([[5, 1], [9, 1]], tf.int64), tf.constant(0, tf.int64)
         shard.look_up(keys, training=True)
-        update = shard.apply(keys, step, lambda rows: scatter(weights, rows, 1.0))
+        update = shard.apply(keys, step, lambda rows, known: scatter(weights, rows, 1.0))
         ops = [op for op in graph.get_operations() if op in upstream([update])]
         writes = [op for op in ops if op.type.startswith(("Assign", "ResourceSc", "LookupTableI"))]
         reset, begin = shard.reset(room[0], room[1:], step, [0, 0]), shard.begin()

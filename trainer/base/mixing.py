@@ -16,6 +16,7 @@ _FACTORS = (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)
 _SALT_BITS = 48
 # Of the sum of four uniform 16-bit numbers.
 _DEVIATION = 2**16 / 3**0.5
+_QUARTERS = 0x0000FFFF0000FFFF
 
 
 def mix(keys: Keys) -> Keys:
@@ -49,9 +50,10 @@ def first_values(codes: tf.Tensor, deviations: tf.Tensor, width: int, seed: int)
     randoms = scramble(np.arange(width + 1, dtype=np.uint64), stable_seed(seed, "keyed"))
     mask, factors = randoms.view(np.int64)[0], randoms.view(np.int64)[1:] | 1
     bits = tf.expand_dims(mix(codes ^ tf.constant(mask)), 1) * factors
-    quarters = tf.reshape(tf.cast(tf.bitcast(bits, tf.int16), tf.float32), [-1])
-    pairs = quarters[::2] + quarters[1::2]
-    sums = tf.reshape(pairs[::2] + pairs[1::2] + 2, [-1, width])
+    # Adds each number's four signed quarters. Strided slices would take three times as long.
+    unsigned = bits ^ _signed(0x8000800080008000)
+    pairs = (unsigned & _QUARTERS) + (_shifted(unsigned, 16) & _QUARTERS)
+    sums = tf.cast(tf.cast(pairs + _shifted(pairs, 32), tf.int32) + (2 - 4 * 2**15), tf.float32)
     return sums * tf.expand_dims(deviations * (1 / _DEVIATION), 1)
 
 

@@ -1,7 +1,6 @@
 """Keyed tables of one width and the same rules, which share one index and one lookup a step."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Self
 
@@ -52,7 +51,11 @@ class KeyedGroup(Group):
         for shard, state in enumerate(self.live):
             with home.on(shard):
                 name = f"{home.name}/keyed/{shard}"
-                self._shards.append(KeyedShard(name, state, slots, self.keying, deviations))
+                self._shards.append(
+                    KeyedShard(
+                        name, state, slots, self.keying, deviations, is_shared=home.is_shared
+                    )
+                )
         count = len(self.shards)
         self._router = Router(count, lambda keys: (mixing.owners(keys[:, 0], count), keys))
 
@@ -91,7 +94,9 @@ class KeyedGroup(Group):
         return list(map(KeyChange, self._router.deal(values, keys), self._router.keys(keys)))
 
     def apply(self, shard: int, change: KeyChange, step: tf.Tensor) -> tf.Operation:  # type: ignore[override]
-        optimize = functools.partial(self._optimize, shard, change.values, step=step)
+        def optimize(rows: tf.Tensor, known: Sequence[tf.Tensor]) -> tf.Operation:
+            return self._optimize(shard, change.values, rows, step, known)
+
         with self.home.on(shard), tf.control_dependencies([change.values]):
             return self._shards[shard].apply(change.keys, step, optimize)
 

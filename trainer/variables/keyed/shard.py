@@ -5,6 +5,7 @@ update, so a batch that is repeated or dropped leaves the tables as it leaves an
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -15,12 +16,16 @@ from trainer.variables.keyed.register import ABSENT, FIRST, SPARE, TABLES, Found
 from trainer.variables.rows import chosen, destroy, reserve
 from trainer.variables.undo import UndoLog
 
+# Updates some rows of the state, given their values if those are known already.
+Optimize: TypeAlias = Callable[[tf.Tensor, Sequence[tf.Tensor]], Node]
+
 
 class KeyedShard:
     """One shard's keys and rows. `state` has the weights, then slots of `slot_values`.
 
     Keys come as a matrix: each one's code, its table and, with a `min_count`, its rows in the
     batch. Tables count from 1, and have these `deviations`. Table 0 is the missing key's.
+    If it `is_shared`, other updates may come between a step's lookup and its own.
     """
 
     def __init__(
@@ -30,8 +35,11 @@ class KeyedShard:
         slot_values: Sequence[float],
         keying: Keying,
         deviations: Sequence[float],
+        *,
+        is_shared: bool,
     ) -> None:
         self.state = state
+        self._is_shared = is_shared
         self._slot_values = slot_values
         self._keying = keying
         self._deviations = [0.0, *deviations]
@@ -40,6 +48,7 @@ class KeyedShard:
         if keying.min_count > 1:
             self.candidates = Register(f"{name}/candidates", 3, mortal=True)
         self._looked_up: dict[object, Found] = {}
+        self._known: dict[object, list[tf.Tensor]] = {}
         self.registers = [self.admitted, *filter(None, [self.candidates])]
         self.undo = UndoLog(name, state)
         self._mutex = tf.raw_ops.MutexV2(shared_name=f"{name}/lock")
@@ -61,7 +70,8 @@ class KeyedShard:
             oldest = self.oldest()
         found = self._looked_up[keys.ref()] = self.admitted.find(codes, oldest)
         is_known = found.is_alive
-        vectors = self.state[0].sparse_read(tf.where(is_known, found.rows, ABSENT))
+        rows = tf.where(is_known, found.rows, ABSENT)
+        vectors = self.state[0].sparse_read(rows)
         if not training:
             return vectors, is_known
         is_due = ~is_known & (tables > 0)
@@ -69,11 +79,12 @@ class KeyedShard:
             is_due &= self._count(self.candidates.find(codes, oldest)) + 1 >= self._keying.min_count
         due = chosen(is_due)
         first = self._first_values(tf.gather(keys, due))
-        return tf.tensor_scatter_nd_update(vectors, due[:, None], first), is_known | is_due
+        vectors = tf.tensor_scatter_nd_update(vectors, due[:, None], first)
+        if not (self._is_shared or self.candidates):
+            self._known[keys.ref()] = [vectors, *(v.sparse_read(rows) for v in self.state[1:])]
+        return vectors, is_known | is_due
 
-    def apply(
-        self, keys: tf.Tensor, step: tf.Tensor, optimize: Callable[[tf.Tensor], Node]
-    ) -> tf.Operation:
+    def apply(self, keys: tf.Tensor, step: tf.Tensor, optimize: Optimize) -> tf.Operation:
         """Counts and admits a step's keys, and has `optimize` update a row for each."""
         with tf.control_dependencies([keys, step]):
             return self.exclusively(lambda: self._apply(keys, step, optimize))
@@ -116,15 +127,15 @@ class KeyedShard:
             return tf.identity(places.rows)
 
     def begin(self) -> list[tf.Operation]:
-        zeroed = [scatter(variable, tf.range(FIRST), 0.0) for variable in self.state]
-        return [*zeroed, *(register.begin() for register in self.registers)]
+        """Gives an absent key zeros for its vector, and the slots' first values."""
+        pairs = zip(self.state, [0.0, *self._slot_values], strict=True)
+        filled = [scatter(variable, tf.range(FIRST), value) for variable, value in pairs]
+        return [*filled, *(register.begin() for register in self.registers)]
 
     def free(self) -> list[tf.Operation]:
         return [*map(destroy, self.state), *(op for each in self.registers for op in each.free())]
 
-    def _apply(
-        self, keys: tf.Tensor, step: tf.Tensor, optimize: Callable[[tf.Tensor], Node]
-    ) -> list[Node]:
+    def _apply(self, keys: tf.Tensor, step: tf.Tensor, optimize: Optimize) -> list[Node]:
         codes, tables, oldest = keys[:, 0], keys[:, 1], self.oldest(step)
         with tf.control_dependencies(
             [each.sweep(tf.size(codes), oldest) for each in self.registers]
@@ -142,8 +153,10 @@ class KeyedShard:
         rows = tf.tensor_scatter_nd_update(known, new[:, None], places.rows)
         with tf.control_dependencies([self.admitted.make_room(places, self.state)]):
             kept = self.undo.keep(rows)
-        with tf.control_dependencies([kept]):
-            values = [self._first_values(new_keys), *self._slot_values]
+        read = self._known.get(keys.ref(), [])
+        with tf.control_dependencies([kept, *read]):
+            first = tf.gather(read[0], new) if read else self._first_values(new_keys)
+            values = [first, *self._slot_values]
             filled = [scatter(v, places.rows, x) for v, x in zip(self.state, values, strict=True)]
             entered = self.admitted.enter(places, tf.gather(entries, new), filled)
         done: list[Node] = [self._clock.assign(step + 1, read_value=False)]
@@ -168,7 +181,7 @@ class KeyedShard:
                     found.is_alive | (before + 1 >= self._keying.min_count), rows, SPARE
                 )
         with tf.control_dependencies(filled):
-            return [*done, optimize(tf.identity(rows))]
+            return [*done, optimize(tf.identity(rows), read)]
 
     def _count(self, candidates: Found) -> tf.Tensor:
         return tf.where(candidates.is_alive, candidates.entries[:, 2], 0)
