@@ -97,7 +97,6 @@ class Saver:
         self._on_saved = on_saved
         self._schedule = SaveSchedule(self._periods(), policy.every_steps, backlog)
         self._lock = threading.RLock()
-        self._is_awaited = threading.Event()
         self._has_ended = threading.Event()
         self._writer: CancellableThread[None] | None = None
         self._background: CancellableThread[None] | None = None
@@ -162,7 +161,6 @@ class Saver:
                 save = Save.ORDINARY
             position = self._training.cut(self._snapshot, last=last)
             self._schedule.note_cut(position.step, save)
-            self._is_awaited.clear()
             self._writer = CancellableThread(
                 "checkpoint", lambda _: self._write(position, save, for_export)
             )
@@ -172,7 +170,6 @@ class Saver:
         """Waits until the last snapshot has been published."""
         writer = self._writer
         if writer:
-            self._is_awaited.set()
             while not writer.done.wait(0.1):
                 self._check()
             writer.result()
@@ -235,7 +232,7 @@ class Saver:
         parent = earlier.parent_of_next() if save is Save.DELTA else None
         with bundle.draft(catalog.folder) as draft:
             since = parent.step if parent else None
-            samples = self._snapshot.write(draft, position.step, since, self._rest)
+            samples = self._snapshot.write(draft, position.step, since)
             self._snapshot.release()
             self._check()
             if parent:
@@ -249,8 +246,3 @@ class Saver:
             catalog.prune_deltas(earlier)
         self._schedule.periods = self._periods()
         return samples
-
-    def _rest(self, worked_secs: float) -> None:
-        """Holds a write to half a core, unless it is holding anything up."""
-        if self._schedule.secs_since_cut < self._schedule.periods.bound / 2:
-            self._is_awaited.wait(worked_secs)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -40,19 +39,12 @@ class Snapshot:
         self._changed_rows.cache_clear()
         self._release()
 
-    def write(
-        self,
-        draft: Draft,
-        step: int,
-        since: int | None = None,
-        rest: Callable[[float], None] = lambda secs: None,
-    ) -> dict[str, np.ndarray]:
+    def write(self, draft: Draft, step: int, since: int | None = None) -> dict[str, np.ndarray]:
         """Adds the values to a draft, and returns some of each variable's, for its histogram.
 
-        With `since`, tables get only the rows that changed after that step. `rest` is told the
-        seconds that each piece took, and may leave the cores to training for a while.
+        With `since`, tables get only the rows that changed after that step.
         """
-        writing = _Writing(draft, step, since, rest, self._changed_rows)
+        writing = _Writing(draft, step, since, self._changed_rows)
         for group in self._groups:
             writing.add(group)
         draft.add(self._notes)
@@ -63,7 +55,7 @@ class Snapshot:
 
         Call it before `write`, after which the rows of a fixed table may be the live ones.
         """
-        writing = _Writing(draft, step, since, lambda secs: None, self._changed_rows)
+        writing = _Writing(draft, step, since, self._changed_rows)
         for group, writers in self._weight_writers.items():
             writing.add_entries(group, group.weight_entries(step))
             writing.add_changes(group, writers)
@@ -77,14 +69,12 @@ class _Writing:
         draft: Draft,
         step: int,
         since: int | None,
-        rest: Callable[[float], None],
         changed_rows: Callable[[GroupSnapshot, int, int, int | None], list[Rows]],
     ) -> None:
         self._changed_rows = changed_rows
         self._draft = draft
         self._step = step
         self._since = since
-        self._rest = rest
         self._piece_numbers = itertools.count()
         self.samples: dict[str, np.ndarray] = {}
 
@@ -163,9 +153,7 @@ class _Writing:
         rows: np.ndarray,
         tables: Sequence[str],
     ) -> None:
-        began = time.monotonic()
         self._inspect(group, tables, *writer.write(self._draft, weights, rows))
-        self._rest(time.monotonic() - began)
 
     def _inspect(
         self, group: GroupSnapshot, names: Sequence[str], is_finite: bool, sample: np.ndarray
