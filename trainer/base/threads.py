@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from trainer.base.graphs import Session, on_host
@@ -78,10 +78,20 @@ def eagerly(action: Callable[[], T]) -> T:
     return apart(run, lambda: None)
 
 
-def side_by_side(actions: Sequence[Callable[[], None]]) -> None:
-    """Runs each action in a thread, and raises the first one's error once all have ended."""
-    threads = [CancellableThread("side by side", lambda _, run=run: run()) for run in actions]  # type: ignore[misc]
-    for thread in threads:
-        thread.done.wait()
+@contextlib.contextmanager
+def meanwhile(*actions: Callable[[], None]) -> Iterator[None]:
+    """Runs each action in a thread during the block. Once all have ended, raises any error."""
+    threads = [CancellableThread("meanwhile", lambda _, run=run: run()) for run in actions]  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        for thread in threads:
+            thread.done.wait()
     for thread in threads:
         thread.result()
+
+
+def side_by_side(actions: Sequence[Callable[[], None]]) -> None:
+    """Runs each action in a thread, and raises the first one's error once all have ended."""
+    with meanwhile(*actions):
+        pass

@@ -14,7 +14,11 @@ from trainer.errors import ConfigError
 
 # Servers drop a client that pings more often than every five minutes, so heartbeats detect
 # frozen peers instead. The time-out still drops a connection whose data goes unacknowledged.
-_GRPC_OPTIONS = "grpc.keepalive_time_ms=360000,grpc.keepalive_timeout_ms=10000"
+# A task that has restarted would by default not be called again for a second.
+_GRPC_OPTIONS = (
+    "grpc.keepalive_time_ms=360000,grpc.keepalive_timeout_ms=10000,"
+    "grpc.initial_reconnect_backoff_ms=100"
+)
 _OPTIONS_VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
 # Unless it is 0, gRPC sends calls between tasks to any http_proxy.
 _PROXY_OPTION = "grpc.enable_http_proxy"

@@ -13,7 +13,9 @@ from trainer.run.parts import PartRecord
 class Generation:
     """A stretch of training by one set of tasks. A fault among its `members` ends it.
 
-    Once all of `plan` is trained, the master publishes the same generation with the next.
+    Once all of `plan` is trained, the master publishes the same generation with the next. Before
+    it has weights, it is published as OPENING, so that the workers build their graphs while the
+    master does. That one's plan and part may yet change, and nobody trains them.
     """
 
     id: int
@@ -38,13 +40,13 @@ class Generation:
         """The members that train, the master first."""
         return [task for task in self.members if not task.startswith("ps-")]
 
-    def publish(self, run_dir: RunDir) -> None:
+    def publish(self, run_dir: RunDir, file: StateFile = StateFile.GENERATION) -> None:
         nested = {"plan": self.plan.to_json(), "part": self.part.to_json()}
-        run_dir.state(StateFile.GENERATION).write(vars(self) | nested)
+        run_dir.state(file).write(vars(self) | nested)
 
     @classmethod
-    def read(cls, run_dir: RunDir) -> "Generation | None":
-        saved = run_dir.state(StateFile.GENERATION).read()
+    def read(cls, run_dir: RunDir, file: StateFile = StateFile.GENERATION) -> "Generation | None":
+        saved = run_dir.state(file).read()
         if not saved:
             return None
         nested = {

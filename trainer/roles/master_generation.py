@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 
@@ -10,7 +11,7 @@ import numpy as np
 from trainer import storage
 from trainer.base.calls import finish_graph, open_session
 from trainer.base.graphs import Session
-from trainer.base.threads import CancellableThread, Interrupted
+from trainer.base.threads import CancellableThread, Interrupted, meanwhile
 from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.saver import SavePolicy, Saver
@@ -38,7 +39,7 @@ from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.periodic_export import PeriodicExport
 from trainer.roles.publisher import Publisher
 from trainer.roles.runtime import Runtime
-from trainer.run.directory import RunDir
+from trainer.run.directory import RunDir, StateFile
 from trainer.run.events import Events
 from trainer.run.parts import PartRecord
 
@@ -121,22 +122,28 @@ class MasterGeneration:
             computation=job.computation,
             slots_began=job.assignment.slots_began(saved),
         )
+        with storage.writing(self._run_dir.path):
+            self._generation.publish(self._run_dir, StateFile.OPENING)
         with runtime.graph(job.settings.seed):
             self._placement = runtime.place(job.layout, self._generation, reservable)
             session = open_session(runtime.target, runtime.config, self._adopt)
-            self._updates = updates = runtime.mode.build(job, self._generation, self._placement)
-            self._summary_ops, self._hooks = SummaryOps(updates), SessionHooks(updates)
-            self._extension = runtime.extension and runtime.extension.build(updates)
-            scoring = None
-            if schedule.scores_parts or schedule.has_many_parts:
-                scoring = Scoring(
-                    job.settings, source, updates.store, job.towers[0], resident=False
-                )
+            get_weights = functools.partial(self._get_weights, session, saved, check_ownership)
+            # Weights that the ps tasks hold are taken over last, since others may be training them.
+            is_live = self._placement.may_take_over()
+            with meanwhile(*([] if is_live else [get_weights])):
+                self._updates = runtime.mode.build(job, self._generation, self._placement)
+                updates = self._updates
+                self._summary_ops, self._hooks = SummaryOps(updates), SessionHooks(updates)
+                self._extension = runtime.extension and runtime.extension.build(updates)
+                scoring = None
+                if schedule.scores_parts or schedule.has_many_parts:
+                    scoring = Scoring(
+                        job.settings, source, updates.store, job.towers[0], resident=False
+                    )
             finish_graph(session)
-            check_ownership()
-            self._placement.claim()
-            check_ownership()
-            backlog = self._begin(session, saved)
+            if is_live:
+                get_weights()
+            backlog = self._begin(saved)
             self._driver = self._resources.enter_context(LOOPS[job.settings.loop](session))
         self._events = self._resources.enter_context(Events(self._run_dir.path, updates.step + 1))
         self._saver = self._new_saver(saved, backlog)
@@ -288,10 +295,14 @@ class MasterGeneration:
         if not self.is_open:
             raise Interrupted("The generation was given up.")
 
-    def _begin(self, session: Session, saved: Chain) -> Backlog:
+    def _get_weights(
+        self, session: Session, saved: Chain, check_ownership: Callable[[], None]
+    ) -> None:
         """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
-        previous = Generation.read(self._run_dir)
-        plan, part = self._generation.plan, self._generation.part
+        check_ownership()
+        self._placement.claim()
+        check_ownership()
+        self._previous = previous = Generation.read(self._run_dir)
         position = None
         if previous:
             parts, exact = self._schedule.parts, self._runtime.mode.is_exact
@@ -304,7 +315,12 @@ class MasterGeneration:
         elif position.step != saved.step:
             # Otherwise the plan stays, since a part that is saved whole may have been deleted.
             plan, part = self._schedule.plan(position), self._schedule.parts[position.part]
-        self._turn_to(plan, part)
+            self._generation = dataclasses.replace(self._generation, plan=plan, part=part)
+
+    def _begin(self, saved: Chain) -> Backlog:
+        """Publishes the generation, and lets it train."""
+        plan, previous = self._generation.plan, self._previous
+        self._turn_to(plan, self._generation.part)
         self._publish()
         self._updates.open(self._generation)
         self._updates.join(self._generation)

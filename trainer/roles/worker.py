@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Iterator
 
 from trainer import storage
 from trainer.base.calls import finish_graph, open_session
@@ -25,6 +26,7 @@ from trainer.roles.preparation import agreed_record, resume_job
 from trainer.roles.recovery import FaultRecovery
 from trainer.roles.runtime import Runtime
 from trainer.run.computation import differences
+from trainer.run.directory import StateFile
 from trainer.run.job import Job
 from trainer.sources.identity import Gone
 
@@ -79,11 +81,15 @@ class Worker:
         if reasons:
             return reasons
         master = presence.peers.beat(self._master)
-        generation = Generation.read(presence.run_dir)
+        generation = None
+        if master and master.generation:
+            is_open = master.generation == master.opened
+            file = StateFile.GENERATION if is_open else StateFile.OPENING
+            generation = Generation.read(presence.run_dir, file)
         if (
             master is None
             or generation is None
-            or not generation.id == master.generation == master.opened
+            or generation.id != master.generation
             or presence.peers.missing(generation.members, needs)
             or not self._mode.may_join(presence.heartbeat.beat, generation)
             or self._is_saved(generation)
@@ -150,8 +156,8 @@ class Worker:
 
     def _follow(self, job: Job, generation: Generation, work: CancellableThread[None]) -> None:
         presence, runtime, settings = self._presence, self._runtime, job.settings
-        while not self._open_part(job, generation, work):
-            generation = self._next_plan(generation, work)
+        if not self._open_part(job, generation, work):
+            generation = self._with_part(job, self._once_open(generation, work), work)
         with runtime.graph(settings.seed):
             reservable = presence.least_reservable(runtime.mode.servers)
             placement = runtime.place(job.layout, generation, reservable)
@@ -161,6 +167,9 @@ class Worker:
                 hooks = SessionHooks(updates)
                 extension = runtime.extension and runtime.extension.build(updates)
                 finish_graph(session)
+                if self._is_opening(generation):
+                    updates.prepare(session)
+                generation = self._with_part(job, self._once_open(generation, work), work)
                 if placement.restores:
                     catalog = Catalog(presence.run_dir.manifests())
                     placement.restore(session, catalog.open(generation.checkpoint_step))
@@ -184,19 +193,50 @@ class Worker:
                         raise
                     if generation.is_last_plan:
                         hooks.end()
-                    generation = self._next_plan(generation, work)
-                    while not self._open_part(job, generation, work):
-                        generation = self._next_plan(generation, work)
+                    generation = self._with_part(job, self._next_plan(generation, work), work)
                     updates.take_up(generation)
+
+    def _is_opening(self, generation: Generation) -> bool:
+        master = self._presence.peers.beat(self._master)
+        return bool(master and master.generation == generation.id != master.opened)
+
+    def _once_open(self, generation: Generation, work: CancellableThread[None]) -> Generation:
+        """Waits until the master has the weights. Returns the generation with its present plan."""
+        for _ in self._looks(work):
+            if not self._is_opening(generation):
+                break
+        for _ in storage.pauses(storage.STALE_SECS):
+            published = Generation.read(self._presence.run_dir)
+            if published and published.id == generation.id:
+                return published
+            master = self._presence.peers.beat(self._master)
+            if not master or master.opened != generation.id:
+                break
+            work.check()
+        raise Interrupted("The master has paused training.")
+
+    def _with_part(
+        self, job: Job, generation: Generation, work: CancellableThread[None]
+    ) -> Generation:
+        """Opens the part of this plan, or of the first after it whose files are not gone."""
+        while not self._open_part(job, generation, work):
+            generation = self._next_plan(generation, work)
+        return generation
 
     def _next_plan(self, generation: Generation, work: CancellableThread[None]) -> Generation:
         """Waits for the master to publish another plan. The generation or the job may end first."""
-        run_dir, began = self._presence.run_dir, time.monotonic()
         self._presence.heartbeat.note(state=TaskState.IDLE)
+        looks = (Generation.read(self._presence.run_dir) for _ in self._looks(work))
+        return next(
+            later
+            for later in looks
+            if later and later.id == generation.id and later.plan.follows(generation.plan)
+        )
+
+    def _looks(self, work: CancellableThread[None]) -> Iterator[None]:
+        """Yields at once, and then after ever longer pauses, until the work is given up."""
+        began, longest = time.monotonic(), period_secs(self._presence.run_dir)
         while True:
             work.check()
-            later = Generation.read(run_dir)
-            if later and later.id == generation.id and later.plan.follows(generation.plan):
-                return later
-            longest = period_secs(run_dir)
+            yield
             time.sleep(min(max((time.monotonic() - began) / 10, longest / 50), longest))

@@ -39,6 +39,7 @@ class StateFile(enum.Enum):
     DATA_START = "data-start"  # where the source begins, until the run has a part
     FOLDERS = "folders"  # where the config's modules and relative paths were found
     GENERATION = "generation"
+    OPENING = "opening"  # the generation that the master last began to build
     PROGRESS = "progress"
     ORIGIN = "origin"  # the command that last started the run over
     FINISHED = "finished"

@@ -41,7 +41,7 @@ class JoinedIds:
             _gather_together(others, rows)
         # A step that reads one of these only through its concat never runs its gather.
         for op in joined:
-            _gather_together({op: own[op]}, rows)
+            _replace_lookup(op, tf.gather(rows, own[op]), tuple(rows.shape[1:]))
 
 
 def _gather_together(places: Mapping[tf.Operation, tf.Tensor], rows: tf.Tensor) -> None:

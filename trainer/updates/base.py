@@ -84,6 +84,10 @@ class Updates:
         # Kept for `expose`, whatever the model calls its own ops.
         v1.get_default_graph().unique_name(_LOSS)
 
+    def prepare(self, session: Session) -> None:
+        """Has TensorFlow optimize the steps now, which it would otherwise do at their first use."""
+        raise NotImplementedError
+
     def open(self, generation: Generation) -> None:
         """Lets the published generation train. Only the master calls it."""
 
@@ -179,9 +183,14 @@ class Updates:
             return values, fetched
         # This skips Session.run's parsing.
         feed = feed or {}
+        return self._prepared(session, fetches, list(feed))(*feed.values()), ()
+
+    def _prepared(
+        self, session: Session, fetches: Sequence[object], feeds: Sequence[tf.Tensor] = ()
+    ) -> Callable[..., Sequence[object]]:
         if id(fetches) not in self._calls:
-            self._calls[id(fetches)] = _callable(session, fetches, list(feed))
-        return self._calls[id(fetches)](*feed.values()), ()
+            self._calls[id(fetches)] = _callable(session, fetches, feeds)
+        return self._calls[id(fetches)]
 
 
 def _callable(

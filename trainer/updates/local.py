@@ -53,6 +53,10 @@ class Local(Updates):
                 parallel_iterations=2,
             )
 
+    def prepare(self, session: Session) -> None:
+        if self._loop:
+            self._prepared(session, self._loop, [self._wanted])
+
     def advance(self, session: Session, steps: int, watch: Watch | None = None) -> Advance:
         if not steps:
             return Advance(self.step)

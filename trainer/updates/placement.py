@@ -14,7 +14,7 @@ from trainer.pipeline.plan import Position
 from trainer.run.layout import Layout
 from trainer.tracing.specs import VariableSpec
 from trainer.updates.ledger import Ledger, empty_ring, outstanding
-from trainer.updates.stale_stores import free_stale_stores
+from trainer.updates.stale_stores import free_stale_stores, resources_of
 from trainer.variables.group import Home
 
 
@@ -51,6 +51,7 @@ class Placement:
         if is_master:
             snapshots, notes = [group.snapshot() for group in groups], layout.notes(slots_began)
             self.snapshot = Snapshot(snapshots, notes, has_updates=layout.has_updates)
+        self._resources = resources_of(self.served)
         self._tables = self.store.table_stats() if is_master else {}
         if self._tables:
             self._count_rows = Call([count for each in self._tables.values() for count in each])
@@ -65,6 +66,10 @@ class Placement:
         """Whether the ps tasks hold all of the weights."""
         return all(group.home.is_shared for group in self.store.groups)
 
+    def may_take_over(self) -> bool:
+        """Whether the ps tasks may still hold the weights of an earlier generation."""
+        return bool(self.ledger and self.outlives_workers and self.ledger.exists())
+
     def claim(self) -> None:
         """Stops any earlier master from changing the ps tasks. The master calls it first."""
         if self.ledger:
@@ -73,7 +78,7 @@ class Placement:
     def restore(self, session: Session, chain: Chain) -> None:
         if self.ledger and self._is_master:
             self.ledger.disown()
-            free_stale_stores(session, self.served, self._generation_id)
+            free_stale_stores(session, self.served, self._resources, self._generation_id)
         restoring.restore(self._loaders, chain)
         if self._has_deltas and not self.ledger:
             memory.use_huge_pages()
@@ -83,7 +88,7 @@ class Placement:
 
         An update that reached only some ps tasks could not be repeated in an `exact` mode.
         """
-        if not (self.ledger and self.outlives_workers and self.ledger.exists()):
+        if not (self.ledger and self.may_take_over()):
             return None
         self.ledger.pause()
         states = self.ledger.states()

@@ -61,6 +61,11 @@ class Served(Updates):
             while len(self._several) < self.steps_a_call:
                 self._several.append(self._step(self._several[-1]))
 
+    def prepare(self, session: Session) -> None:
+        self._prepared(session, self._single)
+        if len(self._several) > 1:
+            self._prepared(session, self._several)
+
     def open(self, generation: Generation) -> None:
         self.ledger.open(generation.plan.origin.step)
 

@@ -6,7 +6,7 @@ relied on to have that list, since a master may die at any moment.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -26,17 +26,23 @@ _HANDLES = {
 }
 
 
-def free_stale_stores(session: Session, home: Home, generation_id: int) -> None:
-    """Frees all but the store in the session's graph. Call it before that store is filled.
+def resources_of(home: Home) -> dict[str, str]:
+    """The name and kind of each resource that a store has in the default graph."""
+    return {
+        op.get_attr("shared_name").decode(): op.type
+        for op in v1.get_default_graph().get_operations()
+        if op.type in _HANDLES and op.get_attr("shared_name").decode().startswith(home.name)
+    }
+
+
+def free_stale_stores(
+    session: Session, home: Home, own: Mapping[str, str], generation_id: int
+) -> None:
+    """Frees all but a store's `own` resources. Call it before that store is filled.
 
     The generation must have claimed the ps tasks, and have disowned the weights that they hold.
     """
-    own = {
-        op.get_attr("shared_name").decode(): op.type
-        for op in session.graph.get_operations()
-        if op.type in _HANDLES and op.get_attr("shared_name").decode().startswith(home.name)
-    }
-    # The session's own graph is final, and the names to free are not known before it runs.
+    # The names to free are not known before it runs.
     config = tf_private.config_of(session)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default(), v1.Session(session.sess_str, config=config) as side:
