@@ -113,10 +113,13 @@ def test_rows_are_reused_and_a_snapshot_stays_as_it_was_taken():
         train(range(50))
         rows = tf.range(2, session.run(shard.admitted.used()))
         before = session.run(weights.sparse_read(rows))
-        session.run(shard.undo.begin(2, shard.admitted.used()))
+        entries = session.run(shard.admitted.entries())
+        session.run(shard.admitted.undo.begin(2, shard.admitted.used()))
         train(range(50, 500))
         assert session.run(shard.admitted.used()) < 120
-        assert (session.run(shard.undo.read(rows))[0] == before).all()
+        kept_weights, kept_entries = session.run(shard.admitted.undo.read(rows))
+        assert (kept_weights == before).all()
+        assert (kept_entries == entries).all()
         assert (session.run(weights.sparse_read(rows)) != before).mean() > 0.5
 
 

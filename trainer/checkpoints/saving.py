@@ -53,7 +53,7 @@ class Snapshot:
     def write_weights(self, draft: Draft, step: int, since: int) -> None:
         """Adds the dense weights, and those of the rows that changed after `since`.
 
-        Call it before `write`, after which the rows of a fixed table may be the live ones.
+        Call it before `write`, after which a table's rows may be the live ones.
         """
         writing = _Writing(draft, step, since, self._changed_rows)
         for group, writers in self._weight_writers.items():

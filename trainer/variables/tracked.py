@@ -91,7 +91,9 @@ class _Snapshot(GroupSnapshot):
                 self.release.append(tracker.end())
             with group.home.on(shard):
                 undo = tracker.undo
-                self.writers.append(RowWriter(group.slots, group.row_dtype, undo.read, undo.drop))
+                self.writers.append(
+                    RowWriter(group.slots, group.row_dtype, undo.read, undo.drop_through)
+                )
                 rows = tf.range(start, stop)
                 changed = tf.gather(rows, chosen(tracker.stamps.sparse_read(rows) > since))
             self._find_changed.append(Call([changed], [start, stop, since]))

@@ -9,12 +9,13 @@ from trainer.variables.rows import MOST_ROWS, chosen, destroy, reserve
 
 # For rows that are kept twice, when a step is abandoned half-way and repeated.
 _SPARE_ROWS = 1 << 17
+_DROPPED = -1
 
 
 class UndoLog:
     """Keeps the old value of each row that changes between `begin` and `end`.
 
-    `begin`, `keep` and `end` must not overlap. `read` and `drop` may overlap with `keep`.
+    `begin`, `keep` and `end` must not overlap. Reading and dropping may overlap with `keep`.
     """
 
     def __init__(
@@ -50,7 +51,11 @@ class UndoLog:
             return tf.group([destroy(each) for each in (self._places, *self._kept)])
 
     def drop(self, rows: tf.Tensor) -> tf.Operation:
-        """Stops keeping these rows and all before them, since they will not be read again."""
+        """Stops keeping these rows, since they will not be read again."""
+        return scatter(self._places, rows, tf.fill(tf.shape(rows), _DROPPED))
+
+    def drop_through(self, rows: tf.Tensor) -> tf.Operation:
+        """Stops keeping these rows and all before them, which is quicker."""
         return self._start.assign(tf.reduce_max(rows) + 1, read_value=False)
 
     def keep(self, rows: tf.Tensor) -> tf.Tensor:
@@ -74,17 +79,24 @@ class UndoLog:
 
         return tf.cond(stop > 0, keep, lambda: stop)
 
-    def read_weights(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        return self.read(rows)[:1]
+    def stop(self) -> tf.Tensor:
+        """One past the snapshot's last row."""
+        return self._stop.read_value()
 
-    def read(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        """Reads rows as they were. A row is logged before it changes, so the log is read last."""
-        values = [variable.sparse_read(rows) for variable in self._state]
+    def read(self, rows: tf.Tensor, part: slice = slice(None)) -> list[tf.Tensor]:
+        """Reads rows as they were, from that part of the state.
+
+        A row is logged before it changes, so the log is read last.
+        """
+        values = [variable.sparse_read(rows) for variable in self._state[part]]
         with tf.control_dependencies(values):
             places = self._places.sparse_read(rows)
         changed = chosen(places > 0)
         places = tf.gather(places, changed)
         return [
             tf.tensor_scatter_nd_update(now, changed[:, None], kept.sparse_read(places))
-            for now, kept in zip(values, self._kept, strict=True)
+            for now, kept in zip(values, self._kept[part], strict=True)
         ]
+
+    def read_weights(self, rows: tf.Tensor) -> list[tf.Tensor]:
+        return self.read(rows, slice(1))

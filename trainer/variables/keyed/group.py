@@ -110,7 +110,7 @@ class KeyedGroup(Group):
         rows, added = [], []
         for index, shard in enumerate(self._shards):
             with self.home.on(index):
-                rows.append(shard.tally(shard.admitted.entries(), shard.oldest()))
+                rows.append(shard.count_rows())
                 added.append(shard.added.sparse_read(tf.range(len(self.members)) + 1))
         with on_host():
             totals = (tf.unstack(tf.add_n(each), len(self.members)) for each in (rows, added))

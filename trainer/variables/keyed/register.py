@@ -12,12 +12,14 @@ import tensorflow as tf
 
 from trainer.base.graphs import Node, scatter, scratch_variable
 from trainer.variables.rows import chosen, destroy, lengthen, reserve
+from trainer.variables.undo import UndoLog
 
 # Reads of an absent code go to one row, and writes that must have no effect to another.
 ABSENT, SPARE, FIRST = range(3)
 # An entry is its code, its stamp and any count. A stamp is the last step, and then the table.
 TABLES = 1 << 16
 _DEAD = -1
+CHUNK_ROWS = 1 << 19
 # Two codes that the hash table keeps for itself.
 _EMPTY, _DELETED = 0x5BD1E9955BD1E995, 0x27D4EB2F165667C5
 _LOAD = 0.7
@@ -48,23 +50,38 @@ class Places(NamedTuple):
 
 
 class Register:
-    """An entry for each key's row. Those that are `mortal` die below the stamp `oldest`."""
+    """An entry for each key's row. Those that are `mortal` die below the stamp `oldest`.
 
-    def __init__(self, name: str, columns: int, *, mortal: bool) -> None:
-        self.columns = columns
+    The variables `beside` it have the same rows. Its `undo` log has those, and then the entries.
+    """
+
+    def __init__(
+        self, name: str, columns: int, *, mortal: bool, beside: Sequence[tf.Variable] = ()
+    ) -> None:
+        self._beside = beside
         self._mortal = mortal
         self._index, self._rebuilt = (hash_table(f"{name}/{each}") for each in ("index", "rebuilt"))
         with tf.name_scope(f"{name}/"):
             self._entries = scratch_variable([None, columns], tf.int64, "entries")
             self._free = scratch_variable([None], tf.int32, "free")
             self._counters = scratch_variable([len(_Counters._fields)], tf.int32, "counters")
+        self.undo = UndoLog(name, [*beside, self._entries])
 
     def used(self) -> tf.Tensor:
         return self._read().used
 
-    def entries(self) -> tf.Tensor:
-        """Returns the entries of the rows from FIRST on."""
-        return self._entries.sparse_read(tf.range(FIRST, self.used()))
+    def entries(self, rows: tf.Tensor | None = None) -> tf.Tensor:
+        """Returns the entries of these rows, or of all from FIRST on."""
+        return self._entries.sparse_read(tf.range(FIRST, self.used()) if rows is None else rows)
+
+    def saved(self, rows: tf.Tensor, least_stamp: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Those rows that had at least this stamp at the snapshot, and the entries they had."""
+        # A stamp only rises until its entry is retired, so most rows need no look at the log.
+        stamps = self.entries(rows)[:, 1]
+        rows = tf.gather(rows, chosen((stamps >= least_stamp) | tf.equal(stamps, _DEAD)))
+        (entries,) = self.undo.read(rows, slice(-1, None))
+        wanted = chosen(entries[:, 1] >= least_stamp)
+        return tf.gather(rows, wanted), tf.gather(entries, wanted)
 
     def find(self, codes: tf.Tensor, oldest: tf.Tensor, earlier: Found | None = None) -> Found:
         """What an `earlier` search for the same codes has found is not sought again."""
@@ -96,8 +113,8 @@ class Register:
         counters = counters._replace(used=used + tf.maximum(more, 0), left=tf.maximum(-more, 0))
         return Places(tf.where(is_fresh, fresh, found), is_fresh, counters)
 
-    def make_room(self, places: Places, beside: Sequence[tf.Variable] = ()) -> tf.Tensor:
-        """Lengthens this and the variables `beside` it, before `places` are written."""
+    def make_room(self, places: Places) -> tf.Tensor:
+        """Lengthens this and the variables beside it, before `places` are written."""
         rows = places.counters.used
         with tf.control_dependencies([rows]):
             held = tf.raw_ops.VariableShape(input=self._entries.handle)[0]
@@ -105,7 +122,7 @@ class Register:
         def grow() -> tf.Tensor:
             # The entries come last, since their size speaks for all.
             done: list[tf.Operation] = []
-            for variable in (*beside, self._entries):
+            for variable in (*self._beside, self._entries):
                 with tf.control_dependencies(done):
                     done = [lengthen(variable, rows + rows // 2)]
             with tf.control_dependencies(done):
@@ -166,9 +183,9 @@ class Register:
 
     def reset(self, capacity: tf.Tensor, expected: tf.Tensor) -> list[tf.Operation]:
         """Empties it. `begin` must follow, in a later call."""
-        with tf.control_dependencies([_clear(self._index, expected)]):
+        with tf.control_dependencies([_clear(self._index, expected), self.undo.end()]):
             return [
-                reserve(self._entries, capacity),
+                *(reserve(variable, capacity) for variable in (*self._beside, self._entries)),
                 self._free.assign([SPARE], read_value=False),
                 self._write(_Counters(FIRST, 0, expected, 0, 0)),
             ]
@@ -177,7 +194,7 @@ class Register:
         return self.retire(tf.range(FIRST))
 
     def free(self) -> list[tf.Operation]:
-        return [_clear(self._index, 0), destroy(self._entries), destroy(self._free)]
+        return [_clear(self._index, 0), *map(destroy, (*self._beside, self._entries, self._free))]
 
     def _search(self, codes: tf.Tensor) -> tf.Tensor:
         rows = tf.raw_ops.LookupTableFindV2(
@@ -191,6 +208,11 @@ class Register:
 
     def _write(self, counters: _Counters) -> tf.Operation:
         return self._counters.assign(tf.stack(list(counters)), read_value=False)
+
+
+def chunk(start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
+    """The first of these rows. Reading all the entries at once would double their memory."""
+    return tf.range(start, start + tf.minimum(stop - start, CHUNK_ROWS))
 
 
 def hash_table(name: str) -> tf.Tensor:

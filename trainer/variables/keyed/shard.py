@@ -12,9 +12,8 @@ import tensorflow as tf
 from trainer.base import mixing
 from trainer.base.graphs import Node, exclusively, scatter, scratch_variable
 from trainer.tracing.specs import Keying
-from trainer.variables.keyed.register import ABSENT, FIRST, SPARE, TABLES, Found, Register
-from trainer.variables.rows import chosen, destroy, reserve
-from trainer.variables.undo import UndoLog
+from trainer.variables.keyed.register import ABSENT, FIRST, SPARE, TABLES, Found, Register, chunk
+from trainer.variables.rows import chosen
 
 # Updates some rows of the state, given their values if those are known already.
 Optimize: TypeAlias = Callable[[tf.Tensor, Sequence[tf.Tensor]], Node]
@@ -43,14 +42,15 @@ class KeyedShard:
         self._slot_values = slot_values
         self._keying = keying
         self._deviations = [0.0, *deviations]
-        self.admitted = Register(f"{name}/admitted", 2, mortal=bool(keying.max_idle_steps))
+        self.admitted = Register(
+            f"{name}/admitted", 2, mortal=bool(keying.max_idle_steps), beside=state
+        )
         self.candidates = None
         if keying.min_count > 1:
             self.candidates = Register(f"{name}/candidates", 3, mortal=True)
         self._looked_up: dict[object, Found] = {}
         self._known: dict[object, list[tf.Tensor]] = {}
         self.registers = [self.admitted, *filter(None, [self.candidates])]
-        self.undo = UndoLog(name, state)
         self._mutex = tf.raw_ops.MutexV2(shared_name=f"{name}/lock")
         with tf.name_scope(f"{name}/"):
             self._clock = scratch_variable([], tf.int64, "clock")  # the steps applied
@@ -92,6 +92,21 @@ class KeyedShard:
     def exclusively(self, action: Callable[[], Sequence[Node]]) -> tf.Operation:
         return exclusively(self._mutex, action)
 
+    def count_rows(self) -> tf.Tensor:
+        """How many keys each table has alive."""
+        used, oldest = self.admitted.used(), self.oldest()
+
+        def add_chunk(start: tf.Tensor, counts: tf.Tensor) -> list[tf.Tensor]:
+            rows = chunk(start, used)
+            more = self.tally(self.admitted.entries(rows), oldest)
+            return [start + tf.size(rows), counts + tf.ensure_shape(more, counts.shape)]
+
+        first = [tf.constant(FIRST), tf.zeros([len(self._deviations) - 1], tf.int32)]
+        _, counts = tf.while_loop(
+            lambda start, _: start < used, add_chunk, first, parallel_iterations=1
+        )
+        return counts
+
     def tally(self, entries: tf.Tensor, oldest: tf.Tensor) -> tf.Tensor:
         """How many of these entries each table has alive."""
         stamps = entries[:, 1]
@@ -107,9 +122,8 @@ class KeyedShard:
             for index, each in enumerate(self.registers)
             for op in each.reset(capacity, expected[index])
         ]
-        with tf.control_dependencies([self.undo.end(), *emptied]):
+        with tf.control_dependencies(emptied):
             return [
-                *(reserve(variable, capacity) for variable in self.state),
                 self._clock.assign(step, read_value=False),
                 self.added.assign(added, read_value=False),
             ]
@@ -118,7 +132,7 @@ class KeyedShard:
         """Enters saved entries over any that have their codes, and gives their rows."""
         is_admitted, codes = register is self.admitted, entries[:, 0]
         places = register.places(register.find(codes, self.oldest()).rows)
-        done = [register.make_room(places, self.state if is_admitted else ())]
+        done = [register.make_room(places)]
         if is_admitted and self.candidates:
             done.append(self.candidates.retire(self.candidates.find(codes, self.oldest()).rows))
         with tf.control_dependencies(done):
@@ -133,7 +147,7 @@ class KeyedShard:
         return [*filled, *(register.begin() for register in self.registers)]
 
     def free(self) -> list[tf.Operation]:
-        return [*map(destroy, self.state), *(op for each in self.registers for op in each.free())]
+        return [op for each in self.registers for op in each.free()]
 
     def _apply(self, keys: tf.Tensor, step: tf.Tensor, optimize: Optimize) -> list[Node]:
         codes, tables, oldest = keys[:, 0], keys[:, 1], self.oldest(step)
@@ -151,8 +165,8 @@ class KeyedShard:
         places, new_keys = self.admitted.places(tf.gather(found.rows, new)), tf.gather(keys, new)
         known = tf.where(found.is_alive, found.rows, SPARE)
         rows = tf.tensor_scatter_nd_update(known, new[:, None], places.rows)
-        with tf.control_dependencies([self.admitted.make_room(places, self.state)]):
-            kept = self.undo.keep(rows)
+        with tf.control_dependencies([self.admitted.make_room(places)]):
+            kept = self.admitted.undo.keep(rows)
         read = self._known.get(keys.ref(), [])
         with tf.control_dependencies([kept, *read]):
             first = tf.gather(read[0], new) if read else self._first_values(new_keys)
@@ -173,9 +187,12 @@ class KeyedShard:
                 waiting = chosen(is_absent & ~is_new & (keys[:, 2] > 0))
                 totals = tf.concat([entries, (before + keys[:, 2])[:, None]], 1)
                 own = self.candidates.places(tf.gather(counted.rows, waiting))
+                promoted = tf.gather(counted.rows, new)
                 with tf.control_dependencies([self.candidates.make_room(own)]):
+                    kept = self.candidates.undo.keep(tf.concat([own.rows, promoted], 0))
+                with tf.control_dependencies([kept]):
                     done.append(self.candidates.enter(own, tf.gather(totals, waiting)))
-                    done.append(self.candidates.retire(tf.gather(counted.rows, new)))
+                    done.append(self.candidates.retire(promoted))
                 # One that this batch took past its count was read as zeros.
                 rows = tf.where(
                     found.is_alive | (before + 1 >= self._keying.min_count), rows, SPARE

@@ -3,6 +3,8 @@
 The keys pass through the master, which sorts them or deals them out. The vectors stay on the ps.
 """
 
+import functools
+import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -21,57 +23,35 @@ from trainer.checkpoints.saving import sliced
 from trainer.errors import ConfigError
 from trainer.tracing.specs import Keying, VariableSpec
 from trainer.variables.group import Group
-from trainer.variables.keyed.register import FIRST, TABLES, Register
+from trainer.variables.keyed.register import CHUNK_ROWS, FIRST, TABLES, Register, chunk
 from trainer.variables.keyed.shard import KeyedShard
-from trainer.variables.rows import MOST_ROWS, chosen, destroy
+from trainer.variables.rows import MOST_ROWS
 
 v1 = tf.compat.v1
-_FETCHED_ENTRIES = 1 << 20
 # Beyond an even share of the rows, since keys fall to the shards by chance.
 _MARGIN, _MARGIN_ROWS = 1.25, 1 << 16
 # What a row takes in the index and the register.
 _INDEX_BYTES = 32
 
 
-class _RegisterCopy:
-    """A copy of the entries in one of a shard's registers."""
+class _SavedEntries:
+    """The entries that one of a shard's registers had at the snapshot, down to the `oldest`."""
 
-    def __init__(self, name: str, shard: KeyedShard, register: Register) -> None:
-        self._register, self._shard = register, shard
-        with tf.name_scope(f"{name}/"):
-            self.entries = scratch_variable([None, register.columns], tf.int64, "entries")
-            self._oldest = scratch_variable([], tf.int64, "oldest")
+    def __init__(self, shard: KeyedShard, register: Register, oldest: tf.Variable) -> None:
         after_step, start = v1.placeholder(tf.int64, []), v1.placeholder(tf.int32, [])
-        entries = self.entries.read_value()
-        least_stamp = tf.maximum(self._oldest.read_value(), (after_step + 1) * TABLES)
-        some = entries[start : start + _FETCHED_ENTRIES]
-        wanted = chosen(some[:, 1] >= least_stamp)
-        fetches = [tf.shape(entries)[0], wanted + start + FIRST, tf.gather(some, wanted)]
-        self._fetch = Call(fetches, [after_step, start])
-        self._tally = Call([shard.tally(entries, least_stamp)], [after_step])
-
-    def take(self) -> list[tf.Operation]:
-        return [
-            self.entries.assign(self._register.entries(), read_value=False),
-            self._oldest.assign(self._shard.oldest(), read_value=False),
-        ]
+        least_stamp = tf.maximum(oldest.read_value(), (after_step + 1) * TABLES)
+        stop = register.undo.stop()
+        rows, entries = register.saved(chunk(start, stop), least_stamp)
+        self._fetch = Call([stop, rows, entries], [after_step, start])
+        self._tally = Call([stop, shard.tally(entries, least_stamp)], [after_step, start])
 
     def count(self, since: int | None) -> np.ndarray:
         """How many live entries each table has, of those last used after a step."""
-        return self._tally(-1 if since is None else since)[0]
+        return np.sum([counts for (counts,) in _in_chunks(self._tally, since)], 0)
 
     def by_table(self, members: Sequence[VariableSpec], since: int | None) -> Iterator[Rows]:
         """Those entries, in a checkpoint's order: each a key, its last step and any count."""
-        fetched: list[list[np.ndarray]] = []
-        total = 1
-        while len(fetched) * _FETCHED_ENTRIES < total:
-            size, *some = self._fetch(
-                -1 if since is None else since, len(fetched) * _FETCHED_ENTRIES
-            )
-            fetched.append(some)
-            total = int(size)
-        rows, entries = map(np.concatenate, zip(*fetched, strict=True))
-        del fetched
+        rows, entries = map(np.concatenate, zip(*_in_chunks(self._fetch, since), strict=True))
         tables = entries[:, 1].astype(np.uint16)
         for number, member in enumerate(members, 1):
             places, salt = np.flatnonzero(tables == number), mixing.salt(member.name)
@@ -82,8 +62,17 @@ class _RegisterCopy:
             yield Rows(member.name, rows[places], own)
 
 
+def _in_chunks(call: Call, since: int | None) -> Iterator[list[np.ndarray]]:
+    """Runs a call on each chunk of a register's rows. Its first result says where they end."""
+    for start in itertools.count(FIRST, CHUNK_ROWS):
+        stop, *results = call(-1 if since is None else since, start)
+        yield results
+        if start + CHUNK_ROWS >= stop:
+            return
+
+
 class KeyedSnapshot(GroupSnapshot):
-    """Copies each shard's keys, and logs the vectors that change afterwards."""
+    """Has each shard log the entries and vectors that change afterwards."""
 
     members: Sequence[VariableSpec]
 
@@ -91,8 +80,8 @@ class KeyedSnapshot(GroupSnapshot):
         super().__init__(group.members, group.slots, may_diverge=group.may_diverge)
         self._home, self._shards = group.home, shards
         self._idle_steps = keying.max_idle_steps
-        self._admitted: list[_RegisterCopy] = []
-        self._candidates: list[_RegisterCopy] = []
+        self._admitted: list[_SavedEntries] = []
+        self._candidates: list[_SavedEntries] = []
         added = [self._add_shard(group, index, shard) for index, shard in enumerate(shards)]
         self._read_added = Call(added)
 
@@ -100,7 +89,9 @@ class KeyedSnapshot(GroupSnapshot):
         writers = []
         for index, shard in enumerate(self._shards):
             with self._home.on(index):
-                writers.append(RowWriter(self.slots[:1], tf.int32, shard.undo.read_weights))
+                writers.append(
+                    RowWriter(self.slots[:1], tf.int32, shard.admitted.undo.read_weights)
+                )
         return writers
 
     def weight_entries(self, step: int) -> Iterator[Entry]:
@@ -113,8 +104,8 @@ class KeyedSnapshot(GroupSnapshot):
             yield from self.weight_entries(step)
         added = np.sum(self._read_added(), 0)[1:]
         totals = np.zeros(len(self.members), np.int64)
-        for copy in self._candidates:
-            totals += copy.count(since)
+        for saved in self._candidates:
+            totals += saved.count(since)
         columns = {}
         for member, ever, total in zip(self.members, added, totals.tolist(), strict=True):
             name = member.name
@@ -123,14 +114,14 @@ class KeyedSnapshot(GroupSnapshot):
             if not total:
                 yield columns[name].whole(), np.empty(columns[name].shape, np.int64)
         written = dict.fromkeys(columns, 0)
-        for copy in self._candidates:
-            for name, _, found in copy.by_table(self.members, since):
+        for saved in self._candidates:
+            for name, _, found in saved.by_table(self.members, since):
                 assert found is not None
                 yield from sliced(columns[name], written[name], found)
                 written[name] += len(found)
 
     def count_rows(self) -> Mapping[str, int]:
-        totals = np.sum([copy.count(None) for copy in self._admitted], 0).tolist()
+        totals = np.sum([saved.count(None) for saved in self._admitted], 0).tolist()
         return {member.name: total for member, total in zip(self.members, totals, strict=True)}
 
     def rows(self, shard: int, step: int, since: int | None) -> Iterator[Rows]:
@@ -143,25 +134,27 @@ class KeyedSnapshot(GroupSnapshot):
     def _add_shard(self, group: Group, index: int, shard: KeyedShard) -> tf.Tensor:
         """Builds one shard's ops. Returns how many rows it had ever given each table."""
         name = f"{group.home.name}/snapshot/{index}"
+        undo, registers = shard.admitted.undo, shard.registers
         with group.home.on(index):
-            copies = [_RegisterCopy(f"{name}/{n}", shard, r) for n, r in enumerate(shard.registers)]
             with tf.name_scope(f"{name}/"):
                 added = scratch_variable(shard.added.shape, tf.int64, "added")
-            self.writers.append(RowWriter(group.slots, tf.int32, shard.undo.read))
-        self._admitted.append(copies[0])
-        self._candidates += copies[1:]
+                oldest = scratch_variable([], tf.int64, "oldest")
+            admitted, *candidates = (_SavedEntries(shard, each, oldest) for each in registers)
+            read = functools.partial(undo.read, part=slice(-1))
+            self.writers.append(RowWriter(group.slots, tf.int32, read, undo.drop))
+        self._admitted.append(admitted)
+        self._candidates += candidates
 
         def take() -> list[tf.Operation]:
             return [
-                *(op for copy in copies for op in copy.take()),
                 added.assign(shard.added.read_value(), read_value=False),
-                shard.undo.begin(FIRST, shard.admitted.used()),
+                oldest.assign(shard.oldest(), read_value=False),
+                *(each.undo.begin(FIRST, each.used()) for each in registers),
             ]
 
         with group.home.permitted(index):
             self.take.append(shard.exclusively(take))
-            self.release.append(shard.exclusively(lambda: [shard.undo.end()]))
-            self.release += [destroy(copy.entries) for copy in copies]
+            self.release.append(shard.exclusively(lambda: [each.undo.end() for each in registers]))
         with group.home.on(index):
             return added.read_value()
 
