@@ -1,9 +1,13 @@
-"""Speed and memory of keyed tables: `python -m benchmarks.keyed [growth] [turnover] [clicks]`."""
+"""Speed and memory of keyed tables: `python -m benchmarks.keyed [PART ...]`.
+
+The parts are growth, turnover, clicks and start.
+"""
 
 import json
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -80,8 +84,35 @@ def clicks() -> None:
         runner.show(mode or "one process", {"fixed": fixed, "keyed": keyed, "share": keyed / fixed})
 
 
+def start() -> None:
+    """A job of 500 rows from start to end, beside importing TensorFlow with and without Keras."""
+    with tempfile.TemporaryDirectory(prefix="trainer-benchmark-") as scratch:
+        run, table = Path(scratch, "run"), Path(scratch, "table.csv")
+        pairs = np.random.default_rng(0).integers(50, size=(500, 2))
+        np.savetxt(table, pairs, "c%d,p%d", header="customer,product", comments="")
+        lines = [
+            "include 'retrieval.gin'",
+            f"TRAIN_DATA = {str(table)!r}",
+            "QUERY = 'customer'",
+            "ITEM = 'product'",
+            "Trainer.epochs = 1",
+            "Trainer.export = False",
+        ]
+        commands = {
+            "job": ["-m", "trainer", "--start_new_model", *product.write_config(run, lines)],
+            "import": ["-c", "import tensorflow"],
+            "without_keras": ["-c", "from trainer.base import quiet; quiet.import_tensorflow()"],
+        }
+        secs: dict[str, list[float]] = {name: [] for name in commands}
+        for number, name in enumerate([*commands] * 5):
+            began, cache = time.monotonic(), {"TRAINER_CACHE_DIR": f"{run}-cache-{number}"}
+            processes.run([sys.executable, *commands[name]], run, cache)
+            secs[name].append(time.monotonic() - began)
+    runner.show("seconds", {name: statistics.median(each) for name, each in secs.items()})
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, turnover, clicks)}
+    parts = {part.__name__: part for part in (growth, turnover, clicks, start)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

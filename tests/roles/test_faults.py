@@ -61,6 +61,29 @@ def test_a_job_with_a_killed_worker_agrees_with_one_unbroken_process(
     assert not any(map(harness.is_alive, shell.pids().values()))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "victim"), [("sync", "worker-0"), ("async", "ps-0")])
+def test_workers_build_while_the_master_does_and_outlive_a_fault_then(shell, mode, victim):
+    tasks, gate = shell.cluster(2, 1), shell.gate()
+    flags = {
+        name: [*role, *jobs.flags(mode=mode, epochs=9, hooks="[@Building()]")]
+        for name, role in tasks.items()
+    }
+    for name, own in flags.items():
+        own.append(f"--gin.Building.mark={shell.folder / name}")
+    flags["worker-0"].append(f"--gin.Building.path={gate}")
+    started = {name: shell.start(*own) for name, own in flags.items()}
+    for name in ("worker-0", "worker-1"):
+        harness.wait_until((shell.folder / name).exists, explain=shell.logs)
+    assert not (shell.train_dir / "state/generation.json").exists()
+    started[victim].kill()
+    gate.unlink()
+    started[victim] = shell.start(*flags[victim])
+    for task in started.values():
+        task.wait()
+    assert set(jobs.times_seen(shell.train_dir)) == {9}
+
+
 def finish(shell, *arguments):
     """Runs an endless job on to the end of its next epoch, and checks every row's count."""
     epochs = int(jobs.weights(shell.train_dir)["global_step"]) // 16 + 9

@@ -211,6 +211,19 @@ class Stuck(v1.train.SessionRunHook):
         threading.Event().wait()
 
 
+@gin.configurable
+class Building(v1.train.SessionRunHook):
+    """Leaves a `mark` once its task has built a graph, and holds it there while `path` exists."""
+
+    def __init__(self, mark, path=""):
+        self._mark, self._path = Path(mark), path
+
+    def begin(self):
+        self._mark.touch()
+        while os.path.exists(self._path):
+            time.sleep(0.01)
+
+
 def flags(**bindings):
     """The witness job's flags. `Rows__secs=1` binds Rows.secs, and a bare name is Trainer's."""
     names = (n.replace("__", ".") if "__" in n else f"Trainer.{n}" for n in bindings)

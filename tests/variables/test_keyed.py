@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -15,8 +16,9 @@ from tests.support.marks import slow_but
 from trainer.base import memory, mixing
 from trainer.base.graph_search import upstream
 from trainer.base.graphs import scatter
+from trainer.checkpoints.saving import Snapshot
 from trainer.tracing.specs import Keying
-from trainer.variables.keyed import transfer
+from trainer.variables.keyed import register, transfer
 from trainer.variables.keyed.shard import KeyedShard
 
 v1 = tf.compat.v1
@@ -121,6 +123,51 @@ def test_rows_are_reused_and_a_snapshot_stays_as_it_was_taken():
         assert (kept_weights == before).all()
         assert (kept_entries == entries).all()
         assert (session.run(weights.sparse_read(rows)) != before).mean() > 0.5
+
+
+@pytest.mark.parametrize("idle", slow_but([6], [6, None]))
+def test_a_checkpoint_that_is_written_late_and_in_chunks_is_of_its_own_step(
+    tmp_path, monkeypatch, idle
+):
+    moved_on, write, steps_at_writing = threading.Event(), Snapshot.write, []
+
+    class Mover(trainer.Hook):
+        every_steps, step = 1, 0
+
+        def after_step(self, report):
+            Mover.step = report.step
+            if report.step >= 45:
+                moved_on.set()
+
+    def write_late(*arguments):
+        moved_on.wait(120)
+        steps_at_writing.append(Mover.step)
+        return write(*arguments)
+
+    monkeypatch.setattr(Snapshot, "write", write_late)
+    for module in (register, transfer):
+        monkeypatch.setattr(module, "CHUNK_ROWS", 7)
+    job = {"model": Counter(3, idle), "train_data": Drift(), "hooks": [Mover()]}
+    jobs.train(tmp_path, **job, checkpoint_steps=30)
+    assert steps_at_writing[0] >= 45
+    assert counts(tmp_path, "gated", 30) == expected_counts(drifting(800)[:480], 3, idle)[0]
+    expected = expected_counts(drifting(800), 3, idle)[0]
+    assert events.read(tmp_path)["tables/gated/rows"][-1] == (50, len(expected))
+    # The keys that were still being counted show only in what is trained after them.
+    for path in tmp_path.glob("model.ckpt-50.*"):
+        path.unlink()
+    (tmp_path / "state" / "finished.json").unlink()
+    jobs.train(tmp_path, **job)
+    assert counts(tmp_path, "gated") == expected
+
+
+def test_first_vectors_never_change():
+    codes, deviations = tf.constant([0, -(2**62), 12345], tf.int64), tf.constant([1.0, 1.0, 0.5])
+    assert mixing.first_values(codes, deviations, 2, 3).numpy().tolist() == [
+        [1.039241075515747, -0.8737955093383789],
+        [-1.3514467477798462, -0.8902079463005066],
+        [0.4093587398529053, 0.21374452114105225],
+    ]
 
 
 def test_a_step_that_is_abandoned_while_it_adds_keys_can_be_repeated():
