@@ -3,19 +3,23 @@
 import contextlib
 import shutil
 import signal
+import threading
 
 import pytest
 import tensorflow as tf
 
-from tests.support import jobs
+import trainer
+from tests.support import jobs, keyed_job
 from trainer import storage
 from trainer.base.calls import open_session
 from trainer.checkpoints import bundle
+from trainer.checkpoints.saving import Snapshot
 from trainer.coordination.ownership import Ownership
 from trainer.errors import Replaced
 from trainer.run.directory import RunDir
 from trainer.storage.local import LocalFileSystem
 from trainer.updates.ledger import DEPOSED, Ledger
+from trainer.variables.group import Home
 
 ENDLESS = {"epochs": 10**5, "Rows__secs": 0.0005, "peer_timeout_secs": 3}
 
@@ -102,6 +106,48 @@ def test_only_the_latest_master_can_change_a_ps():
             with pytest.raises(tf.errors.InvalidArgumentError, match=DEPOSED):
                 change()
         assert ledger.is_open() and ledger.step() == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "source"), [(jobs.Tally, jobs.Rows), (keyed_job.Counter, keyed_job.Drift)]
+)
+def test_a_replaced_masters_late_write_leaves_the_next_snapshot_whole(
+    tmp_path, monkeypatch, model, source
+):
+    job = {"model": model(), "train_data": source(), "delta_secs": 1000, "epochs": 9}
+    jobs.train(tmp_path / "plain", **job, max_steps=20)
+    is_replaced, has_tried, has_moved_on = (threading.Event() for _ in range(3))
+    write = Snapshot.write
+
+    @contextlib.contextmanager
+    def permitted(home, shard):
+        with home.on(shard):
+            refused = tf.numpy_function(is_replaced.is_set, [], tf.bool)
+            with tf.control_dependencies([tf.raw_ops.Assert(condition=~refused, data=[DEPOSED])]):
+                yield
+
+    def write_after_a_predecessor(snapshot, draft, step, since):
+        if step == 20:
+            is_replaced.set()
+            with bundle.draft(draft.parent) as stale, contextlib.suppress(tf.errors.OpError):
+                write(snapshot, stale, step)
+            is_replaced.clear()
+            has_tried.set()
+            assert has_moved_on.wait(120)
+        return write(snapshot, draft, step, since)
+
+    class Pace(trainer.Hook):
+        def after_step(self, report):
+            if report.step == 21:
+                assert has_tried.wait(120)
+            if report.step == 39:
+                has_moved_on.set()
+
+    monkeypatch.setattr(Home, "permitted", permitted)
+    monkeypatch.setattr(Snapshot, "write", write_after_a_predecessor)
+    jobs.train(tmp_path / "run", **job, max_steps=39, checkpoint_steps=20, hooks=[Pace()])
+    assert has_tried.is_set()
+    jobs.assert_same_weights(jobs.weights(tmp_path / "run", 20), jobs.weights(tmp_path / "plain"))
 
 
 @pytest.mark.parametrize("command", [[], ["launch", "--workers=2"]])

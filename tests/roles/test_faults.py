@@ -62,7 +62,9 @@ def test_a_job_with_a_killed_worker_agrees_with_one_unbroken_process(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "victim"), [("sync", "worker-0"), ("async", "ps-0")])
+@pytest.mark.parametrize(
+    ("mode", "victim"), [("sync", "worker-0"), ("hybrid", "worker-0"), ("async", "ps-0")]
+)
 def test_workers_build_while_the_master_does_and_outlive_a_fault_then(shell, mode, victim):
     tasks, gate = shell.cluster(2, 1), shell.gate()
     flags = {

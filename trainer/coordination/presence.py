@@ -57,7 +57,7 @@ class Finished(Exception):
 
 
 class TaskPresence:
-    """One task as a member of its job. Other threads may use only its `heartbeat`."""
+    """One task as a member of its job. Other threads may only use `heartbeat` and read `peers`."""
 
     heartbeat: Heartbeat
     job_status: JobStatus

@@ -60,15 +60,16 @@ class FaultRecovery:
             self._last = None
             memory.release()
 
-    def recover(self, reason: Interrupted) -> None:
-        """Returns if this process can try again."""
+    def recover(self, reason: Interrupted, *, has_joined: bool = True) -> None:
+        """Returns if this process can try again. Only one that `has_joined` may have stepped."""
         presence = self._presence
         if presence.signal:
             raise presence.stopped()
         step = presence.heartbeat.beat.step
         self._fruitless = self._fruitless + 1 if step == self._step else 0
         self._step = step
-        self._mode.check_can_recover(str(reason))
+        if has_joined:
+            self._mode.check_can_recover(str(reason))
         if self._fruitless > _MOST_FRUITLESS_ATTEMPTS:
             raise PeerLost.restart(str(reason))
         _log.warning("%s Recovering.", reason)

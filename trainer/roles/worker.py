@@ -40,6 +40,7 @@ class Worker:
         self._master = presence.topology.master
         self._recovery = FaultRecovery(presence, runtime.mode)
         self._mode = runtime.mode
+        self._has_joined = False
 
     def run(self) -> None:
         presence = self._presence
@@ -62,7 +63,7 @@ class Worker:
                 )
             except Interrupted as reason:
                 presence.heartbeat.announce(abandoned=generation.id)
-                self._recovery.recover(reason)
+                self._recovery.recover(reason, has_joined=self._has_joined)
 
     def _open_job(self) -> Job:
         presence = self._presence
@@ -173,6 +174,8 @@ class Worker:
                 if placement.restores:
                     catalog = Catalog(presence.run_dir.manifests())
                     placement.restore(session, catalog.open(generation.checkpoint_step))
+                self._has_joined = True
+                work.check()
                 updates.join(generation)
                 driver = stack.enter_context(LOOPS[settings.loop](session))
                 _log.info("Training from step %s.", f"{updates.step:,}")
@@ -203,16 +206,14 @@ class Worker:
     def _once_open(self, generation: Generation, work: CancellableThread[None]) -> Generation:
         """Waits until the master has the weights. Returns the generation with its present plan."""
         for _ in self._looks(work):
-            if not self._is_opening(generation):
-                break
-        for _ in storage.pauses(storage.STALE_SECS):
+            if self._is_opening(generation):
+                continue
             published = Generation.read(self._presence.run_dir)
             if published and published.id == generation.id:
                 return published
             master = self._presence.peers.beat(self._master)
             if not master or master.opened != generation.id:
                 break
-            work.check()
         raise Interrupted("The master has paused training.")
 
     def _with_part(

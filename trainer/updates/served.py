@@ -62,7 +62,9 @@ class Served(Updates):
                 self._several.append(self._step(self._several[-1]))
 
     def prepare(self, session: Session) -> None:
-        self._prepared(session, self._single)
+        # Hooks watch every step, and a watched step is not a prepared call.
+        if self._gate is None:
+            self._prepared(session, self._single)
         if len(self._several) > 1:
             self._prepared(session, self._several)
 

@@ -81,8 +81,16 @@ def as_dense(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -
         return tf.zeros_like(source)
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    values = tf.ensure_shape(gradient.values, [None, *source.shape[1:]])
-    return sum_rows(values, gradient.indices, tf.shape(source)[0])
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, tf.shape(source)[0])
+
+
+def for_each_row(gradient: tf.Tensor | tf.IndexedSlices, rows: tf.Tensor) -> tf.Tensor:
+    """The gradient of the `rows` that a step has fetched, from that of its gathers."""
+    shape = [None, *rows.shape[1:]]
+    if isinstance(gradient, tf.IndexedSlices):
+        values = tf.ensure_shape(gradient.values, shape)
+        gradient = sum_rows(values, gradient.indices, tf.shape(rows)[0])
+    return tf.ensure_shape(gradient, shape)
 
 
 def sum_rows(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:

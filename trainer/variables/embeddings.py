@@ -21,7 +21,7 @@ from trainer.checkpoints.reading import ChainReader, Piece
 from trainer.model import Gradients
 from trainer.tracing.lookups import JoinedIds
 from trainer.tracing.specs import Optimization, VariableSpec
-from trainer.variables.changes import Change, RowChange, as_dense, combine, sum_rows
+from trainer.variables.changes import Change, RowChange, combine, for_each_row, sum_rows
 from trainer.variables.group import Binding, Group, Home, Pull, Share, round_up
 from trainer.variables.routing import Router
 from trainer.variables.rows import MOST_ROWS, destroy
@@ -191,8 +191,8 @@ class _Lookups(Binding):
             ids = JoinedIds([op.inputs[1] for op in lookups])
             keys, places = tf.unique(group.keys([self._members[op] for op in lookups], ids))
         with group.beside_model():
-            rows = tf.identity(group.gather(keys, self._pull))
-            ids.answer(lookups, tf.ensure_shape(rows, [None, *group.row_shape]), places)
+            rows = tf.ensure_shape(group.gather(keys, self._pull), [None, *group.row_shape])
+            ids.answer(lookups, rows, places)
         self._fetched.append(RowChange(rows, keys))
 
     def finish(self) -> None:
@@ -208,9 +208,8 @@ class _Lookups(Binding):
         return [fetched.values for fetched in self._fetched] if self._group.optimizer else []
 
     def change(self, gradients: Sequence[tf.Tensor | None], share: Share) -> Change | None:
-        shape = [None, *self._group.row_shape]
         changes = [
-            fetched.with_values(tf.ensure_shape(as_dense(gradient, fetched.values), shape))
+            fetched.with_values(for_each_row(gradient, fetched.values))
             for fetched, gradient in zip(self._fetched, gradients, strict=False)
             if gradient is not None
         ]

@@ -91,9 +91,9 @@ class _Snapshot(GroupSnapshot):
                 self.release.append(tracker.end())
             with group.home.on(shard):
                 undo = tracker.undo
-                self.writers.append(
-                    RowWriter(group.slots, group.row_dtype, undo.read, undo.drop_through)
-                )
+                # A master that has been replaced must not drop rows from its successor's snapshot.
+                drop = group.home.permitted(shard)(undo.drop_through)
+                self.writers.append(RowWriter(group.slots, group.row_dtype, undo.read, drop))
                 rows = tf.range(start, stop)
                 changed = tf.gather(rows, chosen(tracker.stamps.sparse_read(rows) > since))
             self._find_changed.append(Call([changed], [start, stop, since]))

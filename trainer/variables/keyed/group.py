@@ -13,7 +13,7 @@ from trainer.features.encoding import MISSING_KEY
 from trainer.tracing.keyed_tables import KeyedTable
 from trainer.tracing.lookups import JoinedIds
 from trainer.tracing.specs import Keying, Optimization, VariableSpec
-from trainer.variables.changes import Change, RowChange, as_dense, combine, sum_rows
+from trainer.variables.changes import Change, RowChange, combine, for_each_row, sum_rows
 from trainer.variables.group import Binding, Group, Home, Pull, Share, TableStats
 from trainer.variables.keyed.register import FIRST, TABLES
 from trainer.variables.keyed.shard import KeyedShard
@@ -174,8 +174,7 @@ class _Lookups(Binding):
         for (fetched, is_trained), gradient in zip(self._fetched, gradients, strict=False):
             if gradient is None:
                 continue
-            gradient = as_dense(gradient, fetched.values)
-            gradient, keys = tf.ensure_shape(gradient, [None, self._group.width]), fetched.keys
+            gradient, keys = for_each_row(gradient, fetched.values), fetched.keys
             if optimizer and optimizer.clip_norm:
                 gradient = tf.where(is_trained[:, None], gradient, 0.0)
             if self._group.keying.min_count > 1:

@@ -141,7 +141,9 @@ class KeyedSnapshot(GroupSnapshot):
                 oldest = scratch_variable([], tf.int64, "oldest")
             admitted, *candidates = (_SavedEntries(shard, each, oldest) for each in registers)
             read = functools.partial(undo.read, part=slice(-1))
-            self.writers.append(RowWriter(group.slots, tf.int32, read, undo.drop))
+            # A master that has been replaced must not drop rows from its successor's snapshot.
+            drop = group.home.permitted(index)(undo.drop)
+            self.writers.append(RowWriter(group.slots, tf.int32, read, drop))
         self._admitted.append(admitted)
         self._candidates += candidates
 
