@@ -51,6 +51,8 @@ class Local(Updates):
                 lambda totals: [self._step(totals, watched=False)],
                 [zero],
                 parallel_iterations=2,
+                # Collectives meet only in loops of one name, and the master has other loops too.
+                name="trainer/steps",
             )
 
     def prepare(self, session: Session) -> None:
