@@ -48,7 +48,7 @@ _PS, _MIRRORED, _SYNC = (
 )
 _SHARING = {"intra": 1, "inter": 0, "xla": False}
 
-_REC, _NARROW, _TUNED = "TorchRec", "trainer, bfloat16", "trainer, one intra-op thread"
+_REC, _TUNED = "TorchRec", "trainer, one intra-op thread"
 _MODES = {f"trainer, {mode}": mode for mode in ("async", "sync", "allreduce", "hybrid")}
 # At the default, it holds two deltas.
 _CLICK_WINDOWS = 7
@@ -60,7 +60,6 @@ WORKLOADS = (
         (
             Product(OURS, "memory", 120_000),
             Product(_TUNED, "memory", 120_000, None, ("Devices.intra_op_threads = 1",)),
-            Product(_NARROW, "memory", 30_000, None, ("Trainer.compute_dtype = 'bfloat16'",)),
             Peer(
                 _REC,
                 "torch_rec",
@@ -72,10 +71,9 @@ WORKLOADS = (
         (
             _against(_REC),
             Comparison(f"one intra-op thread over {_REC}", (_REC,), _TUNED),
-            Comparison("bfloat16 over float32", (OURS,), _NARROW),
         ),
         (OURS, _REC),
-        (OURS, _TUNED, _NARROW, _REC),
+        (OURS, _TUNED, _REC),
         AUC,
         _CLICK_WINDOWS,
     ),
