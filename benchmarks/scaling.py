@@ -24,7 +24,7 @@ TABLES = "-tables"
 MODES = {"async": 1, "async+": 2, "sync": 1, "allreduce": 1}
 MODES |= {mode + TABLES: 1 for mode in ("sync", "allreduce", "hybrid")}
 LINKS = {"loopback": None, "1 Gbit/s": 1e9}
-SIZES = (1, 2, 4, 8)
+SIZES = (1, 4, 8)
 WAIT_SECONDS = 0.1
 
 SLOW_LINKS = "slow_links"
