@@ -1,8 +1,9 @@
 """Work in a thread that can be walked away from, because TensorFlow may never return."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from trainer.base.graphs import Session, on_host
@@ -79,11 +80,11 @@ def eagerly(action: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
-def meanwhile(*actions: Callable[[], None]) -> Iterator[None]:
+def meanwhile(*actions: Callable[[], T]) -> Iterator[list[CancellableThread[T]]]:
     """Runs each action in a thread during the block. Once all have ended, raises any error."""
     threads = [CancellableThread("meanwhile", lambda _, run=run: run()) for run in actions]  # type: ignore[misc]
     try:
-        yield
+        yield threads
     finally:
         for thread in threads:
             thread.done.wait()
@@ -91,7 +92,11 @@ def meanwhile(*actions: Callable[[], None]) -> Iterator[None]:
         thread.result()
 
 
-def side_by_side(actions: Sequence[Callable[[], None]]) -> None:
-    """Runs each action in a thread, and raises the first one's error once all have ended."""
-    with meanwhile(*actions):
+def side_by_side(action: Callable[[int], T], count: int) -> list[T]:
+    """Calls an action with each number below `count`, all at once, and returns the results.
+
+    It raises the first one's error once all have ended.
+    """
+    with meanwhile(*(functools.partial(action, number) for number in range(count))) as threads:
         pass
+    return [thread.result() for thread in threads]

@@ -7,7 +7,7 @@ leave the task that holds them: the master only says which rows go into which fi
 import abc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,8 @@ from trainer.optimizers import Slot
 
 v1 = tf.compat.v1
 SAMPLED = 1 << 16  # values of each variable, for its histogram
+# Saves some rows. Returns whether they are finite, and a sample.
+RowWrite: TypeAlias = Callable[[], tuple[bool, np.ndarray]]
 
 
 class Rows(NamedTuple):
@@ -67,14 +69,19 @@ class RowWriter:
         self._write = Call(fetches, [rows, prefix, names, specs])
         self._files = _files_beside(prefix)
 
-    def write(self, draft: Draft, weights: Slice, rows: np.ndarray) -> tuple[bool, np.ndarray]:
-        """Saves these rows as that slice. Returns whether they are finite, and a sample."""
+    def prepare(self, draft: Draft, weights: Slice, rows: np.ndarray) -> RowWrite:
+        """Makes room in a draft for these rows, as that slice. Any thread may then write them."""
         slices = [contents.slot_of(weights, slot) for slot in self._slots]
-        with self._files.writing(draft.new_bundle(slices)) as prefix:
-            is_finite, sample = bundle.on_files(
-                draft.parent, lambda: self._write(rows, prefix, *bundle.addresses(slices))
-            )
-        return bool(is_finite), sample
+        target = draft.new_bundle(slices)
+
+        def write() -> tuple[bool, np.ndarray]:
+            with self._files.writing(target) as prefix:
+                is_finite, sample = bundle.on_files(
+                    draft.parent, lambda: self._write(rows, prefix, *bundle.addresses(slices))
+                )
+            return bool(is_finite), sample
+
+        return write
 
 
 class RowReader:

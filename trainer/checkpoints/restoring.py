@@ -1,6 +1,5 @@
 """Fills the variables from a chain, whatever cluster or optimizer wrote it."""
 
-import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -34,4 +33,4 @@ def _load_rows(group: GroupLoader, reader: ChainReader, checkpoint: Checkpoint) 
         for piece in reader.pieces(checkpoint, group.tables, share, group.shards):
             group.load(piece)
 
-    side_by_side([functools.partial(load, share) for share in range(group.shards)])
+    side_by_side(load, group.shards)

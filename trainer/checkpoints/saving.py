@@ -3,13 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trainer.base.calls import Call
+from trainer.base.threads import side_by_side
 from trainer.checkpoints import bundle, contents
 from trainer.checkpoints.bundle import Draft, Entry, Slice, TensorInfo
-from trainer.checkpoints.groups import SAMPLED, GroupSnapshot, Rows, RowWriter
+from trainer.checkpoints.groups import SAMPLED, GroupSnapshot, Rows, RowWrite, RowWriter
 from trainer.errors import TrainerError
 
 # A piece is in memory while it is written. A huge shard has larger ones, since each is a file, and
@@ -42,13 +44,13 @@ class Snapshot:
     def write(self, draft: Draft, step: int, since: int | None = None) -> dict[str, np.ndarray]:
         """Adds the values to a draft, and returns some of each variable's, for its histogram.
 
-        With `since`, tables get only the rows that changed after that step.
+        With `since`, tables get only the rows that changed after that step, and none are returned.
         """
         writing = _Writing(draft, step, since, self._changed_rows)
         for group in self._groups:
             writing.add(group)
         draft.add(self._notes)
-        return writing.samples
+        return writing.samples if since is None else {}
 
     def write_weights(self, draft: Draft, step: int, since: int) -> None:
         """Adds the dense weights, and those of the rows that changed after `since`.
@@ -59,6 +61,13 @@ class Snapshot:
         for group, writers in self._weight_writers.items():
             writing.add_entries(group, group.weight_entries(step))
             writing.add_changes(group, writers)
+
+
+class _Piece(NamedTuple):
+    """One file of a shard's rows, which is yet to be written."""
+
+    tables: Sequence[str]
+    write: RowWrite
 
 
 class _Writing:
@@ -98,44 +107,54 @@ class _Writing:
         for rows, values in entries:
             if rows.tensor.name in variables:
                 is_finite = not group.may_diverge or bool(np.isfinite(values).all())
-                self._inspect(group, [rows.tensor.name], is_finite, values.ravel()[:SAMPLED])
+                self._check_finite(group, [rows.tensor.name], is_finite)
+                self.samples.setdefault(rows.tensor.name, values.ravel()[:SAMPLED].copy())
             self._draft.add([(rows, values)])
 
     def add_changes(self, group: GroupSnapshot, writers: Sequence[RowWriter]) -> None:
-        for shard, writer in enumerate(writers):
-            self._add_pieces(
-                group, writer, self._changed_rows(group, shard, self._step, self._since)
-            )
+        changes = side_by_side(
+            lambda shard: self._changed_rows(group, shard, self._step, self._since), len(writers)
+        )
+        pairs = zip(writers, changes, strict=True)
+        self._write(group, [list(self._delta_pieces(group, *pair)) for pair in pairs])
 
     def _add_tables(self, group: GroupSnapshot, tables: Sequence[TensorInfo]) -> None:
         """Writes tables whole. Each shard's rows follow those of the shard before."""
         by_name = {table.name: table for table in tables}
-        written = dict.fromkeys(by_name, 0)
-        for shard, writer in enumerate(group.writers):
+        placed = dict.fromkeys(by_name, 0)
+
+        def pieces(shard: int, writer: RowWriter) -> Iterator[_Piece]:
             for name, rows, ids in group.rows(shard, self._step, None):
                 table = by_name[name]
-                span = range(written[name], written[name] + len(rows))
-                written[name] = span.stop
-                for piece in _cut(len(rows), writer):
-                    self._write(group, writer, Slice(table, span[piece]), rows[piece], [name])
+                span = range(placed[name], placed[name] + len(rows))
+                placed[name] = span.stop
+                for part in _cut(len(rows), writer):
+                    weights = Slice(table, span[part])
+                    yield _Piece([name], writer.prepare(self._draft, weights, rows[part]))
                 if ids is not None:
                     for index, suffix in enumerate((contents.KEYS, contents.LAST_STEPS)):
                         column = contents.keyed_column(name, suffix, table.shape[0])
                         self._draft.add(sliced(column, span.start, ids[:, index]))
 
-    def _add_pieces(self, group: GroupSnapshot, writer: RowWriter, changes: list[Rows]) -> None:
-        """Writes one shard's changed rows as a delta's pieces."""
+        # In turn, so that this task holds the keys of only one shard at a time.
+        self._write(group, [list(pieces(*each)) for each in enumerate(group.writers)])
+
+    def _delta_pieces(
+        self, group: GroupSnapshot, writer: RowWriter, changes: list[Rows]
+    ) -> Iterator[_Piece]:
+        """Cuts one shard's changed rows into a delta's pieces, and adds their ids."""
         starts = [0, *itertools.accumulate(len(changed.rows) for changed in changes)]
-        for piece in _cut(starts[-1], writer):
+        for part in _cut(starts[-1], writer):
             number, held = next(self._piece_numbers), {}
             for (table, rows, ids), start in zip(changes, starts, strict=False):
-                own = slice(max(piece.start - start, 0), max(piece.stop - start, 0))
+                own = slice(max(part.start - start, 0), max(part.stop - start, 0))
                 if ids is not None and len(ids[own]):
                     held[table] = rows[own]
                     self._draft.add([bundle.integers(contents.piece_ids(number, table), ids[own])])
             rows = np.concatenate([held[table] for table in sorted(held)])
             weights = group.members[0].with_rows(len(rows)).whole()
-            self._write(group, writer, weights.named(contents.piece_values(number)), rows, [*held])
+            weights = weights.named(contents.piece_values(number))
+            yield _Piece([*held], writer.prepare(self._draft, weights, rows))
 
     def _add_empty(self, group: GroupSnapshot, table: TensorInfo) -> None:
         """Writes a table that has no rows, or whose rows a delta has in its pieces."""
@@ -145,20 +164,22 @@ class _Writing:
                 slices.append(contents.keyed_column(table.name, suffix, 0).whole())
         self._draft.add((s, np.empty(s.shape, s.tensor.dtype.as_numpy_dtype)) for s in slices)
 
-    def _write(
-        self,
-        group: GroupSnapshot,
-        writer: RowWriter,
-        weights: Slice,
-        rows: np.ndarray,
-        tables: Sequence[str],
-    ) -> None:
-        self._inspect(group, tables, *writer.write(self._draft, weights, rows))
+    def _write(self, group: GroupSnapshot, shards: Sequence[Sequence[_Piece]]) -> None:
+        """Has all the shards write at once, each its own pieces in order."""
 
-    def _inspect(
-        self, group: GroupSnapshot, names: Sequence[str], is_finite: bool, sample: np.ndarray
-    ) -> None:
-        """Refuses to save weights that have diverged, and keeps a sample of the others."""
+        def write(shard: int) -> dict[str, np.ndarray]:
+            samples: dict[str, np.ndarray] = {}
+            for piece in shards[shard]:
+                is_finite, sample = piece.write()
+                self._check_finite(group, piece.tables, is_finite)
+                samples.setdefault(piece.tables[0], sample.copy())
+            return samples
+
+        for samples in side_by_side(write, len(shards)):
+            self.samples = samples | self.samples
+
+    def _check_finite(self, group: GroupSnapshot, names: Sequence[str], is_finite: bool) -> None:
+        """Refuses to save weights that have diverged."""
         if group.may_diverge and not is_finite:
             raise TrainerError(
                 f"The variable {' or '.join(names)!r} is not finite at step {self._step}, so "
@@ -166,8 +187,6 @@ class _Writing:
                 "run again to resume from the last checkpoint. If a file is at fault, "
                 "`rollback --without` undoes it."
             )
-        if self._since is None:
-            self.samples.setdefault(names[0], sample.copy())
 
 
 def _changed_rows(group: GroupSnapshot, shard: int, step: int, since: int | None) -> list[Rows]:

@@ -19,7 +19,7 @@ from trainer.base.graphs import Node, clock_after, host_of, on_host, scratch_var
 from trainer.base.hashing import stable_seed
 from trainer.checkpoints import contents
 from trainer.checkpoints.bundle import Entry
-from trainer.checkpoints.groups import GroupLoader, GroupSnapshot
+from trainer.checkpoints.groups import GroupLoader, GroupSnapshot, RowWriter
 from trainer.model import Gradients
 from trainer.optimizers import Constraint, Optimizer, Slot
 from trainer.tracing.determinism import DeterminismPass
@@ -207,6 +207,18 @@ class Group(abc.ABC):
     def snapshot(self) -> GroupSnapshot:
         """Builds the ops that hand the group over to a checkpoint."""
         return _Copy(self)
+
+    def row_writer(
+        self,
+        shard: int,
+        row_dtype: tf.DType,
+        read: Callable[[tf.Tensor], list[tf.Tensor]],
+        drop: Callable[[tf.Tensor], Node],
+    ) -> RowWriter:
+        """Builds the ops that save rows from a shard's snapshot, and then `drop` them from it."""
+        with self.home.on(shard):
+            # A master that has been replaced must not drop rows from its successor's snapshot.
+            return RowWriter(self.slots, row_dtype, read, self.home.permitted(shard)(drop))
 
     def table_stats(self) -> dict[str, TableStats]:
         """Builds the counts of each member that grows."""

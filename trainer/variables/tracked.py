@@ -89,11 +89,11 @@ class _Snapshot(GroupSnapshot):
             with group.home.permitted(shard):
                 self.take.append(tracker.begin())
                 self.release.append(tracker.end())
+            undo = tracker.undo
+            self.writers.append(
+                group.row_writer(shard, group.row_dtype, undo.read, undo.drop_through)
+            )
             with group.home.on(shard):
-                undo = tracker.undo
-                # A master that has been replaced must not drop rows from its successor's snapshot.
-                drop = group.home.permitted(shard)(undo.drop_through)
-                self.writers.append(RowWriter(group.slots, group.row_dtype, undo.read, drop))
                 rows = tf.range(start, stop)
                 changed = tf.gather(rows, chosen(tracker.stamps.sparse_read(rows) > since))
             self._find_changed.append(Call([changed], [start, stop, since]))

@@ -140,10 +140,8 @@ class KeyedSnapshot(GroupSnapshot):
                 added = scratch_variable(shard.added.shape, tf.int64, "added")
                 oldest = scratch_variable([], tf.int64, "oldest")
             admitted, *candidates = (_SavedEntries(shard, each, oldest) for each in registers)
-            read = functools.partial(undo.read, part=slice(-1))
-            # A master that has been replaced must not drop rows from its successor's snapshot.
-            drop = group.home.permitted(index)(undo.drop)
-            self.writers.append(RowWriter(group.slots, tf.int32, read, drop))
+        read = functools.partial(undo.read, part=slice(-1))
+        self.writers.append(group.row_writer(index, tf.int32, read, undo.drop))
         self._admitted.append(admitted)
         self._candidates += candidates
 
