@@ -28,8 +28,10 @@ from trainer.roles import states
 from trainer.roles.column_changes import with_due_columns
 from trainer.roles.emergency_save import emergency_save
 from trainer.roles.evaluations import Evaluations
+from trainer.roles.lag import Lag
 from trainer.roles.leaving import Leaving
 from trainer.roles.master_generation import MasterGeneration, SaveFirst
+from trainer.roles.opening import Opening
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.preparation import Preparation
 from trainer.roles.publisher import Publisher
@@ -74,8 +76,8 @@ class Master:
         self._generation: MasterGeneration | None = None
         self._next_plan: Plan | None = None
         self._leaving = Leaving(presence, has_servers=bool(self._servers))
+        self._lag = Lag(presence.heartbeat)
         self._has_opened = False
-        self._caught_up_at = time.monotonic()
 
     def run(self) -> None:
         """Goes from state to state until the job is done."""
@@ -126,7 +128,7 @@ class Master:
             catalog=self._catalog,
             job_status=presence.job_status,
             invocation=presence.invocation,
-            on_wait=self._note_waiting,
+            on_wait=self._lag.note_waiting,
         )
         schedule = self._recovery.attempt(lambda work: prepare(check=work.check))
         if not schedule:
@@ -239,13 +241,16 @@ class Master:
             # An emergency save may have added a checkpoint while the tasks gathered.
             self._saved = self._catalog.require_newest()
             self._discard_after_saved()
-            generation.open(
-                self._saved,
-                membership.generation_id,
-                membership.members,
-                presence.least_reservable(self._servers),
-                presence.ownership.check,
+            opening = Opening(
+                schedule=self._schedule,
+                run_dir=self._run_dir,
+                catalog=self._catalog,
+                saved=self._saved,
+                generation_id=membership.generation_id,
+                members=membership.members,
             )
+            reservable = presence.least_reservable(self._servers)
+            generation.open(opening, reservable, presence.ownership.check)
             presence.job_status.forget_old_failure()
             if not self._has_opened:
                 self._has_opened = True
@@ -294,7 +299,7 @@ class Master:
         def await_plan(work: CancellableThread[None]) -> None:
             while secs := secs_left():
                 with self._tracker.idling():
-                    self._schedule.wait(work.check, self._note_waiting, secs)
+                    self._schedule.wait(work.check, self._lag.note_waiting, secs)
                 if any(self._next_work(position, first_ticket)):
                     return
 
@@ -462,12 +467,8 @@ class Master:
 
     def _note_lag(self) -> None:
         """Notes in the progress what is yet to be trained, or to be saved."""
-        progress, beat = self._tracker.progress, self._presence.heartbeat.beat
-        if beat.state == TaskState.IDLE and not beat.awaits:
-            self._caught_up_at = time.monotonic()
-        progress.lag_secs = time.monotonic() - self._caught_up_at
-        progress.lag_rows, progress.lag_parts = self._schedule.behind(progress.step)
-        progress.parts_rejected = self._schedule.rejected
+        progress = self._tracker.progress
+        self._lag.enter(progress, self._schedule)
         progress.unsaved_secs = self._generation.unsaved_secs if self._generation else 0.0
 
     def _discard_after_saved(self) -> None:
@@ -491,12 +492,3 @@ class Master:
                 self._announce(state=TaskState.SAVING, generation=0, unsaved=bool(self._servers))
                 emergency_save(self._presence, self._runtime, self._catalog, self._layout)
             self._announce(state=beat.state, unsaved=False)
-
-    def _note_waiting(self, obstacle: str) -> None:
-        """Tells the log and `status` that the job waits for data, and what holds that up."""
-        heartbeat = self._presence.heartbeat
-        if heartbeat.beat.state != TaskState.IDLE:
-            _log.info("Waiting for data.")
-        heartbeat.note(state=TaskState.IDLE, awaits=obstacle)
-        if not obstacle:
-            self._caught_up_at = time.monotonic()

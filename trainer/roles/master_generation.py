@@ -16,8 +16,7 @@ from trainer.checkpoints.catalog import Catalog
 from trainer.checkpoints.checkpoint import Chain
 from trainer.checkpoints.saver import SavePolicy, Saver
 from trainer.checkpoints.schedule import Backlog, Save
-from trainer.coordination.generation import Generation
-from trainer.coordination.heartbeat import Heartbeat, TaskState, read_beats
+from trainer.coordination.heartbeat import Heartbeat, TaskState
 from trainer.coordination.peers import Peers
 from trainer.errors import DataError
 from trainer.evaluation.scoring import Scoring
@@ -31,15 +30,15 @@ from trainer.loop.summaries import ModelSummaries, Summaries, SummaryOps
 from trainer.loop.table_stats import TableStatsReporter
 from trainer.loop.timelines import Timelines
 from trainer.pipeline.plan import ENDLESS, Plan, Position
-from trainer.roles import opening_weights
 from trainer.roles.evaluations import Evaluations, Outcome, PeriodicEvaluation
 from trainer.roles.extension import Controls
+from trainer.roles.opening import Opening
 from trainer.roles.part_judge import PartJudge
 from trainer.roles.part_schedule import PartSchedule
 from trainer.roles.periodic_export import PeriodicExport
 from trainer.roles.publisher import Publisher
 from trainer.roles.runtime import Runtime
-from trainer.run.directory import RunDir, StateFile
+from trainer.run.directory import RunDir
 from trainer.run.events import Events
 from trainer.run.parts import PartRecord
 
@@ -94,44 +93,26 @@ class MasterGeneration:
         self._resources = contextlib.ExitStack()
         self.is_open = True
 
-    def open(
-        self,
-        saved: Chain,
-        generation_id: int,
-        members: Mapping[str, str],
-        reservable: int,
-        check_ownership: Callable[[], None],
-    ) -> None:
+    def open(self, opening: Opening, reservable: int, check_ownership: Callable[[], None]) -> None:
         """Builds the graph, gets the weights, and publishes the generation for others to join."""
         job, schedule, runtime = self._job, self._schedule, self._runtime
-        plan = schedule.next_plan(saved.position) or schedule.plan(saved.position)
-        part = schedule.parts[plan.origin.part]
-        if part.number > saved.position.part and schedule.awaits_gate(plan.origin):
-            # No worker may be given the part yet. It lends only its shapes to the graph.
-            plan = schedule.plan(saved.position)
-        source = job.data.open(part).source
-        self._generation = Generation(
-            id=generation_id,
-            plan=plan,
-            part=part,
-            is_weighted=source.is_weighted,
-            members=members,
-            checkpoint_step=saved.step,
-            fingerprint=job.fingerprint,
-            layout=job.layout.name,
-            computation=job.computation,
-            slots_began=job.assignment.slots_began(saved),
-        )
-        with storage.writing(self._run_dir.path):
-            self._generation.publish(self._run_dir, StateFile.OPENING)
+        announced, source = opening.generation, opening.source
+        opening.announce()
+
+        def check() -> None:
+            self._check()
+            check_ownership()
+
         with runtime.graph(job.settings.seed):
-            self._placement = runtime.place(job.layout, self._generation, reservable)
+            self._placement = runtime.place(job.layout, announced, reservable)
             session = open_session(runtime.target, runtime.config, self._adopt)
-            get_weights = functools.partial(self._get_weights, session, saved, check_ownership)
+            get_weights = functools.partial(
+                opening.get_weights, self._placement, session, check, exact=runtime.mode.is_exact
+            )
             # Weights that the ps tasks hold are taken over last, since others may be training them.
             is_live = self._placement.may_take_over()
             with meanwhile(*([] if is_live else [get_weights])):
-                self._updates = runtime.mode.build(job, self._generation, self._placement)
+                self._updates = runtime.mode.build(job, announced, self._placement)
                 updates = self._updates
                 self._summary_ops, self._hooks = SummaryOps(updates), SessionHooks(updates)
                 self._extension = runtime.extension and runtime.extension.build(updates)
@@ -143,10 +124,10 @@ class MasterGeneration:
             finish_graph(session)
             if is_live:
                 get_weights()
-            backlog = self._begin(saved)
+            backlog = self._begin(opening)
             self._driver = self._resources.enter_context(LOOPS[job.settings.loop](session))
         self._events = self._resources.enter_context(Events(self._run_dir.path, updates.step + 1))
-        self._saver = self._new_saver(saved, backlog)
+        self._saver = self._new_saver(opening.saved, backlog)
         self._judge = scoring and PartJudge(
             schedule=schedule,
             run_dir=self._run_dir,
@@ -295,46 +276,17 @@ class MasterGeneration:
         if not self.is_open:
             raise Interrupted("The generation was given up.")
 
-    def _get_weights(
-        self, session: Session, saved: Chain, check_ownership: Callable[[], None]
-    ) -> None:
-        """Takes over the weights on the ps tasks if they are this run's, and otherwise restores."""
-        check_ownership()
-        self._placement.claim()
-        check_ownership()
-        self._previous = previous = Generation.read(self._run_dir)
-        position = None
-        if previous:
-            parts, exact = self._schedule.parts, self._runtime.mode.is_exact
-            self._generation, position = opening_weights.take_over(
-                self._placement, self._generation, previous, parts, exact=exact
-            )
-        if not position:
-            self._check()
-            opening_weights.restore(self._placement, session, saved, self._catalog)
-        elif position.step != saved.step:
-            # Otherwise the plan stays, since a part that is saved whole may have been deleted.
-            plan, part = self._schedule.plan(position), self._schedule.parts[position.part]
-            self._generation = dataclasses.replace(self._generation, plan=plan, part=part)
-
-    def _begin(self, saved: Chain) -> Backlog:
+    def _begin(self, opening: Opening) -> Backlog:
         """Publishes the generation, and lets it train."""
-        plan, previous = self._generation.plan, self._previous
-        self._turn_to(plan, self._generation.part)
+        self._generation = generation = opening.generation
+        self._turn_to(generation.plan, generation.part)
         self._publish()
         self._updates.open(self._generation)
         self._updates.join(self._generation)
-        self._heartbeat.announce(opened=self._generation.id)
-        # In `async` the workers may have trained on while there was no master to count.
-        beats = read_beats(self._run_dir) if previous else []
-        reached = [beat.step or 0 for beat in beats if previous and beat.trained == previous.id]
-        step, examples = plan.origin.step, plan.origin.examples
-        lost_secs = self._tracker.resume(step, plan.last_step, examples, max(reached, default=0))
-        self._log_start(plan)
-        unsaved_secs = self._catalog.age(saved) if step > saved.step else 0.0
-        return Backlog(
-            step=step, deltas=len(saved.deltas), unsaved_secs=unsaved_secs, lost_secs=lost_secs
-        )
+        self._heartbeat.announce(opened=generation.id)
+        backlog = opening.resume(self._tracker)
+        self._log_start(generation.plan)
+        return backlog
 
     def _log_start(self, plan: Plan) -> None:
         what = "Training"
