@@ -137,13 +137,14 @@ def click_source(folder: str, kind: str, decode_report: str) -> trainer.Source:
 
 def _timed(kind: type, report: Path) -> type:
     """A source that records how long it takes to scan and decode its files."""
-    durations = []
+    durations: list[float] = []
 
     def timed(method: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            start = time.monotonic()
+            start, earlier = time.monotonic(), len(durations)
             answer = method(*arguments, **keywords)
-            durations.append(time.monotonic() - start)
+            # One may call the other, whose time is then in its own.
+            durations[earlier:] = [time.monotonic() - start]
             report.write_text(json.dumps({"decode_seconds": sum(durations)}))
             return answer
 

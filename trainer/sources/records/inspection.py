@@ -15,6 +15,8 @@ from trainer.sources.records import examples
 from trainer.sources.records.framing import RecordBlock
 
 _SAMPLE_RECORDS = 1000
+# A message keeps the memory of every value that was overwritten, so a short one parses faster.
+_JOINED_RECORDS = 64
 _DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string"}
 
 
@@ -79,11 +81,15 @@ def _entry(lists: Sequence[tf.train.Feature], steps: int | None) -> Entry:
 
 def keys(block: RecordBlock) -> set[str]:
     """Returns the keys of all the block's records. Messages joined end to end parse as one."""
-    try:
-        merged = tf.train.SequenceExample.FromString(b"".join(block.records))
-    except DecodeError:
-        return {name for index in range(len(block.records)) for name in entries(block, index)}
-    return {*merged.context.feature, *merged.feature_lists.feature_list}
+    found: set[str] = set()
+    for start in range(0, len(block.records), _JOINED_RECORDS):
+        joined = b"".join(block.records[start : start + _JOINED_RECORDS])
+        try:
+            merged = tf.train.SequenceExample.FromString(joined)
+        except DecodeError:
+            return {name for index in range(len(block.records)) for name in entries(block, index)}
+        found.update(merged.context.feature, merged.feature_lists.feature_list)
+    return found
 
 
 def infer(block: RecordBlock, names: Collection[str]) -> dict[str, Feature]:
