@@ -30,11 +30,12 @@ RowWrite: TypeAlias = Callable[[], tuple[bool, np.ndarray]]
 class Rows(NamedTuple):
     """Some of a table's rows: where a shard has them, and their ids, as SavedRows describes.
 
-    A fixed table needs no ids in an ordinary checkpoint, which has all its rows in order.
+    A fixed table needs no ids in an ordinary checkpoint, which has all its rows in order. They
+    are then a range, which takes no memory while it waits to be written.
     """
 
     table: str
-    rows: np.ndarray
+    rows: np.ndarray | range
     ids: np.ndarray | None = None
 
 
@@ -69,15 +70,16 @@ class RowWriter:
         self._write = Call(fetches, [rows, prefix, names, specs])
         self._files = _files_beside(prefix)
 
-    def prepare(self, draft: Draft, weights: Slice, rows: np.ndarray) -> RowWrite:
+    def prepare(self, draft: Draft, weights: Slice, rows: np.ndarray | range) -> RowWrite:
         """Makes room in a draft for these rows, as that slice. Any thread may then write them."""
         slices = [contents.slot_of(weights, slot) for slot in self._slots]
         target = draft.new_bundle(slices)
 
         def write() -> tuple[bool, np.ndarray]:
+            fed = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
             with self._files.writing(target) as prefix:
                 is_finite, sample = bundle.on_files(
-                    draft.parent, lambda: self._write(rows, prefix, *bundle.addresses(slices))
+                    draft.parent, lambda: self._write(fed, prefix, *bundle.addresses(slices))
                 )
             return bool(is_finite), sample
 

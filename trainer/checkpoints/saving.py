@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -165,13 +166,20 @@ class _Writing:
         self._draft.add((s, np.empty(s.shape, s.tensor.dtype.as_numpy_dtype)) for s in slices)
 
     def _write(self, group: GroupSnapshot, shards: Sequence[Sequence[_Piece]]) -> None:
-        """Has all the shards write at once, each its own pieces in order."""
+        """Has all the shards write at once, each its own pieces in order, until any fails."""
+        has_failed = threading.Event()
 
         def write(shard: int) -> dict[str, np.ndarray]:
             samples: dict[str, np.ndarray] = {}
             for piece in shards[shard]:
-                is_finite, sample = piece.write()
-                self._check_finite(group, piece.tables, is_finite)
+                if has_failed.is_set():
+                    break
+                try:
+                    is_finite, sample = piece.write()
+                    self._check_finite(group, piece.tables, is_finite)
+                except BaseException:
+                    has_failed.set()
+                    raise
                 samples.setdefault(piece.tables[0], sample.copy())
             return samples
 

@@ -112,8 +112,7 @@ class _Snapshot(GroupSnapshot):
         for run, offset in self._group.runs(shard):
             name, stop = run.tensor.name, offset + len(run.rows)
             if since is None:
-                dtype = self._group.row_dtype.as_numpy_dtype
-                yield Rows(name, np.arange(offset, stop, dtype=dtype))
+                yield Rows(name, range(offset, stop))
                 continue
             found = []
             for start in range(offset, stop, _SEARCHED_ROWS):
