@@ -108,6 +108,8 @@ def run(options, minio_port):
                 failed, verdict = failed + 1, f"FAILED, see {shell.folder}"
         faults += trial.faults
         took = f"{len(trial.faults)} faults in {time.monotonic() - began:.0f} s"
+        if timed := [f"{f.task} {f.recovery_secs:.1f} s" for f in trial.faults if f.recovery_secs]:
+            took += f" (training again after {', '.join(timed)})"
         job = f"{shape}, {site.__name__}, {loop}, hardship {hardship}"
         print(f"Job {number}: {job}, {took}: {verdict}", flush=True)
         if verdict.startswith("passed"):
