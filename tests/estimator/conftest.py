@@ -1,4 +1,4 @@
-import tarfile
+import subprocess
 
 import pytest
 
@@ -18,6 +18,5 @@ def start(shell):
 
 @pytest.fixture
 def references(shell):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(shell.folder, filter="data")
+    subprocess.run(["tar", "-xf", ARCHIVE, "-C", shell.folder], check=True, timeout=60)
     return shell.folder / "old", shell.folder / "new"

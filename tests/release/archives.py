@@ -1,7 +1,10 @@
-import tarfile
+import subprocess
 from pathlib import Path
 
 
 def unpack(shell, name):
-    with tarfile.open(Path(__file__).parent / f"{name}.tar.gz") as archive:
-        archive.extractall(shell.folder, filter="data")
+    subprocess.run(
+        ["tar", "-xf", Path(__file__).parent / f"{name}.tar.gz", "-C", shell.folder],
+        check=True,
+        timeout=60,
+    )

@@ -10,6 +10,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
+from trainer.base.patterns import possessive
 from trainer.features.encoding import PADDING
 from trainer.sources.findings import EMPTY, REMARK, Findings
 from trainer.sources.tables import cells
@@ -63,23 +64,24 @@ class Grammar:
         pad = "" if is_spaced else " *+"
         doubles = quoting in (Quoting.DOUBLED, Quoting.MIXED)
         if doubles:
-            inside, inside_line = r'(?:[^"]++|"")*+', r'(?:[^"\r\n]++|"")*+'
+            inside, inside_line = possessive(r'[^"]++|""'), possessive(r'[^"\r\n]++|""')
         else:
-            inside, inside_line = r'(?:[^"\\]++|\\.)*+', r'(?:[^"\\\r\n]++|\\[^\r\n])*+'
+            inside = possessive(r'[^"\\]++|\\.')
+            inside_line = possessive(r'[^"\\\r\n]++|\\[^\r\n]')
         ends = rf"(?=[{stops}\r\n]|\Z)"
         bare = rf"[^{stops}\r\n]*+"
         # `simple` matches a cell that keeps to one line, which is quick, and `cell` any cell.
         quoted, quoted_line = (f'{pad}"{text}"{pad}{ends}' for text in (inside, inside_line))
         if quoting is Quoting.NONE:
             # Only a writer that quotes would double a quote.
-            doubled = rf'"[^"\r\n]*+(?:""[^"\r\n]*+)++"{ends}'
+            doubled = r'"[^"\r\n]*+' + possessive(r'""[^"\r\n]*+', "+") + f'"{ends}'
             simple = cell = f"(?!{doubled}){bare}"
         elif quoting is Quoting.MIXED:
             quoted = rf'{quoted}|{pad}"[^\r\n]*?"{pad}{ends}'
             simple, cell = f'{quoted_line}|(?!{pad}"){bare}', f"{quoted}|{bare}"
         elif quoting is Quoting.ESCAPED:
-            simple = rf'{quoted_line}|(?:[^{stops}"\\\r\n]++|\\[^\r\n])*+'
-            cell = rf'{quoted}|(?:[^{stops}"\\\r\n]++|\\.)*+'
+            simple = f"{quoted_line}|" + possessive(rf'[^{stops}"\\\r\n]++|\\[^\r\n]')
+            cell = f"{quoted}|" + possessive(rf'[^{stops}"\\\r\n]++|\\.')
         else:
             plain = rf'[^{stops}"\r\n]*+'
             simple, cell = f"{quoted_line}|{plain}", f"{quoted}|{plain}"
@@ -89,13 +91,14 @@ class Grammar:
             return rf"(?!\Z){edge}{row}{edge}(?:\r\n|\r|\n|\Z)"
 
         unclosed = rf'{pad}"{inside}\Z'
-        self._simple_records = re.compile(f"(?:{record(simple)})*+", re.DOTALL)
+        self._simple_records = re.compile(possessive(record(simple)), re.DOTALL)
         self._record = re.compile(record(cell), re.DOTALL)
         self._unclosed = re.compile(
-            f"{edge}(?:(?!{unclosed})(?>{cell}){between})*+{unclosed}", re.DOTALL
+            edge + possessive(f"(?!{unclosed})(?>{cell}){between}") + unclosed, re.DOTALL
         )
         if quoting is Quoting.ESCAPED:
-            quoted += rf'|[^{stops}"\\\r\n]*+(?:\\.[^{stops}"\\\r\n]*+)++'
+            unescaped = rf'[^{stops}"\\\r\n]*+'
+            quoted += f"|{unescaped}" + possessive(rf"\\.{unescaped}", "+")
         elif quoting is Quoting.MIXED:
             # A quote that opens no quoted cell is part of its value.
             quoted += f'|(?P<stray>{pad}"{bare})'

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.base.hashing import scramble
+from trainer.base.patterns import possessive
 from trainer.errors import DataError, suggestion
 from trainer.schema import Column, Table
 from trainer.sources.files import BAD_PACKING, WHOLE, File, NoRows, Span, no_rows, unpacked
@@ -49,8 +50,8 @@ _OTHER_TEXTS = {
 }
 # A JSON object begins the first line that is no remark, and could be a table's header or row.
 _JSON_LINES = re.compile(
-    rb"(?:\s*+(?:(?:#|//)[^\r\n]*+|[^{\r\n\t,;|]++)(?=[\r\n]))*+"
-    rb'\s*\{\s*("([^"\\]|\\.)*"\s*:|\}\s*\n\s*\{)'
+    possessive(r"\s*+(?:(?:#|//)[^\r\n]*+|[^{\r\n\t,;|]++)(?=[\r\n])").encode()
+    + rb'\s*\{\s*("([^"\\]|\\.)*"\s*:|\}\s*\n\s*\{)'
 )
 
 
