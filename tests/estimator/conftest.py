@@ -1,8 +1,7 @@
-import subprocess
-
 import pytest
 
 from tests.estimator.make_references import ARCHIVE, PROGRAMS
+from tests.support import archives
 
 
 @pytest.fixture
@@ -18,5 +17,5 @@ def start(shell):
 
 @pytest.fixture
 def references(shell):
-    subprocess.run(["tar", "-xf", ARCHIVE, "-C", shell.folder], check=True, timeout=60)
+    archives.unpack(ARCHIVE, shell.folder)
     return shell.folder / "old", shell.folder / "new"

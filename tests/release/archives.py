@@ -1,10 +1,7 @@
-import subprocess
 from pathlib import Path
+
+from tests.support import archives
 
 
 def unpack(shell, name):
-    subprocess.run(
-        ["tar", "-xf", Path(__file__).parent / f"{name}.tar.gz", "-C", shell.folder],
-        check=True,
-        timeout=60,
-    )
+    archives.unpack(Path(__file__).parent / f"{name}.tar.gz", shell.folder)

@@ -1,12 +1,10 @@
 """examples/estimator. The archive is what its before.py wrote, on TensorFlow 2.15.1."""
 
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.release.archives import unpack
 from tests.support import harness, jobs
 
 EXAMPLE = harness.ROOT / "examples" / "estimator"
@@ -15,11 +13,7 @@ EXAMPLE = harness.ROOT / "examples" / "estimator"
 @pytest.mark.skipif(not harness.ADULT.is_dir(), reason="needs ../shared/data/adult, or $ADULT_DIR")
 @pytest.mark.slow
 def test_an_estimator_moves_over_predicts_alike_and_trains_on(shell, monkeypatch):
-    subprocess.run(
-        ["tar", "-xf", Path(__file__).with_name("estimator_2_15.tar.gz"), "-C", shell.folder],
-        check=True,
-        timeout=60,
-    )
+    unpack(shell, "estimator_2_15")
     flags = [f"--gin_file={EXAMPLE / 'after.gin'}", f"--gin.DATA_DIR={harness.ADULT}"]
     flags.append("--gin.Trainer.warm_start=model")
     moved = shell.start(*flags, "--gin.Trainer.max_steps=0").wait(secs=400)
