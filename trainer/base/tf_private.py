@@ -69,6 +69,11 @@ def make_callable(
     return made if len(places) == len(names) else call
 
 
+def connect(session: tf.compat.v1.Session) -> None:
+    """Has a session reach its tasks now. It would leave that to its first run."""
+    session._extend_graph()
+
+
 def config_of(session: tf.compat.v1.Session) -> tf.compat.v1.ConfigProto:
     return copy.deepcopy(session._config)
 
