@@ -53,13 +53,24 @@ class Call:
 
 
 class _MainSession(Session):
-    """A session that closes its side sessions with itself."""
+    """A session that any thread may close, which also closes its side sessions."""
 
     def __init__(self, target: str, config: ConfigProto, sides: Sequence[Session]) -> None:
         self._sides = sides
+        self._is_closing = False
         super().__init__(target, config=config)
 
+    def run(self, *arguments: object, **keywords: object) -> object:
+        """Raises CancelledError whether it was closed during the run or just before."""
+        try:
+            return super().run(*arguments, **keywords)
+        except (RuntimeError, tf.errors.OpError) as error:
+            if self._is_closing:
+                raise tf.errors.CancelledError(None, None, "The session was closed") from error
+            raise
+
     def close(self) -> None:
+        self._is_closing = True
         # All at once, since one that waits for a lost task must not keep the others running.
         with meanwhile(*(side.close for side in self._sides)):
             super().close()
