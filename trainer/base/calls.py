@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from trainer.base import tf_private
 from trainer.base.graph_search import upstream
-from trainer.base.graphs import ConfigProto, Node, Session, host_of
+from trainer.base.graphs import ConfigProto, Node, Session, host_of, without_grappler
 from trainer.base.threads import meanwhile
 
 v1 = tf.compat.v1
@@ -135,11 +135,9 @@ def _side_session(target: str, config: ConfigProto, calls: Sequence[Call]) -> Se
     nodes = [op.node_def for op in sorted(ops, key=tf_private.creation_order)]
     definition = v1.GraphDef(node=nodes, versions=graph.graph_def_versions)
     definition.library.function.extend(tf_private.called(graph, nodes))
-    config = copy.deepcopy(config)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default():
         tf.graph_util.import_graph_def(definition, name="")
-        return v1.Session(target, config=config)
+        return v1.Session(target, config=without_grappler(config))
 
 
 def _prepare(session: Session, calls: Sequence[Call]) -> None:

@@ -91,10 +91,16 @@ def without_cluster(config: ConfigProto) -> ConfigProto:
     return config
 
 
+def without_grappler(config: ConfigProto) -> ConfigProto:
+    """The config for a side session whose ops run as they were built."""
+    config = copy.deepcopy(config)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
+
+
 def without_gpus(config: ConfigProto) -> ConfigProto:
     """The config for a side session that only moves tensors between files and memory."""
     config = without_cluster(config)
     config.device_count["GPU"] = 0
     config.log_device_placement = False
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    return config
+    return without_grappler(config)

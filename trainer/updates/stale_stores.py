@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from trainer.base import tf_private
-from trainer.base.graphs import Session, scratch_variable
+from trainer.base.graphs import Session, scratch_variable, without_grappler
 from trainer.updates.ledger import Ledger
 from trainer.variables.group import Home
 from trainer.variables.keyed.register import hash_table
@@ -43,8 +43,7 @@ def free_stale_stores(
     The generation must have claimed the ps tasks, and have disowned the weights that they hold.
     """
     # The names to free are not known before it runs.
-    config = tf_private.config_of(session)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config = without_grappler(tf_private.config_of(session))
     with tf.Graph().as_default(), v1.Session(session.sess_str, config=config) as side:
         ledger = Ledger(home.devices, generation_id)
         for shard, device in enumerate(home.devices):
